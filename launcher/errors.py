@@ -1,0 +1,29 @@
+"""The two kinds of failure that are shown as a short message, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """The user's config or data is wrong. The command exits with status 2."""
+
+
+class TrainingError(Exception):
+    """A run failed for a known reason, such as a loss that is not finite. Exit status 1."""
+
+
+class ConfigError(UserError):
+    """Every problem found in a config, each as "full.key: what is wrong"."""
+
+    def __init__(self, problems: Iterable[str]) -> None:
+        self.problems = list(problems)
+        super().__init__(self.problems)
+
+    def __str__(self) -> str:
+        return "\n".join(self.problems)
+
+
+def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
+    """A sentence that names the nearest choice, or nothing when none is near."""
+    nearest = get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""

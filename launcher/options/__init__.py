@@ -1,0 +1,1 @@
+"""One pydantic model for each section of the config. Nothing here imports torch."""

@@ -1,0 +1,103 @@
+"""Where the data is, and how it becomes rows of tokens."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from launcher.options.base import (
+    AnyCase,
+    Count,
+    Index,
+    Items,
+    NonNegative,
+    PathText,
+    Positive,
+    Section,
+)
+
+
+def _thinking_mode(value: Any) -> Any:
+    modes = {"true": True, "false": False, "none": None, "null": None}
+    return modes.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def _split_weights(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) else value
+
+
+class DatasetOptions(Section):
+    """Where the data is, and how it becomes rows of tokens."""
+
+    name: Literal["demo", "files", "indexed"] = Field(
+        "demo", description="Built-in text, raw files, or Megatron's .bin/.idx pairs."
+    )
+    path: PathText | Items[PathText] | None = Field(
+        None, description="A file, folder or glob (indexed: a prefix), or a list of them."
+    )
+    weights: Items[Positive] | None = Field(
+        None, description="Sampling weight of each entry of `path`. null: by size."
+    )
+    val_path: PathText | Items[PathText] | None = Field(
+        None, description="Validation data, in place of a part of `path`."
+    )
+    format: Annotated[Literal["auto", "text", "alpaca", "sharegpt", "messages"], AnyCase] = Field(
+        "auto", description="The form of the rows. auto tells them apart by their keys."
+    )
+    columns: dict[str, str] = Field(
+        default_factory=dict, description="Our field name to the name that your files use."
+    )
+    seq_length: Count | None = Field(
+        None, description="Tokens in a row. null: chosen to suit the model."
+    )
+    split: Annotated[Items[NonNegative], BeforeValidator(_split_weights)] | None = Field(
+        None,
+        description="Weights of the training, validation and test parts. "
+        "null: [98,2,0], or [100,0,0] with `val_path`.",
+    )
+    cache_dir: PathText | None = Field(
+        None, description="Where tokenised data is kept. null: the user's cache folder."
+    )
+    on_bad_row: Annotated[Literal["error", "skip"], AnyCase] = Field(
+        "error", description="Stop at a row that cannot be read, or skip and count it."
+    )
+    workers: Index = Field(0, description="Loader workers on each rank. 0: the rank loads.")
+    no_shuffle: bool = Field(False, description="File order, in every epoch.")
+    pack: bool | None = Field(
+        None, description="Fill rows with whole samples. null: on under `neat_pack`."
+    )
+    neat_pack: bool = Field(False, description="Pack, and keep the samples of a row apart.")
+    padded_samples: bool = Field(
+        False, description="Fill each epoch to a multiple of the global batch with repeats."
+    )
+    enable_thinking: Annotated[bool | None, BeforeValidator(_thinking_mode)] = Field(
+        None, description="true trains the reasoning block, false removes it, none keeps any given."
+    )
+    pad_to_multiple_of: Count | None = Field(
+        None, description="Rows of variable length are padded to a multiple of this. null: 8."
+    )
+    reset_attention_mask: bool | None = Field(
+        None, description="Documents in a row cannot see each other. null: on under `neat_pack`."
+    )
+    reset_position_ids: bool | None = Field(
+        None, description="Positions restart with each document. null: on under `neat_pack`."
+    )
+    return_document_ids: bool = Field(
+        False, description="Record which documents each step trained on."
+    )
+    no_shared_storage: bool = Field(
+        False, description="One rank on each node builds the caches, not one rank in all."
+    )
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.path,) if isinstance(self.path, str) else self.path or ()
+
+    @property
+    def val_paths(self) -> tuple[str, ...]:
+        return (self.val_path,) if isinstance(self.val_path, str) else self.val_path or ()
+
+    @model_validator(mode="after")
+    def _check_split(self) -> Self:
+        if self.split is not None and (len(self.split) != 3 or self.split[0] == 0):
+            raise ValueError("split: give three weights, the first above 0, such as [98,2,0]")
+        return self

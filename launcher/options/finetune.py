@@ -1,0 +1,50 @@
+"""Training on conversations, with all weights or with LoRA adapters."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from launcher.options.base import BelowOne, Count, Items, OffMeansNone, Positive, Section
+
+LoraTarget = Literal["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]
+
+
+class LoraOptions(Section):
+    """Low-rank adapters on the linear layers."""
+
+    rank: Count = Field(8, description="Inner width of each adapter.")
+    alpha: Positive = Field(16.0, description="An adapter's output is scaled by alpha / rank.")
+    dropout: BelowOne = Field(0.0, description="Dropout on an adapter's input.")
+    targets: Items[LoraTarget] = Field(
+        ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"),
+        min_length=1,
+        description="The layers that get an adapter.",
+    )
+
+
+class FinetuneOptions(Section):
+    """Training on conversations, with all weights or with LoRA adapters."""
+
+    name: Annotated[Literal["none", "sft", "lora"], OffMeansNone] = Field(
+        "none", description="Pretraining, supervised fine-tuning, or the same with LoRA."
+    )
+    is_instruction_dataset: bool | None = Field(
+        None, description="Read conversations and train on answers. null: on under sft and lora."
+    )
+    variable_seq_lengths: bool | None = Field(
+        None, description="Pipeline stages exchange shapes. null: on when lengths can vary."
+    )
+    no_cut_token: bool = Field(False, description="Never cut a sample.")
+    cut_max_seqlen: bool = Field(False, description="Cut a long sample by keeping its start.")
+    full_shuffle_instruction_dataset: bool = Field(
+        False, description="One permutation over all epochs, not one for each."
+    )
+    dataset_additional_keys: Items[str] = Field(
+        (), description="Columns that reach `train.loss` in the batch."
+    )
+    no_pad_to_seq_lengths: bool | None = Field(
+        None,
+        description="Pad a micro-batch to its longest row only. "
+        "null: on for conversations that are not packed.",
+    )
+    lora: LoraOptions | None = Field(None, description="Only under finetune=lora.")

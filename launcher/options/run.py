@@ -1,0 +1,132 @@
+"""The sections that steer a run: its length, layout, checkpoints and logging."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from launcher.options.base import (
+    AnyCase,
+    Count,
+    FunctionReference,
+    Index,
+    Items,
+    OffMeansNone,
+    PathText,
+    Positive,
+    Section,
+)
+
+
+class TrainOptions(Section):
+    """Length, batch, device and evaluation."""
+
+    steps: Count | None = Field(None, description="Updates to run. Give this or `epochs`.")
+    epochs: Positive | None = Field(None, description="Passes over the data.")
+    micro_batch_size: Count | None = Field(
+        None, description="Rows in one forward pass. null: chosen to divide the global batch."
+    )
+    global_batch_size: Count | None = Field(
+        None, description="Rows in one update, over all ranks. null: chosen to suit the model."
+    )
+    seed: Index = Field(1234, description="Seeds the weights, the data order and dropout.")
+    device: Annotated[Literal["auto", "cpu", "cuda", "npu"], AnyCase] = Field(
+        "auto", description="auto takes CUDA, then NPU, then CPU."
+    )
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = Field(
+        "auto", description="auto is fp32 on CPU and bf16 elsewhere."
+    )
+    loss_scale: Literal["auto"] | Positive | None = Field(
+        None, description="A number is static and auto is dynamic. null: auto in fp16, else none."
+    )
+    initial_loss_scale: Positive | None = Field(
+        None, description="Where a dynamic scale starts. null: 65536."
+    )
+    recompute: Annotated[Literal["none", "selective", "full"], OffMeansNone] = Field(
+        "none", description="Recompute attention (selective) or whole layers to save memory."
+    )
+    eval_every: Index | None = Field(
+        None, description="Steps between evaluations. 0: the last only. null: 5 times a run."
+    )
+    eval_batches: Index = Field(
+        20, description="Most global batches in an evaluation, for each source. 0: no evaluation."
+    )
+    stop_after_steps: Count | None = Field(
+        None, description="Save and exit 0 at this step. The schedule is unchanged."
+    )
+    time_limit_minutes: Positive | None = Field(
+        None, description="Save and exit 0 after this much wall time."
+    )
+    loss: FunctionReference | None = Field(
+        None, description="package.module:function that returns a loss sum and a count."
+    )
+
+
+class ParallelOptions(Section):
+    """The ranks, and how the model and the batch are split over them."""
+
+    nproc: Count | None = Field(
+        None, description="Ranks on each node. null: the fewest that the layout needs."
+    )
+    nnodes: Count = Field(1, description="Nodes.")
+    node_rank: Index | None = Field(None, description="This node's number, from 0.")
+    master_addr: str | None = Field(None, description="Host of node 0.")
+    master_port: Annotated[Count, Field(le=65535)] | None = Field(
+        None, description="Rendezvous port on node 0. null: a free one, or 29500 over nodes."
+    )
+    tensor: Count = Field(1, description="Ranks that split each layer.")
+    pipeline: Count = Field(1, description="Pipeline stages.")
+    virtual_pipeline: Count = Field(1, description="Model chunks on each stage, interleaved.")
+    context: Count = Field(1, description="Ranks that split each row.")
+    expert: Count = Field(1, description="Ranks that split the experts.")
+    sequence: bool | None = Field(
+        None,
+        description="Split norms and dropout along the row over the tensor ranks. "
+        "null: on for experts under tensor parallelism.",
+    )
+    layers_per_stage: Items[Count] | None = Field(
+        None, description="Layers on each pipeline stage. null: equal shares."
+    )
+    distributed_optimizer: bool = Field(
+        False, description="Shard the optimizer's state over the data-parallel ranks."
+    )
+    overlap_grad_reduce: bool = Field(False, description="Reduce gradients during backward.")
+    overlap_param_gather: bool = Field(
+        False, description="Gather updated weights during the next forward."
+    )
+    timeout_minutes: Positive = Field(10.0, description="How long a rank waits for the others.")
+    disable_gloo_group: bool = Field(False, description="Make no extra gloo groups.")
+
+    @property
+    def world_size(self) -> int:
+        return (self.nproc or 1) * self.nnodes
+
+    @property
+    def data_parallel(self) -> int:
+        return self.world_size // (self.tensor * self.pipeline * self.context)
+
+
+class CheckpointOptions(Section):
+    """Saving, resuming, and starting from another run."""
+
+    every: Index = Field(500, description="Steps between checkpoints. 0: the last only.")
+    keep: Count | None = Field(2, description="Newest checkpoints to keep. null: all.")
+    async_save: bool = Field(False, description="Write in the background while training goes on.")
+    allow_changes: Items[str] = Field(
+        (), description="Keys or sections that may differ from the checkpoint's on resume."
+    )
+    init_from: PathText | None = Field(
+        None, description="A run or checkpoint folder whose shape and weights start this run."
+    )
+    init_weights: Annotated[Literal["raw", "ema"], AnyCase] = Field(
+        "raw", description="Which weights `init_from` takes."
+    )
+    load_optimizer: bool = Field(True, description="false resumes with new optimizer state.")
+
+
+class LoggingOptions(Section):
+    """What is recorded, and where."""
+
+    every: Count = Field(1, description="Steps between lines of metrics.jsonl.")
+    log_throughput: bool = Field(False, description="Also record TFLOP/s and MFU.")
+    tensorboard: bool = Field(False, description="Write events to run_dir/tensorboard.")
+    wandb: bool = Field(False, description="Log to Weights & Biases.")
