@@ -45,6 +45,6 @@ class FinetuneOptions(Section):
     no_pad_to_seq_lengths: bool | None = Field(
         None,
         description="Pad a micro-batch to its longest row only. "
-        "null: on for conversations that are not packed.",
+        "null: on when a pretrained model trains on conversations that are not packed.",
     )
     lora: LoraOptions | None = Field(None, description="Only under finetune=lora.")
