@@ -17,6 +17,9 @@ from launcher.options.base import (
 )
 
 
+BYTE_VOCAB_SIZE = 264  # 256 bytes and 8 special tokens
+
+
 class RopeScaling(Section):
     """Stretches rope to a longer context."""
 

@@ -1,0 +1,36 @@
+"""Timing that holds on a noisy machine: contenders take turns, and only ratios are reported."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Result:
+    case: str
+    peer: str
+    # Above 1, we are the better one.
+    ratio: float
+    target: float | None = None
+    detail: dict[str, Any] = field(default_factory=dict)
+
+
+def alternate(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, warmup_rounds: int = 1
+) -> dict[str, list[float]]:
+    """Seconds that each contender took in each round."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for round_index in range(warmup_rounds + rounds):
+        for name, work in contenders.items():
+            started = time.perf_counter()
+            work()
+            if round_index >= warmup_rounds:
+                seconds[name].append(time.perf_counter() - started)
+    return seconds
+
+
+def median_ratio(theirs: Sequence[float], ours: Sequence[float]) -> float:
+    """The median over rounds of their cost divided by ours."""
+    return statistics.median(a / b for a, b in zip(theirs, ours, strict=True))
