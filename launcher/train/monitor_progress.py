@@ -102,7 +102,6 @@ class _Bar:
 
     def __init__(self, first_step: int, total_steps: int) -> None:
         from tqdm import tqdm
-        from tqdm.contrib import DummyTqdmFile
 
         # tqdm's own lock is a named semaphore, which a killed rank would leave behind.
         tqdm.set_lock(threading.RLock())
@@ -116,7 +115,12 @@ class _Bar:
             bar_format="step {n}/{total} [{bar}] {desc}",
         )
         self._restore = ExitStack()
-        above = {stream: cast(TextIO, DummyTqdmFile(stream)) for stream in (sys.stdout, sys.stderr)}
+        above = {
+            stream: cast(TextIO, _AboveBar(stream, self._bar))
+            for stream in (sys.stdout, sys.stderr)
+        }
+        for proxy in above.values():
+            self._restore.callback(cast(_AboveBar, proxy).release)
         for logger in (logging.getLogger(), logging.getLogger("launcher")):
             for handler in logger.handlers:
                 # Only a handler that holds its stream: one that looks it up finds ours anyway.
@@ -135,6 +139,28 @@ class _Bar:
             self._bar.set_description_str(status.ljust(42))
 
     def close(self) -> None:
-        self._restore.close()
-        with suppress(OSError):
+        with suppress(OSError), self._restore:
             self._bar.close()
+
+
+class _AboveBar:
+    """A stream that lifts the bar, writes whole lines, and draws the bar again."""
+
+    def __init__(self, stream: TextIO, bar: Any) -> None:
+        self._stream, self._bar, self._unfinished = stream, bar, ""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._bar.get_lock():
+            lines, newline, self._unfinished = (self._unfinished + text).rpartition("\n")
+            if newline:
+                self._bar.clear(nolock=True)
+                self._stream.write(lines + newline)
+                self._stream.flush()
+                self._bar.refresh(nolock=True)
+        return len(text)
+
+    def release(self) -> None:
+        self._stream.write(self._unfinished)
