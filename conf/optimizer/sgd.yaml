@@ -1,0 +1,6 @@
+name: sgd
+lr: auto
+lr_scale: 1.0
+clip_grad: 1.0
+momentum: 0.9
+weight_decay: 0.0

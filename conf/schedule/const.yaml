@@ -1,0 +1,2 @@
+name: const
+warmup_steps: null  # none
