@@ -23,7 +23,11 @@ class ConfigError(UserError):
         return "\n".join(self.problems)
 
 
+def nearest_choice(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(get_close_matches(word, list(choices), n=1, cutoff=cutoff)), None)
+
+
 def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """A sentence that names the nearest choice, or nothing when none is near."""
-    nearest = get_close_matches(word, list(choices), n=1)
-    return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
+    nearest = nearest_choice(word, choices)
+    return "" if nearest is None else f" Did you mean {prefix}{nearest}?"

@@ -60,6 +60,10 @@ class TrainOptions(Section):
         None, description="package.module:function that returns a loss sum and a count."
     )
 
+    @property
+    def effective_loss_scale(self) -> Literal["auto"] | float | None:
+        return self.loss_scale or ("auto" if self.precision == "fp16" else None)
+
 
 class ParallelOptions(Section):
     """The ranks, and how the model and the batch are split over them."""
@@ -103,6 +107,12 @@ class ParallelOptions(Section):
     @property
     def data_parallel(self) -> int:
         return self.world_size // (self.tensor * self.pipeline * self.context)
+
+    @property
+    def width_multiple(self) -> int:
+        """What a row's width must divide by."""
+        context_chunks = 2 * self.context if self.context > 1 else 1
+        return context_chunks * (self.tensor if self.sequence else 1)
 
 
 class CheckpointOptions(Section):

@@ -1,0 +1,28 @@
+"""The rules that span sections. They fill implied keys and refuse what cannot take effect."""
+
+from launcher.rules import data, layout, megatron, model, training
+from launcher.rules.draft import Draft
+
+# In order: a rule may read what an earlier one filled.
+RULES = (
+    model.fill_shape,
+    model.check_shape,
+    data.fill_finetune,
+    data.check_sources,
+    data.fill_packing,
+    data.fill_variable_lengths,
+    data.fill_seq_length,
+    layout.fill_ranks,
+    layout.check_model_split,
+    layout.check_stages,
+    layout.check_row_split,
+    layout.fill_batch,
+    training.fill_length,
+    training.fill_learning_rate,
+    training.check_optimizer_batch,
+    training.check_loss_scale,
+    training.check_checkpoint,
+    megatron.check_fields,
+)
+
+__all__ = ["RULES", "Draft"]

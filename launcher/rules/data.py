@@ -1,0 +1,122 @@
+"""Rules between the dataset and finetune sections."""
+
+from launcher.options.finetune import LoraOptions
+from launcher.rules.draft import Draft
+
+INSTRUCTION_ONLY_KEYS = (
+    "finetune.no_cut_token",
+    "finetune.cut_max_seqlen",
+    "finetune.full_shuffle_instruction_dataset",
+    "finetune.dataset_additional_keys",
+    "finetune.no_pad_to_seq_lengths",
+    "dataset.pack",
+    "dataset.neat_pack",
+    "dataset.padded_samples",
+)
+PACKING_SWITCHES = ("dataset.pack", "dataset.reset_attention_mask", "dataset.reset_position_ids")
+
+
+def fill_finetune(draft: Draft) -> None:
+    name = draft.finetune.name
+    if name == "sft":
+        draft.imply("finetune.is_instruction_dataset", "finetune=sft")
+    # LoRA on plain text is continued pretraining, so there the switch may be turned off.
+    draft.fill("finetune.is_instruction_dataset", name == "lora")
+    if name == "lora":
+        draft.fill("finetune.lora", LoraOptions())
+    elif draft.finetune.lora is not None:
+        draft.refuse("finetune.lora", "it needs finetune=lora")
+    if draft.finetune.no_cut_token and draft.finetune.cut_max_seqlen:
+        draft.warnings.append("finetune.no_cut_token wins over finetune.cut_max_seqlen.")
+    if draft.finetune.full_shuffle_instruction_dataset and draft.dataset.no_shuffle:
+        draft.refuse(
+            "finetune.full_shuffle_instruction_dataset", "it conflicts with dataset.no_shuffle"
+        )
+    if not draft.finetune.is_instruction_dataset:
+        given = [key for key in INSTRUCTION_ONLY_KEYS if draft.get(key)]
+        if draft.dataset.enable_thinking is not None:
+            given.append("dataset.enable_thinking")
+        for key in given:
+            draft.refuse(key, "it applies to conversations only. Add finetune=sft")
+    elif draft.finetune.no_cut_token:
+        draft.set("finetune.cut_max_seqlen", False)
+
+
+def check_sources(draft: Draft) -> None:
+    dataset = draft.dataset
+    if dataset.name != "demo" and not dataset.paths:
+        draft.refuse("dataset.path", f"dataset={dataset.name} needs a path")
+    if dataset.name == "demo":
+        for key in ("path", "val_path"):
+            if getattr(dataset, key) is not None:
+                draft.refuse(f"dataset.{key}", "the demo reads no files. Add dataset=files")
+    if dataset.name != "files":
+        for key, unset in (("format", "auto"), ("columns", {}), ("on_bad_row", "error")):
+            if getattr(dataset, key) != unset:
+                draft.refuse(f"dataset.{key}", "it applies to dataset=files only")
+    if dataset.weights is not None and len(dataset.weights) != len(dataset.paths):
+        draft.refuse(
+            "dataset.weights", f"{len(dataset.weights)} weights for {len(dataset.paths)} paths"
+        )
+    draft.fill("dataset.split", (100.0, 0.0, 0.0) if dataset.val_paths else (98.0, 2.0, 0.0))
+    if dataset.val_paths and draft.known("dataset.split")[1]:
+        draft.refuse("dataset.split", "dataset.val_path is given, so the second weight must be 0")
+
+
+def fill_packing(draft: Draft) -> None:
+    for key in PACKING_SWITCHES:
+        if draft.dataset.neat_pack:
+            draft.imply(key, "dataset.neat_pack")
+        draft.fill(key, False)
+
+
+def fill_variable_lengths(draft: Draft) -> None:
+    pads_to_longest = draft.is_pretrained and not (
+        draft.dataset.pack
+        or draft.logging.log_throughput
+        or draft.finetune.variable_seq_lengths is False
+    )
+    draft.fill(
+        "finetune.no_pad_to_seq_lengths",
+        draft.known("finetune.is_instruction_dataset") and pads_to_longest,
+    )
+    finetune = draft.finetune
+    causes = {
+        "finetune.no_pad_to_seq_lengths": finetune.no_pad_to_seq_lengths,
+        "finetune.no_cut_token": finetune.no_cut_token,
+        "parallel.context with dataset.reset_attention_mask": (
+            draft.parallel.context > 1 and draft.dataset.reset_attention_mask
+        ),
+    }
+    for cause in (cause for cause, holds in causes.items() if holds):
+        draft.imply("finetune.variable_seq_lengths", cause)
+    draft.fill("finetune.variable_seq_lengths", False)
+    if finetune.no_pad_to_seq_lengths and draft.logging.log_throughput:
+        draft.set("logging.log_throughput", False)
+        draft.warnings.append(
+            "logging.log_throughput is turned off: it needs rows of one length, and "
+            "finetune.no_pad_to_seq_lengths is on. Tokens per second are still logged."
+        )
+    if draft.dataset.pad_to_multiple_of and not (
+        finetune.no_pad_to_seq_lengths or finetune.no_cut_token
+    ):
+        draft.refuse(
+            "dataset.pad_to_multiple_of",
+            "rows are padded to dataset.seq_length. Add finetune.no_pad_to_seq_lengths=true",
+        )
+
+
+def fill_seq_length(draft: Draft) -> None:
+    default = 1024
+    if draft.is_tiny and not draft.known("finetune.is_instruction_dataset"):
+        default = 64
+    elif draft.is_tiny and draft.dataset.name == "demo":
+        default = 256
+    limits = {key: draft.get(key) for key in ("model.max_positions", "model.sliding_window")}
+    draft.fill("dataset.seq_length", min(filter(None, (default, *limits.values()))))
+    length = draft.known("dataset.seq_length")
+    for key, limit in limits.items():
+        if limit is not None and length > limit:
+            draft.refuse("dataset.seq_length", f"{length} exceeds {key}, which is {limit}")
+    if draft.model.position_embedding == "learned":
+        draft.fill("model.max_positions", length)

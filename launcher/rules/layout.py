@@ -1,0 +1,130 @@
+"""Rules that fit the model and the batch to the parallel layout."""
+
+import math
+
+from launcher.rules.draft import Draft, UndecidedError
+
+# The default micro-batch holds at most this many tokens.
+MICRO_BATCH_TOKENS = 4096
+
+
+def _nearest_divisors(number: int, near: int) -> str:
+    divisors = [d for d in range(1, number + 1) if number % d == 0]
+    below, above = [d for d in divisors if d < near], [d for d in divisors if d > near]
+    return " or ".join(map(str, below[-1:] + above[:1]))
+
+
+def _ranks_per_replica(draft: Draft) -> int:
+    parallel = draft.parallel
+    # Experts are spread over the context and data ranks.
+    return parallel.tensor * parallel.pipeline * math.lcm(parallel.context, parallel.expert)
+
+
+def fill_ranks(draft: Draft) -> None:
+    parallel, needed = draft.parallel, _ranks_per_replica(draft)
+    per_node = needed // math.gcd(needed, parallel.nnodes)
+    draft.fill("parallel.nproc", per_node)
+    draft.require_multiple(
+        "parallel.nproc",
+        per_node,
+        f"tensor={parallel.tensor}, pipeline={parallel.pipeline}, context={parallel.context} "
+        f"and expert={parallel.expert} on {parallel.nnodes} node(s)",
+    )
+    if parallel.node_rank is not None and parallel.node_rank >= parallel.nnodes:
+        draft.refuse("parallel.node_rank", f"it must be below parallel.nnodes ({parallel.nnodes})")
+    if parallel.overlap_param_gather and not (
+        parallel.distributed_optimizer and parallel.overlap_grad_reduce
+    ):
+        draft.refuse(
+            "parallel.overlap_param_gather",
+            "it needs parallel.distributed_optimizer and parallel.overlap_grad_reduce",
+        )
+    if parallel.sequence and parallel.tensor == 1:
+        draft.refuse("parallel.sequence", "it needs parallel.tensor above 1")
+    if draft.model.moe is not None and parallel.tensor > 1:
+        draft.imply("parallel.sequence", "a mixture of experts under parallel.tensor")
+    draft.fill("parallel.sequence", False)
+
+
+def check_model_split(draft: Draft) -> None:
+    parallel, moe = draft.parallel, draft.model.moe
+    if moe is None and parallel.expert > 1:
+        draft.refuse("parallel.expert", "the model has no experts. Set model.moe.num_experts")
+    elif moe is not None and moe.num_experts % parallel.expert:
+        draft.refuse(
+            "parallel.expert",
+            f"{parallel.expert} does not divide model.moe.num_experts ({moe.num_experts}). "
+            f"Use {_nearest_divisors(moe.num_experts, parallel.expert)}",
+        )
+    sizes = {key: draft.known(key) for key in ("model.num_heads", "model.num_query_groups")}
+    if moe is None:
+        sizes["model.ffn_hidden_size"] = draft.known("model.ffn_hidden_size")
+    else:
+        sizes["model.moe.ffn_hidden_size"] = moe.ffn_hidden_size
+    if uneven := [f"{key} ({size})" for key, size in sizes.items() if size % parallel.tensor]:
+        draft.refuse(
+            "parallel.tensor",
+            f"{parallel.tensor} does not divide {', '.join(uneven)}. "
+            f"Use {_nearest_divisors(math.gcd(*sizes.values()), parallel.tensor)}",
+        )
+
+
+def check_stages(draft: Draft) -> None:
+    parallel, layers = draft.parallel, draft.known("model.num_layers")
+    stages, chunks = parallel.layers_per_stage, parallel.virtual_pipeline
+    if chunks > 1 and parallel.pipeline == 1:
+        draft.refuse("parallel.virtual_pipeline", "it needs parallel.pipeline above 1")
+    elif stages is None:
+        if layers % parallel.pipeline:
+            draft.refuse(
+                "parallel.pipeline",
+                f"{parallel.pipeline} does not divide model.num_layers ({layers}). Use "
+                f"{_nearest_divisors(layers, parallel.pipeline)}, or parallel.layers_per_stage",
+            )
+        elif (per_stage := layers // parallel.pipeline) % chunks:
+            draft.refuse(
+                "parallel.virtual_pipeline",
+                f"{chunks} does not divide the {per_stage} layers of a stage. "
+                f"Use {_nearest_divisors(per_stage, chunks)}",
+            )
+    elif len(stages) != parallel.pipeline or sum(stages) != layers:
+        draft.refuse(
+            "parallel.layers_per_stage",
+            f"give {parallel.pipeline} number(s) (parallel.pipeline) that add up to {layers}",
+        )
+    elif min(stages) < chunks:
+        draft.refuse(
+            "parallel.layers_per_stage", f"each stage needs {chunks} layers, one for each chunk"
+        )
+
+
+def check_row_split(draft: Draft) -> None:
+    draft.require_multiple(
+        "dataset.seq_length",
+        draft.parallel.width_multiple,
+        "2 x parallel.context, and parallel.tensor under parallel.sequence",
+    )
+
+
+def fill_batch(draft: Draft) -> None:
+    parallel, micro = draft.parallel, draft.train.micro_batch_size
+    if parallel.world_size % _ranks_per_replica(draft):
+        raise UndecidedError
+    # The interleaved schedule sends micro-batches in groups, one for each stage.
+    group = parallel.pipeline if parallel.virtual_pipeline > 1 else 1
+    unit = parallel.data_parallel * (micro or 1) * group
+    if draft.known("finetune.is_instruction_dataset"):
+        default = 8
+    else:
+        default = 16 if draft.is_tiny else 32
+    draft.fill("train.global_batch_size", max(default, unit))
+    factors = [f"{parallel.data_parallel} data-parallel rank(s)"]
+    factors += [f"train.micro_batch_size {micro}"] if micro else []
+    factors += [f"{group} interleaved stages"] if group > 1 else []
+    if not draft.require_multiple("train.global_batch_size", unit, " x ".join(factors)):
+        return
+    rows = draft.known("train.global_batch_size") // parallel.data_parallel
+    # A pipeline idles unless each stage has a micro-batch.
+    most = min(rows // parallel.pipeline, MICRO_BATCH_TOKENS // draft.known("dataset.seq_length"))
+    fitting = [size for size in range(1, most + 1) if rows % (size * group) == 0]
+    draft.fill("train.micro_batch_size", max(fitting, default=1))

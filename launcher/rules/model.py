@@ -1,0 +1,161 @@
+"""Completes the model's shape from its source, and checks that it can be built."""
+
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import UserError
+from launcher.options import huggingface
+from launcher.options.model import BYTE_VOCAB_SIZE, ModelOptions
+from launcher.rules.draft import Draft, UndecidedError
+from launcher.store.manifest import find_checkpoint
+
+TINY_SHAPE = {"num_layers": 4, "hidden_size": 64, "num_heads": 4, "ffn_hidden_size": 128}
+REQUIRED_KEYS = ("num_layers", "hidden_size", "num_heads")
+DEFAULTS = {
+    "normalization": "rmsnorm",
+    "norm_epsilon": 1e-5,
+    "activation": "swiglu",
+    "position_embedding": "rope",
+    "bias": False,
+    "qk_norm": False,
+    "tie_embeddings": True,
+}
+DERIVED_KEYS = ("num_query_groups", "head_size", "ffn_hidden_size", "vocab_size", "qkv_bias")
+# Pretrained weights fix these. The keys after them may be changed for further training.
+FIXED_BY_WEIGHTS = (*REQUIRED_KEYS, *DERIVED_KEYS, *(k for k in DEFAULTS if k != "norm_epsilon"))
+INHERITED_KEYS = (
+    *FIXED_BY_WEIGHTS,
+    *("family", "spec", "moe", "max_positions", "sliding_window", "norm_epsilon"),
+    *("rope_theta", "rope_fraction", "rope_scaling"),
+)
+
+
+def fill_shape(draft: Draft) -> None:
+    if draft.model.name == "hf" and not draft.is_pretrained:
+        draft.refuse("model.path", "model=hf needs a Hugging Face folder or hub id")
+        return
+    # A complete shape, such as a saved config's, stands without its source.
+    if any(getattr(draft.model, key) is None for key in (*FIXED_BY_WEIGHTS, "norm_epsilon")):
+        if draft.checkpoint.init_from is not None:
+            _inherit_from_run(draft, draft.checkpoint.init_from)
+        elif draft.model.path is not None:
+            _inherit_from_huggingface(draft, draft.model.path)
+    draft.fill("tokenizer.path", draft.model.path)
+    if draft.is_tiny:
+        for key, value in TINY_SHAPE.items():
+            draft.fill(f"model.{key}", value)
+    if missing := [key for key in REQUIRED_KEYS if getattr(draft.model, key) is None]:
+        for key in missing:
+            draft.refuse(f"model.{key}", "give a value, or pick a named shape such as model=tiny")
+        return
+    _fill_defaults(draft)
+
+
+def _inherit_from_run(draft: Draft, run: str) -> None:
+    try:
+        folder, manifest = find_checkpoint(Path(run), verify=False)
+    except UserError as error:
+        draft.refuse("checkpoint.init_from", str(error).rstrip("."))
+        raise UndecidedError from error
+    source = manifest.config
+    _inherit(draft, source["model"], run)
+    if draft.model.name == "tiny":
+        draft.set("model.name", source["model"]["name"])
+    # These change what the weights compute, so they come along with them.
+    draft.megatron = {**source["megatron"], **draft.megatron}
+    saved_tokenizer = folder.parent.parent / "tokenizer"
+    if source["tokenizer"]["path"] is not None and saved_tokenizer.is_dir():
+        draft.fill("tokenizer.path", str(saved_tokenizer))
+    else:
+        draft.fill("tokenizer.path", source["tokenizer"]["path"])
+        draft.fill("tokenizer.chat_template", source["tokenizer"]["chat_template"])
+
+
+def _inherit_from_huggingface(draft: Draft, path: str) -> None:
+    try:
+        shape = huggingface.read_shape(path)
+    except UserError as error:
+        message = str(error).removeprefix("model.path: ").rstrip(".")
+        if any(getattr(draft.model, key) is None for key in REQUIRED_KEYS):
+            draft.refuse("model.path", message)
+            raise UndecidedError from error
+        # The shape is given, so a plan can be made for a machine that has the folder.
+        draft.warnings.append(f"model.path: {message}.")
+    else:
+        _inherit(draft, shape, path)
+
+
+def _inherit(draft: Draft, shape: dict[str, Any], origin: str) -> None:
+    source = ModelOptions(**{key: shape[key] for key in INHERITED_KEYS if key in shape})
+    for key in INHERITED_KEYS:
+        given, theirs = getattr(draft.model, key), getattr(source, key)
+        if key in FIXED_BY_WEIGHTS and None not in (given, theirs) and given != theirs:
+            draft.refuse(f"model.{key}", f"{given} differs from {theirs} in {origin}. Leave it out")
+        draft.fill(f"model.{key}", theirs)
+
+
+def _fill_defaults(draft: Draft) -> None:
+    for key, value in DEFAULTS.items():
+        draft.fill(f"model.{key}", value)
+    hidden_size, num_heads = draft.known("model.hidden_size"), draft.known("model.num_heads")
+    draft.fill("model.num_query_groups", num_heads)
+    draft.fill("model.ffn_hidden_size", 4 * hidden_size)
+    draft.fill("model.qkv_bias", draft.model.bias)
+    draft.fill("model.attention_dropout", draft.model.dropout)
+    if draft.model.head_size is None and draft.require_multiple(
+        "model.hidden_size", num_heads, "model.num_heads"
+    ):
+        draft.set("model.head_size", hidden_size // num_heads)
+    if draft.model.position_embedding == "rope":
+        draft.fill("model.rope_theta", 10000.0)
+        draft.fill("model.rope_fraction", 1.0)
+    if (moe := draft.model.moe) is not None and moe.ffn_hidden_size is None:
+        width = {"ffn_hidden_size": draft.model.ffn_hidden_size}
+        draft.set("model.moe", moe.model_copy(update=width))
+    if draft.model.vocab_size is None:
+        _fill_vocab_size(draft)
+
+
+def _fill_vocab_size(draft: Draft) -> None:
+    path = draft.tokenizer.path
+    try:
+        size = BYTE_VOCAB_SIZE if path is None else huggingface.tokenizer_size(path)
+    except UserError as error:
+        draft.warnings.append(f"model.vocab_size is unknown. {error}")
+    else:
+        draft.set("model.vocab_size", size)
+
+
+def check_shape(draft: Draft) -> None:
+    model = draft.model
+    draft.require_multiple(
+        "model.num_heads", draft.known("model.num_query_groups"), "model.num_query_groups"
+    )
+    if model.bias and not model.qkv_bias:
+        draft.refuse("model.qkv_bias", "model.bias puts a bias in every layer. Set it to null")
+    if model.moe is not None:
+        if model.moe.top_k > model.moe.num_experts:
+            draft.refuse("model.moe.top_k", f"there are only {model.moe.num_experts} experts")
+        if model.moe.top_k == 1 and model.moe.normalize_top_k:
+            draft.refuse(
+                "model.moe.normalize_top_k",
+                "with top_k=1 the router would get no gradient. Set it to false",
+            )
+        if model.bias:
+            draft.refuse("model.bias", "experts have no biases. Use model.qkv_bias")
+    if model.position_embedding == "rope":
+        _check_rope(draft)
+        return
+    for key in ("rope_theta", "rope_fraction", "rope_scaling"):
+        if getattr(model, key) is not None:
+            draft.refuse(f"model.{key}", "it has no effect on learned positions")
+
+
+def _check_rope(draft: Draft) -> None:
+    turned = int(draft.known("model.head_size") * draft.known("model.rope_fraction"))
+    if turned == 0 or turned % 2:
+        key = "model.head_size" if draft.model.rope_fraction == 1 else "model.rope_fraction"
+        draft.refuse(key, f"rope turns pairs, so it cannot turn {turned} values of each head")
+    scaling = draft.model.rope_scaling
+    if scaling is not None and scaling.high_freq_factor <= scaling.low_freq_factor:
+        draft.refuse("model.rope_scaling.high_freq_factor", "it must exceed low_freq_factor")

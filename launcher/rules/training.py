@@ -1,0 +1,62 @@
+"""Rules for the run's length, its learning rate and its checkpoints."""
+
+from launcher.errors import did_you_mean
+from launcher.rules.draft import Draft
+
+DEMO_STEPS = 1000
+INSTRUCTION_DEMO_STEPS = 200
+
+
+def fill_length(draft: Draft) -> None:
+    train = draft.train
+    if train.steps is not None and train.epochs is not None:
+        draft.refuse("train.epochs", "train.steps is given too. Set one of them to null")
+    if train.steps is not None or train.epochs is not None:
+        return
+    if draft.is_tiny and not draft.known("finetune.is_instruction_dataset"):
+        draft.set("train.steps", DEMO_STEPS)
+    elif draft.is_tiny and draft.dataset.name == "demo":
+        draft.set("train.steps", INSTRUCTION_DEMO_STEPS)
+    else:
+        draft.set("train.epochs", 1.0)
+
+
+def fill_learning_rate(draft: Draft) -> None:
+    if draft.optimizer.lr != "auto":
+        return
+    hidden_size = draft.known("model.hidden_size")
+    if draft.finetune.name == "lora":
+        rate = draft.optimizer.auto_lr("lora", hidden_size)
+    else:
+        rate = draft.optimizer.auto_lr("pretrained" if draft.is_pretrained else "new", hidden_size)
+    draft.set("optimizer.lr", rate)
+
+
+def check_optimizer_batch(draft: Draft) -> None:
+    optimizer, batch_size = draft.optimizer, draft.known("train.global_batch_size")
+    draft.problems += optimizer.batch_problems(batch_size)
+    if optimizer.lr != "auto":
+        draft.problems += draft.schedule.rate_problems(optimizer.lr, optimizer.lr_scale, batch_size)
+
+
+def check_loss_scale(draft: Draft) -> None:
+    if draft.train.initial_loss_scale is not None and draft.train.effective_loss_scale != "auto":
+        draft.refuse(
+            "train.initial_loss_scale", "it needs train.precision=fp16 or train.loss_scale=auto"
+        )
+
+
+def check_checkpoint(draft: Draft) -> None:
+    if draft.checkpoint.init_weights == "ema" and draft.checkpoint.init_from is None:
+        draft.refuse("checkpoint.init_weights", "it needs checkpoint.init_from")
+    keys = [*Draft.__annotations__, "plugins", "env"]
+    for section in Draft.__annotations__:
+        fields = getattr(type(getattr(draft, section)), "model_fields", ())
+        keys += [f"{section}.{name}" for name in fields]
+    for key in draft.checkpoint.allow_changes:
+        section, *rest = key.split(".")
+        # The checkpoint may hold keys of another optimizer or schedule than this run's.
+        is_open = section in ("megatron", "optimizer", "schedule")
+        if not is_open and ".".join([section, *rest[:1]]) not in keys:
+            hint = did_you_mean(key, keys)
+            draft.problems.append(f"checkpoint.allow_changes: there is no key {key}.{hint}")
