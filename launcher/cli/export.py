@@ -1,0 +1,142 @@
+"""Write a run's weights as a Hugging Face model, with its config and tokenizer."""
+
+import argparse
+import logging
+import math
+import shutil
+from pathlib import Path
+
+from launcher.errors import UserError
+from launcher.options.finetune import FinetuneOptions
+from launcher.options.model import ModelOptions, TokenizerOptions
+from launcher.store.manifest import Manifest, find_checkpoint
+
+SECTIONS = {"raw": "model", "ema": "ema_model"}
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m launcher export", description=__doc__)
+    add = parser.add_argument
+    add("run", type=_path, metavar="RUN_DIR", help="a run, or one of its checkpoint folders")
+    add("output", type=_path, metavar="OUT_DIR")
+    add("--weights", choices=SECTIONS, default="raw")
+    add("--adapter", action="store_true", help="a LoRA run as a PEFT adapter, not merged")
+    add(
+        "--dtype",
+        choices=("auto", "fp32", "bf16", "fp16"),
+        default="auto",
+        help="auto: the base model's if that rounds no weight, else fp32",
+    )
+    add("--shard-gb", type=_gigabytes, default=4.0, metavar="GB", help="largest file (default: 4)")
+    add("--overwrite", action="store_true", help="replace a model in OUT_DIR; other files stay")
+    add("--base", metavar="PATH", help="where the run's model.path is now, if it has moved")
+    add(
+        "--ignore-spec",
+        action="store_true",
+        help="the run's model.spec computes the same as the standard layers",
+    )
+    options = parser.parse_args(arguments)
+    checkpoint, manifest = find_checkpoint(options.run)
+    _check_request(options, checkpoint, manifest)
+    _export(options, checkpoint, manifest)
+    what = f"{options.weights} {'adapter' if options.adapter else 'weights'}"
+    print(f"Wrote the {what} of step {manifest.step} to {options.output}")
+    return 0
+
+
+def _path(text: str) -> Path:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text).expanduser()
+
+
+def _gigabytes(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError("must be a number above 0")
+    return float(text)
+
+
+def _check_request(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -> None:
+    config = manifest.config
+    model = config["model"]
+    if not manifest.names(SECTIONS[options.weights]):
+        raise UserError(
+            f"--weights ema: this run's optimizer, {config['optimizer']['name']}, kept no EMA. "
+            "Train with optimizer=fused_ema_adamw"
+        )
+    if options.adapter and not config["finetune"]["lora"]:
+        raise UserError("--adapter: this run did not use finetune=lora")
+    if options.adapter and not (model["path"] or config["checkpoint"]["init_from"]):
+        raise UserError("--adapter: this run's base weights were random, so export it merged")
+    if options.base is not None and not model["path"]:
+        raise UserError("--base: this run did not start from a model.path")
+    if model["spec"] and not options.ignore_spec:
+        raise UserError(
+            f"model.spec: transformers has no {model['spec']}. "
+            "If it computes the same as the standard layers, add --ignore-spec"
+        )
+    output, run_dir = options.output.resolve(), checkpoint.resolve().parent.parent
+    inputs = [checkpoint, run_dir / "tokenizer", model["path"], options.base]
+    if output in [Path(path).resolve() for path in inputs if path]:
+        raise UserError(f"{options.output}: the run itself needs this folder. Choose another")
+
+
+def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -> None:
+    import torch
+
+    from launcher.model.huggingface import export, settings, writing
+    from launcher.store.tensors import CheckpointReader
+
+    # Only the sections needed, so that the run's plugins and data need not be here.
+    config, section = manifest.config, SECTIONS[options.weights]
+    finetune = FinetuneOptions(**config["finetune"])
+    model_fields = config["model"] | {"path": options.base or config["model"]["path"]}
+    model_fields["max_positions"] = model_fields["max_positions"] or config["dataset"]["seq_length"]
+    model, lora = ModelOptions(**model_fields), finetune.lora
+    stored = {name: tuple(manifest.shapes[f"{section}/{name}"]) for name in manifest.names(section)}
+    export.check_exportable(model, lora, config["megatron"], stored)
+    reader = CheckpointReader(checkpoint, manifest)
+
+    def trained(name: str) -> torch.Tensor:
+        return reader.read(f"{section}/{name}")
+
+    with writing.new_folder(options.output, options.overwrite) as folder:
+        _copy_tokenizer(checkpoint, TokenizerOptions(**config["tokenizer"]), folder)
+        dtype = export.DTYPES.get(options.dtype)
+        if options.adapter and lora:
+            export.write_adapter(folder, model, lora, trained, dtype or torch.float32)
+            if source := config["checkpoint"]["init_from"]:
+                log.info("This adapter's base model is the export of %s.", source)
+            return
+        weights: export.Weights = trained
+        if lora:
+            from launcher.schema import Config
+            from launcher.train.weights import base_weights
+
+            needed = {"model": config["model"] | {"path": model.path}}
+            base = base_weights(Config(**config | needed))
+            weights = export.merge_adapters(model, lora, trained, base)
+        base_settings = settings.read_base_settings(model)
+        dtype = dtype or export.lossless_dtype(model, weights, base_settings[0])
+        export.write_weights(folder, model, weights, dtype, int(options.shard_gb * 1e9))
+        settings.write_settings(
+            folder,
+            model,
+            dtype,
+            base_settings,
+            has_base_tokenizer=config["tokenizer"]["path"] == config["model"]["path"],
+            is_chat=bool(finetune.is_instruction_dataset),
+        )
+
+
+def _copy_tokenizer(checkpoint: Path, tokenizer: TokenizerOptions, folder: Path) -> None:
+    saved = checkpoint.resolve().parent.parent / "tokenizer"
+    if saved.is_dir():
+        shutil.copytree(saved, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        return
+    # The checkpoint was moved out of its run.
+    from launcher.data.tokenizer import load_tokenizer
+
+    load_tokenizer(tokenizer).save(folder)

@@ -1,0 +1,101 @@
+"""Low-rank adapters on Megatron's parallel linear layers.
+
+An adapter is two parameters and a forward hook on the layer itself, so the base weights keep their
+names. Under tensor parallelism the factor on the split side is split like the weight and the other
+is a replica; only the narrow product between them crosses ranks.
+"""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from torch import Tensor, nn
+from torch.nn import functional
+
+from launcher.errors import UserError
+from launcher.options.finetune import LoraOptions
+
+
+def add_adapters(model_chunk: nn.Module, options: LoraOptions) -> None:
+    """Freeze the chunk and give each target layer `lora_a` and `lora_b`, not yet initialised."""
+    model_chunk.requires_grad_(False)
+    for name, layer in model_chunk.named_modules():
+        if name.rpartition(".")[2] not in options.targets:
+            continue
+        if not isinstance(layer, ColumnParallelLinear | RowParallelLinear):
+            raise UserError(
+                f"finetune.lora.targets: {name} is a {type(layer).__name__}. Adapters need "
+                "Megatron's ColumnParallelLinear or RowParallelLinear there; see model.spec"
+            )
+        rows, columns = layer.weight.shape
+        for factor, shape in ("lora_a", (options.rank, columns)), ("lora_b", (rows, options.rank)):
+            parameter = nn.Parameter(layer.weight.new_zeros(shape))
+            # Tells Megatron which ranks share the parameter: an expert's are fewer.
+            parameter.allreduce = getattr(layer.weight, "allreduce", True)  # type: ignore[attr-defined]
+            layer.register_parameter(factor, parameter)
+        layer.register_forward_hook(partial(_add_adapter_output, options))
+    chunk: Any = model_chunk
+    if chunk.config.recompute_granularity and hasattr(chunk, "embedding"):
+        chunk.embedding.register_forward_hook(_require_gradient)
+
+
+def _require_gradient(embedding: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    # A recomputed layer gets no backward pass unless its input asks for one.
+    return output.detach().requires_grad_(torch.is_grad_enabled())
+
+
+class _SumGradient(torch.autograd.Function):
+    """The identity, for a replica of which each rank sees only a part of the gradient."""
+
+    @staticmethod
+    def forward(context: Any, replica: Tensor, group: Any) -> Tensor:
+        context.group = group
+        return replica.view_as(replica)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        gradient = gradient.clone(memory_format=torch.contiguous_format)
+        torch.distributed.all_reduce(gradient, group=context.group)
+        return gradient, None
+
+
+def _add_adapter_output(
+    options: LoraOptions, layer: Any, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, Any]
+) -> tuple[Tensor, Any]:
+    (hidden, *_), (output, bias) = inputs, outputs
+    down, up, group = layer.lora_a, layer.lora_b, layer.tp_group
+    is_column = isinstance(layer, ColumnParallelLinear)
+    is_split = group is not None and group.size() > 1
+    # An expert leaves all communication to the token dispatcher, so each rank has partial sums.
+    is_partial = is_split and (layer.is_expert or layer.sequence_parallel)
+    if is_partial and is_column:
+        down = _SumGradient.apply(down, group)
+    elif is_partial:
+        up = _SumGradient.apply(up, group)
+
+    if options.dropout and layer.training:
+        # Ranks with the same input must drop the same elements; others draw their own.
+        own_draw = is_partial or (is_split and not is_column)
+        with tensor_parallel.get_cuda_rng_tracker().fork() if own_draw else nullcontext():
+            hidden = functional.dropout(hidden, options.dropout)
+    narrow = functional.linear(hidden, down)
+    if is_split and not layer.is_expert:
+        narrow = _exchange(narrow, group, is_column, layer.sequence_parallel)
+    total = torch.addmm(
+        output.flatten(0, -2), narrow.flatten(0, -2), up.t(), alpha=options.alpha / options.rank
+    )
+    return total.view(output.shape), bias
+
+
+def _exchange(narrow: Tensor, group: Any, is_column: bool, sequence_parallel: bool) -> Tensor:
+    """What the layer does to its input (column) or output (row), at the adapter's width."""
+    if is_column and sequence_parallel:
+        return tensor_parallel.gather_from_sequence_parallel_region(narrow, group=group)
+    if is_column:
+        return _SumGradient.apply(narrow, group)
+    if sequence_parallel:
+        return tensor_parallel.reduce_scatter_to_sequence_parallel_region(narrow, group=group)
+    return tensor_parallel.reduce_from_tensor_model_parallel_region(narrow, group=group)
