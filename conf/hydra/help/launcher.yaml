@@ -1,0 +1,27 @@
+app_name: launcher
+header: Trains language models on megatron-core.
+footer: Hydra's own flags (--cfg, --config-dir, --info, -sc) are listed by --hydra-help.
+template: |
+  ${hydra.help.header}
+
+  python -m launcher [overrides]               train; the same run_dir again resumes
+  python -m launcher -m [overrides]            sweep, such as optimizer=sgd,lars
+  python -m launcher COMMAND --help            one of the commands below
+
+    resume RUN_DIR [overrides]                 continue or extend a run
+    plan [overrides]                           validate; show layout, batch and memory
+    prepare OUT_PREFIX [overrides]             tokenise to Megatron's .bin and .idx
+    preview [overrides]                        show samples, with trained tokens coloured
+    eval RUN_DIR [overrides]                   loss and perplexity of a checkpoint
+    export RUN_DIR OUT_DIR                     write a Hugging Face folder
+    report RUN_OR_SWEEP_DIR                    write report.html
+    migrate SCRIPT.sh                          turn a Megatron script into YAML
+    doctor                                     versions, devices and fast paths
+
+  == Groups: pick with group=choice ==
+
+  $APP_CONFIG_GROUPS
+  == Config: override with section.key=value. A null is implied by other keys ==
+
+  $CONFIG
+  ${hydra.help.footer}

@@ -1,0 +1,46 @@
+"""`python -m launcher`: picks the command, and turns known failures into exit statuses."""
+
+import importlib
+import os
+import signal
+import sys
+
+from launcher.errors import TrainingError, UserError
+from launcher.launch.messages import log_to_terminal, show_error
+
+COMMANDS = ("resume", "plan", "prepare", "preview", "eval", "export", "report", "migrate", "doctor")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    command = "train"
+    if arguments and arguments[0] in COMMANDS:
+        command, arguments = arguments[0], arguments[1:]
+    log_to_terminal()
+    try:
+        status: int = importlib.import_module(f"launcher.cli.{command}").main(arguments)
+        sys.stdout.flush()
+    except UserError as error:
+        show_error(error)
+        return 2
+    except TrainingError as error:
+        show_error(error)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would flush, and fail, once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def console_script() -> int:
+    # As under `python -m`, plugins are found in the working directory.
+    sys.path.insert(0, os.getcwd())
+    return main()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

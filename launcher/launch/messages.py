@@ -1,0 +1,74 @@
+"""Where messages go: the terminal, the run's log, and an error shown once for many ranks."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+LOG_NAME = "train.log"
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno <= logging.INFO else f"{record.levelname.capitalize()}: "
+        # A closed terminal must not end a run. The progress bar may have replaced sys.stderr.
+        with suppress(OSError, ValueError):
+            print(prefix + self.format(record), file=sys.stderr, flush=True)
+
+
+def log_to_terminal(level: int | None = None) -> None:
+    """Show the launcher's messages on stderr. Under torchrun, only each node's first rank does."""
+    if level is None:
+        level = logging.INFO if os.environ.get("LOCAL_RANK", "0") == "0" else logging.ERROR
+    logger = logging.getLogger("launcher")
+    logger.setLevel(level)
+    logger.propagate = False
+    if not any(isinstance(handler, _Terminal) for handler in logger.handlers):
+        logger.addHandler(_Terminal())
+
+
+@contextmanager
+def log_to_file(run_dir: Path) -> Iterator[None]:
+    handler = logging.FileHandler(run_dir / LOG_NAME, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logger = logging.getLogger("launcher")
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        with suppress(OSError):
+            handler.close()
+
+
+def note_in_log(run_dir: Path, message: str) -> None:
+    """Keep an error in the run's log, where the disk allows."""
+    with suppress(OSError), (run_dir / LOG_NAME).open("a", errors="backslashreplace") as file:
+        file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} ERROR {message}\n")
+
+
+def show_error(error: Exception) -> None:
+    if not _first_under_torchrun():
+        # torchrun ends all ranks once one exits, so give the first time to speak.
+        time.sleep(1)
+        return
+    problems = getattr(error, "problems", ())
+    if len(problems) > 1:
+        print(f"Error: {len(problems)} problems", *problems, sep="\n  ", file=sys.stderr)
+    else:
+        print(f"Error: {error}", file=sys.stderr)
+
+
+def _first_under_torchrun() -> bool:
+    # torchrun makes a folder for each attempt, with one for each rank inside it.
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    if not error_file.endswith(".json"):
+        return True
+    try:
+        (Path(error_file).parent.parent / "launcher-error-shown").touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True

@@ -1,0 +1,53 @@
+"""Reading YAML as editors save it, with errors that name the file and the line."""
+
+import codecs
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from launcher.errors import UserError
+
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_yaml_text(path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from error
+    marked = (name for mark, name in BYTE_ORDER_MARKS.items() if raw.startswith(mark))
+    # YAML starts with an ASCII character, so a zero byte beside it shows UTF-16 without a mark.
+    unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(raw.find(b"\0", 0, 2), "utf-8-sig")
+    try:
+        text = raw.decode(next(marked, unmarked))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_yaml(text: str, path: Path, load: Callable[[str], Any] = yaml.safe_load) -> Any:
+    try:
+        return load(text)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        number = mark.line if mark else 0
+        problem = str(error.problem)
+        if "\t" in "".join(text.split("\n")[number : number + 1]):
+            problem = "YAML does not allow a tab here. Use spaces"
+        elif error.context_mark is not None and error.context_mark.line != number:
+            problem += f", {error.context} that starts on line {error.context_mark.line + 1}"
+        raise UserError(f"{path}, line {number + 1}: {problem}") from error
+    except yaml.reader.ReaderError as error:
+        number = text.count("\n", 0, error.position)
+        raise UserError(f"{path}, line {number + 1}: {error.reason}") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UserError(f"{path}: {error}") from error
