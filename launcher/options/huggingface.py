@@ -201,7 +201,8 @@ def shape_from_config(config: Json) -> Json:
         shape |= _read_rope(config, shape["max_positions"])
     shape = _validated(shape, family)
     for ours, (theirs, default) in family.keys.items():
-        if shape[ours] is None and default and ours not in ("sliding_window", "num_query_groups"):
+        may_be_null = default is None or ours in ("sliding_window", "num_query_groups")
+        if shape[ours] is None and not may_be_null:
             raise UserError(f"{theirs} is null")
     if name.startswith("qwen") and not _has_sliding_layer(config, name, shape["num_layers"]):
         shape["sliding_window"] = None
@@ -302,7 +303,11 @@ def choose_family(model: ModelOptions) -> str:
         suggestion = did_you_mean(model.family, FAMILIES) or f" Choose from {', '.join(FAMILIES)}."
         raise UserError(f"model.family: {model.family!r} is not known.{suggestion}")
     reasons = {name: misfits(model, name) for name in FAMILIES if model.family in (None, name)}
-    nearest = min(reasons, key=lambda name: len(reasons[name]))
+    # Advice to drop the experts is no help, so a family of the same kind comes first.
+    nearest = min(
+        reasons,
+        key=lambda name: (bool(model.moe) != bool(FAMILIES[name].expert_keys), len(reasons[name])),
+    )
     if not reasons[nearest]:
         return nearest
     if model.family:

@@ -82,8 +82,8 @@ def weight_files(path_or_id: str) -> list[Path]:
         return [folder / SINGLE_FILE]
     if not (folder / INDEX_FILE).exists():
         raise UserError(
-            f"{KEY}: {path_or_id} has no {SINGLE_FILE} or {INDEX_FILE}. Pickled weights (.bin, .pt) "
-            "are never read: if you trust them, load and save the model with transformers"
+            f"{KEY}: {path_or_id} has no {SINGLE_FILE} or {INDEX_FILE}. Pickled weights "
+            "(.bin, .pt) are never read: if you trust them, load and save them with transformers"
         )
     weight_map = read_json(folder / INDEX_FILE, KEY).get("weight_map")
     if not isinstance(weight_map, dict) or not all(

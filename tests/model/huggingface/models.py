@@ -1,0 +1,136 @@
+"""Small random models made by transformers, in which any wrong mapping changes the logits."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, decoders, models
+
+VOCABULARY = 101
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-3,
+    "rope_theta": 500.0,
+}
+# Of the 8 frequencies that this gives, some are kept, some are blended and some are stretched.
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 6.0,
+    "low_freq_factor": 1.5,
+    "high_freq_factor": 5.0,
+    "original_max_position_embeddings": 64,
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "head_dim": 6}
+VARIANTS = {
+    "llama3": ("llama", {"head_dim": 16, "rope_scaling": LLAMA3_ROPE, "tie_word_embeddings": True}),
+    "llama_biases": (
+        "llama",
+        {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "rope_scaling": {"rope_type": "linear", "factor": 3.0},
+        },
+    ),
+    "mistral": ("mistral", {"head_dim": 10, "sliding_window": 128}),
+    "qwen2": ("qwen2", {"head_dim": 6}),
+    "qwen3": ("qwen3", {"head_dim": 12, "tie_word_embeddings": True}),
+    "qwen3_moe": ("qwen3_moe", {**EXPERTS, "norm_topk_prob": True}),
+    "qwen3_moe_unnormalised": ("qwen3_moe", {**EXPERTS, "norm_topk_prob": False}),
+    "gpt2": ("gpt2", {}),
+}
+GPT2 = {
+    "vocab_size": VOCABULARY,
+    "n_embd": 32,
+    "n_layer": 2,
+    "n_head": 4,
+    "n_positions": 256,
+    "layer_norm_epsilon": 1e-3,
+    **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
+}
+TEMPLATE = (
+    "{% for turn in messages %}<turn>{{ turn.role[0] }}\n{{ turn.content }}<stop>\n{% endfor %}"
+    "{% if add_generation_prompt %}<turn>a\n{% endif %}"
+)
+
+
+def make_config(variant, **changes):
+    family, fields = VARIANTS[variant]
+    fields = (GPT2 if family == "gpt2" else COMMON) | fields | changes
+    fields = json.loads(json.dumps(fields))  # transformers writes into the rope settings
+    return transformers.AutoConfig.for_model(family, bos_token_id=0, eos_token_id=0, **fields)
+
+
+def make_model(variant, **changes):
+    model = transformers.AutoModelForCausalLM.from_config(make_config(variant, **changes))
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        values = torch.randn(parameter.shape, generator=generator)
+        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data = 1 + 0.3 * values if is_gain else 0.2 * values
+    return model.eval()
+
+
+def save_tokenizer(folder):
+    """A token for each printable character, and a turn that does not end with the end token."""
+    tokens = ["<end>", "<turn>", "<stop>", "\n", *map(chr, range(32, 127))]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens(tokens[:3])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder)
+
+
+def save_model(folder, variant, dtype=torch.float32, **changes):
+    """Saves in several shards. Returns the model as saved, in fp32."""
+    model = make_model(variant, **changes)
+    if dtype != torch.float32:
+        model.to(dtype).save_pretrained(folder, max_shard_size="20KB")
+        model = load_model(folder)
+    else:
+        model.save_pretrained(folder, max_shard_size="40KB")
+    save_tokenizer(folder)
+    return model
+
+
+def load_model(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def read_tensors(folder):
+    files = sorted(Path(folder).glob("*.safetensors"))
+    assert files
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def edit_config(folder, **changes):
+    file = Path(folder) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def sample_ids(vocabulary=VOCABULARY, length=32):
+    ids = torch.randint(vocabulary, (2, length), generator=torch.Generator().manual_seed(1))
+    ids[0, 0] = vocabulary - 1
+    return ids
+
+
+@torch.no_grad()
+def logits_of(model, ids):
+    return model(ids).logits
+
+
+def assert_same_tensors(actual, expected):
+    assert actual.keys() == expected.keys()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
