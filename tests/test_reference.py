@@ -1,0 +1,111 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import get_args
+
+import pytest
+import yaml
+from jsonschema import Draft7Validator
+from pydantic import BaseModel
+
+from launcher.errors import ConfigError
+from launcher.schema import UNIONS, Config
+
+ROOT = Path(__file__).parent.parent
+SCHEMA = json.loads((ROOT / "docs/config.schema.json").read_text())
+SHIPPED = sorted(path for path in (ROOT / "conf").rglob("*.yaml") if "hydra" not in path.parts[-3:])
+
+
+def complaints(document):
+    return [error.message for error in Draft7Validator(SCHEMA).iter_errors(document)]
+
+
+def fields_under(annotation, key):
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield f"{key}{name}", field
+            yield from fields_under(field.annotation, f"{key}{name}.")
+    for part in get_args(annotation):
+        yield from fields_under(part, key)
+
+
+def all_fields():
+    yield from fields_under(Config, "")
+    for section, (_, names, options_class) in UNIONS.items():
+        for choice in map(options_class, names()):
+            if choice.__module__.startswith("launcher."):  # other tests add plugins
+                yield from fields_under(choice, f"{section}.")
+
+
+def test_the_generated_files_are_current(tmp_path):
+    subprocess.run([sys.executable, "-m", "launcher.reference", tmp_path], check=True, cwd=ROOT)
+    for name in ("config-reference.md", "config.schema.json"):
+        is_current = (tmp_path / name).read_bytes() == (ROOT / "docs" / name).read_bytes()
+        assert is_current, f"docs/{name} is stale. Run: python -m launcher.reference"
+
+
+def test_every_field_has_a_description_and_a_row_in_the_reference():
+    page = (ROOT / "docs/config-reference.md").read_text(encoding="utf-8").replace("[].", ".")
+    fields = list(all_fields())
+    assert "model.moe.top_k" in dict(fields) and "optimizer.groups.match" in dict(fields)
+    assert [key for key, field in fields if not field.description] == []
+    absent = {key for key, _ in fields if f"| `{key}` |" not in page and f"## {key}\n" not in page}
+    assert absent == {"optimizer.name", "schedule.name"}  # these are the headings
+
+
+def test_the_schema_is_a_schema():
+    Draft7Validator.check_schema(SCHEMA)
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_the_schema_accepts_the_shipped_files(path):
+    document = yaml.safe_load(path.read_bytes())
+    if path.parent.name not in ("conf", "experiment"):
+        document.pop("defaults", None)
+        document = {path.parent.name: document}
+    assert complaints(document) == []
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "fused_ema_adamw", "sgd", "lars", "rmsprop"])
+def test_the_schema_accepts_a_saved_config(optimizer):
+    config = Config(
+        optimizer={"name": optimizer, "groups": [{"match": "bias"}]},
+        finetune={"name": "lora"},
+        model={"moe": {"num_experts": 4}, "rope_scaling": {}},
+    )
+    assert complaints(config.model_dump(mode="json")) == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "optimizer: {lr: 2e-5, ema_decay: 0.99}",
+        "train: {steps: '${oc.env:STEPS}'}",
+        "plugins: my.module",
+        "env: {OMP_NUM_THREADS: 4}",
+    ],
+)
+def test_the_schema_accepts_what_hydra_and_the_models_convert(text):
+    assert complaints(yaml.safe_load(text)) == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "trian: {}",
+        "optimizer: {learnig_rate: 0.1}",
+        "optimizer: {name: sgd, ema_decay: 0.9}",
+        "optimizer: {name: fused_ema_adamw, ema_decay: 1.5}",
+        "optimizer: {name: adam}",
+        "optimizer: {lr: 1e-4x}",
+        "train: {steps: 0}",
+        "train: {precision: fp8}",
+        "parallel: {master_port: 70000}",
+        "model: {moe: {num_experts: 4, topk: 1}}",
+    ],
+)
+def test_the_schema_refuses_what_the_models_refuse(text):
+    with pytest.raises(ConfigError):
+        Config(**yaml.safe_load(text))
+    assert complaints(yaml.safe_load(text))
