@@ -1,9 +1,11 @@
 """Where the data is, and how it becomes rows of tokens."""
 
+import codecs
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from launcher.errors import did_you_mean
 from launcher.options.base import (
     AnyCase,
     Count,
@@ -14,6 +16,40 @@ from launcher.options.base import (
     Positive,
     Section,
 )
+
+COLUMN_NAMES = (
+    "text",
+    "instruction",
+    "input",
+    "output",
+    "system",
+    "history",
+    "conversations",
+    "messages",
+    "tools",
+    "prompt",
+    "completion",
+)
+# Options that only the readers of raw files look at.
+READING_OPTIONS = ("format", "columns", "on_bad_row", "encoding", "document")
+
+
+def _known_columns(columns: dict[str, str]) -> dict[str, str]:
+    for name in columns:
+        if name not in COLUMN_NAMES:
+            raise ValueError(
+                f"{name} is not one of our fields ({', '.join(COLUMN_NAMES)}). "
+                f"Write OURS: YOURS.{did_you_mean(name, COLUMN_NAMES)}"
+            )
+    return columns
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is not a text encoding, such as cp1252 or gb18030") from None
 
 
 def _thinking_mode(value: Any) -> Any:
@@ -43,8 +79,14 @@ class DatasetOptions(Section):
     format: Annotated[Literal["auto", "text", "alpaca", "sharegpt", "messages"], AnyCase] = Field(
         "auto", description="The form of the rows. auto tells them apart by their keys."
     )
-    columns: dict[str, str] = Field(
+    columns: Annotated[dict[str, str], AfterValidator(_known_columns)] = Field(
         default_factory=dict, description="Our field name to the name that your files use."
+    )
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = Field(
+        None, description="For files with no byte order mark. null: UTF-8 or UTF-16."
+    )
+    document: Annotated[Literal["line", "paragraph", "file"], AnyCase] = Field(
+        "line", description="What makes one document in a plain-text file."
     )
     seq_length: Count | None = Field(
         None, description="Tokens in a row. null: chosen to suit the model."
@@ -71,6 +113,9 @@ class DatasetOptions(Section):
     )
     enable_thinking: Annotated[bool | None, BeforeValidator(_thinking_mode)] = Field(
         None, description="true trains the reasoning block, false removes it, none keeps any given."
+    )
+    tools_as_text: bool = Field(
+        False, description="Write tools and their calls into the turns' text, for any template."
     )
     pad_to_multiple_of: Count | None = Field(
         None, description="Rows of variable length are padded to a multiple of this. null: 8."

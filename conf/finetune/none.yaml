@@ -1,0 +1,2 @@
+# Every token of plain text is trained.
+name: none

@@ -1,0 +1,2 @@
+# All weights are trained, on the answers in conversations.
+name: sft

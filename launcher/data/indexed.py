@@ -1,0 +1,135 @@
+"""Megatron's .bin/.idx pair, written and checked without the six seconds of its import."""
+
+import struct
+from array import array
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from launcher.errors import UserError
+
+MAGIC = b"MMIDIDX\x00\x00"
+# Magic, version, type code, sequences, document boundaries.
+HEADER = struct.Struct("<9sQBQQ")
+TYPE_NAMES = ("uint8", "int8", "int16", "int32", "int64", "float64", "float32", "uint16")
+TYPE_OF_CODE = {code: np.dtype(name) for code, name in enumerate(TYPE_NAMES, start=1)}
+BLOCK_ITEMS = 1 << 22
+
+TEXT_SUFFIX = "_text_document"
+
+
+def column_prefix(prefix: Path | str, column: str) -> str:
+    """Where MindSpeed-LLM keeps one column of instruction data."""
+    return f"{prefix}_packed_{column}_document"
+
+
+def token_type(vocab_size: int) -> type:
+    """The type that Megatron's own preprocessing picks."""
+    return np.uint16 if vocab_size < 65500 else np.int32
+
+
+class IndexedWriter:
+    """Writes one sequence a document, byte for byte as Megatron's builder does."""
+
+    def __init__(self, prefix: Path | str, dtype: Any) -> None:
+        self.prefix = prefix
+        self.dtype = np.dtype(dtype)
+        self.lengths = array("i")
+        self.file = open(f"{prefix}.bin", "wb", buffering=1 << 20)  # noqa: SIM115
+
+    def add(self, values: Sequence[float] | np.ndarray) -> None:
+        self.file.write(np.ascontiguousarray(values, dtype=self.dtype).data)
+        self.lengths.append(len(values))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.file.close()
+        if error is not None:
+            return
+        count = len(self.lengths)
+        lengths = np.frombuffer(self.lengths, dtype=np.int32)
+        code = TYPE_NAMES.index(self.dtype.name) + 1
+        with open(f"{self.prefix}.idx", "wb") as file:
+            file.write(HEADER.pack(MAGIC, 1, code, count, count + 1))
+            file.write(lengths.data)
+            file.write(_pointers(lengths, self.dtype).data)
+            file.write(np.arange(count + 1, dtype=np.int64).data)
+
+
+def _pointers(lengths: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    pointers = np.cumsum(lengths, dtype=np.int64)
+    pointers -= lengths
+    pointers *= dtype.itemsize
+    return pointers
+
+
+class IndexedFile:
+    """A pair, mapped into memory. Opening compares the sizes with what the index says."""
+
+    def __init__(self, prefix: Path | str) -> None:
+        self.prefix = str(prefix)
+        self.index_path, self.data_path = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
+        try:
+            with self.index_path.open("rb") as file:
+                header = file.read(HEADER.size)
+            index_bytes, data_bytes = self.index_path.stat().st_size, self.data_path.stat().st_size
+        except OSError as error:
+            raise UserError(f"{error.filename}: cannot be read: {error.strerror}.") from None
+        magic, version, code, count, boundaries = HEADER.unpack(header.ljust(HEADER.size))
+        if magic != MAGIC or version != 1 or code not in TYPE_OF_CODE:
+            raise UserError(f"{self.index_path}: not a Megatron index of version 1.")
+        if index_bytes < HEADER.size + 12 * count + 8 * boundaries or not boundaries:
+            raise UserError(f"{self.index_path}: the file is cut off. Copy or prepare it again.")
+        self.dtype = TYPE_OF_CODE[code]
+        index = np.asarray(np.memmap(self.index_path, mode="r"))
+        self.lengths = np.frombuffer(index, np.int32, count, HEADER.size)
+        self.pointers = np.frombuffer(index, np.int64, count, HEADER.size + 4 * count)
+        self.boundaries = np.frombuffer(index, np.int64, boundaries, HEADER.size + 12 * count)
+        expected_bytes = int(self.lengths.sum(dtype=np.int64)) * self.dtype.itemsize
+        if data_bytes != expected_bytes:
+            raise UserError(
+                f"{self.data_path}: has {data_bytes:,} bytes, but its index lists "
+                f"{expected_bytes:,}. It is cut off, or the .idx is damaged or of another file."
+            )
+        self.values = np.empty(0, self.dtype)
+        if data_bytes:
+            self.values = np.asarray(np.memmap(self.data_path, self.dtype, mode="r"))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, sequence: int) -> np.ndarray:
+        start = int(self.pointers[sequence]) // self.dtype.itemsize
+        return self.values[start : start + int(self.lengths[sequence])]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self[sequence] for sequence in range(len(self)))
+
+    def check_index(self) -> None:
+        if (
+            self.lengths.min(initial=0) < 0
+            or self.boundaries[-1] != len(self)
+            or not np.array_equal(self.pointers, _pointers(self.lengths, self.dtype))
+        ):
+            raise UserError(f"{self.index_path}: the index is damaged. Copy or prepare it again.")
+
+    def largest_token(self, ignored: int | None = None) -> int:
+        """Reads the whole file, and refuses what cannot be a token id."""
+        if self.dtype.kind == "f":
+            raise UserError(f"{self.data_path}: holds {self.dtype.name} values, not token ids.")
+        largest = 0
+        for start in range(0, len(self.values), BLOCK_ITEMS):
+            block = self.values[start : start + BLOCK_ITEMS]
+            if ignored is not None:
+                block = block[block != ignored]
+            if block.min(initial=0) < 0:
+                raise UserError(f"{self.data_path}: holds the negative token id {block.min()}.")
+            largest = max(largest, int(block.max(initial=0)))
+        return largest

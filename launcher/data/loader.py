@@ -1,0 +1,157 @@
+"""The micro-batches of a run, for one data-parallel rank."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+
+from launcher.data.cache import digest
+from launcher.data.collate import Arrays, Rows, collate, filler_like
+from launcher.data.order import Order
+from launcher.data.request import DataRequest
+from launcher.data.sources import Source, open_sources
+from launcher.data.split import PARTS, evenly_spaced, split_samples, split_tokens
+from launcher.data.tokenizer import Tokenizer, load_tokenizer
+from launcher.data.workers import Workers
+from launcher.errors import UserError
+
+if TYPE_CHECKING:
+    import torch
+
+logger = logging.getLogger(__name__)
+
+Batch: TypeAlias = dict[str, "torch.Tensor"]
+
+
+class EvaluationStep(NamedTuple):
+    part: str
+    source: str
+    rows: Sequence[int]
+
+
+def open_data(request: DataRequest, build: bool = True) -> "Data":
+    """With `build`, files that are not in the cache yet are read and tokenised."""
+    tokenizer = load_tokenizer(request.tokenizer, request.dataset.cache_dir)
+    sources = open_sources(request, tokenizer, build=build)
+    held_out = open_sources(request, tokenizer, build=build, key="val_path")
+    if build:
+        for source in sources + held_out:
+            for note in source.notes():
+                logger.warning("%s", note)
+    return Data(request, tokenizer, sources, held_out)
+
+
+class Data:
+    def __init__(
+        self,
+        request: DataRequest,
+        tokenizer: Tokenizer,
+        sources: list[Source],
+        held_out: list[Source],
+    ) -> None:
+        self.request = request
+        self.tokenizer = tokenizer
+        self.pad_id = tokenizer.pad_id if tokenizer.pad_id < request.vocab_size else 0
+        self.parts: dict[str, dict[str, Rows]] = {part: {} for part in PARTS}
+        split = request.dataset.split or ((100, 0, 0) if held_out else (98, 2, 0))
+        first_id = 0
+        for number, source in enumerate(sources + held_out):
+            self._add(source, split if number < len(sources) else (0, 1, 0), first_id)
+            first_id += len(source.tokens)
+        self.training = list(self.parts["train"].values())
+        self.order = Order([len(rows) for rows in self.training], request)
+        self.total_steps = self.order.total_steps
+        self.steps_per_epoch = self.order.epoch_size / request.global_batch_size
+        self.fingerprint = digest(
+            [[source.fingerprint for source in group] for group in (sources, held_out)]
+        )
+        self.description = self._describe(sources)
+        count = request.dataset.workers
+        self.workers = Workers(self._load_step, count) if count else None
+
+    def _add(self, source: Source, weights: Sequence[float], first_id: int) -> None:
+        parts: dict[str, Rows]
+        if self.request.conversations:
+            from launcher.data.sample_rows import SampleRows
+
+            parts = {
+                part: SampleRows(source, samples, self.request, first_id)
+                for part, samples in split_samples(len(source.tokens), weights).items()
+            }
+        else:
+            from launcher.data.text_rows import TextRows
+
+            shuffle = not self.request.dataset.no_shuffle
+            parts = {
+                part: TextRows(
+                    source.tokens.prefix, spans, self.request, first_id, shuffle and part == "train"
+                )
+                for part, spans in split_tokens(source.tokens.lengths, weights).items()
+            }
+        if weights[0] and not parts["train"]:
+            raise UserError(f"dataset.split: leaves nothing of {source.name} to train on.")
+        for part, rows in parts.items():
+            if rows:
+                self.parts[part][source.name] = rows
+
+    def _describe(self, sources: list[Source]) -> str:
+        names = ", ".join(source.name for source in sources[:3])
+        if len(sources) > 3:
+            names += f" and {len(sources) - 3} more"
+        count = sum(len(source.tokens) for source in sources)
+        tokens = sum(len(source.tokens.values) for source in sources)
+        unit = "conversations" if self.request.conversations else "documents"
+        rows = ", ".join(
+            f"{sum(map(len, part.values())):,} {name}" for name, part in self.parts.items() if part
+        )
+        return f"{names}: {count:,} {unit}, {tokens:,} tokens; rows: {rows}"
+
+    def train_steps(self, first_sample: int = 0) -> Iterator[list[Batch]]:
+        """This rank's micro-batches for each step, without end."""
+        return self._load(itertools.count(first_sample, self.request.global_batch_size))
+
+    def evaluation_steps(self, part: Literal["validation", "test"]) -> dict[str, list[list[Batch]]]:
+        """For each source, at most `eval_batches` steps of rows from all over its part."""
+        size = self.request.global_batch_size
+        steps = {}
+        for name, rows in self.parts[part].items():
+            count = min(len(rows), self.request.eval_batches * size)
+            chosen = evenly_spaced(count, len(rows)).tolist()
+            tasks = [
+                EvaluationStep(part, name, chosen[at : at + size]) for at in range(0, count, size)
+            ]
+            if tasks:
+                steps[name] = list(self._load(tasks))
+        return steps
+
+    def close(self) -> None:
+        if self.workers is not None:
+            self.workers.close()
+            self.workers = None
+
+    def _load(self, tasks: Iterable[int | EvaluationStep]) -> Iterator[list[Batch]]:
+        import torch
+
+        for step in self.workers.map(tasks) if self.workers else map(self._load_step, tasks):
+            yield [
+                {key: torch.from_numpy(value) for key, value in arrays.items()} for arrays in step
+            ]
+
+    def _load_step(self, task: int | EvaluationStep) -> list[Arrays]:
+        """A training step is named by its first sample."""
+        request = self.request
+        size = request.micro_batch_size
+        starts = range(
+            request.data_rank * size, request.global_batch_size, request.data_ranks * size
+        )
+        batches = []
+        for start in starts:
+            if isinstance(task, EvaluationStep):
+                part = self.parts[task.part][task.source]
+                rows = [part.row(0, index) for index in task.rows[start : start + size]]
+                rows += [filler_like(part.row(0, 0))] * (size - len(rows))
+            else:
+                places = map(self.order.locate, range(task + start, task + start + size))
+                rows = [self.training[source].row(epoch, row) for source, epoch, row in places]
+            batches.append(collate(rows, request, self.pad_id))
+        return batches

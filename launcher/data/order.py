@@ -1,0 +1,102 @@
+"""Which row comes at each place of a run: a function of the seed, the sizes and the batch size."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from launcher.data.request import DataRequest
+
+# Each use of the seed has a stream of its own.
+EPOCH_STREAM, RUN_STREAM, SOURCE_STREAM, DOCUMENT_STREAM = range(4)
+
+
+class Place(NamedTuple):
+    source: int
+    epoch: int
+    row: int
+
+
+def permutation(size: int, seed: int, *stream: int) -> np.ndarray:
+    # RandomState, because NumPy promises its numbers will never change.
+    words = [*divmod(seed % 2**64, 2**32), *stream]
+    return np.random.RandomState(words).permutation(size)
+
+
+class Blend:
+    """Deals places to sources so that every start of the run is close to the weights.
+
+    The sources are halved again and again, and each pair of halves takes turns as in drawing a
+    line. So any place can be looked up without the ones before it.
+    """
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        self.sums = [Fraction(0), *accumulate(Fraction(str(weight)) for weight in weights)]
+
+    def locate(self, place: int) -> tuple[int, int]:
+        """The source, and how many places it had before this one."""
+        low, high = 0, len(self.sums) - 1
+        while high - low > 1:
+            middle = (low + high) // 2
+            share = (self.sums[middle] - self.sums[low]) / (self.sums[high] - self.sums[low])
+            taken = math.floor(place * share + Fraction(1, 2))
+            if math.floor((place + 1) * share + Fraction(1, 2)) > taken:
+                high, place = middle, taken
+            else:
+                low, place = middle, place - taken
+        return low, place
+
+
+class Order:
+    def __init__(self, sizes: Sequence[int], request: DataRequest) -> None:
+        self.sizes = sizes
+        self.offsets = [0, *accumulate(sizes)]
+        self.shuffle = not request.dataset.no_shuffle
+        self.full_shuffle = request.finetune.full_shuffle_instruction_dataset
+        weights = request.dataset.weights
+        self.blend = Blend(weights) if weights and len(sizes) > 1 else None
+        batch = request.global_batch_size
+        self.rows = self.epoch_size = self.offsets[-1]
+        if request.dataset.padded_samples:
+            self.epoch_size += -self.rows % batch
+        if request.epochs is not None:
+            epochs = Fraction(str(request.epochs))
+            self.total_steps = math.ceil(epochs * self.epoch_size / batch)
+        else:
+            assert request.steps is not None, "validation fills train.steps or train.epochs"
+            self.total_steps = request.steps
+            epochs = Fraction(request.steps * batch, self.epoch_size)
+        self.run_size = math.ceil(epochs) * self.epoch_size
+
+        @lru_cache(maxsize=2 * len(sizes) + 2)
+        def shuffled(size: int, *stream: int) -> np.ndarray:
+            return permutation(size, request.seed, *stream)
+
+        self.shuffled = shuffled
+
+    def locate(self, sample: int) -> Place:
+        if self.full_shuffle:
+            cycle, within = divmod(sample, self.run_size)
+            sample += int(self.shuffled(self.run_size, RUN_STREAM, cycle)[within]) - within
+        epoch, slot = divmod(sample, self.epoch_size)
+        if self.blend is not None:
+            return self._locate_in_blend(self.blend, epoch * self.rows + slot % self.rows)
+        if self.shuffle and not self.full_shuffle:
+            slot = int(self.shuffled(self.epoch_size, EPOCH_STREAM, epoch)[slot])
+        slot %= self.rows
+        source = bisect_right(self.offsets, slot) - 1
+        return Place(source, epoch, slot - self.offsets[source])
+
+    def _locate_in_blend(self, blend: Blend, place: int) -> Place:
+        source, taken = blend.locate(place)
+        epoch, row = divmod(taken, self.sizes[source])
+        if self.shuffle:
+            # The full shuffle jumps between epochs, and mixes the rows by itself.
+            turn = 0 if self.full_shuffle else epoch
+            row = int(self.shuffled(self.sizes[source], SOURCE_STREAM, source, turn)[row])
+        return Place(source, epoch, row)

@@ -1,0 +1,115 @@
+"""A row's fields under our names, and which form they make."""
+
+import math
+from collections.abc import Iterable
+from datetime import date, time
+from decimal import Decimal
+from typing import Any
+
+from launcher.data.readers.records import BadRow, Record, check_unicode, plain_key, shorten
+from launcher.options.dataset import COLUMN_NAMES, DatasetOptions
+
+# Each form with the fields that give it away. The first that fits is taken.
+FORMS = (
+    ("messages", ("messages",)),
+    ("sharegpt", ("conversations",)),
+    ("alpaca", ("instruction",)),
+    ("messages", ("prompt", "completion")),
+    ("alpaca", ("input", "output")),
+    ("text", ("text",)),
+)
+
+
+class Columns:
+    """Applies `dataset.columns` and `dataset.format`."""
+
+    def __init__(
+        self, options: DatasetOptions, conversations: bool, additional: Iterable[str] = ()
+    ) -> None:
+        self.format = options.format
+        self.conversations = conversations
+        self.renamed = options.columns
+        taken = {plain_key(theirs) for theirs in self.renamed.values()}
+        # Our name to theirs. A column that was given another meaning loses its usual one.
+        self.keys = {name: name for name in COLUMN_NAMES if name not in taken}
+        self.keys |= {ours: plain_key(theirs) for ours, theirs in self.renamed.items()}
+        self.used = {*self.keys.values(), *map(plain_key, additional)}
+
+    def is_wanted(self, key: str) -> bool:
+        return plain_key(key) in self.used
+
+    def header_score(self, cells: Iterable[str]) -> int:
+        keys = set(map(plain_key, cells))
+        names = {ours for ours, theirs in self.keys.items() if theirs in keys}
+        return len(names) if any(names.issuperset(marks) for _, marks in FORMS) else 0
+
+    def form(self, fields: "Fields") -> str:
+        forms = [form for form, marks in FORMS if all(map(fields.has, marks))]
+        # In a table of mixed rows, the columns of the other forms are there but empty.
+        filled = [form for form, marks in FORMS if all(fields.get(mark) for mark in marks)]
+        if self.format != "auto":
+            forms = [form for form in forms if form == self.format]
+        elif "text" in forms and not self.conversations:
+            return "text"
+        if forms:
+            return next((form for form in filled if form in forms and form != "text"), forms[0])
+        for ours, theirs in self.renamed.items():
+            if not fields.has(ours):
+                raise BadRow(f"is missing, but dataset.columns.{ours} names it", theirs)
+        expected = "; ".join(
+            " and ".join(marks) for form, marks in FORMS if self.format in ("auto", form)
+        )
+        example = "instruction=NAME dataset.columns.output" if self.conversations else "text"
+        raise BadRow(
+            f"the row has the fields {shorten(fields.written_keys)}, but needs one of: {expected}. "
+            f"Name yours, as in dataset.columns.{example}=NAME"
+        )
+
+
+class Fields:
+    def __init__(self, record: Record, columns: Columns) -> None:
+        assert isinstance(record.value, dict)
+        self.columns = columns
+        self.from_table = record.from_table
+        self.written_keys = list(record.value)
+        self.values = {plain_key(key): value for key, value in record.value.items()}
+        if len(self.values) < len(record.value):
+            keys = [plain_key(key) for key in record.value]
+            for key in columns.used:
+                if keys.count(key) > 1:
+                    raise BadRow("is given twice, in different spellings", key)
+
+    def has(self, name: str) -> bool:
+        return self.columns.keys.get(name) in self.values
+
+    def get(self, name: str) -> Any:
+        value = self.values.get(self.columns.keys.get(name, ""))
+        # pandas writes NaN for an empty cell.
+        return None if isinstance(value, float) and math.isnan(value) else value
+
+    def label(self, name: str) -> str:
+        """The field's name in the user's file."""
+        return self.columns.renamed.get(name, name)
+
+    def text(self, name: str, required: bool = False) -> str:
+        value = self.get(name)
+        if value is None and not required:
+            return ""
+        if not self.has(name):
+            raise BadRow("is missing", self.label(name))
+        return as_text(value, self.label(name))
+
+
+def as_text(value: Any, field: str) -> str:
+    if isinstance(value, str):
+        return check_unicode(value, field)
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int | float | Decimal | date | time) and value == value:
+        return getattr(value, "spelling", str(value))
+    raise BadRow(f"must be text, not {kind_of(value)}", field)
+
+
+def kind_of(value: Any) -> str:
+    kinds = {type(None): "null", dict: "an object", list: "a list"}
+    return kinds.get(type(value)) or shorten(value)

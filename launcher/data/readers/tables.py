@@ -1,0 +1,139 @@
+"""CSV, TSV and Parquet."""
+
+import csv
+import io
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+from launcher.data.readers.json_files import is_too_deep
+from launcher.data.readers.opening import numbered_lines
+from launcher.data.readers.records import (
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LONG,
+    BadRow,
+    Record,
+    Records,
+    plain_key,
+    shorten,
+)
+from launcher.errors import UserError
+
+SEPARATORS = ",\t;|"
+HEADER_WITHIN_LINES = 30
+PARQUET_BATCH_ROWS = 256
+
+# How many of these names are columns that we can read; 0 when they make no known form.
+HeaderScore = Callable[[Iterable[str]], int]
+
+
+def find_header(text: IO[str], score: HeaderScore) -> tuple[int, str] | None:
+    """The header's line and its separator. A title may stand above it."""
+    lines = list(islice(io.StringIO(text.read(1 << 16)), HEADER_WITHIN_LINES))
+    text.seek(0)
+    best, found = 0, None
+    for number, line in enumerate(lines, start=1):
+        for separator in SEPARATORS:
+            with suppress(csv.Error):
+                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+                if (points := score(cells)) > best:
+                    best, found = points, (number, separator)
+        if found:
+            break
+    return found
+
+
+def read_table(text: IO[str], path: Path, score: HeaderScore) -> Records:
+    found = find_header(text, score)
+    if found is None:
+        first = next((line for _, line in numbered_lines(text, path) if line.strip()), None)
+        if first is None:
+            return
+        raise UserError(
+            f"{path}, line 1: found no header with columns such as text, or instruction and "
+            f"output, in {shorten(first.strip())}. Add one, or name yours, as in "
+            "dataset.columns.instruction=question dataset.columns.output=answer."
+        )
+    header_line, separator = found
+    lines = (line for number, line in numbered_lines(text, path) if number >= header_line)
+    first = next(lines)
+    spaced = f"{separator} " in first
+    header = next(csv.reader([first], delimiter=separator, skipinitialspace=True))
+    names = [plain_key(name) for name in header]
+    for name in filter(None, names):
+        if names.count(name) > 1:
+            raise UserError(f"{path}, line {header_line}: there are two columns named {name}.")
+
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
+    while True:
+        where = f"{path}, line {header_line + reader.line_num + 1}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            problem = (
+                TOO_LONG
+                if "field limit" in str(error)
+                else (
+                    f'a quoted cell does not end properly ({error}). Write a quote inside it as ""'
+                )
+            )
+            raise UserError(f"{where}: {problem}.") from None
+        if cells is None:
+            return
+        if any(cell.strip("\x1a \t") for cell in cells) and not _repeats(cells, names):
+            yield Record(where, _fields(header, cells, separator), from_table=True)
+
+
+def _repeats(cells: list[str], names: list[str]) -> bool:
+    return (
+        len(names) > 1
+        and all(
+            len(cell) < 100 and plain_key(cell) == name
+            for cell, name in zip(cells, names, strict=False)
+        )
+        and len(cells) == len(names)
+    )
+
+
+def _fields(header: list[str], cells: list[str], separator: str) -> dict[str, Any] | BadRow:
+    named = max(place for place, name in enumerate(header, start=1) if name.strip())
+    if any(cell.strip() for cell in cells[len(header) :]):
+        return BadRow(
+            f"the row has {len(cells)} cells but the header has {named}. "
+            f"Put a cell that holds {separator!r} in double quotes"
+        )
+    return {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
+
+
+def read_parquet(file: IO[bytes], path: Path, wanted: Callable[[str], bool]) -> Records:
+    import pyarrow
+    import pyarrow.parquet
+
+    number = 0
+    try:
+        table = pyarrow.parquet.ParquetFile(file)
+        # When none is wanted, all are read, so that the error can list them.
+        columns = list(filter(wanted, table.schema_arrow.names)) or None
+        for batch in table.iter_batches(PARQUET_BATCH_ROWS, columns=columns):
+            for place, row in enumerate(batch.to_pylist()):
+                number += 1
+                where = f"{path}, row {number}"
+                if batch.nbytes > MAX_ROW_CHARACTERS < batch.slice(place, 1).nbytes:
+                    yield Record(where, BadRow(TOO_LONG))
+                elif is_too_deep(row):
+                    yield Record(where, BadRow(TOO_DEEP))
+                else:
+                    yield Record(where, {key: _without_nulls(value) for key, value in row.items()})
+    except (pyarrow.ArrowException, UnicodeError) as error:
+        raise UserError(f"{path}: cannot be read as Parquet: {error}") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    # Parquet gives every row the keys of all rows, such as the arguments of other tools.
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,148 @@
+"""One pass over a source's rows: progress, bad rows, and batches for the tokenizer."""
+
+import logging
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from launcher.data import demo
+from launcher.data.cache import Facts
+from launcher.data.readers import read_file
+from launcher.data.readers.fields import Columns, Fields
+from launcher.data.readers.records import BadRow, Record, Records
+from launcher.data.request import DataRequest
+from launcher.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# Enough to keep the tokenizer's threads busy, and little enough to keep memory flat.
+BATCH_CHARACTERS = 1 << 20
+BATCH_ROWS = 4096
+SECONDS_BETWEEN_LINES = 10
+BAR_ABOVE_BYTES = 1 << 19
+
+Item = TypeVar("Item")
+
+
+class Tally:
+    """Counts what happened to rows, with the first example of each thing."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.examples: dict[str, str] = {}
+
+    def add(self, event: str, where: str) -> None:
+        self.counts[event] += 1
+        self.examples.setdefault(event, where)
+
+    def facts(self) -> Facts:
+        return {"counts": self.counts, "examples": self.examples}
+
+
+class Reading:
+    """With no files, it reads the demo."""
+
+    def __init__(self, name: str, files: Sequence[Path], request: DataRequest) -> None:
+        self.name, self.files, self.request = name, files, request
+        additional = request.finetune.dataset_additional_keys
+        self.columns = Columns(request.dataset, request.conversations, additional)
+        self.tally = Tally()
+
+    def convert(self, convert: Callable[[Record], Item]) -> Iterator[Item]:
+        for record in self._records():
+            try:
+                if isinstance(record.value, BadRow):
+                    raise record.value
+                item = convert(record)
+            except BadRow as problem:
+                message = f"{record.where}: {problem}."
+                if self.request.dataset.on_bad_row == "error":
+                    raise UserError(
+                        f"{message} (dataset.on_bad_row=skip skips such rows.)"
+                    ) from None
+                self.tally.add("skipped", message)
+            else:
+                yield item
+
+    def _records(self) -> Records:
+        if not self.files:
+            yield from demo.records(self.request.conversations)
+            return
+        sizes = [path.stat().st_size for path in self.files]
+        with _progress(f"Tokenising {self.name}", sum(sizes)) as show:
+            done = 0
+            for path, size in zip(self.files, sizes, strict=True):
+
+                def on_progress(position: int, before: int = done) -> None:
+                    show(before + position)
+
+                for record in read_file(path, self.request.dataset, self.columns, on_progress):
+                    yield from self._unwrapped(record)
+                done += size
+
+    def _unwrapped(self, record: Record) -> Iterable[Record]:
+        """The rows inside a wrapper such as {"data": [...]}, or else the record itself."""
+        row = record.value
+        if isinstance(row, dict) and not any(map(self.columns.is_wanted, row)):
+            lists = [value for value in row.values() if isinstance(value, list) and value]
+            rows: list[Any] = lists[0] if len(lists) == 1 else [None]
+            if all(isinstance(item, dict) for item in rows) and self.columns.header_score(rows[0]):
+                return (
+                    Record(f"{record.where}, row {number}", item)
+                    for number, item in enumerate(rows, start=1)
+                )
+        return (record,)
+
+    def fields(self, record: Record) -> Fields:
+        return Fields(record, self.columns)
+
+    def nothing_left(self) -> UserError:
+        counts, examples = self.tally.counts, self.tally.examples
+        if counts["dropped"]:
+            return UserError(
+                f"{self.name}: no row has a token to train on within dataset.seq_length="
+                f"{self.request.seq_length}; {counts['dropped']:,} were dropped, the first at "
+                f"{examples['dropped']}. Raise dataset.seq_length."
+            )
+        if counts["skipped"]:
+            return UserError(f"{self.name}: every row was skipped. First: {examples['skipped']}")
+        return UserError(f"{self.name}: there is no text in it.")
+
+
+def batched(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
+    batch: list[Item] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if size >= BATCH_CHARACTERS or len(batch) >= BATCH_ROWS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+@contextmanager
+def _progress(title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+    if sys.stderr.isatty() and total_bytes > BAR_ABOVE_BYTES:
+        from rich.console import Console
+        from rich.markup import escape
+        from rich.progress import Progress
+
+        with Progress(console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task(escape(title), total=total_bytes)
+            yield lambda done: bar.update(task, completed=done)
+        return
+    shown_at = time.monotonic()
+
+    def log(done: int) -> None:
+        nonlocal shown_at
+        if time.monotonic() - shown_at > SECONDS_BETWEEN_LINES:
+            shown_at = time.monotonic()
+            logger.info("%s: %.0f%%", title, 100 * done / total_bytes)
+
+    yield log

@@ -1,0 +1,66 @@
+"""What the data side needs to know of a run."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from launcher.errors import UserError
+from launcher.options.dataset import DatasetOptions
+from launcher.options.finetune import FinetuneOptions
+from launcher.options.model import TokenizerOptions
+
+if TYPE_CHECKING:
+    from launcher.schema import Config
+
+
+@dataclass(frozen=True)
+class DataRequest:
+    dataset: DatasetOptions
+    finetune: FinetuneOptions
+    tokenizer: TokenizerOptions
+    vocab_size: int
+    max_positions: int | None
+    global_batch_size: int
+    micro_batch_size: int
+    seed: int
+    steps: int | None
+    epochs: float | None
+    eval_batches: int
+    data_rank: int = 0
+    data_ranks: int = 1
+    # What the parallel layout needs each width to divide by.
+    width_multiple: int = 1
+
+    @classmethod
+    def from_config(
+        cls, config: "Config", data_rank: int = 0, data_ranks: int = 1, width_multiple: int = 1
+    ) -> Self:
+        if config.model.vocab_size is None:
+            raise UserError(f"tokenizer.path: {config.tokenizer.path} could not be read.")
+        # Validation has filled the nulls of this section.
+        train: Any = config.train
+        limits = (config.model.max_positions, config.model.sliding_window)
+        return cls(
+            dataset=config.dataset,
+            finetune=config.finetune,
+            tokenizer=config.tokenizer,
+            vocab_size=config.model.vocab_size,
+            max_positions=min(filter(None, limits), default=None),
+            global_batch_size=train.global_batch_size,
+            micro_batch_size=train.micro_batch_size,
+            seed=train.seed,
+            steps=train.steps,
+            epochs=train.epochs,
+            eval_batches=train.eval_batches,
+            data_rank=data_rank,
+            data_ranks=data_ranks,
+            width_multiple=width_multiple,
+        )
+
+    @property
+    def conversations(self) -> bool:
+        return bool(self.finetune.is_instruction_dataset)
+
+    @property
+    def seq_length(self) -> int:
+        assert self.dataset.seq_length is not None, "validation fills dataset.seq_length"
+        return self.dataset.seq_length

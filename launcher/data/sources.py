@@ -1,0 +1,206 @@
+"""Each entry of `dataset.path` as tokens on disk, from the cache where it can be."""
+
+import glob
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from launcher.data import demo
+from launcher.data.cache import Cache, Entry, Facts, digest
+from launcher.data.documents import write_documents
+from launcher.data.indexed import TEXT_SUFFIX, IndexedFile, column_prefix
+from launcher.data.readers.opening import container_by_name, find_files
+from launcher.data.reading import Reading
+from launcher.data.request import DataRequest
+from launcher.data.tokenizer import Tokenizer
+from launcher.errors import UserError
+from launcher.options.dataset import READING_OPTIONS
+
+STEM = "data"
+NOTES = {
+    "skipped": "skipped as bad",
+    "cut": "cut to dataset.seq_length",
+    "dropped": "dropped, with no token left to train on",
+    "empty": "left out as empty",
+    "empty_answer": "with an empty answer",
+    "trailing": "with turns after the last answer, which are left out",
+    "system_merged": "with the system text put before the first user turn, as the template has "
+    "no place for it",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    tokens: IndexedFile
+    fingerprint: str
+    facts: Facts
+    # Conversations only. The labels are unshifted.
+    labels: IndexedFile | None = None
+    additional: dict[str, IndexedFile] = field(default_factory=dict)
+
+    def count(self, event: str) -> int:
+        return self.facts.get("counts", {}).get(event, 0)
+
+    def notes(self) -> list[str]:
+        """What the user should know of rows that were changed or left out."""
+        notes = [
+            f"{self.name}: {count:,} row{'s' * (count > 1)} {text}. "
+            f"First: {self.facts['examples'][event].removesuffix('.')}."
+            for event, text in NOTES.items()
+            if (count := self.count(event))
+        ]
+        if self.facts.get("short_lines"):
+            notes.append(
+                f"{self.name}: each of its short lines is taken as a document. For running text, "
+                "set dataset.document=paragraph or dataset.document=file."
+            )
+        return notes
+
+
+def open_sources(
+    request: DataRequest,
+    tokenizer: Tokenizer,
+    build: bool = True,
+    key: Literal["path", "val_path"] = "path",
+) -> list[Source]:
+    options = request.dataset
+    cache = Cache(options.cache_dir, may_build=build)
+    if key == "path" and options.name == "demo":
+        return [_open_files("demo", [], request, tokenizer, cache)]
+    entries = options.paths if key == "path" else options.val_paths
+    if key == "path" and not entries:
+        raise UserError(f"dataset.path: dataset={options.name} needs a path.")
+    sources = []
+    for name, entry in zip(source_names(entries), entries, strict=True):
+        if options.name != "indexed":
+            files = find_files(entry, f"dataset.{key}")
+            sources.append(_open_files(name, files, request, tokenizer, cache))
+        elif request.conversations:
+            sources.append(_open_indexed_samples(name, entry, request, cache))
+        else:
+            sources.append(_open_indexed_text(name, entry, request, cache))
+    return sources
+
+
+def source_names(entries: tuple[str, ...]) -> list[str]:
+    """The last part of each path, or the whole paths where that would not tell them apart."""
+    for names in ([Path(entry).name or entry for entry in entries], list(entries)):
+        if len(set(names)) == len(names):
+            return names
+    return [f"{entry}#{number}" for number, entry in enumerate(entries, start=1)]
+
+
+def _cutting(request: DataRequest) -> list[Any]:
+    finetune = request.finetune
+    limit = request.max_positions if finetune.no_cut_token else request.seq_length
+    return [limit, finetune.no_cut_token, finetune.cut_max_seqlen, finetune.dataset_additional_keys]
+
+
+def _open_files(
+    name: str, files: list[Path], request: DataRequest, tokenizer: Tokenizer, cache: Cache
+) -> Source:
+    options = request.dataset
+    content: list[Any] = [(container_by_name(path), cache.file_digest(path)) for path in files]
+    key = [
+        content or [record.value for record in demo.records(request.conversations)],
+        tokenizer.fingerprint,
+        options.model_dump(include=set(READING_OPTIONS)),
+    ]
+    if request.conversations:
+        key += [tokenizer.chat_templates, options.enable_thinking, options.tools_as_text]
+        key += _cutting(request)
+
+    def write(folder: Path) -> Facts:
+        reading = Reading(name, files, request)
+        if request.conversations:
+            from launcher.data.samples import write_conversations
+
+            facts = write_conversations(folder / STEM, reading, tokenizer)
+        else:
+            facts = write_documents(folder / STEM, reading, tokenizer)
+        return facts
+
+    entry = cache.entry("conversations" if request.conversations else "text", key, write)
+    source = _from_entry(name, entry, request)
+    if tokenizer.vocab_size > request.vocab_size:
+        for file in (source.tokens, *source.additional.values()):
+            if file.dtype.kind != "f":
+                _check_vocabulary(str(files[0]) if files else name, file.largest_token(), request)
+    return source
+
+
+def _from_entry(name: str, entry: Entry, request: DataRequest) -> Source:
+    prefix = entry.folder / STEM
+    fingerprint = digest(entry.checksums)
+    if not request.conversations:
+        return Source(name, IndexedFile(f"{prefix}{TEXT_SUFFIX}"), fingerprint, entry.facts)
+    tokens, labels = (IndexedFile(column_prefix(prefix, key)) for key in ("input_ids", "labels"))
+    additional = {
+        key: IndexedFile(column_prefix(prefix, str(number)))
+        for number, key in enumerate(request.finetune.dataset_additional_keys)
+    }
+    return Source(name, tokens, fingerprint, entry.facts, labels, additional)
+
+
+def _check_vocabulary(file: str, largest: int, request: DataRequest) -> None:
+    if largest >= request.vocab_size:
+        raise UserError(
+            f"{file}: has the token id {largest}, but model.vocab_size is {request.vocab_size}. "
+            "Set tokenizer.path to the tokenizer of this data and model, or raise model.vocab_size."
+        )
+
+
+def _bare_prefix(entry: str) -> str:
+    return entry[:-4] if entry.endswith((".bin", ".idx")) else entry
+
+
+def _text_prefix(entry: str) -> str | None:
+    prefixes = (_bare_prefix(entry), entry + TEXT_SUFFIX)
+    return next((prefix for prefix in prefixes if glob.glob(_pair(prefix))), None)
+
+
+def _pair(prefix: str) -> str:
+    return glob.escape(prefix) + ".[bi][id][nx]"
+
+
+def _not_found(entry: str, expected: str) -> UserError:
+    hint = " For raw files use dataset=files." if os.path.exists(entry) else ""
+    return UserError(f"dataset.path: found no {expected}.bin and .idx.{hint}")
+
+
+def _open_indexed_text(name: str, entry: str, request: DataRequest, cache: Cache) -> Source:
+    prefix = _text_prefix(entry)
+    if prefix is None and glob.glob(_pair(column_prefix(entry, "input_ids"))):
+        raise UserError(f"dataset.path: {entry} holds conversations. Add finetune=sft.")
+    if prefix is None:
+        raise _not_found(entry, entry)
+    tokens = IndexedFile(prefix)
+    if len(tokens.values) < 2:
+        raise UserError(f"{tokens.data_path}: there is no text in it.")
+
+    def check(folder: Path) -> Facts:
+        tokens.check_index()
+        return {"largest_token": tokens.largest_token()}
+
+    content = [cache.file_digest(path) for path in (tokens.data_path, tokens.index_path)]
+    facts = cache.entry("checked", content, check).facts
+    _check_vocabulary(str(tokens.data_path), facts["largest_token"], request)
+    return Source(name, tokens, digest(content), facts)
+
+
+def _open_indexed_samples(name: str, entry: str, request: DataRequest, cache: Cache) -> Source:
+    from launcher.data.instruction_files import InstructionFiles
+
+    prefix = _bare_prefix(entry).removesuffix(column_prefix("", "input_ids"))
+    if not glob.glob(_pair(column_prefix(prefix, "*")).replace("[*]", "*")):
+        if _text_prefix(entry):
+            raise UserError(f"dataset.path: {entry} holds plain text. Use finetune=none.")
+        raise _not_found(entry, column_prefix(prefix, "input_ids"))
+    files = InstructionFiles(prefix, request)
+    key = [[cache.file_digest(path) for path in files.paths()], *_cutting(request)]
+    cached = cache.entry("samples", key, lambda folder: files.convert(folder / STEM, name))
+    for path, largest in zip(files.token_paths(), cached.facts["largest_tokens"], strict=True):
+        _check_vocabulary(str(path), largest, request)
+    return _from_entry(name, cached, request)
