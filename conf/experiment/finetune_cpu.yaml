@@ -1,0 +1,22 @@
+# @package _global_
+# Fine-tunes a small chat model on a laptop:
+#   python -m launcher experiment=finetune_cpu dataset.path=my.json run_dir=out
+defaults:
+  - override /model: hf
+  - override /finetune: sft
+  - override /optimizer: fused_ema_adamw
+  - override /dataset: files
+
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+dataset:
+  path: data/conversations.json
+  seq_length: 512
+train:
+  device: cpu
+  epochs: 1
+  global_batch_size: 8
+  micro_batch_size: 1 # one sample needs no padding, and a CPU gains nothing from more
+  eval_batches: 4
+checkpoint:
+  every: 50

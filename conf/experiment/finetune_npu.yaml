@@ -1,0 +1,29 @@
+# @package _global_
+# Fine-tunes Qwen3-8B on one node of 8 Ascend NPUs of 64 GB. Never run on an NPU.
+#   python -m launcher experiment=finetune_npu dataset.path=my.json run_dir=out
+# For a model of another shape, add model=hf model.path=...
+defaults:
+  - override /model: qwen3_8b # so that `plan` works before anything is downloaded
+  - override /finetune: sft
+  - override /optimizer: fused_ema_adamw
+  - override /dataset: files
+
+model:
+  path: Qwen/Qwen3-8B
+dataset:
+  path: data/conversations.json
+  seq_length: 4096
+train:
+  device: npu
+  precision: bf16
+  epochs: 2
+  global_batch_size: 64
+  micro_batch_size: 1
+parallel:
+  nproc: 8
+  tensor: 4
+  sequence: true
+  distributed_optimizer: true
+  overlap_grad_reduce: true
+checkpoint:
+  every: 200
