@@ -1,0 +1,194 @@
+"""Chooses what the report shows, and fills the template."""
+
+import base64
+import hashlib
+import math
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from launcher.errors import UserError
+from launcher.report import charts
+from launcher.report.charts import Chart, Line, make_chart
+from launcher.report.runs import Run, differing_keys, read_run
+from launcher.store.files import write_atomically
+from launcher.store.run_folder import sweep_jobs
+from launcher.units import count_text, duration_text
+
+ASSETS = Path(__file__).parent
+COLOURS = 10  # as many as page.css defines
+
+# Key, title, and whether the axis starts at zero.
+PLAIN_CHARTS = (
+    ("lr", "Learning rate", True),
+    ("grad_norm", "Gradient norm", False),
+    ("tokens_per_s", "Tokens per second", True),
+    ("tflops", "TFLOP/s", True),
+    ("mfu", "Model FLOPs utilisation", True),
+    ("loss_scale", "Loss scale", False),
+)
+FIGURES = (
+    ("val_loss", "Validation loss", "{:.5g}".format),
+    ("val_loss_ema", "Validation, EMA", "{:.5g}".format),
+    ("test_loss", "Test loss", "{:.5g}".format),
+    ("loss", "Training loss", "{:.5g}".format),
+    ("tokens_per_s", "Tokens/s", count_text),
+    ("seconds", "Time", duration_text),
+)
+
+
+def write_page(folder: Path, output: Path) -> Path:
+    if not folder.is_dir():
+        raise UserError(f"{folder}: no such folder")
+    try:
+        if jobs := sweep_jobs(folder):
+            content = _sweep_content([read_run(job) for job in jobs])
+        elif (folder / "metrics.jsonl").exists() or (folder / "config.yaml").exists():
+            content = _run_content(read_run(folder))
+        else:
+            raise UserError(f"{folder}: not a run or a sweep: it has no metrics.jsonl and no jobs")
+    except OSError as error:
+        raise UserError(f"{error.filename}: {error.strerror}") from error
+    script = (ASSETS / "page.js").read_text(encoding="utf-8")
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(ASSETS),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template("page.html").render(
+        title=folder.resolve().name,
+        frame=charts,
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        **content,
+    )
+    try:
+        # A file name need not be valid UTF-8.
+        write_atomically(output, page.encode(errors="replace").decode())
+    except OSError as error:
+        raise UserError(f"{output}: can't be written: {error.strerror}") from error
+    return output
+
+
+def _figure(run: Run, key: str, as_text: Any) -> str:
+    value = run.number(key)
+    return "" if value is None else str(as_text(value))
+
+
+def _steps_text(run: Run) -> str:
+    total = run.number("total_steps") or run.settings.get("train.steps", "")
+    return f"{run.step:,} / {int(total):,}" if str(total).isdecimal() else f"{run.step:,}"
+
+
+def _by_section(settings: dict[str, str]) -> dict[str, dict[str, str]]:
+    sections: dict[str, dict[str, str]] = defaultdict(dict)
+    for key, value in settings.items():
+        section, dot, name = key.partition(".")
+        if value not in ("null", "[]"):
+            sections[section if dot else "top level"][name or key] = value
+    return sections
+
+
+def _charts(groups: list[tuple[str, list[Line], bool]], runs: list[Run]) -> list[Chart]:
+    last_step = max(1, *(run.step for run in runs))
+    return [
+        make_chart(title, lines, last_step, bands=len(runs) == 1, from_zero=from_zero)
+        for title, lines, from_zero in groups
+        if lines
+    ]
+
+
+def _run_content(run: Run) -> dict[str, Any]:
+    def lines(*choices: tuple[str, str]) -> list[Line]:
+        return [
+            Line(label, index % COLOURS, run.curves[key], dashed=key.endswith("_ema"))
+            for index, (key, label) in enumerate(choices)
+            if key in run.curves
+        ]
+
+    losses = lines(
+        ("loss", "training"),
+        ("val_loss", "validation"),
+        ("val_loss_ema", "validation, EMA"),
+        ("test_loss", "test"),
+    )
+    sources = [(key, key.partition("/")[2]) for key in run.curves if key.startswith("val_loss/")]
+    groups = [("Loss", losses, False), ("Validation loss by source", lines(*sources), False)]
+    groups += [(title, lines((key, key)), from_zero) for key, title, from_zero in PLAIN_CHARTS]
+    figures = [(label, _figure(run, key, as_text)) for key, label, as_text in FIGURES]
+    figures += [("Steps", _steps_text(run)), ("Parameters", _figure(run, "parameters", count_text))]
+    described = [
+        f"{section} {run.settings[f'{section}.name']}"
+        for section in ("model", "dataset", "optimizer", "schedule")
+        if f"{section}.name" in run.settings
+    ]
+    if run.summary.get("device"):
+        described.append(f"on {run.summary['device']}")
+    return {
+        "status": run.status,
+        "error": run.error,
+        "subtitle": " · ".join(described),
+        "figures": [(label, text) for label, text in figures if text],
+        "charts": _charts(groups, [run]),
+        "table": None,
+        "settings": _by_section(run.settings),
+    }
+
+
+def _sweep_content(runs: list[Run]) -> dict[str, Any]:
+    validated = any(run.number("val_loss") is not None for run in runs)
+
+    def score(job: int) -> tuple[bool, float]:
+        value = runs[job].number("val_loss" if validated else "loss")
+        return runs[job].status != "finished", math.inf if value is None else value
+
+    def lines(key: str, suffix: str = "") -> list[Line]:
+        return [
+            Line(f"job {run.name}{suffix}", job % COLOURS, run.curves[key], bool(suffix), job)
+            for job, run in enumerate(runs)
+            if key in run.curves
+        ]
+
+    keys = differing_keys(runs)
+    columns = [
+        figure for figure in FIGURES if any(run.number(figure[0]) is not None for run in runs)
+    ]
+    rows = [
+        {
+            "job": job,
+            "colour": job % COLOURS,
+            "run": runs[job],
+            "rank": "" if score(job)[0] or math.isinf(score(job)[1]) else rank,
+            "settings": [runs[job].settings.get(key, "") for key in keys],
+            "figures": [_figure(runs[job], key, as_text) for key, _, as_text in columns],
+            "steps": _steps_text(runs[job]),
+        }
+        for rank, job in enumerate(sorted(range(len(runs)), key=score), start=1)
+    ]
+    groups = [
+        ("Validation loss", lines("val_loss") + lines("val_loss_ema", ", EMA"), False),
+        ("Training loss", lines("loss"), False),
+        *((title, lines(key), from_zero) for key, title, from_zero in PLAIN_CHARTS),
+    ]
+    finished = sum(run.status == "finished" for run in runs)
+    ranking = "validation loss" if validated else "training loss, as there is no validation"
+    shared = {
+        key: value
+        for run in runs
+        for key, value in run.settings.items()
+        if key not in keys and key != "run_dir"
+    }
+    return {
+        "status": None,
+        "error": None,
+        "subtitle": f"Sweep · {finished} of {len(runs)} jobs finished · ranked by {ranking}",
+        "figures": [],
+        "charts": _charts(groups, runs),
+        "table": {"keys": keys, "labels": [label for _, label, _ in columns], "rows": rows},
+        "settings": _by_section(shared),
+    }

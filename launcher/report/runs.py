@@ -1,0 +1,159 @@
+"""What a run folder holds, read leniently: it may be live, failed, or from another release."""
+
+import json
+import logging
+import math
+import re
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from pydantic_core import from_json
+
+log = logging.getLogger(__name__)
+
+# A report is made to be passed around.
+SECRET_VARIABLE = re.compile(r"env\..*(key|token(?!izer)|secret|passw|credential|auth|proxy)", re.I)
+LOG_RECORD = re.compile(r"^\d{4}-\d\d-\d\d [\d:,]+ ([A-Z]+) ", re.MULTILINE)
+LOG_TAIL_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Curve:
+    steps: np.ndarray
+    values: np.ndarray
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    settings: dict[str, str]
+    summary: dict[str, Any]
+    curves: dict[str, Curve]
+    error: str
+
+    @property
+    def status(self) -> str:
+        if self.error:
+            return "failed"
+        return str(self.summary.get("status") or ("unfinished" if self.curves else "no steps"))
+
+    @property
+    def step(self) -> int:
+        return int(self.number("step") or _last_step(self.curves))
+
+    def number(self, key: str) -> float | None:
+        """The summary's figure, or else the last one that was logged."""
+        value = self.summary.get(key)
+        if isinstance(value, int | float) and math.isfinite(value):
+            return value
+        return float(self.curves[key].values[-1]) if key in self.curves else None
+
+
+def read_run(folder: Path) -> Run:
+    curves = read_curves(folder / "metrics.jsonl")
+    summary = _read_mapping(folder / "summary.json")
+    if isinstance(summary.get("step"), int) and summary["step"] < _last_step(curves):
+        summary = {}  # it describes an earlier attempt, and the run has gone on since
+    settings = _flatten(_read_mapping(folder / "config.yaml"))
+    error = "" if summary else _closing_error(folder / "train.log")
+    return Run(folder.resolve().name, settings, summary, curves, error)
+
+
+def _closing_error(path: Path) -> str:
+    """The log's last message, if that is an error."""
+    if not path.is_file():
+        return ""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - LOG_TAIL_BYTES))
+        parts = LOG_RECORD.split(file.read().decode(errors="replace"))
+    return parts[-1].strip() if parts[-2:-1] == ["ERROR"] else ""
+
+
+def _last_step(curves: dict[str, Curve]) -> int:
+    return int(max((curve.steps[-1] for curve in curves.values()), default=0))
+
+
+def read_curves(path: Path) -> dict[str, Curve]:
+    """Each numeric key's finite values. Lines that a crash tore are passed over."""
+    if not path.is_file():
+        return {}
+    columns: dict[str, tuple[array[float], array[float]]] = defaultdict(
+        lambda: (array("d"), array("d"))
+    )
+    with path.open("rb") as file:
+        for text in file:
+            try:
+                line = from_json(text)
+                step = float(line.pop("step"))
+            except (ValueError, KeyError, TypeError, AttributeError):
+                continue
+            for key, value in line.items():
+                if type(value) is float or type(value) is int:
+                    steps, values = columns[key]
+                    steps.append(step)
+                    values.append(value)
+    curves = {}
+    for key, (steps, values) in columns.items():
+        finite = np.isfinite(values) & np.isfinite(steps)
+        if finite.any():
+            curves[key] = Curve(np.asarray(steps)[finite], np.asarray(values)[finite])
+    return curves
+
+
+def _read_mapping(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    try:
+        text = path.read_text(encoding="utf-8")
+        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+        document = json.loads(text) if path.suffix == ".json" else yaml.load(text, loader)
+    except (ValueError, yaml.YAMLError):
+        document = None
+    if not isinstance(document, dict):
+        log.warning("%s is damaged, so the report leaves it out.", path)
+        return {}
+    return document
+
+
+def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    settings = {}
+    for name, value in section.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, dict):
+            settings |= _flatten(value, f"{key}.")
+        elif SECRET_VARIABLE.match(key):
+            settings[key] = "(hidden)"
+        elif isinstance(value, str):
+            settings[key] = value
+        else:
+            settings[key] = json.dumps(value, ensure_ascii=False, default=str)
+    return settings
+
+
+def differing_keys(runs: list[Run]) -> list[str]:
+    """The settings that tell a sweep's jobs apart.
+
+    A key that only some jobs have, such as one optimizer's own, counts when it varies among them.
+    """
+    values: dict[str, set[str]] = defaultdict(set)
+    for run in runs:
+        for key, value in run.settings.items():
+            values[key].add(value)
+    configured = [run for run in runs if run.settings]
+    return [
+        key
+        for key, found in values.items()
+        if key != "run_dir"
+        and (
+            len(found) > 1
+            or (
+                not key.startswith(("optimizer.", "schedule."))
+                and any(key not in run.settings for run in configured)
+            )
+        )
+    ]
