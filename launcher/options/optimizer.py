@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 from pydantic import AfterValidator, Field, ValidationError, WrapValidator, model_validator
 
@@ -32,6 +32,7 @@ def _one_message_for_a_bad_rate(value: Any, validate: Any) -> Any:
 
 
 NamePattern = Annotated[str, Field(min_length=1), AfterValidator(_regular_expression)]
+Exponent = Annotated[float, Field(ge=-64, le=64), *get_args(Number)[1:]]
 Rate = Annotated[Literal["auto"] | NonNegative, WrapValidator(_one_message_for_a_bad_rate)]
 
 
@@ -253,7 +254,7 @@ class RmsPropOptions(OptimizerOptions):
 
     name: Literal["rmsprop"] = Field("rmsprop", description="The algorithm.")
     momentum: BelowOne = Field(0.9, description="Share of the velocity that each step keeps.")
-    base_decay_exponent: Annotated[Number, Field(ge=-64, le=64)] = Field(
+    base_decay_exponent: Exponent = Field(
         -14.0, description="The mean square decays by 1 - 2^this * global_batch_size."
     )
     epsilon: Positive = Field(

@@ -103,11 +103,9 @@ class WsdOptions(DecayingOptions):
 
     name: Literal["wsd"] = Field("wsd", description="The shape.")
     decay_steps: Count | None = Field(
-        None, description="Length of the decay. null: 20% of the run."
+        None, description="Length of the decay. null: 20% of the run, or all after stable_steps."
     )
-    decay_fraction: Annotated[Positive, Field(le=1)] | None = Field(
-        None, description="The same as a share of the run."
-    )
+    decay_fraction: Fraction | None = Field(None, description="The same as a share of the run.")
     stable_steps: Index | None = Field(
         None, description="Steps before the decay. null: it ends on the run's last step."
     )

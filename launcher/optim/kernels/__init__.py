@@ -1,0 +1,133 @@
+"""Picks the fastest kernel that works, and says once why a faster one is not used."""
+
+import logging
+import pkgutil
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from launcher.optim.adamw import AdamW
+from launcher.optim.algorithm import Algorithm, Step, load_algorithm
+from launcher.optim.kernels.base import Kernel, Layout, Piece, Slot, layout_of
+from launcher.optim.kernels.multi_tensor import MultiTensorKernel, TensorByTensorKernel
+from launcher.optim.kernels.trace import trace
+from launcher.options.optimizer import parse_optimizer
+
+logger = logging.getLogger(__name__)
+
+
+class Candidate(NamedTuple):
+    title: str
+    device_type: str
+    # Text, because importing it may fail.
+    kernel: str
+    # The one built-in optimizer that it runs. None: any formula.
+    optimizer: str | None = None
+
+    def load(self) -> type[Kernel]:
+        return pkgutil.resolve_name(f"{__name__}.{self.kernel}")
+
+
+# In order of preference.
+CANDIDATES = (
+    Candidate("compiled CPU update", "cpu", "cpu:CpuKernel"),
+    Candidate("Transformer Engine AdamW", "cuda", "vendor:TransformerEngineKernel", "adamw"),
+    Candidate("Apex AdamW", "cuda", "vendor:ApexKernel", "adamw"),
+    Candidate("Triton update", "cuda", "cuda:TritonKernel"),
+    Candidate("MindSpeed EMA AdamW", "npu", "vendor:MindSpeedKernel", "fused_ema_adamw"),
+)
+
+_chosen: dict[tuple[object, ...], type[Kernel]] = {}
+
+
+def build_kernels(algorithm: Algorithm, pieces: Sequence[Piece]) -> list[Kernel]:
+    """A kernel for each layout among the pieces."""
+    by_layout: dict[Layout, list[Piece]] = defaultdict(list)
+    for piece in pieces:
+        if piece.slot.weight.numel():
+            by_layout[layout_of(piece)].append(piece)
+    kernels = []
+    for layout, alike in by_layout.items():
+        key = (type(algorithm), algorithm.options.name, layout)
+        if key not in _chosen:
+            _chosen[key] = choose_kernel(algorithm, layout)
+        kernels.append(_chosen[key](algorithm, alike, layout))
+    return kernels
+
+
+def choose_kernel(algorithm: Algorithm, layout: Layout) -> type[Kernel]:
+    name = algorithm.options.name
+    try:
+        trace(algorithm)
+    except Exception as error:  # A plugin's formula may use any of torch.
+        logger.warning("%s runs tensor by tensor: %s.", name, _first_line(error))
+        return TensorByTensorKernel
+    reasons = []
+    for candidate in CANDIDATES:
+        suits = candidate.optimizer is None or (
+            candidate.optimizer == name and type(algorithm) is AdamW
+        )
+        if suits and candidate.device_type == layout.device.type:
+            reason = _why_not(candidate, algorithm, layout)
+            if reason is None:
+                if reasons:
+                    logger.info(
+                        "%s runs on the %s (%s).", name, candidate.title, "; ".join(reasons)
+                    )
+                return candidate.load()
+            reasons.append(f"{candidate.title}: {reason}")
+    reason = "; ".join(reasons) or f"it has no fused kernel on {layout.device.type}"
+    logger.warning("%s runs on torch's multi-tensor operations (%s).", name, reason)
+    return MultiTensorKernel
+
+
+def _why_not(candidate: Candidate, algorithm: Algorithm, layout: Layout) -> str | None:
+    """Try one small update, and compare it with torch's. None: the kernel can be used."""
+    if not layout.flat:
+        return "a tensor is not contiguous"
+    if torch.float64 in (layout.weight_type, layout.grad_type, layout.copy_type):
+        return "it takes no fp64"
+    try:
+        expected = _trial(TensorByTensorKernel, algorithm, layout)
+        found = _trial(candidate.load(), algorithm, layout)
+    except Exception as error:  # Optional packages and compilers fail in every way.
+        return _first_line(error)
+    for theirs, ours in zip(found, expected, strict=True):
+        tolerance = max(1e-4, torch.finfo(ours.dtype).eps)
+        if not torch.allclose(theirs, ours, rtol=tolerance, atol=1e-5, equal_nan=True):
+            return "its trial update differs from torch's"
+    return None
+
+
+@torch.no_grad()
+def _trial(kernel: type[Kernel], algorithm: Algorithm, layout: Layout) -> list[torch.Tensor]:
+    # Long enough for a whole block and a ragged end.
+    weight = torch.linspace(0.5, 1.5, 1061, dtype=torch.float32, device=layout.device)
+    copy = weight.to(layout.copy_type, copy=True) if layout.copy_type else None
+    slot = Slot("trial", weight, (weight * 7).sin().to(layout.grad_type), copy, 1, True)
+    keys = algorithm.options.state_keys()
+    piece = Piece(slot, {key: weight / (index + 2) for index, key in enumerate(keys)})
+    kernel(algorithm, [piece], layout).apply(Step(0.1, 0.1, 3), np.array([[0.5, 0.01]]))
+    return piece.tensors()
+
+
+def _first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def fast_paths() -> list[tuple[str, bool, str]]:
+    """Each fused update kernel, whether it works on this machine, and why."""
+    report = []
+    for candidate in CANDIDATES:
+        backend = getattr(torch, candidate.device_type, None)
+        reason: str | None = f"there is no {candidate.device_type} device"
+        if backend and backend.is_available():
+            options = parse_optimizer({"name": candidate.optimizer or "fused_ema_adamw"})
+            device = torch.device(candidate.device_type)
+            layout = Layout(device, torch.float32, None, torch.float32, flat=True)
+            reason = _why_not(candidate, load_algorithm(options, 1), layout)
+        report.append((candidate.title, reason is None, reason or "a trial update equals torch's"))
+    return report

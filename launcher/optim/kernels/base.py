@@ -1,0 +1,111 @@
+"""What every kernel works on, and what it has to do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from launcher.optim.algorithm import Algorithm, Step
+
+
+@dataclass
+class Slot:
+    """This rank's piece of one parameter."""
+
+    name: str
+    # The fp32 master, updated in place.
+    weight: Tensor
+    # Shaped like the weight, and in the same storage in every step.
+    grad: Tensor
+    # The bf16 or fp16 copy to refresh. None when `weight` is the model's own.
+    model_weight: Tensor | None
+    full_ndim: int
+    # False for a replica or a tied copy, so that norms count each element once.
+    counted: bool
+
+
+class Piece(NamedTuple):
+    slot: Slot
+    state: dict[str, Tensor]
+
+    def tensors(self) -> list[Tensor]:
+        """Gradient, weight, state, and last the model's copy if there is one."""
+        slot = self.slot
+        copy = [] if slot.model_weight is None else [slot.model_weight]
+        return [slot.grad, slot.weight, *self.state.values(), *copy]
+
+
+class Layout(NamedTuple):
+    """What the pieces of one kernel have in common."""
+
+    device: torch.device
+    grad_type: torch.dtype
+    copy_type: torch.dtype | None
+    weight_type: torch.dtype
+    # Each tensor is one run of memory in the same order, so a kernel may take raw addresses.
+    flat: bool
+
+
+def layout_of(piece: Piece) -> Layout:
+    slot, weight = piece.slot, piece.slot.weight
+    tensors = piece.tensors()
+    shape, device = weight.shape, weight.device
+    if any(tensor.shape != shape or tensor.device != device for tensor in tensors):
+        found = ", ".join(f"{list(tensor.shape)} on {tensor.device}" for tensor in tensors)
+        raise ValueError(f"{slot.name}: its gradient, weight and state differ: {found}")
+    if any(tensor.dtype != weight.dtype for tensor in piece.state.values()):
+        raise ValueError(f"{slot.name}: its state is not {weight.dtype}")
+    # A subclass such as DTensor has no memory of its own.
+    plain = all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
+    orders = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+    flat = plain and any(
+        all(tensor.is_contiguous(memory_format=order) for tensor in tensors) for order in orders
+    )
+    copy_type = None if slot.model_weight is None else slot.model_weight.dtype
+    return Layout(device, slot.grad.dtype, copy_type, weight.dtype, flat)
+
+
+def sum_type(device: torch.device) -> torch.dtype:
+    return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
+
+
+def cut_into_blocks(sizes: np.ndarray, block_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each block's piece, and each piece's first block."""
+    counts = -(-sizes // block_size)
+    return np.repeat(np.arange(len(sizes)), counts), np.cumsum(counts) - counts
+
+
+class Kernel(ABC):
+    """One way to run an algorithm, bound to pieces of one layout."""
+
+    def __init__(self, algorithm: Algorithm, pieces: Sequence[Piece], layout: Layout) -> None:
+        self.algorithm = algorithm
+        self.pieces = pieces
+        self.layout = layout
+
+    def sums(self, with_weights: bool) -> Tensor:
+        """A row for each piece: the sums of grad^2 and, if asked for, weight^2 and grad*weight."""
+        device = self.layout.device
+        slots = [piece.slot for piece in self.pieces]
+        sums = torch.zeros(len(slots), 3, dtype=sum_type(device), device=device)
+        sums[:, 0] = self._squares([slot.grad for slot in slots])
+        if with_weights:
+            sums[:, 1] = self._squares([slot.weight for slot in slots])
+            if self.algorithm.options.l2_regularization:
+                sums[:, 2] = torch.stack([(slot.grad * slot.weight).sum() for slot in slots])
+        return sums
+
+    def _squares(self, tensors: list[Tensor]) -> Tensor:
+        # On CPU, torch's fp32 norm of a long tensor loses digits.
+        on_cpu = self.layout.device.type == "cpu"
+        dtype = torch.float64 if on_cpu else self.layout.weight_type
+        norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype))
+        return norms.to(sum_type(self.layout.device)).square_()
+
+    @abstractmethod
+    def apply(self, step: Step, factors: np.ndarray) -> None:
+        """Update piece i with the gradient `factors[i, 0] * grad + factors[i, 1] * weight`."""
