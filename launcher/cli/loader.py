@@ -198,7 +198,7 @@ def _listed_groups(config: ConfigResult, repo: CachingConfigRepository) -> Itera
 
 
 def _defaults(model: type[BaseModel]) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for name, field in model.model_fields.items():
         if (section := section_class(field.annotation)) is not None:
             values[name] = {} if name in OPEN_GROUPS else _defaults(section)

@@ -1,0 +1,7 @@
+# As slurm, but it asks for no GPUs. For NPUs add hydra.launcher.gres.
+defaults:
+  - slurm
+
+gpus_per_node: null
+cpus_per_gpu: null
+cpus_per_task: ${parallel.nproc}

@@ -1,0 +1,113 @@
+"""Training, sweeping, and Hydra's own flags: everything that names no command."""
+
+import logging
+import os
+import sys
+
+from hydra._internal.hydra import Hydra
+from hydra.core.utils import env_override
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from launcher.cli.compose import Request, resolve, validate
+from launcher.cli.overrides import parse_override
+from launcher.errors import ConfigError, UserError
+from launcher.launch.cluster import place
+from launcher.launch.keys import get_key
+
+HYDRA_DEFAULT_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
+
+
+def main(arguments: list[str]) -> int:
+    request = Request(arguments)
+    flags = request.flags
+    modes = (flags.run, flags.multirun, flags.cfg, flags.info, flags.shell_completion)
+    if sum(map(bool, modes)) > 1:
+        raise UserError("give only one of --run, --multirun, --cfg, --info and --shell-completion")
+    if (flags.resolve or flags.package) and not (flags.cfg or flags.help):
+        raise UserError("--resolve and --package go with --cfg")
+    if flags.shell_completion:
+        from launcher.cli.completion import complete
+
+        return complete(request)
+    if flags.help or flags.hydra_help or flags.cfg or flags.info:
+        _show(request)
+        return 0
+    if not flags.multirun and not _files_ask_to_sweep(request):
+        composed, problems = request.compose()
+        if not _is_sweep(composed):
+            return _train(request, composed, problems)
+    from launcher.cli.sweep import sweep
+
+    return sweep(request)
+
+
+def _is_sweep(composed: DictConfig) -> bool:
+    """Hydra would ignore a launcher or a sweeper without -m, and train here."""
+    hydra = composed.hydra
+    plugins = (OmegaConf.select(hydra, f"{part}._target_") for part in ("launcher", "sweeper"))
+    is_plugin = any(str(target).startswith("hydra_plugins.") for target in plugins)
+    return is_plugin or hydra.mode == RunMode.MULTIRUN
+
+
+def _files_ask_to_sweep(request: Request) -> bool:
+    """Several values on the line are an error, unless the config turns on sweeping."""
+    overrides = map(parse_override, request.quoted(sweep=True)[0])
+    if not any(override and override.is_sweep_override() for override in overrides):
+        return False
+    try:
+        return _is_sweep(request.compose(RunMode.MULTIRUN)[0])
+    except ConfigError:
+        return False
+
+
+def _train(request: Request, composed: DictConfig, problems: list[str]) -> int:
+    hydra = composed.hydra
+    if hydra.job.chdir:
+        problems.append("hydra.job.chdir: the launcher stays in the working directory.")
+    if hydra.callbacks:
+        problems.append("hydra.callbacks: they are called in sweeps only. Add -m.")
+    if str(hydra.run._get_node("dir")) != HYDRA_DEFAULT_RUN_DIR:
+        if OmegaConf.select(composed, "run_dir", throw_on_resolution_failure=False) is not None:
+            problems.append("hydra.run.dir: run_dir is given too. Give one of them.")
+        OmegaConf.update(composed, "run_dir", "${hydra:run.dir}", force_add=True)
+    values = resolve(composed, request.given_keys, problems)
+    unset = {
+        "nproc": None,
+        "nnodes": 1,
+        "node_rank": None,
+        "master_addr": None,
+        "master_port": None,
+    }
+    given = [f"parallel.{k}" for k, v in unset.items() if get_key(values, f"parallel.{k}") != v]
+    config = validate(place(values, given, problems), problems)
+    if hydra.verbose:
+        logging.getLogger("launcher").setLevel(logging.DEBUG)
+    from launcher.launch.start import train_from_command
+
+    with env_override(dict(hydra.job.env_set)):
+        return train_from_command(config)
+
+
+def _show(request: Request) -> None:
+    flags, name = request.flags, request.config_name
+    overrides, problems = request.quoted()
+    if problems:
+        raise ConfigError(problems)
+    hydra = Hydra(task_name="launcher", config_loader=request.loader)
+    flags.overrides = overrides
+    # Hydra's help builds its examples from the program's name.
+    sys.argv[0] = "python -m launcher" if sys.argv[0].endswith(".py") else sys.argv[0]
+    try:
+        if flags.help:
+            hydra.app_help(name, request.parser, flags)
+        elif flags.hydra_help:
+            hydra.hydra_help(name, request.parser, flags)
+        elif flags.cfg:
+            hydra.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
+        else:
+            hydra.show_info(flags.info, name, overrides)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(str(error).split(os.linesep + "    object_type")[0]) from error

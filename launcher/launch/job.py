@@ -1,0 +1,84 @@
+"""What a parent hands to its ranks, and what they hand back, as files in a scratch folder."""
+
+import json
+import re
+import time
+import traceback
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from launcher.errors import ConfigError, TrainingError, UserError
+
+# How gloo, NCCL, HCCL and the rendezvous store say that the other side is gone.
+LOST_CONTACT = re.compile(
+    r"Connection (closed|reset|refused|was likely closed)|Broken pipe|Socket closed|Read error"
+    r"|Timed out (waiting|after)|wait timeout|failed to recv|remote process exited"
+    r"|communicator was aborted|Application timeout",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    config: dict[str, Any]
+    # With several parents none can own the run's folder, so rank 0 does.
+    rank_opens_folder: bool = False
+    # Set for `eval`: the checkpoint, and which of its weights.
+    checkpoint: str | None = None
+    weights: str = "raw"
+    started_at: float = field(default_factory=time.time)
+    log_level: int = 20
+
+    def write(self, scratch: Path) -> None:
+        publish(scratch / "job.json", asdict(self))
+
+    @classmethod
+    def read(cls, scratch: Path) -> Self:
+        return cls(**json.loads((scratch / "job.json").read_bytes()))
+
+
+@dataclass(frozen=True)
+class Failure:
+    # "user", "training", or "contact" for what is only the echo of another rank's failure.
+    kind: str
+    lines: list[str]
+    time: float = field(default_factory=time.time)
+
+    @classmethod
+    def of(cls, error: BaseException, rank: str | None) -> Self:
+        """`rank` is None in a run of one rank."""
+        if isinstance(error, ConfigError):
+            return cls("user", error.problems)
+        if isinstance(error, UserError | TrainingError):
+            return cls("user" if isinstance(error, UserError) else "training", [str(error)])
+        details = "".join(traceback.format_exception(error)).rstrip()
+        from_torch = isinstance(error, RuntimeError) and LOST_CONTACT.search(str(error))
+        if rank is not None and from_torch:
+            message = (
+                f"rank {rank} lost contact with another rank or node, which has failed, was "
+                "stopped or took longer than parallel.timeout_minutes. See that node's output. "
+                "Starting all nodes again resumes from the last checkpoint.\n"
+                f"({str(error).splitlines()[0][:300]})"
+            )
+            return cls("contact", [message])
+        return cls(
+            "training", [f"{'the run' if rank is None else f'rank {rank}'} failed:\n{details}"]
+        )
+
+    def as_error(self) -> UserError | TrainingError:
+        if self.kind != "user":
+            return TrainingError(self.lines[0])
+        return ConfigError(self.lines) if len(self.lines) > 1 else UserError(self.lines[0])
+
+
+def publish(path: Path, value: Any) -> None:
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(value))
+    partial.replace(path)
+
+
+def published(scratch: Path, kind: str) -> dict[str, Any]:
+    """What each local rank has published as "pid", "result" or "failure"."""
+    paths = sorted(scratch.glob(f"*.{kind}.json"))
+    return {path.name.partition(".")[0]: json.loads(path.read_bytes()) for path in paths}

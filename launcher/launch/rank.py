@@ -1,0 +1,151 @@
+"""One rank, from its start to its result. Run as a module, it is what the parent starts."""
+
+import logging
+import os
+import signal
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NoReturn
+
+from launcher.errors import UserError
+from launcher.launch.job import Failure, Job, publish
+from launcher.launch.keys import differences, show_value, with_absolute_paths
+from launcher.launch.messages import log_to_file, log_to_terminal
+from launcher.launch.processes import PARENT_VARIABLE, STOP_SIGNALS, end_with_parent
+from launcher.launch.rate_change import describe_rate_change
+from launcher.launch.resuming import begin_training, open_run
+from launcher.schema import Config
+from launcher.train.stopping import StopRequest
+
+# Each node may have its own value for these.
+NODE_KEYS = (
+    *("run_dir", "env", "dataset.cache_dir"),
+    *("parallel.node_rank", "parallel.master_addr", "parallel.master_port"),
+)
+# Network file systems take a while to show one node's new file to another.
+VISIBILITY_SECONDS = 60
+
+log = logging.getLogger("launcher.launch.rank")
+
+
+def run_rank(job: Job, stop: StopRequest, fail: Callable[[Failure], NoReturn]) -> dict[str, Any]:
+    """`fail` is called while the ranks are still connected, so that the cause is heard first."""
+    stop.started_at = job.started_at
+    name = os.environ["RANK"] if os.environ.get("WORLD_SIZE", "1") != "1" else None
+    with ExitStack() as connection:
+        try:
+            from launcher.devices import start_rank
+
+            config = Config(**job.config)
+            on_joined = (lambda rank: _compare(job, rank)) if job.rank_opens_folder else None
+            rank = connection.enter_context(start_rank(config, on_joined=on_joined))
+            config = with_absolute_paths(config)
+            if job.checkpoint is None:
+                return _train(job, config, rank, stop)
+            from launcher.train.session import evaluate
+
+            return evaluate(config, rank, Path(job.checkpoint), weights=job.weights)
+        except (Exception, SystemExit) as error:
+            fail(Failure.of(error, name))
+
+
+def _train(job: Job, config: Config, rank: Any, stop: StopRequest) -> dict[str, Any]:
+    from launcher.train.session import train
+
+    with ExitStack() as folder:
+        if job.rank_opens_folder:
+            config, finished = _open_on_rank_zero(config, rank, folder)
+            if finished is not None:
+                return {**finished, "run_dir": config.run_dir}
+        if rank.index == 0:
+            folder.enter_context(log_to_file(Path(str(config.run_dir))))
+
+        def on_start(first_step: int, total_steps: int, steps_per_epoch: float) -> None:
+            if message := describe_rate_change(config, first_step, total_steps, steps_per_epoch):
+                log.info("%s", message)
+            begin_training(config)
+
+        return {**train(config, rank, stop, on_start=on_start), "run_dir": config.run_dir}
+
+
+def _compare(job: Job, rank: Any) -> None:
+    changes = differences(rank.broadcast_json(job.config), job.config, NODE_KEYS)
+    lines = [
+        f"{key}: {show_value(first)} on rank 0, {show_value(own)} on rank {rank.index}"
+        for key, (first, own) in changes.items()
+    ]
+    if unlike := next(filter(None, rank.gather_json(lines)), None):
+        raise UserError("\n  ".join(["the ranks were started with different configs:", *unlike]))
+
+
+def _open_on_rank_zero(
+    config: Config, rank: Any, stack: ExitStack
+) -> tuple[Config, dict[str, Any] | None]:
+    answer: dict[str, Any] = {}
+    if rank.index == 0:
+        try:
+            run = stack.enter_context(open_run(config))
+        except UserError as error:
+            answer = {"refusal": str(error)}
+        else:
+            answer = {"run_dir": run.config.run_dir, "finished": run.finished}
+    answer = rank.broadcast_json(answer)
+    if "refusal" in answer:
+        raise UserError(answer["refusal"])
+    if config.parallel.nnodes > 1 and answer["finished"] is None:
+        _require_shared(Path(answer["run_dir"]), rank, config.parallel.timeout_minutes * 60)
+    return config.model_copy(update={"run_dir": answer["run_dir"]}), answer["finished"]
+
+
+def _require_shared(folder: Path, rank: Any, timeout_seconds: float) -> None:
+    name = f".seen-{uuid.uuid4().hex}"
+    if rank.index == 0:
+        (folder / name).touch()
+    probe = folder / rank.broadcast_json(name)
+    deadline = time.monotonic() + min(VISIBILITY_SECONDS, timeout_seconds / 2)
+    while not probe.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    hosts = rank.gather_json(None if probe.exists() else os.uname().nodename)
+    if rank.index == 0:
+        probe.unlink()
+    if blind := sorted(set(filter(None, hosts))):
+        raise UserError(
+            f"run_dir: {', '.join(blind)} cannot see {folder}. Every rank writes its share of a "
+            "checkpoint there, so it must be on storage that all nodes share"
+        )
+
+
+def exit_now(status: int) -> NoReturn:
+    """Leave without waiting for threads, or for ranks that will never answer."""
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)
+
+
+def main(scratch: Path) -> None:
+    end_with_parent(int(os.environ.pop(PARENT_VARIABLE)))
+    stop = StopRequest()
+    stop.listen()
+    # The parent started us with these blocked, so that none could arrive before now.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    name, job = os.environ.get("RANK", "0"), Job.read(scratch)
+    publish(scratch / f"{name}.pid.json", os.getpid())
+    log_to_terminal(job.log_level if name == "0" else logging.ERROR)
+
+    def fail(failure: Failure) -> NoReturn:
+        # Even when the disk is full, the parent must see this rank end.
+        with suppress(OSError):
+            publish(scratch / f"{name}.failure.json", asdict(failure))
+        exit_now(1)
+
+    publish(scratch / f"{name}.result.json", run_rank(job, stop, fail))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

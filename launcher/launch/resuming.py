@@ -1,0 +1,164 @@
+"""Decides whether a config may start, or go on, in a run folder. A refusal changes nothing."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import UserError
+from launcher.launch.keys import Values, differences, get_key, is_under, show_value
+from launcher.launch.messages import LOG_NAME
+from launcher.schema import Config
+from launcher.store import run_folder
+from launcher.store.manifest import Manifest, checkpoint_folders, find_checkpoint
+
+LENGTH_KEYS = ("train.steps", "train.epochs")
+# These change how a run is carried out, but not what it learns.
+FREE_KEYS = (
+    *("run_dir", "env", "plugins", "parallel", "checkpoint", "logging", *LENGTH_KEYS),
+    *("train.stop_after_steps", "train.time_limit_minutes", "train.micro_batch_size"),
+    *("train.device", "train.recompute", "train.eval_every", "train.eval_batches"),
+    *("dataset.cache_dir", "dataset.workers", "dataset.no_shared_storage"),
+    *("dataset.return_document_ids", "finetune.variable_seq_lengths"),
+)
+# What a job script or the system may put in a folder before the run starts.
+BYSTANDERS = (".*", "lost+found", "*.out", "*.err", "*.log")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    # With `run_dir` final.
+    config: Config
+    # The summary, when there is nothing left to train.
+    finished: dict[str, Any] | None
+
+
+@contextmanager
+def open_run(config: Config) -> Iterator[OpenRun]:
+    """Make or check the run's folder, and keep it locked."""
+    is_new = config.run_dir is None or not Path(config.run_dir).exists()
+    folder = run_folder.make_folder(config.run_dir)
+    config = config.model_copy(update={"run_dir": str(folder)})
+    if run_folder.is_sweep(folder):
+        raise UserError(f"run_dir: {folder} is a sweep. Add -m, or name one of its jobs")
+    if not run_folder.is_run(folder):
+        require_unused(folder, "run")
+    with run_folder.locked(folder / run_folder.LOCK_NAME):
+        if run_folder.is_run(folder):
+            yield OpenRun(config, _check_resume(config, folder))
+            return
+        run_folder.write_config(folder, config)
+        try:
+            yield OpenRun(config, None)
+        except UserError:
+            if is_new:
+                _remove_if_untouched(folder)
+            raise
+
+
+def require_unused(folder: Path, kind: str) -> None:
+    ours = (run_folder.RUN_NAME, run_folder.SWEEP_NAME)
+    names = sorted(p.name for p in folder.iterdir() if not any(map(p.match, BYSTANDERS)))
+    # Another process may have marked the folder a moment ago. The lock settles that.
+    if names and not (folder / ours[kind == "sweep"]).exists():
+        raise UserError(
+            f"run_dir: {folder} is not a {kind}, and holds other files, such as {names[0]}. "
+            "Pick a new or empty folder"
+        )
+
+
+def begin_training(config: Config) -> None:
+    """Every check has passed, so from here on the folder describes this config."""
+    folder = Path(str(config.run_dir))
+    (folder / run_folder.SUMMARY_NAME).unlink(missing_ok=True)
+    run_folder.write_config(folder, config)
+
+
+def _remove_if_untouched(folder: Path) -> None:
+    """A run that was refused before its first step leaves no folder behind."""
+    ours = {run_folder.CONFIG_NAME, run_folder.RUN_NAME, run_folder.LOCK_NAME, LOG_NAME}
+    with suppress(OSError):
+        if {path.name for path in folder.iterdir()} <= ours:
+            for name in ours:
+                (folder / name).unlink(missing_ok=True)
+            folder.rmdir()
+
+
+def _check_resume(config: Config, folder: Path) -> dict[str, Any] | None:
+    values = config.model_dump(mode="json")
+    summary = run_folder.read_summary(folder) or {}
+    has_finished = summary.get("status") == "finished"
+    if not checkpoint_folders(folder):
+        if not has_finished:
+            return None
+        saved = run_folder.read_config_values(folder)
+        if differences(saved, values, set(FREE_KEYS) - set(LENGTH_KEYS)):
+            raise UserError(
+                f"run_dir: {folder} holds a finished run with another config, and no checkpoint "
+                "to go on from. Pick another run_dir"
+            )
+        return _say_finished(folder, summary)
+    manifest = find_checkpoint(folder, verify=False)[1]
+    _refuse_changes(manifest, values, config.checkpoint.allow_changes, folder)
+    if has_finished and summary.get("step") == manifest.step and not _is_longer(config, manifest):
+        # If the last checkpoint is damaged, the steps since the one before it are trained again.
+        if find_checkpoint(folder)[1].step == manifest.step:
+            return _say_finished(folder, summary)
+        return None
+    if config.train.steps is not None and config.train.steps < manifest.step:
+        raise UserError(
+            f"train.steps: {config.train.steps}, but {folder} is already at step {manifest.step}"
+        )
+    return None
+
+
+def _is_longer(config: Config, manifest: Manifest) -> bool:
+    if config.train.steps is not None:
+        return config.train.steps > manifest.step
+    # Only the data can tell how many steps that many epochs are.
+    saved_epochs = get_key(manifest.config, "train.epochs")
+    return saved_epochs is None or config.train.epochs > saved_epochs
+
+
+def _say_finished(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
+    log.info(
+        "%s is already finished, at step %s. To train on, raise train.steps or train.epochs.",
+        folder,
+        summary.get("step"),
+    )
+    return summary
+
+
+def learning_changes(old: Values, new: Values) -> dict[str, tuple[Any, Any]]:
+    """The differences that would make a resumed run another run."""
+    changes = differences(old, new, FREE_KEYS)
+    for section in ("optimizer", "schedule"):
+        if f"{section}.name" in changes:
+            # Keys that only one of the two choices has would bury the one that matters.
+            unshared = set(old[section]) ^ set(new[section])
+            for name in unshared:
+                changes.pop(f"{section}.{name}", None)
+    return changes
+
+
+def _refuse_changes(
+    manifest: Manifest, values: Values, allowed: tuple[str, ...], folder: Path
+) -> None:
+    changes = learning_changes(manifest.config, values)
+    lines = {
+        key: f"{key}: {show_value(old)} -> {show_value(new)}" for key, (old, new) in changes.items()
+    }
+    if refused := [key for key in changes if not is_under(key, allowed)]:
+        listed = "".join(f"\n  {lines[key]}" for key in refused)
+        keys = ",".join([*allowed, *refused])
+        raise UserError(
+            f"{folder} holds a run at step {manifest.step}, and this config differs from its "
+            f"checkpoint's:{listed}\nTo go on with these changes, add "
+            f"'checkpoint.allow_changes=[{keys}]'. To start afresh, pick another run_dir."
+        )
+    if lines:
+        log.warning("Resuming with changes: %s.", "; ".join(lines.values()))

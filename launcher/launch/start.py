@@ -1,0 +1,138 @@
+"""Starts a run or an evaluation: in this process, in fresh ones, or as one rank of many."""
+
+import logging
+import os
+import signal
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any, NoReturn
+
+from launcher.errors import TrainingError, UserError
+from launcher.launch.cluster import find_placement, placed_config
+from launcher.launch.job import Failure, Job
+from launcher.launch.keys import with_absolute_paths
+from launcher.launch.messages import note_in_log, show_error
+from launcher.launch.processes import StoppedError, StopSignals, end_with_parent, rank_variables
+from launcher.launch.resuming import open_run
+from launcher.schema import Config
+
+log = logging.getLogger(__name__)
+
+
+def exit_status(summary: dict[str, Any]) -> int:
+    return 128 + summary["signal"] if summary.get("signal") else 0
+
+
+def train_from_command(config: Config) -> int:
+    try:
+        return exit_status(train(config))
+    except StoppedError as error:
+        log.warning("Stopped without saving.")
+        return 128 + error.number
+
+
+def run_from_python(config: Config) -> dict[str, Any]:
+    if not isinstance(config, Config):
+        raise TypeError(f"launcher.run takes a launcher.Config, not a {type(config).__name__}")
+    signals = StopSignals()
+    try:
+        with signals:
+            return train(placed_config(config), signals)
+    except StoppedError as error:
+        raise TrainingError(f"stopped by signal {error.number} without saving") from None
+    finally:
+        if signals.received:
+            # The run is saved. Now the signal does to the caller what it was meant to.
+            signal.raise_signal(signals.received[0])
+
+
+def train(config: Config, signals: StopSignals | None = None) -> dict[str, Any]:
+    """With `signals`, which the caller has entered, the ranks are always fresh processes."""
+    started_at = time.time()
+    for warning in config.warnings:
+        log.warning("%s", warning)
+    placement = find_placement()
+    is_one_rank_of_many = placement is not None and placement.rank_variables
+    if config.parallel.nnodes > 1 or is_one_rank_of_many:
+        return _execute(config, signals, rank_opens_folder=True, started_at=started_at)
+    with open_run(with_absolute_paths(config)) as run:
+        if run.finished is not None:
+            return {**run.finished, "run_dir": run.config.run_dir}
+        try:
+            return _execute(run.config, signals, started_at=started_at)
+        except TrainingError as error:
+            note_in_log(Path(str(run.config.run_dir)), str(error))
+            raise
+
+
+def evaluate(config: Config, checkpoint: Path, weights: str) -> dict[str, Any]:
+    return _execute(config, None, checkpoint=str(checkpoint), weights=weights)
+
+
+def _execute(config: Config, signals: StopSignals | None, **details: Any) -> dict[str, Any]:
+    level = min(logging.getLogger("launcher").level or logging.INFO, logging.ERROR)
+    job = Job(config.model_dump(mode="json"), log_level=level, **details)
+    placement = find_placement()
+    variables = dict(placement.rank_variables) if placement is not None else {}
+    needs_agent = config.parallel.world_size > 1 and not variables
+    variables.update(rank_variables(config, {**os.environ, **variables}))
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        end_with_parent(os.getppid())
+    # Some variables are only read as a process starts, or as torch is imported.
+    if signals is None and not (needs_agent or config.env or "torch" in sys.modules):
+        os.environ.update(variables)
+        return _in_this_process(job)
+    if needs_agent and config.parallel.nnodes > 1:
+        _announce_rendezvous(config)
+    from launcher.launch.supervisor import supervise
+
+    with ExitStack() as stack:
+        signals = signals or stack.enter_context(StopSignals())
+        return supervise(job, variables, config.parallel.nproc if needs_agent else None, signals)
+
+
+def _announce_rendezvous(config: Config) -> None:
+    parallel = config.parallel
+    if parallel.master_addr is None:
+        raise UserError(
+            f"parallel.master_addr: {parallel.nnodes} nodes need the address of node 0. "
+            "Give it on every node, or start them through Slurm"
+        )
+    log.info("Waiting for %d nodes to meet at %s.", parallel.nnodes, parallel.master_addr)
+
+
+def _in_this_process(job: Job) -> dict[str, Any]:
+    from launcher.launch.rank import exit_now, run_rank
+    from launcher.train.stopping import StopRequest
+
+    stop = StopRequest()
+    if job.checkpoint is None:
+        stop.listen()
+        request_stop: Any = signal.getsignal(signal.SIGINT)
+
+        def on_interrupt(number: int, frame: FrameType | None) -> None:
+            if stop.signal is None:
+                request_stop(number, frame)
+                return
+            with suppress(OSError):
+                os.write(2, b"\x1b[?25h\n" if os.isatty(2) else b"")
+                os.write(2, b"Warning: Stopped without saving.\n")
+            os._exit(128 + stop.signal)
+
+        signal.signal(signal.SIGINT, on_interrupt)
+    log_level = job.log_level if os.environ.get("RANK", "0") == "0" else logging.ERROR
+    logging.getLogger("launcher").setLevel(log_level)
+
+    def fail(failure: Failure) -> NoReturn:
+        if not job.rank_opens_folder and os.environ.get("WORLD_SIZE", "1") == "1":
+            raise failure.as_error() from None
+        if failure.kind == "contact":
+            # Let the rank that caused it speak first.
+            time.sleep(1)
+        show_error(failure.as_error())
+        exit_now(2 if failure.kind == "user" else 1)
+
+    return run_rank(job, stop, fail)

@@ -1,0 +1,159 @@
+"""Runs a job in fresh processes, passes stop signals on, and ends all ranks when one fails."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from launcher.launch.job import Failure, Job, published
+from launcher.launch.processes import PARENT_VARIABLE, STOP_SIGNALS, StoppedError, StopSignals
+
+POLL_SECONDS = 0.05
+# After a failure: how long the other ranks get to report a better cause, and then to be reaped.
+GRACE_SECONDS = 1.0
+EXIT_SECONDS = 5.0
+SHOW_CURSOR = "\x1b[?25h"
+
+log = logging.getLogger(__name__)
+
+
+def supervise(
+    job: Job, variables: Mapping[str, str], local_ranks: int | None, signals: StopSignals
+) -> dict[str, Any]:
+    """The ranks' result. `local_ranks` is None for one rank that needs no elastic agent."""
+    with tempfile.TemporaryDirectory(prefix="launcher-", ignore_cleanup_errors=True) as folder:
+        job.write(Path(folder))
+        ranks = _Ranks(Path(folder), variables, local_ranks)
+        try:
+            return ranks.wait(signals, can_save=job.checkpoint is None)
+        finally:
+            ranks.kill()
+
+
+def _environment(variables: Mapping[str, str]) -> dict[str, str]:
+    """The ranks import what this process can: the launcher itself, and the user's plugins."""
+    standard = tuple(f"{prefix}/lib" for prefix in (sys.prefix, sys.base_prefix))
+    own = [os.path.abspath(path) for path in sys.path if not path.startswith(standard)]
+    search = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), *own]))
+    return {
+        # c10d prints a stack of C++ frames for each connection that a failed rank drops.
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+        **os.environ,
+        **variables,
+        "PYTHONPATH": search,
+        PARENT_VARIABLE: str(os.getpid()),
+    }
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+class _Ranks:
+    def __init__(self, scratch: Path, variables: Mapping[str, str], count: int | None) -> None:
+        self._scratch, self._count, self._has_agent = scratch, count or 1, count is not None
+        self._started: dict[str, psutil.Process | None] = {}
+        module = "launcher.launch.agent" if self._has_agent else "launcher.launch.rank"
+        # Slurm signals every process of a job. SIGUSR2, submitit's, stays blocked in the ranks.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*STOP_SIGNALS, signal.SIGUSR2))
+        try:
+            # In a session of their own the ranks hear Ctrl-C once, from us.
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(scratch)],
+                env=_environment(variables),
+                start_new_session=True,
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def wait(self, signals: StopSignals, can_save: bool) -> dict[str, Any]:
+        told: set[str] = set()
+        while True:
+            has_exited = self._child.poll() is not None
+            self._find_started()
+            # Liveness is read before the reports, so that a rank that just reported is not lost.
+            gone = [n for n, p in self._started.items() if p is None or not _is_alive(p)]
+            results = published(self._scratch, "result")
+            silent = [name for name in gone if name not in results]
+            if len(results) == self._count:
+                self._wait_for_exit(EXIT_SECONDS * 6)
+                return dict(next(iter(results.values())))
+            if has_exited or silent or published(self._scratch, "failure"):
+                raise self._cause(silent).as_error()
+            if (number := signals.first()) is not None:
+                if signals.is_urgent() or not can_save or not self._started:
+                    raise StoppedError(number)
+                for name, process in self._started.items():
+                    if name not in told and process is not None:
+                        told.add(name)
+                        with suppress(psutil.Error):
+                            process.send_signal(
+                                number if number in STOP_SIGNALS else signal.SIGUSR1
+                            )
+            time.sleep(POLL_SECONDS)
+
+    def _find_started(self) -> None:
+        if len(self._started) < self._count:
+            for name, pid in published(self._scratch, "pid").items():
+                try:
+                    self._started.setdefault(name, psutil.Process(pid))
+                except psutil.NoSuchProcess:
+                    self._started.setdefault(name, None)
+
+    def _cause(self, silent: list[str]) -> Failure:
+        self._wait_for_exit(GRACE_SECONDS)
+        reports = {n: Failure(**f) for n, f in published(self._scratch, "failure").items()}
+        self._kill_ranks()
+        failures = sorted(reports.values(), key=lambda f: (f.kind == "contact", f.time))
+        silent = [name for name in silent if name not in reports]
+        if failures and not (failures[0].kind == "contact" and silent):
+            return failures[0]
+        self._wait_for_exit(EXIT_SECONDS)
+        statuses = published(self._scratch, "statuses").get("agent", {})
+        name = next(iter(silent or statuses), None)
+        status = statuses.get(name, self._child.returncode)
+        who = "the ranks' starter" if name is None and self._has_agent else f"rank {name or 0}"
+        if status is None or status >= 0:
+            return Failure("training", [f"{who} ended without a result (exit status {status})"])
+        message = f"{who} was killed by signal {-status} ({signal.strsignal(-status)})"
+        hint = ". The system does that when memory runs out" if status == -signal.SIGKILL else ""
+        return Failure("training", [message + hint])
+
+    def _wait_for_exit(self, seconds: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(seconds)
+
+    def _kill_ranks(self) -> list[psutil.Process]:
+        victims = []
+        for process in filter(None, self._started.values()):
+            with suppress(psutil.Error):
+                victims += [process, *process.children(recursive=True)]
+        for victim in victims:
+            with suppress(psutil.Error):
+                victim.kill()
+        if victims and sys.stderr.isatty():
+            # A killed progress bar cannot give the cursor back.
+            print(SHOW_CURSOR, end="", file=sys.stderr, flush=True)
+        return victims
+
+    def kill(self) -> None:
+        """When this returns, no rank is left to write into the run's folder."""
+        self._find_started()
+        victims = self._kill_ranks()
+        self._child.kill()
+        self._child.wait()
+        deadline = time.monotonic() + EXIT_SECONDS
+        while any(map(_is_alive, victims)) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
