@@ -1,7 +1,6 @@
 """The micro-batches of a run, for one data-parallel rank."""
 
 import itertools
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
@@ -17,8 +16,6 @@ from launcher.errors import UserError
 
 if TYPE_CHECKING:
     import torch
-
-logger = logging.getLogger(__name__)
 
 Batch: TypeAlias = dict[str, "torch.Tensor"]
 
@@ -36,8 +33,7 @@ def open_data(request: DataRequest, build: bool = True) -> "Data":
     held_out = open_sources(request, tokenizer, build=build, key="val_path")
     if build:
         for source in sources + held_out:
-            for note in source.notes():
-                logger.warning("%s", note)
+            source.warn()
     return Data(request, tokenizer, sources, held_out)
 
 

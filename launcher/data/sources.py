@@ -1,6 +1,6 @@
 """Each entry of `dataset.path` as tokens on disk, from the cache where it can be."""
 
-import glob
+import logging
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +16,8 @@ from launcher.data.request import DataRequest
 from launcher.data.tokenizer import Tokenizer
 from launcher.errors import UserError
 from launcher.options.dataset import READING_OPTIONS
+
+logger = logging.getLogger(__name__)
 
 STEM = "data"
 NOTES = {
@@ -43,20 +45,19 @@ class Source:
     def count(self, event: str) -> int:
         return self.facts.get("counts", {}).get(event, 0)
 
-    def notes(self) -> list[str]:
-        """What the user should know of rows that were changed or left out."""
-        notes = [
-            f"{self.name}: {count:,} row{'s' * (count > 1)} {text}. "
-            f"First: {self.facts['examples'][event].removesuffix('.')}."
-            for event, text in NOTES.items()
-            if (count := self.count(event))
-        ]
+    def warn(self) -> None:
+        """Tell the user of rows that were changed or left out."""
+        for event, text in NOTES.items():
+            if count := self.count(event):
+                rows = f"{count:,} row{'s' * (count > 1)}"
+                first = self.facts["examples"][event].removesuffix(".")
+                logger.warning("%s: %s %s. First: %s.", self.name, rows, text, first)
         if self.facts.get("short_lines"):
-            notes.append(
-                f"{self.name}: each of its short lines is taken as a document. For running text, "
-                "set dataset.document=paragraph or dataset.document=file."
+            logger.warning(
+                "%s: each of its short lines is taken as a document. For running text, "
+                "set dataset.document=paragraph or dataset.document=file.",
+                self.name,
             )
-        return notes
 
 
 def open_sources(
@@ -158,11 +159,12 @@ def _bare_prefix(entry: str) -> str:
 
 def _text_prefix(entry: str) -> str | None:
     prefixes = (_bare_prefix(entry), entry + TEXT_SUFFIX)
-    return next((prefix for prefix in prefixes if glob.glob(_pair(prefix))), None)
+    return next((prefix for prefix in prefixes if _exists(prefix)), None)
 
 
-def _pair(prefix: str) -> str:
-    return glob.escape(prefix) + ".[bi][id][nx]"
+def _exists(prefix: str) -> bool:
+    """One half is enough here. Opening the pair names the other if it is missing."""
+    return any(os.path.isfile(prefix + suffix) for suffix in (".bin", ".idx"))
 
 
 def _not_found(entry: str, expected: str) -> UserError:
@@ -172,7 +174,7 @@ def _not_found(entry: str, expected: str) -> UserError:
 
 def _open_indexed_text(name: str, entry: str, request: DataRequest, cache: Cache) -> Source:
     prefix = _text_prefix(entry)
-    if prefix is None and glob.glob(_pair(column_prefix(entry, "input_ids"))):
+    if prefix is None and _exists(column_prefix(entry, "input_ids")):
         raise UserError(f"dataset.path: {entry} holds conversations. Add finetune=sft.")
     if prefix is None:
         raise _not_found(entry, entry)
@@ -194,7 +196,7 @@ def _open_indexed_samples(name: str, entry: str, request: DataRequest, cache: Ca
     from launcher.data.instruction_files import InstructionFiles
 
     prefix = _bare_prefix(entry).removesuffix(column_prefix("", "input_ids"))
-    if not glob.glob(_pair(column_prefix(prefix, "*")).replace("[*]", "*")):
+    if not _exists(column_prefix(prefix, "input_ids")):
         if _text_prefix(entry):
             raise UserError(f"dataset.path: {entry} holds plain text. Use finetune=none.")
         raise _not_found(entry, column_prefix(prefix, "input_ids"))

@@ -2,11 +2,30 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from launcher.options.base import BelowOne, Count, Items, OffMeansNone, Positive, Section
 
 LoraTarget = Literal["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]
+# What a batch, or MindSpeed-LLM's files, hold already.
+BATCH_KEYS = (
+    "input_ids",
+    "labels",
+    "position_ids",
+    "lengths",
+    "segment_ids",
+    "document_ids",
+    "attention_mask",
+)
+
+
+def _usable_keys(keys: tuple[str, ...]) -> tuple[str, ...]:
+    for key in keys:
+        if key in BATCH_KEYS:
+            raise ValueError(f"the batch has a {key} of its own. Rename that column in your files")
+        if not key.strip() or "/" in key or "\0" in key or keys.count(key) > 1:
+            raise ValueError(f"{key!r}: a name must not be empty, repeated, or hold a slash")
+    return keys
 
 
 class LoraOptions(Section):
@@ -39,7 +58,7 @@ class FinetuneOptions(Section):
     full_shuffle_instruction_dataset: bool = Field(
         False, description="One permutation over all epochs, not one for each."
     )
-    dataset_additional_keys: Items[str] = Field(
+    dataset_additional_keys: Annotated[Items[str], AfterValidator(_usable_keys)] = Field(
         (), description="Columns that reach `train.loss` in the batch."
     )
     no_pad_to_seq_lengths: bool | None = Field(

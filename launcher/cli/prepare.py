@@ -1,0 +1,47 @@
+"""Tokenise raw files to Megatron's .bin/.idx pairs, for dataset=indexed or any other trainer."""
+
+import argparse
+import logging
+import shlex
+
+from launcher.cli.compose import compose_config
+from launcher.data import DataRequest
+from launcher.data.preparing import prepare
+from launcher.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m launcher prepare",
+        usage="%(prog)s OUT_PREFIX [overrides]",
+        description=__doc__,
+        allow_abbrev=False,
+    )
+    parser.add_argument("prefix", metavar="OUT_PREFIX", help="the start of the files' paths")
+    if arguments and not arguments[0].startswith("-"):
+        options, overrides = parser.parse_args(arguments[:1]), arguments[1:]
+    else:
+        options, overrides = parser.parse_known_args(arguments)
+    if (
+        options.prefix.partition("=")[0].partition(".")[0]
+        in ("dataset", "finetune", "tokenizer", "model")
+        and "=" in options.prefix
+    ):
+        raise UserError(f"prepare takes OUT_PREFIX first, not the override {options.prefix}.")
+    config = compose_config(overrides)
+    for warning in config.warnings:
+        logger.warning("%s", warning)
+    prepared = prepare(options.prefix, DataRequest.from_config(config))
+    print(f"Wrote {prepared.sequences:,} sequences, {prepared.tokens:,} tokens:")
+    for path in prepared.files:
+        print(f"  {path}")
+    words = ["dataset=indexed", f"dataset.path={prepared.path}"]
+    if config.finetune.is_instruction_dataset:
+        words += ["finetune=sft", f"dataset.seq_length={config.dataset.seq_length}"]
+        words += ["dataset.neat_pack=true"] * bool(config.dataset.neat_pack)
+    if config.tokenizer.path:
+        words.append(f"tokenizer.path={config.tokenizer.path}")
+    print(f"Train on them with: {shlex.join(words)}")
+    return 0

@@ -1,0 +1,135 @@
+"""Show samples in file order as training sees them, with what was cut, dropped and padded."""
+
+import argparse
+import json
+import logging
+from collections.abc import Iterator
+from itertools import groupby, islice
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from launcher.cli.compose import compose_config
+from launcher.data import DataRequest
+from launcher.data.collate import IGNORED
+from launcher.data.packing import pack
+from launcher.data.sources import Source, open_sources
+from launcher.data.tokenizer import Tokenizer, load_tokenizer
+
+DEFAULT_ROWS = 3
+MOST_TOKENS_SHOWN = 2048
+HISTOGRAM_BINS = 8
+HISTOGRAM_WIDTH = 40
+# A terminal would obey these.
+VISIBLE_CONTROLS = {
+    code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"
+}
+
+logger = logging.getLogger(__name__)
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m launcher preview",
+        usage="%(prog)s [--rows N] [--json] [overrides]",
+        description=__doc__,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--rows", type=_count, metavar="N", help=f"samples to show: {DEFAULT_ROWS}, or all as JSON"
+    )
+    parser.add_argument("--json", action="store_true", help="print ids and labels, a line a sample")
+    options, overrides = parser.parse_known_args(arguments)
+    config = compose_config(overrides)
+    request = DataRequest.from_config(config)
+    tokenizer = load_tokenizer(config.tokenizer, config.dataset.cache_dir)
+    sources = open_sources(request, tokenizer)
+    held_out = open_sources(request, tokenizer, key="val_path")
+
+    console = Console(stderr=options.json, soft_wrap=True, highlight=False)
+    if options.json:
+        for _, ids, labels in islice(_samples(sources), options.rows):
+            print(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}))
+    else:
+        coloured = console.color_system is not None and not console.no_color
+        console.print(_mark("Trained tokens look like this.", True, coloured))
+        rows = DEFAULT_ROWS if options.rows is None else options.rows
+        for number, (source, ids, labels) in enumerate(islice(_samples(sources), rows)):
+            trained = int((labels != IGNORED).sum())
+            title = f"\n--- {number} ({source.name}): {len(ids):,} tokens, {trained:,} trained"
+            console.print(Text(title, "bold"))
+            console.print(_show(ids, labels, tokenizer, coloured))
+    for source in sources + held_out:
+        console.print(Text("\n" + "\n".join(_summary(source, request))))
+    for warning in config.warnings:
+        logger.warning("%s", warning)
+    for source in sources + held_out:
+        source.warn()
+    return 0
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 16):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count")
+    return int(text)
+
+
+def _samples(sources: list[Source]) -> Iterator[tuple[Source, np.ndarray, np.ndarray]]:
+    for source in sources:
+        for number, ids in enumerate(source.tokens):
+            yield source, ids, ids if source.labels is None else source.labels[number]
+
+
+def _mark(text: str, trained: bool, coloured: bool) -> Text:
+    text = text.translate(VISIBLE_CONTROLS)
+    if not coloured:
+        return Text(f"[[{text}]]" if trained else text)
+    # A trained line break would be invisible.
+    return Text(text.replace("\n", "\\n\n"), "green") if trained else Text(text, "dim")
+
+
+def _show(ids: np.ndarray, labels: np.ndarray, tokenizer: Tokenizer, coloured: bool) -> Text:
+    shown = Text()
+    start = 0
+    for trained, run in groupby(
+        labels[:MOST_TOKENS_SHOWN].tolist(), lambda label: label != IGNORED
+    ):
+        end = start + len(list(run))
+        shown += _mark(tokenizer.decode(ids[start:end]), trained, coloured)
+        start = end
+    if start < len(ids):
+        shown += Text(f" ... and {len(ids) - start:,} more tokens", "italic")
+    return shown
+
+
+def _summary(source: Source, request: DataRequest) -> Iterator[str]:
+    lengths, length = source.tokens.lengths, request.seq_length
+    total = len(source.tokens.values)
+    counts = ", ".join(
+        f"{source.count(event):,} {event}" for event in ("cut", "dropped", "skipped")
+    )
+    unit = "documents" if source.labels is None else "samples"
+    yield f"{source.name}: {len(lengths):,} {unit}; {counts}"
+    if source.labels is None:
+        yield f"{total:,} tokens, about {max(1, total // length):,} rows of {length:,}"
+    else:
+        trained = int(np.count_nonzero(source.labels.values != IGNORED))
+        yield f"{total:,} tokens, {trained:,} trained ({trained / total:.1%})"
+        packed = np.array([lengths[row].sum() for row in pack(lengths.tolist(), length)])
+        for name, rows in (("One sample a row", lengths), ("Packed", packed)):
+            share = total / np.maximum(rows, length).sum(dtype=np.int64)
+            yield f"{name}: {len(rows):,} rows of {length:,}, {share:.1%} real tokens"
+    shortest, median, longest = np.percentile(lengths, [0, 50, 100])
+    yield f"Lengths: shortest {shortest:,.0f}, median {median:,.0f}, longest {longest:,.0f}"
+    yield from _histogram(lengths)
+
+
+def _histogram(lengths: np.ndarray) -> Iterator[str]:
+    step = -(-int(lengths.max()) // HISTOGRAM_BINS)
+    counts = np.bincount(np.maximum(lengths - 1, 0) // step)
+    digits = len(f"{step * len(counts):,}")
+    for number, count in enumerate(counts.tolist()):
+        bar = "#" * -(-count * HISTOGRAM_WIDTH // int(counts.max()))
+        low, high = number * step + 1, (number + 1) * step
+        yield f"  {low:>{digits},} to {high:>{digits},}  {bar} {count:,}"

@@ -1,0 +1,1 @@
+"""From a row of a file to token ids with labels: forms, templates, thinking and cutting."""

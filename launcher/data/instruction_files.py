@@ -1,0 +1,103 @@
+"""MindSpeed-LLM's instruction files: a .bin/.idx pair for each column, sequence i being row i."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from launcher.data.cache import Facts
+from launcher.data.collate import IGNORED, segment_ids
+from launcher.data.indexed import IndexedFile, IndexedWriter, column_prefix
+from launcher.data.reading import Reading
+from launcher.data.request import DataRequest
+from launcher.data.sample_rows import SampleRows
+from launcher.data.samples import Sample, write_samples
+from launcher.errors import UserError
+
+
+class InstructionFiles:
+    def __init__(self, prefix: str, request: DataRequest) -> None:
+        self.request = request
+        keys = ("input_ids", "attention_mask", "labels", *request.finetune.dataset_additional_keys)
+        self.columns = [IndexedFile(column_prefix(prefix, key)) for key in keys]
+        self.tokens, self.mask, self.labels, *self.additional = self.columns
+
+    def paths(self) -> list[Path]:
+        return [path for file in self.columns for path in (file.data_path, file.index_path)]
+
+    def token_paths(self) -> list[Path]:
+        return [self.tokens.data_path, self.labels.data_path]
+
+    def convert(self, prefix: Path, name: str) -> Facts:
+        """Into our cache, where samples are cut and packed as any others are."""
+        for file in self.columns:
+            file.check_index()
+            by_token = file is self.mask or file is self.labels
+            if len(file) != len(self.tokens) or (
+                by_token and not np.array_equal(file.lengths, self.tokens.lengths)
+            ):
+                raise UserError(
+                    f"{file.index_path}: its rows differ from {self.tokens.index_path}."
+                )
+        largest = [self.tokens.largest_token(), self.labels.largest_token(ignored=IGNORED)]
+        facts = write_samples(prefix, self._samples(), Reading(name, [], self.request))
+        return {**facts, "largest_tokens": largest}
+
+    def _samples(self) -> Iterator[Sample]:
+        for row, (ids, mask, labels) in enumerate(zip(*self.columns[:3], strict=True)):
+            where = f"{self.tokens.data_path}, sequence {row}"
+            # A row that was packed neatly is taken apart again. 0 marks padding.
+            edges = np.flatnonzero(np.diff(mask, prepend=0, append=0)).tolist()
+            pieces = [slice(start, end) for start, end in pairwise(edges) if mask[start]]
+            for piece in pieces or [slice(0)]:
+                additional = [
+                    self._value(file, row, piece, len(pieces)) for file in self.additional
+                ]
+                tokens = ids[piece].astype(np.int32)
+                # Role headers cannot be told from text any more, so a prompt is one text.
+                turn = np.zeros(len(tokens), int)
+                yield Sample(where, tokens, labels[piece].astype(np.int32), turn, additional)
+
+    def _value(self, file: IndexedFile, row: int, piece: slice, pieces: int) -> np.ndarray:
+        values = file[row]
+        if values.dtype.kind != "f":
+            if pieces > 1:
+                raise UserError(
+                    f"{file.data_path}: the text of a packed row cannot be split again."
+                )
+            return values
+        if len(values) not in (1, self.tokens.lengths[row]) or not np.isfinite(values).all():
+            raise UserError(
+                f"{file.data_path}, sequence {row}: needs one finite number, or one for each token."
+            )
+        return values[piece] if len(values) > 1 else values
+
+
+def write_instruction_files(prefix: Path, parts: list[SampleRows], request: DataRequest) -> None:
+    writers: dict[str, IndexedWriter] = {}
+    with ExitStack() as stack:
+        for row in (part.row(0, index) for part in parts for index in range(len(part))):
+            segments = segment_ids(row.segment_lengths)
+            columns = {
+                "input_ids": row.input_ids,
+                "attention_mask": segments
+                if request.dataset.reset_attention_mask
+                else segments > 0,
+                "labels": np.concatenate([[IGNORED], row.labels[:-1]]),
+            }
+            for name, values in row.additional.items():
+                if values.dtype.kind != "f" and request.dataset.pack:
+                    raise UserError(
+                        f"finetune.dataset_additional_keys: {name} is text, which packed files "
+                        "cannot keep apart. Prepare without packing, and pack when you train."
+                    )
+                is_one_number = values.dtype.kind == "f" and (values == values[0]).all()
+                columns[name] = values[:1] if is_one_number else values
+            for name, values in columns.items():
+                if name not in writers:
+                    dtype = np.float32 if values.dtype.kind == "f" else np.int32
+                    writer = IndexedWriter(column_prefix(prefix, name), dtype)
+                    writers[name] = stack.enter_context(writer)
+                writers[name].add(values)

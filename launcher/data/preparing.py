@@ -1,0 +1,88 @@
+"""Writes a dataset's tokens under a prefix of the user's choice."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from launcher.data.documents import write_documents
+from launcher.data.indexed import TEXT_SUFFIX, IndexedFile, column_prefix
+from launcher.data.readers.opening import find_files
+from launcher.data.reading import Reading
+from launcher.data.request import DataRequest
+from launcher.data.sources import Source, open_sources, source_names
+from launcher.data.tokenizer import Tokenizer, load_tokenizer
+from launcher.errors import UserError
+from launcher.store.files import flush_to_disk
+
+
+@dataclass(frozen=True)
+class Prepared:
+    # What `dataset.path` takes under dataset=indexed.
+    path: str
+    files: list[Path]
+    sequences: int
+    tokens: int
+
+
+def prepare(out_prefix: str, request: DataRequest) -> Prepared:
+    """All of `dataset.path` goes into one set of files. Training splits and shuffles it."""
+    options = request.dataset
+    if options.name == "indexed":
+        raise UserError("dataset=indexed is tokenised already. prepare takes dataset=files.")
+    for key in ("weights", "val_path"):
+        if getattr(options, key):
+            raise UserError(
+                f"dataset.{key}: prepare writes one set of files. Prepare each path by itself, "
+                f"and give dataset.{key} when you train."
+            )
+    prefix = Path(out_prefix).expanduser()
+    if not prefix.name or out_prefix.endswith(os.sep):
+        raise UserError(f"OUT_PREFIX must end in a name, such as {prefix / 'corpus'}.")
+    tokenizer = load_tokenizer(request.tokenizer, options.cache_dir)
+    try:
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=prefix.parent) as folder:
+            write = _write_conversations if request.conversations else _write_text
+            tokens = write(Path(folder, prefix.name), request, tokenizer)
+            files = _move_into_place(Path(folder), prefix.parent)
+    except OSError as error:
+        raise UserError(f"Cannot write {prefix}: {error.strerror or error}.") from None
+    path = str(prefix) if request.conversations else f"{prefix}{TEXT_SUFFIX}"
+    return Prepared(path, files, len(tokens), len(tokens.values))
+
+
+def _write_text(prefix: Path, request: DataRequest, tokenizer: Tokenizer) -> IndexedFile:
+    # Not through the cache, which would hold a second copy of a corpus.
+    entries = request.dataset.paths
+    files = [file for entry in entries for file in find_files(entry, "dataset.path")]
+    name = ", ".join(source_names(entries)) or "demo"
+    facts = write_documents(prefix, Reading(name, files, request), tokenizer)
+    tokens = IndexedFile(f"{prefix}{TEXT_SUFFIX}")
+    Source(name, tokens, "", facts).warn()
+    return tokens
+
+
+def _write_conversations(prefix: Path, request: DataRequest, tokenizer: Tokenizer) -> IndexedFile:
+    from launcher.data.instruction_files import write_instruction_files
+    from launcher.data.sample_rows import SampleRows
+
+    sources = open_sources(request, tokenizer)
+    for source in sources:
+        source.warn()
+    parts = [SampleRows(source, np.arange(len(source.tokens)), request) for source in sources]
+    write_instruction_files(prefix, parts, request)
+    return IndexedFile(column_prefix(prefix, "input_ids"))
+
+
+def _move_into_place(folder: Path, destination: Path) -> list[Path]:
+    """The indices go first and come back last, so a crash never leaves old and new files paired."""
+    written = sorted(folder.iterdir(), key=lambda path: path.suffix)
+    for path in written:
+        flush_to_disk(path)
+    for path in written:
+        if path.suffix == ".idx":
+            (destination / path.name).unlink(missing_ok=True)
+    return sorted([path.replace(destination / path.name) for path in written])
