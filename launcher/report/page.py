@@ -13,9 +13,9 @@ from markupsafe import Markup
 from launcher.errors import UserError
 from launcher.report import charts
 from launcher.report.charts import Chart, Line, make_chart
-from launcher.report.runs import Run, differing_keys, read_run
+from launcher.report.runs import Run, differing_keys, read_run, read_sweep
 from launcher.store.files import write_atomically
-from launcher.store.run_folder import sweep_jobs
+from launcher.store.run_folder import is_sweep
 from launcher.units import count_text, duration_text
 
 ASSETS = Path(__file__).parent
@@ -44,8 +44,8 @@ def write_page(folder: Path, output: Path) -> Path:
     if not folder.is_dir():
         raise UserError(f"{folder}: no such folder")
     try:
-        if jobs := sweep_jobs(folder):
-            content = _sweep_content([read_run(job) for job in jobs])
+        if is_sweep(folder) and (jobs := read_sweep(folder)):
+            content = _sweep_content(jobs)
         elif (folder / "metrics.jsonl").exists() or (folder / "config.yaml").exists():
             content = _run_content(read_run(folder))
         else:
@@ -116,6 +116,7 @@ def _run_content(run: Run) -> dict[str, Any]:
         ("val_loss", "validation"),
         ("val_loss_ema", "validation, EMA"),
         ("test_loss", "test"),
+        ("test_loss_ema", "test, EMA"),
     )
     sources = [(key, key.partition("/")[2]) for key in run.curves if key.startswith("val_loss/")]
     groups = [("Loss", losses, False), ("Validation loss by source", lines(*sources), False)]
@@ -143,9 +144,14 @@ def _run_content(run: Run) -> dict[str, Any]:
 def _sweep_content(runs: list[Run]) -> dict[str, Any]:
     validated = any(run.number("val_loss") is not None for run in runs)
 
-    def score(job: int) -> tuple[bool, float]:
-        value = runs[job].number("val_loss" if validated else "loss")
-        return runs[job].status != "finished", math.inf if value is None else value
+    def score(job: int) -> tuple[bool, bool, float]:
+        held_out, training = runs[job].number("val_loss"), runs[job].number("loss")
+        value = training if held_out is None else held_out
+        return (
+            runs[job].status != "finished",
+            held_out is None,
+            math.inf if value is None else value,
+        )
 
     def lines(key: str, suffix: str = "") -> list[Line]:
         return [
@@ -163,7 +169,7 @@ def _sweep_content(runs: list[Run]) -> dict[str, Any]:
             "job": job,
             "colour": job % COLOURS,
             "run": runs[job],
-            "rank": "" if score(job)[0] or math.isinf(score(job)[1]) else rank,
+            "rank": "" if score(job)[0] or math.isinf(score(job)[2]) else rank,
             "settings": [runs[job].settings.get(key, "") for key in keys],
             "figures": [_figure(runs[job], key, as_text) for key, _, as_text in columns],
             "steps": _steps_text(runs[job]),

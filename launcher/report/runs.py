@@ -14,6 +14,9 @@ import numpy as np
 import yaml
 from pydantic_core import from_json
 
+from launcher.errors import UserError
+from launcher.store.run_folder import SWEEP_NAME, read_record
+
 log = logging.getLogger(__name__)
 
 # A report is made to be passed around.
@@ -54,14 +57,25 @@ class Run:
         return float(self.curves[key].values[-1]) if key in self.curves else None
 
 
-def read_run(folder: Path) -> Run:
+def read_run(folder: Path, error: str | None = None) -> Run:
+    """`error` is what its sweep recorded."""
     curves = read_curves(folder / "metrics.jsonl")
     summary = _read_mapping(folder / "summary.json")
     if isinstance(summary.get("step"), int) and summary["step"] < _last_step(curves):
         summary = {}  # it describes an earlier attempt, and the run has gone on since
     settings = _flatten(_read_mapping(folder / "config.yaml"))
-    error = "" if summary else _closing_error(folder / "train.log")
+    error = error or ("" if summary else _closing_error(folder / "train.log"))
     return Run(folder.resolve().name, settings, summary, curves, error)
+
+
+def read_sweep(folder: Path) -> list[Run]:
+    """Every job, also one that was refused before it had a folder."""
+    path = folder / SWEEP_NAME
+    try:
+        errors = {int(job["number"]): job.get("error") for job in (read_record(path) or {})["jobs"]}
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{path}: it is damaged") from error
+    return [read_run(folder / str(number), errors[number]) for number in sorted(errors)]
 
 
 def _closing_error(path: Path) -> str:

@@ -128,6 +128,15 @@ def test_a_sweep_is_ranked_with_its_failed_and_unfinished_jobs_last(tmp_path):
     assert list(page.charts["Training loss"]) == ["job 0", "job 2", "job 3"]
 
 
+def test_a_job_that_was_refused_before_it_had_a_folder_is_listed(tmp_path):
+    make_run(tmp_path / "0", summary={"val_loss": 2.0})
+    jobs = [{"number": 0, "error": None}, {"number": 1, "error": "optimizer.lr: too low"}]
+    write_record(tmp_path / "sweep.json", {"jobs": jobs})
+    page = Page(write_report(tmp_path))
+    assert page.column("Status") == ["finished", "failed"]
+    assert "Job 1: optimizer.lr: too low" in page.texts
+
+
 def test_a_sweep_without_validation_says_that_it_ranks_on_training_loss(tmp_path):
     jobs = [{"summary": {"loss": loss, "val_loss": None}} for loss in (2.0, 1.0)]
     page = Page(write_report(make_sweep(tmp_path, *jobs)))

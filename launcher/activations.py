@@ -1,0 +1,114 @@
+"""What the layers of launcher/model keep for backward. Change it when they or their kernels change.
+
+tests/test_memory.py compares it with what autograd really saves.
+"""
+
+import math
+from typing import NamedTuple
+
+from launcher.schema import Config
+from launcher.shapes import inner_width, known_size
+
+FP32 = 4
+
+
+class KernelCosts(NamedTuple):
+    # Plain RMSNorm keeps its input in fp32, and the normalised values for the weight's gradient.
+    fused_rms_norm: bool
+    # Plain SwiGLU keeps silu(gate) beside its input.
+    fused_swiglu: bool
+    # Without it, dropout builds the score matrix, and context parallelism a mask.
+    full_flash_attention: bool
+    # As CHUNK_ELEMENTS in model/loss.py.
+    logits_in_chunk: int
+    # fp32 copies of a chunk that the loss makes beside the logits.
+    logit_copies: int
+
+
+COSTS = {
+    "cpu": KernelCosts(False, False, False, 1 << 25, 1),
+    "cuda": KernelCosts(True, True, True, 1 << 28, 1),
+    "npu": KernelCosts(True, True, True, 1 << 28, 1),
+}
+
+
+def local_vocabulary(config: Config) -> int:
+    return math.ceil(known_size(config.model, "vocab_size") / config.parallel.tensor)
+
+
+def layer_activations(config: Config, device: str, value_bytes: int) -> dict[str, float]:
+    """Bytes that one layer keeps on one rank for each of the rank's tokens, by part."""
+    model, parallel, lora, costs = (
+        config.model,
+        config.parallel,
+        config.finetune.lora,
+        COSTS[device],
+    )
+    head = known_size(model, "head_size")
+    query = known_size(model, "num_heads") * head / parallel.tensor
+    key = known_size(model, "num_query_groups") * head / parallel.tensor
+    inner = inner_width(model) / parallel.tensor
+    hidden = known_size(model, "hidden_size")
+    stream = hidden / (parallel.tensor if parallel.sequence else 1)
+    mask_bytes = value_bytes if device == "cpu" else 1
+
+    def norm(width: float) -> float:
+        if costs.fused_rms_norm or model.normalization == "layernorm":
+            return width * value_bytes
+        return width * FP32 * (1 if lora else 2)
+
+    def linear(name: str, width: float, is_kept_anyway: bool = False) -> float:
+        """A linear layer's input, which a frozen one without an adapter does not need."""
+        if lora and name not in lora.targets:
+            return 0
+        if lora and lora.dropout:
+            return width * (value_bytes + mask_bytes) + lora.rank * value_bytes
+        return (width * (not is_kept_anyway) + (lora.rank if lora else 0)) * value_bytes
+
+    # The values are a view that holds the whole QKV output. Rope and QK norms make new Q and K.
+    attention = (2 * query + 2 * key) * value_bytes + linear("linear_qkv", stream)
+    attention += linear("linear_proj", query, is_kept_anyway=True)
+    if model.position_embedding == "rope" or model.qk_norm:
+        attention += (query + key) * value_bytes
+    if model.qk_norm:
+        attention += norm(query + key)
+
+    inner_copies = 1 if model.activation != "swiglu" else 2 if costs.fused_swiglu else 3
+    mlp = inner_copies * inner * value_bytes + linear("linear_fc2", inner)
+    if model.moe is None:
+        mlp += linear("linear_fc1", stream)
+    else:
+        # Each tensor rank sees all tokens. The router works in fp32.
+        routed = mlp + linear("linear_fc1", hidden) + (inner + hidden) * value_bytes
+        mlp = model.moe.top_k * routed + stream * FP32
+
+    return {
+        "norms": 2 * norm(stream),
+        "attention": attention,
+        "attention core": _attention_core(config, costs, query, value_bytes),
+        "mlp": mlp,
+        "dropout": 2 * stream * mask_bytes if model.dropout else 0,
+    }
+
+
+def _attention_core(config: Config, costs: KernelCosts, query: float, value_bytes: int) -> float:
+    """Beyond Q, K, V and the output. Selective recompute drops this part."""
+    context, width = config.parallel.context, config.dataset.seq_length or 1
+    # A context rank's two chunks see 2N + 1 of the row's 2N chunks between them.
+    keys_seen = width if context == 1 else width * (2 * context + 1) / (4 * context)
+    size = 0.0
+    if context > 1:
+        # Gathered keys and values, repeated for each query head, and the output's two pieces.
+        size += (2 * context + 2) * query * value_bytes
+    if not costs.full_flash_attention and config.model.attention_dropout:
+        size += 3 * FP32 * keys_seen * query / known_size(config.model, "head_size")
+    elif not costs.full_flash_attention and context > 1:
+        size += keys_seen * value_bytes / (config.train.micro_batch_size or 1)
+    return size
+
+
+def loss_workspace(config: Config, device: str, value_bytes: int, tokens: float) -> float:
+    """Bytes of one chunk of logits, and of what the loss makes from it."""
+    costs, vocabulary = COSTS[device], local_vocabulary(config)
+    chunks = math.ceil(tokens / max(1, costs.logits_in_chunk // vocabulary))
+    return tokens / chunks * vocabulary * (value_bytes + costs.logit_copies * FP32)

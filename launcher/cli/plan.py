@@ -1,0 +1,247 @@
+"""Validate a config and show what it would run: layout, batch, patches and memory."""
+
+import argparse
+import json
+import logging
+import re
+import shlex
+import shutil
+import textwrap
+from typing import Any
+
+from launcher.cli.compose import compose_config
+from launcher.devices import guess_device
+from launcher.layouts import USABLE_SHARE, Layout, fitting_layouts, pipeline_idle_share
+from launcher.memory import stage_layers
+from launcher.plan import Plan, make_plan, with_vocabulary
+from launcher.units import bytes_text, count_text
+
+LAYOUTS_SHOWN = 10
+LABEL_WIDTH = 11
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m launcher plan",
+        usage="%(prog)s [--json] [--device-memory SIZE] [overrides]",
+        description=__doc__,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--device-memory",
+        type=parse_size,
+        metavar="SIZE",
+        help="list the layouts that fit devices of this size, such as 80GB",
+    )
+    options, overrides = parser.parse_known_args(arguments)
+    config = compose_config(overrides)
+    plan = make_plan(config, guess_device(config.train.device))
+    layouts = None
+    if options.device_memory:
+        layouts = fitting_layouts(
+            with_vocabulary(config), plan.device, plan.precision, options.device_memory
+        )
+    if options.json:
+        print(json.dumps(_as_json(plan, layouts), indent=2))
+    else:
+        _print_plan(plan)
+        if layouts is not None:
+            _print_layouts(plan, layouts, options.device_memory)
+    for warning in plan.warnings:
+        log.warning("%s", warning)
+    return 0
+
+
+def parse_size(text: str) -> int:
+    """Memory is sold in powers of two, so 80, 80GB and 80GiB are all the same."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(?:([MGT])(?:i?B)?)?", text, re.IGNORECASE)
+    size = int(float(match[1]) * 1024 ** " KMGT".index((match[2] or "G").upper())) if match else 0
+    if not size:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GB or 512MB")
+    return size
+
+
+def _as_json(plan: Plan, layouts: list[Layout] | None) -> dict[str, Any]:
+    parallel = plan.config.parallel
+    document = {
+        "format_version": 1,
+        "config": plan.config.model_dump(mode="json"),
+        "device": plan.device,
+        "precision": plan.precision,
+        "world_size": parallel.world_size,
+        "data_parallel": parallel.data_parallel,
+        "micro_batches": plan.micro_batches,
+        "tokens_per_step": plan.tokens_per_step,
+        "peak_lr": plan.peak_lr,
+        "patches": [
+            {"name": patch.name, "reason": patch.reason, "targets": list(patch.targets)}
+            for patch in plan.patches
+        ],
+        "parameters": plan.parameters,
+        "trainable_parameters": plan.trainable_parameters,
+        "active_parameters": plan.active_parameters,
+        "memory_bytes_per_rank": plan.memory.total,
+        "memory_parts": plan.memory.parts,
+        "fullest_stage": plan.memory.stage,
+        "warnings": plan.warnings,
+    }
+    if layouts is not None:
+        document["layouts"] = [
+            {
+                "overrides": layout.overrides,
+                "memory_bytes_per_rank": layout.memory_bytes,
+                "pipeline_idle_share": pipeline_idle_share(layout.config),
+            }
+            for layout in layouts
+        ]
+    return document
+
+
+def _say(label: str, *lines: str) -> None:
+    width = max(60, shutil.get_terminal_size((100, 0)).columns)
+    for line in filter(None, lines):
+        print(
+            textwrap.fill(
+                line,
+                width,
+                initial_indent=label.ljust(LABEL_WIDTH),
+                subsequent_indent=" " * (LABEL_WIDTH + 2),
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+        )
+        label = ""
+
+
+def _counted(count: float, noun: str, plural: str = "") -> str:
+    number = f"{count:,}" if isinstance(count, int) else f"{count:g}"
+    return f"{number} {noun if count == 1 else plural or noun + 's'}"
+
+
+def _print_plan(plan: Plan) -> None:
+    config = plan.config
+    dataset, train = config.dataset, config.train
+    _say("Model", *_model_lines(plan))
+    kind = "conversations" if config.finetune.is_instruction_dataset else "text"
+    _say(
+        "Data",
+        f"{', '.join(dataset.paths) or dataset.name} ({kind}{', packed' * bool(dataset.pack)})",
+    )
+    origin = "" if train.device != "auto" else " (assumed from this machine; set train.device)"
+    _say("Device", f"{plan.device}{origin}, {plan.precision}")
+    _say("Layout", *_layout_lines(plan))
+    at_most = "up to " if config.finetune.is_instruction_dataset else ""
+    _say(
+        "Batch",
+        f"{_counted(train.global_batch_size or 1, 'row')} = {config.parallel.data_parallel} data "
+        f"x {_counted(plan.micro_batches, 'micro-batch', 'micro-batches')} "
+        f"x {_counted(train.micro_batch_size or 1, 'row')}",
+        f"{at_most}{dataset.seq_length:,} tokens a row, {at_most}{plan.tokens_per_step:,} a step",
+    )
+    if train.steps is None:
+        _say("Length", f"{_counted(train.epochs or 1, 'epoch')}; the data fixes the step count")
+    else:
+        tokens = count_text(train.steps * plan.tokens_per_step)
+        _say("Length", f"{_counted(train.steps, 'step')}, {at_most}{tokens} tokens")
+    _say(
+        "Optimizer",
+        f"{config.optimizer.name}, peak rate {plan.peak_lr:g}, {config.schedule.name} schedule",
+    )
+    _say("Patches", *[f"{patch.name}: {patch.reason}" for patch in plan.patches] or ["none"])
+    stage = f" (pipeline stage {plan.memory.stage})" if config.parallel.pipeline > 1 else ""
+    _say(
+        "Memory",
+        f"about {bytes_text(plan.memory.total)} on the fullest rank{stage}",
+        *(
+            f"{bytes_text(size):>11}  {name.replace('_', ' ').replace('ema', 'EMA')}"
+            for name, size in plan.memory.parts.items()
+            if size
+        ),
+    )
+
+
+def _model_lines(plan: Plan) -> list[str]:
+    config, model = plan.config, plan.config.model
+    source = config.checkpoint.init_from or model.path
+    lines = [
+        f"{model.name}, {f'weights from {source}' if source else 'new weights'}",
+        f"{_counted(model.num_layers or 1, 'layer')} of width {model.hidden_size}, "
+        f"{_counted(model.num_heads or 1, 'head')}, vocabulary {model.vocab_size or 'unknown'}",
+        f"{plan.parameters:,} parameters ({count_text(plan.parameters)})",
+    ]
+    if model.moe:
+        lines.append(
+            f"{count_text(plan.active_parameters)} active for each token: "
+            f"{model.moe.top_k} of {model.moe.num_experts} experts"
+        )
+    if config.finetune.lora:
+        share = plan.trainable_parameters / plan.parameters
+        lines.append(f"frozen, with {plan.trainable_parameters:,} more in adapters ({share:.2%})")
+    if model.spec:
+        lines.append("counted for the built-in layers, which model.spec replaces")
+    return lines
+
+
+def _layout_lines(plan: Plan) -> list[str]:
+    config, parallel = plan.config, plan.config.parallel
+    switches = {
+        f"experts over {parallel.expert} ranks": parallel.expert > 1,
+        "sequence parallel": parallel.sequence,
+        "sharded optimizer": parallel.distributed_optimizer,
+        f"{config.train.recompute} recompute": config.train.recompute != "none",
+    }
+    lines = [
+        f"{_counted(parallel.world_size, 'rank')} on {_counted(parallel.nnodes, 'node')} = "
+        f"{parallel.data_parallel} data x {parallel.tensor} tensor "
+        f"x {parallel.pipeline} pipeline x {parallel.context} context",
+        ", ".join(name for name, is_on in switches.items() if is_on),
+    ]
+    if parallel.pipeline > 1:
+        layers = stage_layers(config)
+        shares = ", ".join(map(str, layers if len(set(layers)) > 1 else layers[:1]))
+        chunks = f" in {parallel.virtual_pipeline} chunks" * (parallel.virtual_pipeline > 1)
+        idle = pipeline_idle_share(config)
+        lines.append(f"layers on each stage: {shares}{chunks}; idle for {idle:.0%} of a step")
+    return lines
+
+
+def _print_layouts(plan: Plan, layouts: list[Layout], device_bytes: int) -> None:
+    config = plan.config
+    fits = plan.memory.total <= USABLE_SHARE * device_bytes
+    print(
+        f"\nThis layout {'fits' if fits else 'does not fit'} in {USABLE_SHARE:.0%} of "
+        f"{bytes_text(device_bytes)}."
+    )
+    scope = (
+        f"{_counted(config.parallel.world_size, 'rank')} and a global batch of "
+        f"{config.train.global_batch_size}"
+    )
+    if not layouts:
+        print(
+            f"No layout of {scope} fits. Try more ranks (parallel.nnodes, parallel.nproc), "
+            "a shorter dataset.seq_length, or finetune=lora."
+        )
+        return
+    print(f"Layouts that fit, for {scope}, the least split first:\n")
+    rows: list[list[object]] = [
+        ["data", "tensor", "pipeline", "context", "expert", "micro-batch", "recompute", "idle"]
+    ]
+    rows[0].append("memory")
+    for layout in layouts[:LAYOUTS_SHOWN]:
+        parallel, train = layout.config.parallel, layout.config.train
+        rows.append(
+            [
+                *(parallel.data_parallel, parallel.tensor, parallel.pipeline, parallel.context),
+                *(parallel.expert, train.micro_batch_size, train.recompute),
+                *(f"{pipeline_idle_share(layout.config):.0%}", bytes_text(layout.memory_bytes)),
+            ]
+        )
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("".join(str(cell).rjust(width + 2) for cell, width in zip(row, widths, strict=True)))
+    if len(layouts) > LAYOUTS_SHOWN:
+        print(f"  and {len(layouts) - LAYOUTS_SHOWN} more, which --json lists")
+    print(f"\nFor the first, add:\n  {shlex.join(layouts[0].overrides)}")

@@ -1,0 +1,34 @@
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+
+def doctor(preamble=""):
+    script = (
+        f"import sys; {preamble}\nfrom launcher.__main__ import main; sys.exit(main(['doctor']))"
+    )
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+
+
+@pytest.mark.engine
+def test_doctor_names_versions_devices_and_each_fast_path_with_its_reason():
+    from launcher.devices.fast_paths import report
+    from launcher.optim import fast_paths
+
+    result = doctor()
+    assert (result.returncode, result.stderr) == (0, ""), result.stdout
+    text = " ".join(result.stdout.split())
+    assert f"megatron-core {version('megatron-core')}" in text
+    assert "train.device=auto takes" in text and "Ready to train." in text
+    assert report() and fast_paths()
+    for name, is_active, why in (*report(), *fast_paths()):
+        assert " ".join(f"{name} {'on' if is_active else 'off'} {why}".split()) in text
+
+
+def test_doctor_explains_a_torch_that_does_not_import():
+    result = doctor("sys.modules['torch'] = None")
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert f"pydantic {version('pydantic')}" in " ".join(result.stdout.split())
+    assert "PROBLEM" in result.stdout and "Problems under: Devices" in result.stdout
