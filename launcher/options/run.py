@@ -109,6 +109,11 @@ class ParallelOptions(Section):
         return self.world_size // (self.tensor * self.pipeline * self.context)
 
     @property
+    def interleaved_chunks(self) -> int | None:
+        """`virtual_pipeline` as Megatron takes it."""
+        return self.virtual_pipeline if self.virtual_pipeline > 1 else None
+
+    @property
     def width_multiple(self) -> int:
         """What a row's width must divide by."""
         context_chunks = 2 * self.context if self.context > 1 else 1

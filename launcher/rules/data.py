@@ -1,5 +1,6 @@
 """Rules between the dataset and finetune sections."""
 
+from launcher.options.dataset import DatasetOptions
 from launcher.options.finetune import LoraOptions
 from launcher.rules.draft import Draft
 
@@ -12,7 +13,9 @@ INSTRUCTION_ONLY_KEYS = (
     "dataset.pack",
     "dataset.neat_pack",
     "dataset.padded_samples",
+    "dataset.tools_as_text",
 )
+FILES_ONLY_KEYS = ("format", "columns", "on_bad_row", "encoding", "document", "tools_as_text")
 PACKING_SWITCHES = ("dataset.pack", "dataset.reset_attention_mask", "dataset.reset_position_ids")
 
 
@@ -51,8 +54,8 @@ def check_sources(draft: Draft) -> None:
             if getattr(dataset, key) is not None:
                 draft.refuse(f"dataset.{key}", "the demo reads no files. Add dataset=files")
     if dataset.name != "files":
-        for key, unset in (("format", "auto"), ("columns", {}), ("on_bad_row", "error")):
-            if getattr(dataset, key) != unset:
+        for key in FILES_ONLY_KEYS:
+            if getattr(dataset, key) != getattr(DatasetOptions(), key):
                 draft.refuse(f"dataset.{key}", "it applies to dataset=files only")
     if dataset.weights is not None and len(dataset.weights) != len(dataset.paths):
         draft.refuse(

@@ -113,10 +113,8 @@ def fill_batch(draft: Draft) -> None:
     # The interleaved schedule sends micro-batches in groups, one for each stage.
     group = parallel.pipeline if parallel.virtual_pipeline > 1 else 1
     unit = parallel.data_parallel * (micro or 1) * group
-    if draft.known("finetune.is_instruction_dataset"):
-        default = 8
-    else:
-        default = 16 if draft.is_tiny else 32
+    text_default = 16 if draft.is_tiny else 32
+    default = 8 if draft.known("finetune.is_instruction_dataset") else text_default
     draft.fill("train.global_batch_size", max(default, unit))
     factors = [f"{parallel.data_parallel} data-parallel rank(s)"]
     factors += [f"train.micro_batch_size {micro}"] if micro else []

@@ -1,0 +1,99 @@
+"""What Megatron needs in order to run on a CPU. Only its own modules see these stand-ins."""
+
+import ctypes
+import platform
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+
+TENSOR_FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
+# From glibc's malloc.h.
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+class _Overlay(ModuleType):
+    """A module with a few names replaced. It copies the rest, so look-ups cost nothing extra."""
+
+    def __init__(self, module: ModuleType, **replaced: Any) -> None:
+        super().__init__(module.__name__)
+        vars(self).update(vars(module), **replaced)
+        self._overlaid = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._overlaid, name)
+
+
+class _Finished:
+    """A stream or event. CPU work is done when its call returns, so there is nothing to wait for."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        pass
+
+    def record_event(self) -> "_Finished":
+        return self
+
+    def synchronize(self, *other: Any) -> None:
+        pass
+
+    record = wait = wait_event = wait_stream = synchronize
+
+
+def _allocating_on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def allocate(*arguments: Any, **options: Any) -> torch.Tensor:
+        if options.get("device") == "cuda":
+            options["device"] = "cpu"
+        options.pop("pin_memory", None)
+        return factory(*arguments, **options)
+
+    return allocate
+
+
+@cache
+def torch_without_cuda(real_torch: ModuleType) -> ModuleType:
+    if real_torch is not torch:
+        return real_torch  # a submodule of Megatron's that has the same name
+
+    def get_rng_state(device: Any = None) -> torch.Tensor:
+        return torch.get_rng_state()
+
+    cuda = _Overlay(
+        real_torch.cuda,
+        current_device=lambda: "cpu",
+        synchronize=lambda *device: None,
+        current_stream=_Finished,
+        Stream=_Finished,
+        Event=_Finished,
+        stream=nullcontext,
+        is_current_stream_capturing=lambda: False,
+        manual_seed=torch.default_generator.manual_seed,
+        get_rng_state=get_rng_state,
+        random=_Overlay(real_torch.cuda.random, get_rng_state=get_rng_state),
+    )
+    factories = {name: _allocating_on_cpu(getattr(real_torch, name)) for name in TENSOR_FACTORIES}
+    return _Overlay(real_torch, cuda=cuda, **factories)
+
+
+def set_random_state(original: Any) -> Callable[..., None]:
+    def restore(state: torch.Tensor, device: Any = None, graph_safe: bool = False) -> None:
+        torch.set_rng_state(state)
+
+    return restore
+
+
+def host_copy(original: Any) -> Callable[..., Any]:
+    def on_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+        return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+    return on_host
+
+
+def keep_freed_memory() -> bool:
+    """Stop glibc handing large blocks back to the kernel, which must then zero them every step."""
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    mallopt = ctypes.CDLL(None).mallopt
+    return bool(mallopt(M_MMAP_MAX, 0) and mallopt(M_TRIM_THRESHOLD, -1))

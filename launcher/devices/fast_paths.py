@@ -1,0 +1,21 @@
+"""Which of the layers' fast kernels this machine can use, and why not the others."""
+
+from launcher.devices.kernels import kernels_for
+from launcher.devices.rank import compute_dtype, find_device
+
+
+def report() -> list[tuple[str, bool, str]]:
+    device = find_device("auto")
+    outcomes = kernels_for(device, compute_dtype("auto", device)).outcomes
+    elsewhere = {
+        "cuda": "CUDA kernels (flash attention, Transformer Engine, Apex)",
+        "npu": "NPU kernels (torch_npu)",
+    }
+    return [
+        *outcomes,
+        *(
+            (name, False, f"no {kind.upper()} device")
+            for kind, name in elsewhere.items()
+            if kind != device.type
+        ),
+    ]

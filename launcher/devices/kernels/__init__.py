@@ -1,0 +1,79 @@
+"""Picks the kernels that the one layer spec runs on this device."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from launcher.devices.kernels import portable
+from launcher.devices.kernels.trial import try_kernel
+
+log = logging.getLogger(__name__)
+
+
+class UnavailableError(Exception):
+    """A kernel does not apply here: its package is absent, or the hardware or dtype is wrong."""
+
+
+class Candidate(NamedTuple):
+    # The field of Kernels that it fills. The first candidate that works wins.
+    operation: str
+    name: str
+    load: Callable[[torch.dtype], Callable[..., Any]]
+
+
+class Outcome(NamedTuple):
+    name: str
+    active: bool
+    why: str
+
+
+@dataclass(frozen=True)
+class Kernels:
+    product: Callable[..., Tensor] = portable.product
+    add_product: Callable[..., None] = portable.add_product
+    rms_norm: Callable[..., Tensor] = portable.rms_norm
+    swiglu: Callable[..., Tensor] = portable.swiglu
+    rotate: Callable[..., Tensor] = portable.rotate
+    softmax_loss_: Callable[..., Tensor] = portable.softmax_loss_
+    attention: Callable[..., Tensor] = portable.attention
+    packed_attention: Callable[..., Tensor] = portable.packed_attention
+    outcomes: tuple[Outcome, ...] = ()
+
+
+def optional_module(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise UnavailableError(f"{name.partition('.')[0]} is not installed") from error
+
+
+def choose(candidates: Sequence[Candidate], device: torch.device, dtype: torch.dtype) -> Kernels:
+    chosen: dict[str, Any] = {}
+    outcomes = []
+    for operation, name, load in candidates:
+        why = "a kernel before it does this" if operation in chosen else ""
+        try:
+            if not why:
+                kernel = load(dtype)
+                # The test suite covers the CPU's. Others meet drivers that it has never seen.
+                if device.type != "cpu":
+                    try_kernel(operation, kernel, device, dtype)
+                chosen[operation] = kernel
+        except UnavailableError as error:
+            why = str(error)
+        except Exception as error:
+            why = f"it failed its trial: {error!r:.200}"
+            log.warning("Not using %s: %s", name, why)
+        outcomes.append(Outcome(name, not why, why))
+    return replace(Kernels(**chosen), outcomes=tuple(outcomes))
+
+
+@cache
+def kernels_for(device: torch.device, dtype: torch.dtype) -> Kernels:
+    return choose(import_module(f"{__name__}.{device.type}").CANDIDATES, device, dtype)

@@ -1,0 +1,131 @@
+"""Kernels for CUDA, from Transformer Engine and Apex where present, else from torch."""
+
+from collections.abc import Callable
+from functools import cache
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.devices.kernels import Candidate, UnavailableError, optional_module, portable
+from launcher.devices.kernels.portable import Segments
+
+
+def _require_16_bits(dtype: torch.dtype) -> None:
+    if dtype == torch.float32:
+        raise UnavailableError("it is for bf16 and fp16")
+
+
+def _apex_add_product(dtype: torch.dtype) -> Callable[..., None]:
+    extension = optional_module("fused_weight_gradient_mlp_cuda")
+
+    def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+        extension.wgrad_gemm_accum_fp32(right.contiguous(), left.t().contiguous(), total)
+
+    return add_product
+
+
+def _mixed_add_product(dtype: torch.dtype) -> Callable[..., None]:
+    _require_16_bits(dtype)
+
+    def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+
+    return add_product
+
+
+def _apex_rms_norm(dtype: torch.dtype) -> Callable[..., Tensor]:
+    norms = optional_module("apex.normalization.fused_layer_norm")
+    optional_module("fused_layer_norm_cuda")
+    return lambda hidden, weight, epsilon: norms.fused_rms_norm_affine(
+        hidden, weight, weight.shape, epsilon
+    )
+
+
+def _transformer_engine_swiglu(dtype: torch.dtype) -> Callable[..., Tensor]:
+    swiglu: Callable[..., Tensor] = optional_module("transformer_engine.pytorch.ops").SwiGLU()
+    # An expert can be sent no tokens.
+    return lambda hidden: swiglu(hidden) if hidden.numel() else portable.swiglu(hidden)
+
+
+def _compiled(function: Callable[..., Tensor]) -> Callable[[torch.dtype], Callable[..., Tensor]]:
+    def load(dtype: torch.dtype) -> Callable[..., Tensor]:
+        optional_module("triton")
+        return torch.compile(function, dynamic=True)
+
+    return load
+
+
+def _transformer_engine_attention(dtype: torch.dtype) -> Callable[..., Tensor]:
+    _require_16_bits(dtype)
+    engine = optional_module("transformer_engine.pytorch")
+
+    @cache
+    def layer(heads: int, head_size: int, groups: int, scale: float) -> Any:
+        return engine.DotProductAttention(
+            heads,
+            head_size,
+            num_gqa_groups=groups,
+            qkv_format="thd",
+            attn_mask_type="padding_causal",
+            softmax_scale=scale,
+        )
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Any:
+        longest = max(segments.lengths)
+        return layer(*query.shape[1:], key.shape[1], scale)(
+            query,
+            key,
+            value,
+            cu_seqlens_q=segments.bounds,
+            cu_seqlens_kv=segments.bounds,
+            max_seqlen_q=longest,
+            max_seqlen_kv=longest,
+        )
+
+    return _on_one_row(attend)
+
+
+def _flash_attention(dtype: torch.dtype) -> Callable[..., Tensor]:
+    _require_16_bits(dtype)
+    varlen_attn = optional_module("torch.nn.attention.varlen").varlen_attn
+    shares_keys = "enable_gqa" in signature(varlen_attn).parameters
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Any:
+        longest, bounds = max(segments.lengths), segments.bounds
+        options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}
+        if shares_keys:
+            options["enable_gqa"] = True
+        elif (repeats := query.shape[1] // key.shape[1]) > 1:
+            key, value = (part.repeat_interleave(repeats, dim=1) for part in (key, value))
+        return varlen_attn(query, key, value, bounds, bounds, longest, longest, **options)
+
+    return _on_one_row(attend)
+
+
+def _on_one_row(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Adapts a kernel that takes [token, head, head size] and has no dropout."""
+
+    def packed_attention(
+        query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, dropout: float
+    ) -> Tensor:
+        if dropout or query.shape[-1] % 8 or query.shape[-1] > 256:
+            return portable.packed_attention(query, key, value, segments, scale, dropout)
+        flat = (part.squeeze(1).contiguous() for part in (query, key, value))
+        return attend(*flat, segments, scale).view(query.shape)
+
+    return packed_attention
+
+
+CANDIDATES = (
+    Candidate("add_product", "Apex weight gradients", _apex_add_product),
+    Candidate("add_product", "16-bit products into fp32 gradients", _mixed_add_product),
+    Candidate("rms_norm", "Apex RMSNorm", _apex_rms_norm),
+    Candidate("swiglu", "Transformer Engine SwiGLU", _transformer_engine_swiglu),
+    Candidate("swiglu", "compiled SwiGLU", _compiled(portable.swiglu)),
+    Candidate("rotate", "compiled rope", _compiled(portable.rotate)),
+    Candidate("softmax_loss_", "compiled cross-entropy", _compiled(portable.softmax_loss_)),
+    Candidate("packed_attention", "Transformer Engine attention", _transformer_engine_attention),
+    Candidate("packed_attention", "variable-length flash attention", _flash_attention),
+)

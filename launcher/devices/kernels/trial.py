@@ -1,0 +1,73 @@
+"""Tries a kernel on a small input, forward and backward, before a run relies on it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.devices.kernels import portable
+
+# Largest error, as a share of the largest value. A wrong formula is far beyond these.
+TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+WRITE_TO_FIRST_ARGUMENT = ("add_product", "softmax_loss_")
+
+
+def trial_arguments(operation: str, device: torch.device, dtype: torch.dtype) -> list[Any]:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    def differentiable(*shape: int) -> Tensor:
+        return random(*shape).requires_grad_()
+
+    def heads(rows: int) -> list[Tensor]:
+        return [differentiable(48, rows, count, 64) for count in (4, 2, 2)]
+
+    angles = random(48, 2, 1, 32, dtype=torch.float32)
+    arguments: dict[str, Callable[[], list[Any]]] = {
+        "product": lambda: [random(160, 256), random(192, 256).t()],
+        "add_product": lambda: [
+            random(192, 256, dtype=torch.float32),
+            random(160, 192).t(),
+            random(160, 256),
+        ],
+        "rms_norm": lambda: [differentiable(48, 2, 64), differentiable(64), 1e-5],
+        "swiglu": lambda: [differentiable(48, 2, 128)],
+        "rotate": lambda: [differentiable(48, 2, 4, 64), angles.cos(), angles.sin()],
+        "softmax_loss_": lambda: [
+            random(48, 100),
+            torch.arange(48, device=device),
+            random(48, dtype=torch.float32),
+        ],
+        "attention": lambda: [*heads(2), 0.125, 0.0],
+        "packed_attention": lambda: [*heads(1), portable.Segments((7, 25, 16), device), 0.125, 0.0],
+    }
+    return arguments[operation]()
+
+
+def results_of(operation: str, kernel: Callable[..., Any], arguments: list[Any]) -> list[Tensor]:
+    """All that a kernel produces: its output, what it overwrote, and its inputs' gradients."""
+    with torch.enable_grad():
+        output = kernel(*arguments)
+    results = [] if output is None else [output.detach()]
+    if operation in WRITE_TO_FIRST_ARGUMENT:
+        return [*results, arguments[0]]
+    if inputs := [part for part in arguments if isinstance(part, Tensor) and part.requires_grad]:
+        upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+        results += torch.autograd.grad(output, inputs, upstream.to(output))
+    return results
+
+
+def try_kernel(
+    operation: str, kernel: Callable[..., Any], device: torch.device, dtype: torch.dtype
+) -> None:
+    """Raises if the kernel fails, or differs from plain torch."""
+    found, expected = (
+        results_of(operation, function, trial_arguments(operation, device, dtype))
+        for function in (kernel, getattr(portable, operation))
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        bound = TOLERANCES[dtype] * float(theirs.abs().max())
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=bound)

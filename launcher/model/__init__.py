@@ -1,0 +1,1 @@
+"""The model: Megatron's GPTModel with our layer spec, its loss, LoRA and Hugging Face mapping."""

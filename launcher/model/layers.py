@@ -1,0 +1,52 @@
+"""The norm and the MLP of the layer spec."""
+
+from typing import Any
+
+import torch
+from megatron.core.transformer.mlp import MLP
+from torch import Tensor, nn
+
+from launcher.model.transformer_config import kernels_of
+
+
+class Norm(nn.Module):
+    """RMSNorm or LayerNorm. Unlike Megatron's own, it allows sequence parallelism."""
+
+    def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **unused: Any) -> None:
+        super().__init__()
+        self.epsilon, self.is_zero_centered = eps, config.layernorm_zero_centered_gamma
+        self.weight = nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
+        self.bias = nn.Parameter(self.weight.clone()) if config.normalization != "RMSNorm" else None
+        for parameter in self.parameters():
+            # Makes Megatron sum its gradient over the tensor ranks.
+            vars(parameter)["sequence_parallel"] = config.sequence_parallel
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.weight, 0 if self.is_zero_centered else 1)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        weight = self.weight + 1 if self.is_zero_centered else self.weight
+        hidden = hidden.to(weight.dtype)
+        if self.bias is None:
+            return kernels_of(weight).rms_norm(hidden, weight, self.epsilon)
+        return torch.layer_norm(hidden, weight.shape, weight, self.bias, self.epsilon)
+
+
+class FeedForward(MLP):
+    """Megatron's MLP, with the device's SwiGLU kernel where the activation is plain SwiGLU."""
+
+    def forward(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> Any:
+        config = self.config
+        if (
+            not config.gated_linear_unit
+            or config.bias_activation_fusion
+            or config.glu_linear_offset
+            or config.activation_func_clamp_value is not None
+            or getattr(config, "activation_func_tanh_clamp_scale", None) is not None
+        ):
+            return super().forward(hidden_states, *arguments, **options)
+        inner, bias = self.linear_fc1(hidden_states)
+        return self.linear_fc2(kernels_of(inner).swiglu(inner if bias is None else inner + bias))

@@ -1,0 +1,107 @@
+"""The output layer and cross-entropy in one, over labelled positions only.
+
+Logits exist for one chunk of positions at a time, and only for this tensor rank's vocabulary.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import tensor_parallel
+from torch import Tensor, nn
+
+from launcher.model.linear import gradient_stand_in
+from launcher.model.transformer_config import kernels_of
+
+# Logits in a chunk. Fewer would make the products inefficient.
+CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28, "npu": 1 << 28}
+
+
+class OutputLayer(nn.Module):
+    def __init__(self, weight: nn.Parameter | None, vocab_size: int, group: Any) -> None:
+        """`weight` is None when it is this stage's embedding. `vocab_size` excludes padding."""
+        super().__init__()
+        self.weight, self.vocab_size, self.group = weight, vocab_size, group
+
+    def forward(
+        self, hidden: Tensor, weight: Tensor, labels: Tensor, gradient_scale: Tensor | None
+    ) -> Tensor:
+        """The loss of each position.
+
+        `gradient_scale` promises that this is the objective's derivative by every loss. Gradients
+        are then taken at once, which saves computing the logits again in backward.
+        """
+        if not torch.is_grad_enabled():
+            return self.sweep(hidden, weight, labels, None)[0]
+        return _Losses.apply(hidden, weight, labels, gradient_scale, self)
+
+    def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        """All of them at once, for a user's objective."""
+        logits = nn.functional.linear(hidden, weight)
+        logits = tensor_parallel.gather_from_tensor_model_parallel_region(logits, group=self.group)
+        return logits[..., : self.vocab_size].float()
+
+    def sweep(
+        self, hidden: Tensor, weight: Any, labels: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Losses and, given each one's weight, the gradients: `hidden`'s is returned."""
+        kernels, first_id = kernels_of(weight), self.group.rank() * len(weight)
+        real_rows = max(0, min(len(weight), self.vocab_size - first_id))
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        hidden_gradient = torch.empty_like(hidden[:0] if weights is None else hidden)
+        most = max(1, CHUNK_ELEMENTS[hidden.device.type] // len(weight))
+        chunks = -(-len(hidden) // most)
+        for chunk in range(chunks):
+            rows = slice(chunk * len(hidden) // chunks, (chunk + 1) * len(hidden) // chunks)
+            logits = kernels.product(hidden[rows], weight.t())
+            logits[:, real_rows:] = -torch.inf
+            chunk_weights = None if weights is None else weights[rows]
+            if self.group.size() == 1:
+                losses[rows] = kernels.softmax_loss_(logits, labels[rows], chunk_weights)
+            else:
+                losses[rows] = self._split_loss_(logits, labels[rows] - first_id, chunk_weights)
+            if weights is not None:
+                hidden_gradient[rows] = kernels.product(logits, weight)
+                if weight.requires_grad:
+                    kernels.add_product(weight.main_grad, logits.t(), hidden[rows])
+        return losses, hidden_gradient
+
+    def _split_loss_(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+        """The kernels' softmax_loss_, for a vocabulary that is split over ranks."""
+        is_mine = ((labels >= 0) & (labels < logits.shape[1]))[:, None]
+        columns = labels[:, None] * is_mine
+        largest = logits.amax(dim=1, keepdim=True).float()
+        dist.all_reduce(largest, op=dist.ReduceOp.MAX, group=self.group)
+        shifted = logits - largest
+        label_logits = torch.where(is_mine, shifted.gather(1, columns), 0.0)
+        sums = torch.stack([label_logits, shifted.exp_().sum(dim=1, keepdim=True)])
+        dist.all_reduce(sums, group=self.group)
+        if weights is not None:
+            shifted.scatter_add_(1, columns, -sums[1] * is_mine)
+            torch.mul(shifted, weights[:, None] / sums[1], out=logits)
+        return (sums[1].log() - sums[0]).squeeze(1)
+
+
+class _Losses(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        gradient_scale: Tensor | None,
+        layer: OutputLayer,
+    ) -> Tensor:
+        context.layer, context.weight, context.labels = layer, weight, labels
+        context.has_gradients = gradient_scale is not None
+        weights = None if gradient_scale is None else gradient_scale.expand(len(hidden))
+        losses, hidden_gradient = layer.sweep(hidden, weight, labels, weights)
+        context.save_for_backward(hidden_gradient if context.has_gradients else hidden)
+        return losses
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (saved,), weight = context.saved_tensors, context.weight
+        if not context.has_gradients:
+            _, saved = context.layer.sweep(saved, weight, context.labels, upstream)
+        return saved, gradient_stand_in(weight) if weight.requires_grad else None, None, None, None

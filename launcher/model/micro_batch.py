@@ -1,0 +1,107 @@
+"""Lays a batch of rows out as this rank's model takes it.
+
+Plain rows stay [rows, width]. Packed rows, and rows of variable length, become one row of samples
+end to end; with variable lengths the padding is left out. Context ranks each take two chunks of
+every sequence, one early and one late, which evens out their attention work.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from launcher.devices.kernels.portable import Segments
+
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    # [rows, width], this context rank's share.
+    input_ids: Tensor
+    position_ids: Tensor
+    # Where each of those lies in the loader's flattened batch; -1 for padding that we added.
+    source: Tensor
+    is_padding: Tensor | None
+    # Indices into the flattened [position, row] hidden states, and their labels.
+    labelled: Tensor
+    labels: Tensor
+    segments: Segments | None
+    natural_order: Tensor | None
+    # As the loader gave it.
+    batch: Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Arranger:
+    device: torch.device
+    drops_padding: bool
+    marks_padding: bool = False
+    context_rank: int = 0
+    context_ranks: int = 1
+    # What a rank's share of a row must divide by.
+    share_multiple: int = 1
+
+    def arrange(self, batch: Mapping[str, Tensor]) -> MicroBatch:
+        rows, width = batch["input_ids"].shape
+        is_real = torch.arange(width) < batch["lengths"][:, None]
+        if self.drops_padding or "segment_ids" in batch:
+            source, lengths = self._end_to_end(batch.get("segment_ids", is_real))
+            segments = Segments(tuple(lengths), self.device)
+        else:
+            source, lengths, segments = torch.arange(rows * width).view(rows, width), [width], None
+        natural_order = None
+        if self.context_ranks > 1:
+            shares = [self._share(lengths, rank) for rank in range(self.context_ranks)]
+            source = source[:, shares[self.context_rank]]
+            natural_order = self._send(torch.cat(shares).argsort())
+
+        def take(values: Tensor, padding: int) -> Tensor:
+            if segments is None and natural_order is None:
+                return values
+            return values.take(source).masked_fill_(source < 0, padding)
+
+        labels = take(batch["labels"], IGNORED_LABEL).t().flatten()
+        labelled = (labels != IGNORED_LABEL).nonzero().squeeze(1)
+        return MicroBatch(
+            input_ids=self._send(take(batch["input_ids"], 0)),
+            position_ids=self._send(take(batch["position_ids"], 0)),
+            source=source,
+            is_padding=self._send(~take(is_real, False)) if self.marks_padding else None,
+            labelled=self._send(labelled),
+            labels=self._send(labels[labelled]),
+            segments=segments,
+            natural_order=natural_order,
+            batch=batch,
+        )
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        if self.device.type == "cpu":
+            return tensor
+        return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
+
+    def _end_to_end(self, segment_ids: Tensor) -> tuple[Tensor, list[int]]:
+        """The source of each position of the one row, and the lengths of its sequences."""
+        begins = torch.ones_like(segment_ids, dtype=torch.bool)
+        begins[:, 1:] = segment_ids[:, 1:] != segment_ids[:, :-1]
+        starts = begins.flatten().nonzero().squeeze(1)
+        lengths = starts.diff(append=torch.tensor([segment_ids.numel()]))
+        if self.drops_padding:
+            kept = segment_ids.flatten()[starts] != 0
+            kept[0] = True  # a batch of filler rows must still pass through the layers
+            starts, lengths = starts[kept], lengths[kept]
+        unit = 2 * self.context_ranks if self.context_ranks > 1 else 1
+        padded = lengths + -lengths % unit
+        padded[-1] += -padded.sum() % (unit * self.share_multiple)
+        sequence = torch.repeat_interleave(padded)
+        within = torch.arange(len(sequence)) - (padded.cumsum(0) - padded)[sequence]
+        source = torch.where(within < lengths[sequence], starts[sequence] + within, -1)
+        return source[None], padded.tolist()
+
+    def _share(self, lengths: list[int], rank: int) -> Tensor:
+        chunks = 2 * self.context_ranks
+        sequences = torch.arange(sum(lengths)).split(lengths)
+        return torch.cat(
+            [each.view(chunks, -1)[[rank, chunks - 1 - rank]].flatten() for each in sequences]
+        )

@@ -1,0 +1,117 @@
+"""The one table of patches. Targets are text, so selecting patches imports nothing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from launcher.releases import is_old_release
+
+if TYPE_CHECKING:
+    from launcher.schema import Config
+
+# "before" Megatron is imported and from then on, only "during" its import, or "after" it.
+Phase = Literal["before", "during", "after"]
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    reason: str
+    # "module:attribute", "package.*:attribute" for each loaded module that has the attribute,
+    # or "module" for what importing it gives.
+    targets: tuple[str, ...]
+    # "module:function". It is given the original (for an import, the name) and returns the stand-in.
+    replacement: str
+    condition: Callable[["Config", str], bool]
+    phase: Phase = "after"
+
+
+def _on_cpu(config: "Config", device: str) -> bool:
+    return device == "cpu"
+
+
+PATCHES = (
+    Patch(
+        name="hide_cuda_extensions",
+        reason="Megatron picks up Transformer Engine and Apex on any device, and they need CUDA.",
+        targets=("transformer_engine", "apex"),
+        replacement="launcher.devices.imports:hidden",
+        condition=lambda config, device: device != "cuda",
+        phase="before",
+    ),
+    Patch(
+        name="hide_broken_extensions",
+        reason="Megatron survives only ImportError, so an extension that raises is hidden from it.",
+        targets=("transformer_engine", "apex"),
+        replacement="launcher.devices.imports:hidden_if_broken",
+        condition=lambda config, device: device == "cuda",
+        phase="before",
+    ),
+    Patch(
+        name="cuda_calls_to_npu",
+        reason="Megatron calls torch.cuda and NCCL. torch_npu's adapter sends them to NPU and HCCL.",
+        targets=("torch_npu.contrib.transfer_to_npu",),
+        replacement="importlib:import_module",
+        condition=lambda config, device: device == "npu",
+        phase="before",
+    ),
+    Patch(
+        name="skip_logger_imports",
+        reason="Megatron's timers import W&B and TensorBoard, which is slow, and we use no timers.",
+        targets=("wandb", "torch.utils.tensorboard"),
+        replacement="launcher.devices.imports:hidden",
+        condition=lambda config, device: True,
+        phase="during",
+    ),
+    Patch(
+        name="no_compiled_helpers",
+        reason="Megatron wraps small functions in torch.compile, which is slow to start off CUDA.",
+        targets=("torch:compile",),
+        replacement="launcher.devices.imports:without_compiling",
+        condition=lambda config, device: device != "cuda",
+        phase="during",
+    ),
+    Patch(
+        name="cuda_calls_to_cpu",
+        reason="Megatron names CUDA outright. Its own modules get a torch that answers with the CPU.",
+        targets=("megatron.core.*:torch",),
+        replacement="launcher.devices.cpu:torch_without_cuda",
+        condition=_on_cpu,
+    ),
+    Patch(
+        name="cpu_random_state",
+        reason="Megatron's dropout and recompute restore CUDA's generator. On CPU it is torch's own.",
+        targets=("megatron.core.tensor_parallel.random:_set_cuda_rng_state",),
+        replacement="launcher.devices.cpu:set_random_state",
+        condition=_on_cpu,
+    ),
+    Patch(
+        name="cpu_expert_splits",
+        reason="The expert dispatcher needs its split sizes as arrays, and converts only CUDA ones.",
+        targets=("megatron.core.transformer.moe.token_dispatcher:maybe_move_tensor_to_cpu",),
+        replacement="launcher.devices.cpu:host_copy",
+        condition=lambda config, device: device == "cpu" and config.model.moe is not None,
+    ),
+    Patch(
+        name="router_without_transformer_engine",
+        reason="Megatron 0.16's router reads a name that exists only with Transformer Engine.",
+        targets=("megatron.core.transformer.moe.router:router_gating_linear",),
+        replacement="launcher.devices.stand_ins:plain_router_gating",
+        condition=lambda config, device: config.model.moe is not None and is_old_release(),
+    ),
+    Patch(
+        name="unbatched_shape_exchange",
+        reason="With two interleaved stages, batched sends swap the forward and backward shapes.",
+        targets=(
+            "megatron.core.pipeline_parallel.p2p_communication:P2PCommunicator._communicate_shapes",
+        ),
+        replacement="launcher.devices.stand_ins:exchange_shapes_in_order",
+        condition=lambda config, device: (
+            config.parallel.virtual_pipeline > 1 and bool(config.finetune.variable_seq_lengths)
+        ),
+    ),
+)
+
+
+def select_patches(config: "Config", device: str) -> list[Patch]:
+    return [patch for patch in PATCHES if patch.condition(config, device)]

@@ -1,0 +1,37 @@
+"""The Megatron releases that we support, and everything that differs between them."""
+
+from functools import cache, partial
+from importlib.metadata import version
+from typing import Any
+
+SUPPORTED = ((0, 16), (0, 21))
+
+
+@cache
+def megatron_release() -> tuple[int, int]:
+    major, minor = version("megatron-core").split(".")[:2]
+    return int(major), int(minor)
+
+
+def is_old_release() -> bool:
+    """Whether this is 0.16, the newest release for Python 3.11."""
+    return megatron_release() < (0, 21)
+
+
+def mlp_spec(mlp_class: Any, submodules: Any) -> Any:
+    """0.16 builds an MLP from a ModuleSpec, and 0.21 calls a builder."""
+    from megatron.core.transformer.spec_utils import ModuleSpec
+
+    if is_old_release():
+        return ModuleSpec(module=mlp_class, submodules=submodules)
+    return partial(mlp_class.as_mlp_submodule, submodules=submodules)
+
+
+def experts_spec(submodules: Any) -> Any:
+    from megatron.core.transformer.moe.experts import SequentialMLP
+    from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+    from megatron.core.transformer.spec_utils import ModuleSpec
+
+    builder: Any = ModuleSpec if is_old_release() else partial
+    experts = builder(SequentialMLP, submodules=submodules)
+    return builder(MoELayer, submodules=MoESubmodules(experts=experts))

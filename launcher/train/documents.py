@@ -1,0 +1,34 @@
+"""documents.jsonl: the documents that each step trained on."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron.core import parallel_state
+
+from launcher.data import Batch
+from launcher.devices.rank import Rank
+
+
+class DocumentLog:
+    def __init__(self, run_dir: Path, rank: Rank, steps_done: int) -> None:
+        self.path, self.rank = run_dir / "documents.jsonl", rank
+        if rank.index == 0:
+            # Line N is step N, until a kill tears one or a resume goes back.
+            with self.path.open("a+b") as file:
+                file.seek(0)
+                kept = 0
+                for line in file:
+                    if not line.endswith(b"\n") or json.loads(line)["step"] > steps_done:
+                        break
+                    kept += len(line)
+                file.truncate(kept)
+
+    def record(self, step: int, batches: Sequence[Batch]) -> None:
+        rows = [[[i for i in row if i >= 0] for row in b["document_ids"].tolist()] for b in batches]
+        by_data_rank = dict(self.rank.gather_json([parallel_state.get_data_parallel_rank(), rows]))
+        if self.rank.index == 0:
+            turns = zip(*(by_data_rank[index] for index in sorted(by_data_rank)), strict=True)
+            in_order = [row for turn in turns for micro_batch in turn for row in micro_batch]
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps({"step": step, "document_ids": in_order}) + "\n")

@@ -1,0 +1,182 @@
+"""The one training loop, for every device and layout."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from launcher.data import Batch, Data
+from launcher.errors import TrainingError
+from launcher.optim import LossScaler, build_schedule
+from launcher.train.documents import DocumentLog
+from launcher.train.evaluation import measure
+from launcher.train.monitor import Monitor
+from launcher.train.passes import Passes, Totals
+from launcher.train.saving import Saver
+from launcher.train.state import ModelState
+from launcher.train.stopping import StopRequest
+from launcher.train.throughput import flops_per_token, peak_teraflops
+
+# The summary's training loss is the mean of this many steps.
+RECENT_STEPS = 10
+EVALUATIONS_PER_RUN = 5
+
+
+@dataclass
+class Progress:
+    """With the tensors, all that a resumed run needs. Dropout and data order follow from it."""
+
+    data_fingerprint: str
+    step: int = 0
+    samples: int = 0
+    updates: int = 0
+    loss_scaler: dict[str, Any] | None = None
+    tokens: int = 0
+    seconds: float = 0.0
+    recent_losses: list[float] = field(default_factory=list)
+    # The latest of each kind of held-out loss.
+    evaluations: dict[str, float] = field(default_factory=dict)
+
+
+class Loop:
+    def __init__(self, state: ModelState, data: Data, progress: Progress, run_dir: Path) -> None:
+        config = state.config
+        assert config.optimizer.lr != "auto" and config.train.global_batch_size is not None
+        self.config, self.state, self.data, self.progress = config, state, data, progress
+        self.run_dir, self.batch_size = run_dir, config.train.global_batch_size
+        self.passes = Passes(state)
+        self.updater = state.build_updater()
+        self.saver = Saver(run_dir, state, self.updater)
+        self.learning_rate = build_schedule(
+            config.schedule,
+            lr=config.optimizer.lr * config.optimizer.lr_scale,
+            total_steps=data.total_steps,
+            steps_per_epoch=data.steps_per_epoch,
+            global_batch_size=self.batch_size,
+        )
+        self.scaler = None
+        if (loss_scale := config.train.effective_loss_scale) is not None:
+            self.scaler = LossScaler(loss_scale, config.train.initial_loss_scale or 2.0**16)
+            if progress.loss_scaler is not None:
+                self.scaler.load_state_dict(progress.loss_scaler)
+        self.validation = data.evaluation_steps("validation")
+        self.eval_every = config.train.eval_every
+        if self.eval_every is None:
+            self.eval_every = max(10, math.ceil(data.total_steps / EVALUATIONS_PER_RUN))
+        if config.logging.log_throughput:
+            self.flops_per_token = flops_per_token(config, state.full_shapes)
+            self.peak_teraflops = peak_teraflops(state.rank.device, state.dtype)
+
+    def run(self, stop: StopRequest, monitor: Monitor | None) -> None:
+        options, progress, last_step = self.config.train, self.progress, self.data.total_steps
+        stream = self.data.train_steps(progress.samples)
+        documents = None
+        if self.config.dataset.return_document_ids:
+            documents = DocumentLog(self.run_dir, self.state.rank, progress.step)
+        if progress.step == 0 and (self.config.model.path or self.config.checkpoint.init_from):
+            progress.evaluations |= measure(self.passes, self.validation, "initial_val_loss")
+
+        is_stopping = False
+        while progress.step < last_step and not is_stopping:
+            started = time.perf_counter()
+            step, batches = progress.step + 1, next(stream)
+            flags = (stop.is_due(options.time_limit_minutes), self.saver.is_writing)
+            totals, line = self.train_step(step, batches, flags)
+            line |= self.advance(totals, time.perf_counter() - started)
+            is_asked_to_stop, is_writing = totals.flags
+            is_stopping = is_asked_to_stop or step == options.stop_after_steps
+
+            if step == last_step or _is_multiple(step, self.eval_every):
+                line |= self.evaluate(step, with_test=step == last_step)
+            if documents is not None:
+                documents.record(step, batches)
+            if monitor is not None:
+                monitor.record(line)
+
+            if not is_writing:
+                self.saver.publish()
+            self.saver.prune()
+            if step == last_step or is_stopping or _is_multiple(step, self.config.checkpoint.every):
+                if monitor is not None:
+                    monitor.flush()
+                self.save()
+        self.saver.publish()
+        self.saver.prune()
+
+    def train_step(
+        self, step: int, batches: Sequence[Batch], flags: Sequence[bool] = ()
+    ) -> tuple[Totals, dict[str, Any]]:
+        loss_scale = 1.0 if self.scaler is None else self.scaler.scale
+        totals = self.passes.train(batches, step, loss_scale, flags)
+        rate = self.learning_rate(step - 1)
+        norm = math.nan
+        if math.isfinite(totals.loss):
+            norm = self.updater.step(rate, totals.divisor / (totals.count or 1) / loss_scale)
+        elif self.config.train.precision != "fp16":
+            raise _not_finite(step, "the loss", totals.loss)
+        if not self.state.replicas.gathers_in_forward:
+            self.state.replicas.gather_weights()
+
+        line = {"step": step, "loss": totals.loss, "lr": rate, "grad_norm": norm}
+        if self.scaler is not None:
+            line["loss_scale"] = loss_scale
+            if overflowed := not math.isfinite(norm):
+                loss = totals.loss if math.isfinite(totals.loss) else None
+                line |= {"loss": loss, "grad_norm": None, "skipped": True}
+            try:
+                self.scaler.update(overflowed)
+            except TrainingError as error:
+                raise TrainingError(f"step {step}: {error}") from error
+        elif not math.isfinite(norm):
+            raise _not_finite(step, "the gradient's norm", norm)
+        return totals, line
+
+    def advance(self, totals: Totals, seconds: float) -> dict[str, float]:
+        progress = self.progress
+        progress.step += 1
+        progress.samples += self.batch_size
+        progress.tokens += totals.tokens
+        progress.seconds += seconds
+        if math.isfinite(totals.loss):
+            progress.recent_losses = [*progress.recent_losses, totals.loss][-RECENT_STEPS:]
+        speed = {"tokens": totals.tokens, "tokens_per_s": totals.tokens / seconds}
+        if self.config.logging.log_throughput:
+            flops = speed["tokens_per_s"] * self.flops_per_token / self.state.rank.world_size
+            speed |= {"tflops": flops / 1e12, "mfu": flops / 1e12 / self.peak_teraflops}
+        return speed
+
+    def evaluate(self, step: int, with_test: bool) -> dict[str, float]:
+        parts = {"val_loss": self.validation}
+        if with_test:
+            parts["test_loss"] = self.data.evaluation_steps("test")
+        if self.state.replicas.gathers_in_forward:
+            self.state.replicas.gather_weights()
+        losses: dict[str, float] = {}
+        for key, sources in parts.items():
+            losses |= measure(self.passes, sources, key)
+            if sources and self.config.optimizer.has_ema:
+                with self.state.ema_weights(self.updater):
+                    losses |= measure(self.passes, sources, f"{key}_ema")
+        for key, loss in losses.items():
+            if not math.isfinite(loss):
+                raise _not_finite(step, key, loss)
+        self.progress.evaluations |= losses
+        return losses
+
+    def save(self) -> None:
+        self.progress.updates = self.updater.update_count
+        self.progress.loss_scaler = self.scaler and self.scaler.state_dict()
+        self.saver.save(self.progress.step, self.data.total_steps, asdict(self.progress))
+
+
+def _is_multiple(step: int, every: int | None) -> bool:
+    return bool(every and step % every == 0)
+
+
+def _not_finite(step: int, what: str, value: float) -> TrainingError:
+    return TrainingError(
+        f"step {step}: {what} is {value}. Stopped, and kept the earlier checkpoints. "
+        "A lower optimizer.lr or optimizer.clip_grad may help."
+    )

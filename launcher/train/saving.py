@@ -1,0 +1,126 @@
+"""Writing checkpoints: every rank writes its share, and one rename publishes them all."""
+
+import logging
+import shutil
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from launcher.errors import TrainingError
+from launcher.optim.update import Updater
+from launcher.parameters import Piece
+from launcher.store.files import flush_to_disk
+from launcher.store.manifest import Manifest, checkpoint_folders, write_manifest
+from launcher.store.tensors import write_pieces
+from launcher.train.state import ModelState
+
+log = logging.getLogger(__name__)
+
+
+def state_section(state_key: str) -> str:
+    return "ema_model" if state_key == "ema_params" else f"optimizer/{state_key}"
+
+
+class Saver:
+    """All ranks call its methods together."""
+
+    def __init__(self, run_dir: Path, state: ModelState, updater: Updater) -> None:
+        self.root = run_dir / "checkpoints"
+        self.state, self.updater, self.rank = state, updater, state.rank
+        self.options = state.config.checkpoint
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._pending: tuple[Manifest, Future[dict[str, dict[str, Any]]]] | None = None
+        self._has_surplus = True
+
+    @property
+    def is_writing(self) -> bool:
+        return self._pending is not None and not self._pending[1].done()
+
+    def save(self, step: int, total_steps: int, progress: dict[str, Any]) -> None:
+        self.publish()
+        pieces = self.rank.together(lambda: self._pieces(step))
+        partial = self._partial_folder(step)
+        self._on_first_rank(step, lambda: self._make_room(partial))
+        sections = ["model", *map(state_section, self.updater.options.state_keys())]
+        shapes = {
+            f"{section}/{name}": self.state.full_shapes[name]
+            for section in sections
+            for name in self.state.trained_names
+        }
+        config = self.state.config.model_dump(mode="json")
+        writing = self._writer.submit(write_pieces, partial, self.rank.index, pieces)
+        self._pending = Manifest(step, total_steps, config, progress, shapes, {}), writing
+        if not self.options.async_save:
+            self.publish()
+
+    def publish(self) -> None:
+        """Wait for the checkpoint that is being written, if any, and make it visible."""
+        if self._pending is None:
+            return
+        (manifest, writing), self._pending = self._pending, None
+        written = self.rank.together(lambda: self._guarded(manifest.step, writing.result))
+        files = {
+            name: facts for part in self.rank.gather_json(written) for name, facts in part.items()
+        }
+        self._on_first_rank(manifest.step, lambda: self._rename(replace(manifest, files=files)))
+        self._has_surplus = True
+
+    def prune(self) -> None:
+        """Call it once the newest weights have given a finite loss, so that good ones are kept."""
+        if self._has_surplus and self.rank.index == 0 and self.options.keep is not None:
+            for folder in checkpoint_folders(self.root.parent)[self.options.keep :]:
+                # Renamed first, so that a kill leaves no half of a published checkpoint.
+                shutil.rmtree(folder.rename(self.root / f".{folder.name}.old"), ignore_errors=True)
+        self._has_surplus = False
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _pieces(self, step: int) -> dict[str, list[Piece]]:
+        pieces = {}
+        shards = [shard for shard in self.state.shards if shard.slot.counted]
+        if shards and not torch.stack([s.slot.weight.sum() for s in shards]).isfinite().all():
+            raise TrainingError(f"step {step}: the weights are not finite, so they were not saved.")
+        for shard in shards:
+            states = self.updater.state[shard.slot.name].items()
+            tensors = {"model": shard.slot.weight} | {state_section(k): v for k, v in states}
+            for section, values in tensors.items():
+                # Training goes on under a background write, so that needs a copy.
+                held = values.to("cpu", copy=self.options.async_save)
+                pieces[f"{section}/{shard.slot.name}"] = shard.pieces(held)
+        return pieces
+
+    def _partial_folder(self, step: int) -> Path:
+        return self.root / f".step_{step}.partial"
+
+    def _make_room(self, partial: Path) -> None:
+        for leftover in self.root.glob(".step_*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        partial.mkdir(parents=True)
+
+    def _rename(self, manifest: Manifest) -> None:
+        partial = self._partial_folder(manifest.step)
+        write_manifest(partial, manifest)
+        flush_to_disk(partial)
+        partial.rename(self.root / f"step_{manifest.step}")
+        flush_to_disk(self.root)
+        flush_to_disk(self.root.parent)
+        log.debug("Saved step %d.", manifest.step)
+
+    def _on_first_rank(self, step: int, work: Callable[[], None]) -> None:
+        self.rank.together(lambda: self._guarded(step, work) if self.rank.index == 0 else None)
+
+    def _guarded(self, step: int, work: Callable[[], Any]) -> Any:
+        try:
+            return work()
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(self._partial_folder(step), ignore_errors=True)
+            raise TrainingError(
+                f"step {step}: the checkpoint could not be written to {self.root}: {error}. "
+                "Earlier checkpoints are untouched."
+            ) from error

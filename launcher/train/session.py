@@ -1,0 +1,180 @@
+"""A rank's two jobs from start to end: training a run, and evaluating a checkpoint."""
+
+import json
+import logging
+import math
+import statistics
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from megatron.core import parallel_state
+
+from launcher.data import Data, DataRequest, open_data
+from launcher.devices.rank import Rank
+from launcher.errors import UserError
+from launcher.releases import megatron_release
+from launcher.schema import Config
+from launcher.store.files import write_atomically
+from launcher.store.manifest import MANIFEST_NAME, checkpoint_folders
+from launcher.store.tensors import CheckpointReader
+from launcher.train.evaluation import measure
+from launcher.train.loop import Loop, Progress
+from launcher.train.monitor import Monitor
+from launcher.train.passes import Passes
+from launcher.train.resuming import load_optimizer_state, newest_whole_checkpoint, set_aside
+from launcher.train.state import ModelState
+from launcher.train.stopping import StopRequest
+from launcher.train.weights import weights_section
+
+SUMMARY_VERSION = 1
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    config: Config,
+    rank: Rank,
+    stop: StopRequest,
+    on_start: Callable[[int, int, float], None] | None = None,
+) -> dict[str, Any]:
+    """Rank 0 calls `on_start(steps_done, total_steps, steps_per_epoch)` after the last check,
+    before anything in the run's folder changes.
+    """
+    assert config.run_dir is not None
+    run_dir = Path(config.run_dir)
+    with ExitStack() as stack:
+        data = stack.enter_context(closing(open_rank_data(config, rank)))
+        checkpoint, damaged = newest_whole_checkpoint(checkpoint_folders(run_dir), rank)
+        progress = _starting_point(config, data, checkpoint)
+        loop = Loop(ModelState(config, rank, checkpoint), data, progress, run_dir)
+        stack.callback(loop.saver.close)
+        if checkpoint is not None and config.checkpoint.load_optimizer:
+            load_optimizer_state(checkpoint, loop.state, loop.updater)
+        del checkpoint  # its files stay open, and their space in use, for as long as it lives
+
+        def begin() -> Monitor:
+            if on_start is not None:
+                on_start(progress.step, data.total_steps, data.steps_per_epoch)
+            run_dir.mkdir(parents=True, exist_ok=True)
+            set_aside(damaged)
+            data.tokenizer.save(run_dir / "tokenizer")
+            steps = {"first_step": progress.step, "total_steps": data.total_steps}
+            monitor = Monitor(config, run_dir, facts=_facts(loop), **steps)
+            return stack.enter_context(closing(monitor))
+
+        loop.run(stop, rank.together(lambda: begin() if rank.index == 0 else None))
+    summary = rank.broadcast_json(_summary(loop, rank.gather_json(stop.signal)))
+    if rank.index == 0:
+        from launcher.report import write_report
+
+        write_atomically(run_dir / "summary.json", json.dumps(summary, indent=2) + "\n")
+        write_report(run_dir)
+    return summary
+
+
+def evaluate(config: Config, rank: Rank, path: Path | str, weights: str = "raw") -> dict[str, Any]:
+    """`path` is a checkpoint, or a run whose newest whole checkpoint is taken."""
+    path = Path(path)
+    candidates = [path] if (path / MANIFEST_NAME).exists() else checkpoint_folders(path)
+    checkpoint, _ = newest_whole_checkpoint(candidates, rank)
+    if checkpoint is None:
+        raise UserError(f"{path}: no checkpoint here.")
+    section = weights_section(checkpoint.folder, checkpoint.manifest, weights, "--weights")
+    with closing(open_rank_data(config, rank)) as data:
+        sources = data.evaluation_steps("validation")
+        passes = Passes(ModelState(config, rank, checkpoint, section))
+        if not (losses := measure(passes, sources, "val_loss")):
+            raise UserError(
+                "dataset.val_path: there is no validation data. Give it, or dataset.split with a "
+                "second weight above 0, and train.eval_batches above 0."
+            )
+    perplexity = math.exp(min(losses["val_loss"], 700))
+    return {"step": checkpoint.manifest.step, "weights": weights, "perplexity": perplexity} | losses
+
+
+def open_rank_data(config: Config, rank: Rank) -> Data:
+    """One rank builds the caches, or one on each node, while the others wait."""
+    if config.model.vocab_size is None:
+        reason = next((text for text in config.warnings if "vocab_size" in text), "give it.")
+        raise UserError(f"model.vocab_size: {reason}")
+    request = DataRequest.from_config(
+        config,
+        data_rank=parallel_state.get_data_parallel_rank(),
+        data_ranks=config.parallel.data_parallel,
+        width_multiple=config.parallel.width_multiple,
+    )
+    builds = (rank.local_index if config.dataset.no_shared_storage else rank.index) == 0
+    built = rank.together(lambda: open_data(request, build=True) if builds else None)
+    data = rank.together(lambda: built or open_data(request, build=False))
+    if len(set(rank.gather_json(data.fingerprint))) > 1:
+        raise UserError("dataset.path: the nodes do not all see the same data and tokenizer.")
+    return data
+
+
+def _starting_point(config: Config, data: Data, checkpoint: CheckpointReader | None) -> Progress:
+    if checkpoint is None:
+        return Progress(data.fingerprint)
+    progress = Progress(**checkpoint.manifest.progress)
+    if progress.data_fingerprint != data.fingerprint:
+        allowed = {key.partition(".")[0] for key in config.checkpoint.allow_changes}
+        if not allowed & {"dataset", "tokenizer", "finetune"}:
+            raise UserError(
+                f"dataset: the data or its tokenizer has changed since {checkpoint.folder} was "
+                "saved. Add checkpoint.allow_changes=[dataset] to go on with it."
+            )
+        progress.data_fingerprint = data.fingerprint
+    saved_scale = checkpoint.manifest.config["train"]
+    if any(saved_scale[key] != getattr(config.train, key) for key in ("loss_scale", "precision")):
+        progress.loss_scaler = None
+    return progress
+
+
+def _parameter_count(state: ModelState, names: Any) -> int:
+    return sum(math.prod(state.full_shapes[name]) for name in names)
+
+
+def _facts(loop: Loop) -> dict[str, str]:
+    config, state = loop.config, loop.state
+    model, parallel = config.model, config.parallel
+    size = f"{_parameter_count(state, state.full_shapes):,} parameters"
+    if config.finetune.lora is not None:
+        size += f", {_parameter_count(state, state.trained_names):,} trained"
+    splits = {"data": parallel.data_parallel}
+    splits |= {key: getattr(parallel, key) for key in ("tensor", "pipeline", "context", "expert")}
+    layout = ", ".join(f"{key} {count}" for key, count in splits.items() if count > 1)
+    peak_rate = config.optimizer.lr_scale * float(config.optimizer.lr)
+    facts = {
+        "model": f"{model.path or model.name}, {size}",
+        "data": loop.data.description,
+        "optimizer": f"{config.optimizer.name}, rate {peak_rate:g}, {config.schedule.name} schedule",
+        "steps": f"{loop.data.total_steps:,} of {loop.batch_size} rows, "
+        f"{config.train.micro_batch_size} at a time",
+        "device": f"{parallel.world_size} x {state.rank.device.type}"
+        + (f" ({layout})" if layout else "")
+        + f", {str(state.dtype).removeprefix('torch.')}, "
+        + "megatron-core {}.{}".format(*megatron_release()),
+    }
+    if not loop.validation:
+        facts["evaluation"] = "skipped: there is no validation data"
+    return facts
+
+
+def _summary(loop: Loop, signals: list[int | None]) -> dict[str, Any]:
+    progress, total_steps = loop.progress, loop.data.total_steps
+    is_finished = progress.step >= total_steps
+    held_out = dict.fromkeys(("val_loss", "val_loss_ema", "test_loss", "initial_val_loss"))
+    return {
+        "format_version": SUMMARY_VERSION,
+        "status": "finished" if is_finished else "stopped",
+        "signal": None if is_finished else next(filter(None, signals), None),
+        "step": progress.step,
+        "total_steps": total_steps,
+        "loss": statistics.fmean(progress.recent_losses) if progress.recent_losses else None,
+        **held_out | progress.evaluations,
+        "tokens_per_s": progress.tokens / progress.seconds,
+        "seconds": progress.seconds,
+        "parameters": _parameter_count(loop.state, loop.state.full_shapes),
+        "device": loop.state.rank.device.type,
+    }

@@ -1,0 +1,112 @@
+"""The model and the optimizer's state on this rank."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import torch
+from megatron.core import tensor_parallel
+from torch import Tensor
+
+from launcher.devices.rank import Rank, compute_dtype
+from launcher.model.build import build_chunks, parameter_table
+from launcher.model.initial import derived_seed
+from launcher.optim.update import Updater
+from launcher.parameters import Entry
+from launcher.schema import Config
+from launcher.store.tensors import CheckpointReader, StoredTensor
+from launcher.train.shards import Replicas, Shard, make_shard
+from launcher.train.weights import BaseWeights, check_shape
+
+PARALLEL_LINEAR = (tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear)
+
+
+class ModelState:
+    """Weights come from `section` of the checkpoint, if one is given. Frozen ones are in none."""
+
+    def __init__(
+        self,
+        config: Config,
+        rank: Rank,
+        checkpoint: CheckpointReader | None = None,
+        section: str = "model",
+    ) -> None:
+        assert config.model.vocab_size is not None
+        self.config, self.rank = config, rank
+        self.dtype = compute_dtype(config.train.precision, rank.device)
+        # Layers of a user's spec may draw numbers as they are built.
+        tensor_parallel.model_parallel_cuda_manual_seed(config.train.seed)
+        torch.manual_seed(config.train.seed)
+        self.chunks = build_chunks(config, rank.device, self.dtype)
+        self.replicas = Replicas(self.chunks, config.parallel)
+        self.table = parameter_table(self.chunks, config.model.vocab_size)
+        self.shards: list[Shard] = rank.together(lambda: self._fill_weights(checkpoint, section))
+        local = {e.name: (e.full_shape, e.parameter.requires_grad) for e in self.table}
+        everywhere = {
+            name: facts for part in rank.gather_json(local) for name, facts in part.items()
+        }
+        self.full_shapes = {name: shape for name, (shape, _) in sorted(everywhere.items())}
+        self.trained_names = [name for name in self.full_shapes if everywhere[name][1]]
+
+    @cached_property
+    def _base(self) -> BaseWeights:
+        return BaseWeights(self.config)
+
+    @torch.no_grad()
+    def _fill_weights(self, checkpoint: CheckpointReader | None, section: str) -> list[Shard]:
+        owned = {parameter: share for parameter, *share in self.replicas.owned_ranges()}
+        shards = []
+        for entry in self.table:
+            source: Tensor | StoredTensor
+            if checkpoint is not None and entry.parameter.requires_grad:
+                check_shape(checkpoint, f"{section}/{entry.name}", entry.full_shape)
+                source = checkpoint.open(f"{section}/{entry.name}")
+            else:
+                source = self._first_values(entry)
+            values = torch.zeros(entry.parameter.shape, dtype=torch.float32)
+            for piece in entry.pieces(values):
+                piece.values.copy_(source[piece.box])
+            entry.parameter.copy_(values)
+            if entry.parameter in owned:
+                start, end, is_first = owned[entry.parameter]
+                shards.append(make_shard(entry, values, start, end, bool(is_first)))
+        return shards
+
+    def _first_values(self, entry: Entry) -> Tensor:
+        if self._base.knows(entry.name) or isinstance(entry.module, PARALLEL_LINEAR):
+            return self._base(entry.name, entry.full_shape)
+        # A user's own layer initialises itself, under a seed that no layout changes.
+        if hasattr(entry.module, "reset_parameters"):
+            torch.manual_seed(derived_seed(self.config.train.seed, entry.name.rpartition(".")[0]))
+            entry.module.reset_parameters()  # type: ignore[operator]
+        if entry.split_dim is not None:
+            return self._base(entry.name, entry.full_shape)
+        return entry.parameter.data
+
+    def build_updater(self) -> Updater:
+        assert self.config.train.global_batch_size is not None
+        return Updater(
+            [shard.slot for shard in self.shards],
+            self.config.optimizer,
+            global_batch_size=self.config.train.global_batch_size,
+            all_names=self.trained_names,
+            sum_over_ranks=self.rank.sum_over_ranks if self.rank.world_size > 1 else None,
+            device=self.rank.device,
+        )
+
+    @contextmanager
+    def ema_weights(self, updater: Updater) -> Iterator[None]:
+        """The model holds the EMA inside. Swapping is exact, and needs no second copy of it."""
+        self._swap_with_ema(updater)
+        yield
+        self._swap_with_ema(updater)
+
+    def _swap_with_ema(self, updater: Updater) -> None:
+        for shard in self.shards:
+            slot = shard.slot
+            average, held = updater.state[slot.name]["ema_params"], slot.weight.clone()
+            slot.weight.copy_(average)
+            average.copy_(held)
+            if slot.model_weight is not None:
+                slot.model_weight.copy_(slot.weight)
+        self.replicas.gather_weights()

@@ -1,0 +1,27 @@
+"""Requests to stop. They only set a flag; the loop finishes its step and saves."""
+
+import signal
+import time
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        # The wall-time limit counts from here.
+        self.started_at = time.time()
+
+    def listen(self) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._note)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.signal = self.signal or int(number)
+
+    def is_due(self, time_limit_minutes: float | None) -> bool:
+        if self.signal is not None:
+            return True
+        minutes = (time.time() - self.started_at) / 60
+        return time_limit_minutes is not None and minutes >= time_limit_minutes

@@ -1,0 +1,99 @@
+"""Where a run's first weights come from: a seed, Hugging Face, or another run."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from launcher.errors import UserError
+from launcher.model.initial import initial_weight
+from launcher.schema import Config
+from launcher.shapes import parameter_shapes
+from launcher.store.manifest import Manifest, find_checkpoint
+from launcher.store.tensors import CheckpointReader
+
+# A whole tensor, by global name and full shape.
+WeightSource = Callable[[str, Sequence[int]], Tensor]
+SECTIONS = {"raw": "model", "ema": "ema_model"}
+
+
+def weights_section(folder: Path, manifest: Manifest, weights: str, key: str) -> str:
+    if not manifest.names(SECTIONS[weights]):
+        raise UserError(
+            f"{key}: {folder} has no EMA weights. It was trained with "
+            f"optimizer={manifest.config['optimizer']['name']}; fused_ema_adamw keeps them."
+        )
+    return SECTIONS[weights]
+
+
+def check_shape(reader: CheckpointReader, key: str, shape: Sequence[int]) -> None:
+    if key not in reader:
+        raise UserError(f"model: {reader.folder} has no {key}.")
+    if (stored := reader.manifest.shapes[key]) != list(shape):
+        raise UserError(f"model: {key} is {stored} in {reader.folder}, but {list(shape)} here.")
+
+
+class BaseWeights:
+    """Calling it gives a tensor that the run starts from."""
+
+    def __init__(self, config: Config) -> None:
+        self._new = partial(initial_weight, config)
+        self._built_in = set(parameter_shapes(config.model, None))
+        self._stored: set[str] = set()
+        self._read: WeightSource = self._new
+        if config.checkpoint.init_from is not None:
+            self._open_run(Path(config.checkpoint.init_from), config.checkpoint.init_weights)
+        elif config.model.path is not None:
+            from launcher.model.huggingface import open_weights
+
+            self._read, self._stored = open_weights(config.model), self._built_in
+
+    def __call__(self, name: str, shape: Sequence[int]) -> Tensor:
+        return (self._read if name in self._stored else self._new)(name, shape)
+
+    def knows(self, name: str) -> bool:
+        """False for a new parameter of a user's layer spec."""
+        return name in self._stored or name in self._built_in
+
+    def _open_run(self, run: Path, weights: str) -> None:
+        folder, manifest = find_checkpoint(run)
+        section = weights_section(folder, manifest, weights, "checkpoint.init_weights")
+        reader = CheckpointReader(folder, manifest)
+
+        def read(name: str, shape: Sequence[int]) -> Tensor:
+            check_shape(reader, f"{section}/{name}", shape)
+            return reader.read(f"{section}/{name}")
+
+        self._read, self._stored = read, self._built_in | set(manifest.names(section))
+        if lora := manifest.config["finetune"]["lora"]:
+            # That run stored only its adapters. This one starts from them, merged into their base.
+            base = BaseWeights(_source_config(manifest.config))
+            self._stored = {name for name in self._stored if ".lora_" not in name}
+
+            def read_merged(name: str, shape: Sequence[int]) -> Tensor:
+                layer = f"{section}/{name.removesuffix('.weight')}"
+                if f"{layer}.lora_a" not in reader:
+                    return base(name, shape)
+                change = reader.read(f"{layer}.lora_b") @ reader.read(f"{layer}.lora_a")
+                return base(name, shape) + change * (lora["alpha"] / lora["rank"])
+
+            self._read = read_merged
+
+
+def _source_config(saved: dict[str, Any]) -> Config:
+    """What decides a saved run's first weights, without the plugins that the rest may need."""
+    checkpoint = {key: saved["checkpoint"][key] for key in ("init_from", "init_weights")}
+    return Config.model_validate(
+        {
+            "model": saved["model"],
+            "dataset": {"seq_length": saved["dataset"]["seq_length"]},
+            "train": {"seed": saved["train"]["seed"]},
+            "checkpoint": checkpoint,
+        }
+    )
+
+
+def base_weights(config: Config) -> WeightSource:
+    return BaseWeights(config)
