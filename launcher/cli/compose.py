@@ -92,7 +92,8 @@ def _parse_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> argpa
     flags, unknown = parser.parse_known_intermixed_args(arguments)
     if unknown:
         flag = unknown[0].partition("=")[0]
-        hint = did_you_mean(flag, parser._option_string_actions)
+        long_flags = [name[2:] for name in parser._option_string_actions if name[1] == "-"]
+        hint = did_you_mean(flag[2:], long_flags, prefix="--")
         hint = hint or " Settings are written without dashes, as section.key=value."
         raise UserError(f"{flag}: no such flag.{hint}")
     if flags.experimental_rerun is not None:

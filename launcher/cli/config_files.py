@@ -1,8 +1,10 @@
 """Where Hydra finds config files, and how it reads them."""
 
+import copy
 import io
 import logging
 from pathlib import Path
+from typing import Self
 
 from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
@@ -82,6 +84,11 @@ class YamlFolder(FileConfigSource):
 
 
 class Repository(ConfigRepository):
+    def __deepcopy__(self, memo: object) -> Self:
+        # Hydra copies the repository, with every stored schema, for each look-up: a second of
+        # --help. A copy only ever gets a new list of sources, so it can share the rest.
+        return copy.copy(self)
+
     def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
         super().initialize_sources(config_search_path)
         self.sources = [

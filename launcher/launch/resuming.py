@@ -113,6 +113,8 @@ def _check_resume(config: Config, folder: Path) -> dict[str, Any] | None:
         raise UserError(
             f"train.steps: {config.train.steps}, but {folder} is already at step {manifest.step}"
         )
+    if (stop_step := config.train.stop_after_steps) is not None and stop_step <= manifest.step:
+        log.warning("train.stop_after_steps: step %d has passed, so the run goes on.", stop_step)
     return None
 
 

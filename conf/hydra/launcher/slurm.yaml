@@ -6,7 +6,7 @@ defaults:
 nodes: ${parallel.nnodes}
 tasks_per_node: 1
 gpus_per_node: ${parallel.nproc}
-cpus_per_gpu: 8
+cpus_per_task: 8
 timeout_min: 240
 # This long before the limit the run saves, and is then requeued and resumes.
 signal_delay_s: 300

@@ -3,5 +3,4 @@ defaults:
   - slurm
 
 gpus_per_node: null
-cpus_per_gpu: null
 cpus_per_task: ${parallel.nproc}
