@@ -28,9 +28,8 @@ def pool_batch_norm(
         for layer in model.modules()
         if isinstance(layer, _BatchNorm) and layer.track_running_stats
     ]
-    if any(
-        hasattr(hook, "pools") for layer in layers for hook in layer._forward_pre_hooks.values()
-    ):
+    hooks = [(layer, hook) for layer in layers for hook in layer._forward_pre_hooks.values()]
+    if any(layer in getattr(hook, "pooled_layers", ()) for layer, hook in hooks):
         raise ConfigError(["This model's batch norm is pooled already."])
     return BatchNormPool(layers, optimizer, momentum, process_group)
 
@@ -60,7 +59,7 @@ class BatchNormPool:
             if layer in layers:
                 layer.track_running_stats = True
 
-        vars(before)["pools"] = True
+        vars(before)["pooled_layers"] = layers
         for layer in layers:
             self._handles.append(layer.register_forward_pre_hook(before, with_kwargs=True))
             self._handles.append(layer.register_forward_hook(after, always_call=True))

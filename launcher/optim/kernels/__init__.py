@@ -65,7 +65,7 @@ def choose_kernel(algorithm: Algorithm, layout: Layout) -> type[Kernel]:
     except Exception as error:  # A plugin's formula may use any of torch.
         logger.warning("%s runs tensor by tensor: %s.", name, _first_line(error))
         return TensorByTensorKernel
-    reasons = []
+    reasons: list[str] = []
     for candidate in CANDIDATES:
         suits = candidate.optimizer is None or (
             candidate.optimizer == name and type(algorithm) is AdamW

@@ -17,7 +17,6 @@ from launcher.optim.kernels.trace import Program
 
 BLOCK_SIZE = 1 << 15
 LANES = 16
-PREFETCH_ELEMENTS = 512
 SMALLEST_NORMAL = 2.0**-126
 
 _INT, _INT32, _INT16 = ir.IntType(64), ir.IntType(32), ir.IntType(16)
@@ -101,18 +100,11 @@ class _Writer:
         build, dtype = self.builder, self.types[tensor]
         kind, floats = _STORED_AS[dtype], ir.VectorType(_FLOAT, lanes)
         pointer = self.at(self.pointers[tensor], index, kind)
-        self.prefetch(tensor, index)
         value = build.load(pointer, typ=ir.VectorType(kind, lanes), align=dtype.itemsize)
         if dtype == torch.bfloat16:
             bits = build.zext(value, ir.VectorType(_INT32, lanes))
             return build.bitcast(build.shl(bits, _constant(_INT32, 16, lanes)), floats)
         return build.fpext(value, floats) if dtype == torch.float16 else value
-
-    def prefetch(self, tensor: int, index: Any) -> None:
-        # The hardware's own prefetcher stops at each page's end. A bad address does no harm.
-        ahead = self.builder.add(index, _INT(PREFETCH_ELEMENTS))
-        pointer = self.at(self.pointers[tensor], ahead, _STORED_AS[self.types[tensor]])
-        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, _INT32(0), _INT32(3), _INT32(1))
 
     def store(self, tensor: int, index: Any, value: Any) -> None:
         build, dtype, lanes = self.builder, self.types[tensor], value.type.count
@@ -242,7 +234,6 @@ def compile_update(types: tuple[torch.dtype, ...], program: Program) -> Code:
             flushed = operations["if_less"](operations["abs"](value), tiny, zero, value)
             writer.store(tensor, index, flushed)
         if len(types) > read_count:
-            writer.prefetch(read_count, index)
             writer.store(read_count, index, weight)
         return []
 
