@@ -1,0 +1,75 @@
+"""Print a Megatron-LM or MindSpeed-LLM launch script as an experiment file. It is never run."""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+
+from launcher.errors import UserError
+from launcher.migrate.render import render_account, render_yaml
+from launcher.migrate.shell.reader import decode
+from launcher.migrate.shell.state import MOST_CHARACTERS, NAME
+from launcher.migrate.translate import translate
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m launcher migrate",
+        description=__doc__,
+        epilog="Exit status 2 with YAML printed: it is not the same run. Its header says why.",
+    )
+    add = parser.add_argument
+    add("script", nargs="?", metavar="SCRIPT", help="none or -: a script or bare flags on stdin")
+    add("arguments", nargs="*", metavar="ARGUMENT", help="the script's own $1, $2, ...")
+    add(
+        "--env",
+        action="append",
+        default=[],
+        type=_variable,
+        metavar="NAME=VALUE",
+        help="a variable that the script expects from outside",
+    )
+    add("--command", type=int, metavar="N", help="which training command, if it has several")
+    add("--explain", action="store_true", help="also list the key that each flag went to")
+    before, after = arguments, []
+    if "--" in arguments:
+        before, after = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
+    options = parser.parse_intermixed_args(before)
+    if options.script is None and sys.stdin.isatty():
+        parser.error("give a script, or pipe its flags in")
+
+    path = None if options.script in (None, "-") else Path(options.script).expanduser()
+    name = path.name if path else "stdin"
+    given = [*options.arguments, *after]
+    if not "".join([name, *given, *(value for _, value in options.env)]).isprintable():
+        raise UserError("the script's name, arguments and variables must be printable text")
+    draft = translate(
+        decode(_read(path), name),
+        name,
+        folder=path.parent if path else None,
+        arguments=given,
+        environment=dict(options.env),
+        command_number=options.command,
+    )
+    # Hydra reads UTF-8, whatever this terminal's encoding is.
+    sys.stdout.buffer.write(render_yaml(draft, name).encode())
+    sys.stdout.flush()
+    print(render_account(draft, options.explain), end="", file=sys.stderr)
+    return 2 if draft.with_fate("unsupported") else 0
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not re.fullmatch(NAME, name):
+        raise argparse.ArgumentTypeError("write it as NAME=VALUE")
+    return name, value
+
+
+def _read(path: Path | None) -> bytes:
+    if path is None:
+        return sys.stdin.buffer.read(MOST_CHARACTERS + 1)
+    try:
+        with path.open("rb") as file:
+            return file.read(MOST_CHARACTERS + 1)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from error

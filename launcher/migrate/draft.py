@@ -1,0 +1,81 @@
+"""The config being written, and the account of what became of each flag."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from launcher.migrate.shell import Unknowns
+
+Fate = Literal["carried", "unneeded", "harmless", "unsupported"]
+
+
+@dataclass(frozen=True)
+class Missing:
+    """A value that the user has to supply: Hydra's `???`."""
+
+    why: str
+
+
+@dataclass(frozen=True)
+class Interpolation:
+    """Text that is meant for OmegaConf to resolve, unlike all other text."""
+
+    text: str
+
+
+@dataclass
+class Outcome:
+    """What became of a flag, or of another part of the script."""
+
+    written: str
+    fate: Fate
+    detail: str
+
+
+@dataclass
+class Draft:
+    unknowns: Unknowns
+    flags: dict[str, Any] = field(default_factory=dict)
+    groups: dict[str, str] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
+    comments: dict[str, str] = field(default_factory=dict)
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    # The flags that set each key, so that dropping a key can account for them.
+    origins: dict[str, list[str]] = field(default_factory=dict)
+
+    def flag(self, *names: str, default: Any = None) -> Any:
+        """The value of the first of these flags that the script gives."""
+        return next((self.flags[name] for name in names if name in self.flags), default)
+
+    def set(self, key: str, value: Any, *flags: str) -> None:
+        self.values[key] = value
+        self.comments.pop(key, None)
+        given = [name for name in flags if name in self.flags]
+        self.origins[key] = [*self.origins.get(key, []), *given]
+        self.account("carried", key, *given)
+
+    def pick(self, group: str, choice: str, *flags: str) -> None:
+        self.groups[group] = choice
+        self.account("carried", f"{group}={choice}", *flags)
+
+    def drop(self, reason: str, *prefixes: str) -> None:
+        """Removes keys that had no effect in the script either."""
+        for key in [key for key in self.values if f"{key}.".startswith(prefixes)]:
+            del self.values[key]
+            self.account("unneeded", reason, *self.origins.pop(key, []))
+
+    def account(self, fate: Fate, detail: str, *flags: str) -> None:
+        for name in flags:
+            if name in self.outcomes:
+                self.outcomes[name].fate, self.outcomes[name].detail = fate, detail
+
+    def report(self, fate: Fate, written: str, detail: str) -> None:
+        """Accounts for something that is not a flag."""
+        self.outcomes[f" {written}"] = Outcome(written, fate, detail)
+
+    def with_fate(self, *fates: Fate) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes.values() if outcome.fate in fates]
+
+
+def first_missing(*values: Any) -> Missing | None:
+    return next((value for value in values if isinstance(value, Missing)), None)

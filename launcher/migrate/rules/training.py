@@ -1,0 +1,174 @@
+"""Rules for the batch, the optimizer, the schedule and logging."""
+
+import math
+from typing import Any
+
+from launcher.migrate.draft import Draft, Missing, first_missing
+from launcher.options.optimizer import optimizer_options_class
+
+_OPTIMIZERS = {
+    "adam": "adamw",
+    "adamw": "adamw",
+    "sgd": "sgd",
+    "lars": "lars",
+    "rmsprop": "rmsprop",
+}
+_ADAM_KINDS = {
+    "fused_adamw": "adamw",
+    "fused_torch_adamw": "adamw",
+    "fused_ema_adamw": "fused_ema_adamw",
+}
+_SCHEDULES = {"constant": "const", "cosine": "cosine", "linear": "polynomial", "wsd": "wsd"}
+_WARMUP = ("lr-warmup-fraction", "lr-warmup-iters", "lr-warmup-samples")
+_DECAY = ("lr-decay-iters", "lr-decay-samples")
+_WSD = ("lr-wsd-decay-iters", "lr-wsd-decay-samples", "lr-wsd-decay-style")
+_WANDB = {
+    "wandb-project": "WANDB_PROJECT",
+    "wandb-exp-name": "WANDB_NAME",
+    "wandb-entity": "WANDB_ENTITY",
+}
+
+
+def fill_batch(draft: Draft) -> None:
+    values = draft.values
+    if "train.global_batch_size" not in values and "train.micro_batch_size" in values:
+        micro = values["train.micro_batch_size"]
+        ranks = [values.get(f"parallel.{key}", 1) for key in ("nproc", "nnodes")]
+        splits = [values.get(f"parallel.{key}", 1) for key in ("tensor", "pipeline", "context")]
+        values["train.global_batch_size"] = first_missing(micro, *ranks, *splits) or micro * max(
+            math.prod(ranks) // max(math.prod(splits), 1), 1
+        )
+        draft.comments["train.global_batch_size"] = "Megatron's default"
+    if "train-samples" in draft.flags and "train.steps" not in values:
+        steps = _in_steps(draft, "", "train-samples")
+        draft.set("train.steps", first_missing(steps) or int(steps), "train-samples")
+
+
+def _in_steps(draft: Draft, iterations: str, samples: str) -> Any:
+    """A length that the script gives in either unit, or None."""
+    if iterations in draft.flags or samples not in draft.flags:
+        return draft.flag(iterations)
+    batch = draft.values.get("train.global_batch_size") or Missing("the script has no batch size")
+    return first_missing(draft.flag(samples), batch) or draft.flag(samples) / batch
+
+
+def fill_optimizer(draft: Draft) -> None:
+    kind, selection = draft.flag("optimizer", default="adam"), draft.flag("optimizer-selection")
+    name = _OPTIMIZERS.get(str(kind).lower(), "adamw")
+    if name == "adamw":
+        name = _ADAM_KINDS.get(selection, name)
+    draft.pick("optimizer", name, "optimizer", "optimizer-selection")
+    if str(kind).lower() not in _OPTIMIZERS:
+        draft.account("unsupported", f"the optimizers are {', '.join(_OPTIMIZERS)}", "optimizer")
+    if selection is not None and selection not in _ADAM_KINDS:
+        draft.account(
+            "unsupported", f"the choices are {', '.join(_ADAM_KINDS)}", "optimizer-selection"
+        )
+    betas = [draft.flag("adam-beta1", default=0.9), draft.flag("adam-beta2", default=0.999)]
+    draft.set("optimizer.betas", first_missing(*betas) or betas, "adam-beta1", "adam-beta2")
+    if name == "sgd":
+        draft.values["optimizer.decay_biases_and_norms"] = False
+        draft.report(
+            "unsupported",
+            "--optimizer sgd",
+            "our SGD keeps the rate inside the velocity and decouples the weight decay, so it "
+            "equals Megatron's only at a constant rate without decay",
+        )
+    fields = optimizer_options_class(name).model_fields
+    for key in [key for key in draft.values if key.startswith("optimizer.")]:
+        if key.removeprefix("optimizer.") not in fields:
+            draft.drop(f"{name} does not use it", f"{key}.")
+    if "optimizer.lr" not in draft.values:
+        draft.notes.append("The script has no --lr, so the launcher picks the rate")
+
+
+def fill_schedule(draft: Draft) -> None:
+    style = draft.flag("lr-decay-style", default="linear")
+    name = _SCHEDULES.get(str(style).lower(), "const")
+    draft.pick("schedule", name, "lr-decay-style")
+    if str(style).lower() not in _SCHEDULES:
+        draft.account(
+            "unsupported", "the styles are constant, linear, cosine and WSD", "lr-decay-style"
+        )
+    end = _in_steps(draft, *_DECAY)
+    end = draft.values.get("train.steps") if end is None else end
+    fraction = draft.flag("lr-warmup-fraction")
+    if fraction is not None and draft.flag(*_DECAY) is None and not isinstance(end, int):
+        draft.set("schedule.warmup_fraction", fraction, *_WARMUP)
+        warmup: Any = Missing("it depends on the run's length")
+    else:
+        if fraction is None:
+            warmup = _in_steps(draft, *_WARMUP[1:]) or 0
+        else:
+            warmup = first_missing(fraction, end) or fraction * end
+        warmup = first_missing(warmup) or round(warmup)
+        draft.set("schedule.warmup_steps", warmup, *_WARMUP)
+    draft.account("unneeded", "it applies to WSD only", *_WSD)
+    if name == "const":
+        draft.drop("the rate is constant", "schedule.final_lr.")
+        draft.account("unneeded", "the rate is constant", *_DECAY)
+        return
+    # With the run's length open, the launcher's default stands: the decay ends with the run.
+    length = None
+    if draft.flag(*_DECAY) is not None or (isinstance(end, int) and isinstance(warmup, int)):
+        length = first_missing(end, warmup) or max(round(end) - warmup, 1)
+    if name == "wsd":
+        last = _in_steps(draft, *_WSD[:2]) or Missing("the script has no --lr-wsd-decay-iters")
+        last = first_missing(last) or round(last)
+        draft.set("schedule.decay_steps", last, *_WSD[:2])
+        draft.set("schedule.decay_shape", draft.flag(_WSD[2], default="exponential"), _WSD[2])
+        if length is not None:
+            draft.set(
+                "schedule.stable_steps", first_missing(length, last) or length - last, *_DECAY
+            )
+    elif length is not None:
+        draft.set("schedule.decay_steps", length, *_DECAY)
+        draft.comments["schedule.decay_steps"] = "after the warm-up"
+
+
+def fill_embedding_rate(draft: Draft) -> None:
+    rate, base = draft.flag("decoupled-lr"), draft.values.get("optimizer.lr")
+    if rate is None or not base or first_missing(rate, base):
+        return
+    group = {"match": "word_embeddings|output_layer", "lr_scale": rate / base}
+    draft.set("optimizer.groups", [group], "decoupled-lr", "decoupled-min-lr")
+    floor = draft.values.get("schedule.final_lr", 0)
+    wanted = draft.flag("decoupled-min-lr", default=floor)
+    if draft.groups["schedule"] != "const" and (
+        first_missing(floor, wanted) or not math.isclose(floor * rate / base, wanted)
+    ):
+        reason = "the embedding's rate stays a fixed multiple of the others', so it ends elsewhere"
+        flag = "decoupled-min-lr" if "decoupled-min-lr" in draft.flags else "decoupled-lr"
+        draft.account("unsupported", reason, flag)
+
+
+def fill_precision_and_memory(draft: Draft) -> None:
+    values = draft.values
+    if draft.flag("fp16") and draft.flag("bf16"):
+        draft.report("unsupported", "--fp16 with --bf16", "give one of them")
+    if values.get("train.loss_scale") == 0:
+        draft.drop("0 is a dynamic scale, the default under fp16", "train.loss_scale.")
+    if values["train.precision"] != "fp16" or "train.loss_scale" in values:
+        draft.drop("no dynamic loss scale is used", "train.initial_loss_scale.")
+    if values.get("train.recompute") != "full":
+        keys = ("megatron.recompute_method.", "megatron.recompute_num_layers.")
+        draft.drop("it applies to full recomputation only", *keys)
+    if values.get("train.recompute") != "selective":
+        draft.drop("it applies to selective recomputation only", "megatron.recompute_modules.")
+    if values["train.eval_batches"] == 0:
+        draft.drop("nothing is evaluated", "train.eval_every.")
+
+
+def fill_logging(draft: Draft) -> None:
+    if "save-interval" in draft.flags:
+        draft.values["checkpoint.keep"] = None
+        draft.comments["checkpoint.keep"] = "all, as Megatron does"
+    if "tensorboard-dir" in draft.flags:
+        draft.set("logging.tensorboard", True, "tensorboard-dir")
+    if not draft.flag("wandb-project", "use-wandb"):
+        draft.account("unneeded", "there is no --wandb-project", *_WANDB)
+        return
+    draft.set("logging.wandb", True, "use-wandb")
+    for flag, variable in _WANDB.items():
+        if flag in draft.flags:
+            draft.set(f"env.{variable}", draft.flag(flag), flag)
