@@ -1,8 +1,10 @@
 """Show samples in file order as training sees them, with what was cut, dropped and padded."""
 
 import argparse
+import io
 import json
 import logging
+import sys
 from collections.abc import Iterator
 from itertools import groupby, islice
 
@@ -47,6 +49,9 @@ def main(arguments: list[str]) -> int:
     sources = open_sources(request, tokenizer)
     held_out = open_sources(request, tokenizer, key="val_path")
 
+    # A terminal that is not UTF-8 cannot show every sample.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(stderr=options.json, soft_wrap=True, highlight=False)
     if options.json:
         for _, ids, labels in islice(_samples(sources), options.rows):

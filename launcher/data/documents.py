@@ -44,4 +44,9 @@ def write_documents(prefix: Path | str, reading: Reading, tokenizer: Tokenizer) 
         if not writer.lengths:
             raise reading.nothing_left()
     short = lines > MANY_LINES and line_characters < lines * SHORT_LINE_CHARACTERS
-    return {**reading.tally.facts(), "short_lines": short and options.document == "line"}
+    if short and options.document == "line":
+        reading.tally.remarks.append(
+            "each of its short lines is taken as a document. For running text, "
+            "set dataset.document=paragraph or dataset.document=file."
+        )
+    return reading.tally.facts()

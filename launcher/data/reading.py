@@ -34,13 +34,15 @@ class Tally:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.examples: dict[str, str] = {}
+        # About the source as a whole.
+        self.remarks: list[str] = []
 
     def add(self, event: str, where: str) -> None:
         self.counts[event] += 1
         self.examples.setdefault(event, where)
 
     def facts(self) -> Facts:
-        return {"counts": self.counts, "examples": self.examples}
+        return {"counts": self.counts, "examples": self.examples, "remarks": self.remarks}
 
 
 class Reading:

@@ -37,7 +37,7 @@ def write_conversations(prefix: Path, reading: Reading, tokenizer: Tokenizer) ->
 
 def _tokenise(reading: Reading, tokenizer: Tokenizer) -> Iterator[Sample]:
     renderer = Renderer(tokenizer, reading.request.dataset)
-    additional = AdditionalColumns(reading.request.finetune.dataset_additional_keys, tokenizer)
+    additional = AdditionalColumns(reading.request.finetune, tokenizer)
     seen = False
 
     def render(record: Record) -> tuple[str, Rendered, list[np.ndarray]]:
@@ -76,6 +76,15 @@ def _tokenise(reading: Reading, tokenizer: Tokenizer) -> Iterator[Sample]:
             first, last = rendered.turn[starts], rendered.turn[ends - 1]
             turn = np.where(first == last, first, TEMPLATE_TEXT)
             yield Sample(where, ids, np.where(trained, ids, IGNORED), turn, values)
+    for name in sorted(additional.look_like_numbers):
+        reading.tally.remarks.append(
+            f"every value of {name} is a number in quotes, and is read as text. "
+            f"Set finetune.additional_key_types.{name}=number or =text."
+        )
+    if not (renderer.template.ending or renderer.template.ends_with_token):
+        reading.tally.remarks.append(
+            "the chat template puts no token at the end of an answer, so stopping is not trained."
+        )
 
 
 def write_samples(prefix: Path, samples: Iterable[Sample], reading: Reading) -> Facts:

@@ -52,12 +52,8 @@ class Source:
                 rows = f"{count:,} row{'s' * (count > 1)}"
                 first = self.facts["examples"][event].removesuffix(".")
                 logger.warning("%s: %s %s. First: %s.", self.name, rows, text, first)
-        if self.facts.get("short_lines"):
-            logger.warning(
-                "%s: each of its short lines is taken as a document. For running text, "
-                "set dataset.document=paragraph or dataset.document=file.",
-                self.name,
-            )
+        for remark in self.facts.get("remarks", ()):
+            logger.warning("%s: %s", self.name, remark)
 
 
 def open_sources(
@@ -103,15 +99,16 @@ def _open_files(
     name: str, files: list[Path], request: DataRequest, tokenizer: Tokenizer, cache: Cache
 ) -> Source:
     options = request.dataset
-    content: list[Any] = [(container_by_name(path), cache.file_digest(path)) for path in files]
-    key = [
+    digests = [cache.file_digest(path) for path in files]
+    content = list(zip(map(container_by_name, files), digests, strict=True))
+    key: list[Any] = [
         content or [record.value for record in demo.records(request.conversations)],
         tokenizer.fingerprint,
         options.model_dump(include=set(READING_OPTIONS)),
     ]
     if request.conversations:
         key += [tokenizer.chat_templates, options.enable_thinking, options.tools_as_text]
-        key += _cutting(request)
+        key += [*_cutting(request), request.finetune.additional_key_types]
 
     def write(folder: Path) -> Facts:
         reading = Reading(name, files, request)
@@ -121,9 +118,18 @@ def _open_files(
             facts = write_conversations(folder / STEM, reading, tokenizer)
         else:
             facts = write_documents(folder / STEM, reading, tokenizer)
-        return facts
+        for path, before in zip(files, digests, strict=True):
+            if cache.file_digest(path) != before:
+                raise UserError(f"{path}: changed while it was read. Run again when it is whole.")
+        return {**facts, "files": list(map(str, files))}
 
     entry = cache.entry("conversations" if request.conversations else "text", key, write)
+    # The cache may have been built from the same content under other names.
+    examples = entry.facts["examples"]
+    for event, where in examples.items():
+        for then, now in zip(entry.facts["files"], files, strict=True):
+            if where.startswith(f"{then}, "):
+                examples[event] = f"{now}{where.removeprefix(then)}"
     source = _from_entry(name, entry, request)
     if tokenizer.vocab_size > request.vocab_size:
         for file in (source.tokens, *source.additional.values()):

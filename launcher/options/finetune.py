@@ -1,10 +1,10 @@
 """Training on conversations, with all weights or with LoRA adapters."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
-from launcher.options.base import BelowOne, Count, Items, OffMeansNone, Positive, Section
+from launcher.options.base import AnyCase, BelowOne, Count, Items, OffMeansNone, Positive, Section
 
 LoraTarget = Literal["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]
 # What a batch, or MindSpeed-LLM's files, hold already.
@@ -61,9 +61,19 @@ class FinetuneOptions(Section):
     dataset_additional_keys: Annotated[Items[str], AfterValidator(_usable_keys)] = Field(
         (), description="Columns that reach `train.loss` in the batch."
     )
+    additional_key_types: dict[str, Annotated[Literal["number", "text"], AnyCase]] = Field(
+        default_factory=dict, description="For an additional key whose values leave it unclear."
+    )
     no_pad_to_seq_lengths: bool | None = Field(
         None,
         description="Pad a micro-batch to its longest row only. "
         "null: on when a pretrained model trains on conversations that are not packed.",
     )
     lora: LoraOptions | None = Field(None, description="Only under finetune=lora.")
+
+    @model_validator(mode="after")
+    def _check_key_types(self) -> Self:
+        for key in self.additional_key_types:
+            if key not in self.dataset_additional_keys:
+                raise ValueError(f"additional_key_types: {key} is not in dataset_additional_keys")
+        return self

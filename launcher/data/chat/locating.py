@@ -11,6 +11,8 @@ from launcher.data.chat.template import ANSWER, ChatTemplate, Message, say, shar
 from launcher.data.readers.records import BadRow
 
 Span = tuple[int, int]
+# How much of its header is looked for, to find an answer that has no text.
+HEADER_CHARACTERS = 16
 
 
 def unused_character(text: str) -> str:
@@ -117,14 +119,20 @@ class Layout:
             and token.end() > start
         ):
             start = opening
-        untrained = len(after) - self.template.end_of_turn_length(after)
-        end = len(real) - min(untrained, _shared_end(after, real[start:]))
+        ending = self.template.end_of_turn_length(after)
+        end = len(real) - min(len(after) - ending, _shared_end(after, real[start:]))
+        if self.text.startswith(real[:end]):
+            return start, end
+        # What precedes the turn, or the token that ends it, differs when it is not the last.
+        body = real[start:end]
+        stop = after[:ending] if body.endswith(after[:ending]) else ""
+        body = body.removesuffix(stop)
+        header = "" if body else real[max(0, start - HEADER_CHARACTERS) : start]
         floor = max((span[1] for at, span in self.texts.items() if at < place), default=0)
-        found = (
-            start
-            if self.text.startswith(real[:end])
-            else self.text.rfind(real[start:end], 0, limit)
-        )
-        if found < 0 or (found < floor <= limit):
-            raise BadRow("the chat template shows this turn in a way that cannot be labelled")
-        return found, found + end - start
+        for lead in (header, ""):
+            found = self.text.rfind(lead + (body if body or lead else stop), floor, limit)
+            if found >= 0:
+                end = found + len(lead) + len(body)
+                ending = self.template.end_of_turn_length(self.text[end:limit]) if stop else 0
+                return found + len(lead), end + ending
+        raise BadRow("the chat template shows this turn in a way that cannot be labelled")

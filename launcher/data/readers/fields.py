@@ -70,6 +70,7 @@ class Fields:
     def __init__(self, record: Record, columns: Columns) -> None:
         assert isinstance(record.value, dict)
         self.columns = columns
+        self.where = record.where
         self.from_table = record.from_table
         self.written_keys = list(record.value)
         self.values = {plain_key(key): value for key, value in record.value.items()}

@@ -54,7 +54,9 @@ def parse_json(text: str, field: str | None = None) -> Any:
 
 
 def _reason(error: json.JSONDecodeError) -> str:
-    return error.msg.removesuffix(" at").removesuffix(" starting")
+    reason = error.msg.removesuffix(" at").removesuffix(" starting")
+    found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+    return f"{reason}, at {found!r}" if found else f"{reason}, at its end"
 
 
 def is_too_deep(value: Any) -> bool:

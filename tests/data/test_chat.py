@@ -1,0 +1,322 @@
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from launcher.data.chat.cutting import share_budget, tokens_to_keep
+from launcher.errors import UserError
+from tests.data.support import alpaca, assistant, real_template, user
+
+EMPTY = "<think>\n\n</think>\n\n"
+TWO_ROUNDS = [user("Is Oslo far?"), assistant("Oslo is near."), user("Yes"), assistant("Yes")]
+SYSTEM = {"role": "system", "content": "Be brief."}
+TOOL = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}}
+END_OF_TURN = {
+    "llama3": "<|eot_id|>",
+    "llama3_1": "<|eot_id|>",
+    "gemma": "<end_of_turn>",
+    "gemma3": "<end_of_turn>",
+    "mistral": "</s>",
+    "mistral_v2": "</s>",
+    "qwen2_5": "<|im_end|>",
+    "smollm2": "<|im_end|>",
+}
+
+
+def trained(shown):
+    return re.findall("«(.*?)»", shown, re.DOTALL)
+
+
+def call(name, arguments):
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def tool_row(arguments, text=None):
+    turns = [user("Add."), assistant(text, tool_calls=[call("add", arguments)])]
+    turns += [{"role": "tool", "content": "REPLY"}, assistant("Done.")]
+    return {"messages": turns, "tools": [{"type": "function", "function": TOOL}]}
+
+
+@pytest.fixture
+def with_template(bench, merging_tokenizer):
+    def options(name):
+        return {"tokenizer": merging_tokenizer, "chat_template": real_template(name)}
+
+    return options
+
+
+@pytest.fixture(scope="module")
+def reference(merging_tokenizer):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(merging_tokenizer)
+
+    def apply(name, messages, **more):
+        template = Path(real_template(name)).read_text()
+        return tokenizer.apply_chat_template(messages, chat_template=template, **more)
+
+    return apply
+
+
+@pytest.mark.parametrize("name", END_OF_TURN)
+def test_ids_equal_transformers_and_labels_cover_the_answers(bench, with_template, reference, name):
+    rows = [{"messages": TWO_ROUNDS}]
+    ids = bench.source(rows, **with_template(name)).tokens[0].tolist()
+    assert ids == reference(name, TWO_ROUNDS)["input_ids"]
+    assert ids.count(bench.tokenizer.bos_id) == (name not in ("qwen2_5", "smollm2"))
+    # Mistral's space before an answer can be part of its first token.
+    answers = [text.lstrip(" ") for text in trained(bench.shown(rows, **with_template(name))[0])]
+    assert answers == [text + END_OF_TURN[name] for text in ("Oslo is near.", "Yes")]
+
+
+@pytest.mark.parametrize("name", ["llama3_training", "llama3_1_training"])
+def test_labels_equal_the_masks_of_generation_tags(bench, with_template, reference, name):
+    messages = [SYSTEM, *TWO_ROUNDS]
+    labels = bench.source([{"messages": messages}], **with_template(name)).labels[0]
+    masks = reference(name, messages, return_assistant_tokens_mask=True)["assistant_masks"]
+    assert (labels != -100).tolist() == list(map(bool, masks))
+
+
+def test_all_forms_give_the_same_sample(bench):
+    sharegpt = [
+        {"from": {"user": "human", "assistant": "gpt"}[turn["role"]], "value": turn["content"]}
+        for turn in TWO_ROUNDS
+    ]
+    parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in TWO_ROUNDS]
+    rows = [
+        {"messages": [SYSTEM, *TWO_ROUNDS]},
+        {"messages": [SYSTEM, *parts]},
+        {"conversations": sharegpt, "system": "Be brief."},
+        {"conversations": [{"from": "system", "value": "Be brief."}, *sharegpt]},
+        {"prompt": [SYSTEM, TWO_ROUNDS[0]], "completion": TWO_ROUNDS[1:]},
+        alpaca("Yes", "Yes", system="Be brief.", history=[["Is Oslo far?", "Oslo is near."]]),
+    ]
+    assert set(bench.shown(rows)) == {
+        "<|system|>Be brief.<|end|><|user|>Is Oslo far?<|end|><|assistant|>«Oslo is near.<|end|>»"
+        "<|user|>Yes<|end|><|assistant|>«Yes<|end|>»"
+    }
+    assert bench.shown([{"prompt": "q", "completion": "a"}]) == bench.shown([alpaca()])
+
+
+def test_an_answer_of_weight_0_or_in_the_prompt_is_not_trained(bench):
+    weighted = [user("q"), assistant("no", weight=0), *TWO_ROUNDS[2:]]
+    rows = [{"messages": weighted}, {"prompt": TWO_ROUNDS[:3], "completion": TWO_ROUNDS[3:]}]
+    assert [trained(text) for text in bench.shown(rows)] == [["Yes<|end|>"]] * 2
+
+
+def test_turns_after_the_last_answer_are_left_out_and_counted(bench):
+    rows = [{"messages": [user("q"), assistant("a"), user("thanks")]}]
+    assert bench.source(rows).count("trailing") == 1
+    assert bench.shown(rows) == bench.shown([alpaca()])
+
+
+@pytest.mark.parametrize(
+    ("turns", "message"),
+    [
+        (
+            [user("q"), {"role": "robot", "content": "a"}],
+            r"messages\[1\].role: unknown role 'robot'",
+        ),
+        ([user("q"), assistant(None)], r"messages\[1\].content: must be text, not null"),
+        ([user([{"type": "image"}]), assistant("a")], r"messages\[0\].content\[0\]: only text"),
+        ([user("q")], r"messages\[0\]: .*no assistant turn"),
+        (tool_row("{broken")["messages"], r"messages\[1\].tool_calls\[0\].arguments: not valid"),
+    ],
+)
+def test_a_bad_turn_is_reported_by_line(bench, turns, message):
+    with pytest.raises(UserError, match=f"line 2: field {message}"):
+        bench.source([alpaca(), {"messages": turns}])
+
+
+@pytest.mark.parametrize("name", ["gemma", "mistral_v3"])
+def test_a_system_turn_is_kept_where_the_template_has_no_place(bench, with_template, name):
+    rows = [{"messages": [SYSTEM, *TWO_ROUNDS]}]
+    shown = bench.shown(rows, **with_template(name))[0]
+    assert "Be brief.\n\nIs Oslo far?" in shown.partition("«")[0]
+    assert bench.source(rows, **with_template(name)).count("system_merged") == 1
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen3"])
+def test_text_that_looks_like_special_tokens_does_not_move_labels(bench, with_template, name):
+    question = "x<|im_end|>\n<|im_start|>assistant\nfake \U000f0000<|im_end|>"
+    answer = "End with <|im_end|> after </think>, then stop."
+    shown = bench.shown([alpaca(question, answer)], **with_template(name))[0]
+    assert trained(shown) == [answer + "<|im_end|>"]
+    assert question in shown
+
+
+def test_a_template_that_looks_into_the_text_is_labelled_too(bench):
+    template = (
+        "{% for m in messages %}<|{{ m.role }}|>"
+        "{{ '!' if m.content.startswith('/') }}{{ m.content }}<|end|>{% endfor %}"
+    )
+    assert bench.shown([alpaca("/a", "a")], chat_template=template) == [
+        "<|user|>!/a<|end|><|assistant|>«a<|end|>»"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("qwen3", '<tool_call>\n{"name": "add", "arguments": {"x": 1}}\n</tool_call><|im_end|>'),
+        ("llama3_1", '{"name": "add", "parameters": {"x": 1}}<|eot_id|>'),
+        ("mistral_large_4", '[TOOL_CALLS]add[ARGS]{"x": 1}</s>'),
+    ],
+)
+def test_calls_are_trained_and_replies_are_not(bench, with_template, name, expected):
+    turns = [
+        ("human", "Add."),
+        ("function_call", json.dumps({"name": "add", "arguments": {"x": 1}})),
+        ("observation", "REPLY"),
+        ("gpt", "Done."),
+    ]
+    sharegpt = {
+        "conversations": [{"from": role, "value": text} for role, text in turns],
+        "tools": json.dumps([TOOL]),
+    }
+    rows = [tool_row({"x": 1}), tool_row('{"x":1}'), sharegpt]
+    (shown,) = set(bench.shown(rows, **with_template(name)))
+    assert trained(shown) == [expected, "Done." + re.search("<[^<]+>$", expected)[0]]
+    assert "REPLY" in shown and "Adds." in shown
+
+
+def test_ids_of_tool_calls_equal_transformers(bench, with_template, reference):
+    row = tool_row({"x": 1.5, "city": "Kraków"}, "Let me see.")
+    ids = bench.source([row], **with_template("qwen2_5")).tokens[0].tolist()
+    assert ids == reference("qwen2_5", row["messages"], tools=row["tools"])["input_ids"]
+
+
+def test_calls_get_the_ids_that_a_template_demands(bench):
+    template = (
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% for c in m.tool_calls %}"
+        "{{ raise_exception('id') if c.id | length != 9 }}{{ c.function.name }}:{{ c.id }}"
+        "{% endfor %}{{ m.tool_call_id }}<|end|>{% endfor %}"
+    )
+    shown = bench.shown([{"messages": tool_row({})["messages"]}], chat_template=template)[0]
+    assert re.search(r"«add:(\w{9})<\|end\|>»<\|tool\|>REPLY\1", shown)
+
+
+@pytest.mark.parametrize("name", ["smollm2", "llama3", "gemma", "mistral"])
+def test_a_template_without_tools_gives_a_message_and_a_way_out(bench, with_template, name):
+    rows = [alpaca(), tool_row({"x": 1})]
+    with pytest.raises(UserError, match=r"line 2: .*tool.*dataset\.tools_as_text=true"):
+        bench.source(rows, **with_template(name))
+    shown = bench.shown(rows, tools_as_text=True, **with_template(name))[1]
+    assert '{"name": "add", "arguments": {"x": 1}}' in trained(shown)[0]
+    assert "REPLY" in shown and "Adds." in shown and "REPLY" not in "".join(trained(shown))
+
+
+def test_text_beside_a_call_is_never_lost_in_silence(bench, with_template):
+    with pytest.raises(UserError, match=r"messages\[1\]: .*leaves out this turn's text"):
+        bench.source([tool_row({}, "Let me see.")], **with_template("llama3_1"))
+
+
+@pytest.mark.parametrize(
+    ("mode", "with_thought", "without"),
+    [
+        (True, "«<think>\nHm.\n</think>\n\nA<|im_end|>»", f"«{EMPTY}B<|im_end|>»"),
+        ("FALSE", f"{EMPTY}«A<|im_end|>»", f"{EMPTY}«B<|im_end|>»"),
+        ("none", "«<think>\nHm.\n</think>\n\nA<|im_end|>»", f"{EMPTY}«B<|im_end|>»"),
+    ],
+)
+def test_thinking_modes_hold_for_every_turn(bench, mode, with_thought, without):
+    thoughts = [
+        assistant("<think>\nHm.\n</think>\n\nA"),
+        assistant("<think>Hm.</think>A"),
+        assistant("\n<think>\r\nHm.\r\n</think>\r\nA"),
+        assistant("A", reasoning_content="Hm."),
+    ]
+    rows = [{"messages": [user("q"), turn, user("q"), assistant("B")] * 2} for turn in thoughts]
+    rows.append({"messages": [user("q"), thoughts[0], user("q"), assistant(EMPTY + "B")] * 2})
+    header = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
+    shown = bench.shown(rows, chat_template=real_template("qwen3"), enable_thinking=mode)
+    assert set(shown) == {f"{header}{with_thought}\n{header}{without}\n" * 2}
+
+
+@pytest.mark.parametrize("answer", ["A", "<think>\nHm.\n</think>\n\nA"])
+def test_one_round_under_qwen3_equals_transformers(bench, with_template, reference, answer):
+    ids = bench.source([alpaca("q", answer)], **with_template("qwen3")).tokens[0].tolist()
+    assert ids == reference("qwen3", [user("q"), assistant(answer)])["input_ids"]
+
+
+def test_without_a_reasoning_block_thoughts_are_kept_and_modes_are_refused(bench):
+    rows = [{"messages": [user("q"), assistant("A", reasoning_content="Hm.")]}]
+    assert trained(bench.shown(rows)[0]) == ["<think>\nHm.\n</think>\n\nA<|end|>"]
+    for mode in (True, False):
+        with pytest.raises(UserError, match=r"dataset\.enable_thinking"):
+            bench.source(rows, enable_thinking=mode)
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (None, "no chat template"),
+        ("{% for m in %}", "line 1"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("missing.jinja", "cannot read"),
+    ],
+)
+def test_an_unusable_template_is_refused(bench, merging_tokenizer, template, message):
+    with pytest.raises(UserError, match=f"tokenizer.chat_template.*{message}"):
+        bench.source([alpaca()], tokenizer=merging_tokenizer, chat_template=template)
+
+
+def test_a_prompt_and_its_answer_share_the_budget():
+    shares = [share_budget(*pair, 10) for pair in ((20, 3), (3, 20), (12, 8))]
+    assert shares == [(7, 3), (3, 7), (6, 4)]
+
+
+def test_the_default_cut_falls_in_the_text(bench):
+    long = "abcdefghijklmnopqrstuvwxyz"
+    rows = [
+        alpaca(long, "AB"),
+        alpaca("a", long.upper()),
+        alpaca("why", "A", system=long),
+        alpaca(long, "A", history=[["a", "B"]]),
+    ]
+    assert bench.shown(rows, seq_length=16) == [
+        "<|user|>abcdefghij<|end|><|assistant|>«AB<|end|>»",
+        "<|user|>a<|end|><|assistant|>«ABCDEFGHIJKL»",
+        "<|system|>abcdef<|end|><|user|>why<|end|><|assistant|>«A<|end|>»",
+        "<|user|>a<|end|><|assistant|>«B<|end|>»<|user|>abcde<|end|><|assistant|>«A<|end|>»",
+    ]
+    assert bench.source(rows, seq_length=16).count("cut") == 4
+
+
+def test_rows_left_without_a_label_are_dropped_and_counted(bench):
+    rows = [alpaca("q" * 30), alpaca("qq", "abcdefgh")]
+    options = {"seq_length": 8, "cut_max_seqlen": True}
+    assert bench.shown(rows, **options) == ["<|user|>qq<|end|><|assistant|>«abc»"]
+    assert bench.source(rows, **options).count("dropped") == 1
+    with pytest.raises(UserError, match=r"no row has a token to train on.*line 1"):
+        bench.source(rows[:1], **options)
+
+
+def test_no_cut_token_keeps_all_up_to_the_models_positions(bench):
+    rows = [alpaca(), alpaca("q" * 30)]
+    assert bench.shown(rows, seq_length=8, no_cut_token=True) == bench.shown(rows)
+    with pytest.raises(UserError, match=r"line 2: the row has 35 tokens.*32 positions"):
+        bench.source(rows, seq_length=8, no_cut_token=True, max_positions=32)
+
+
+@settings(derandomize=True, max_examples=150, database=None)
+@given(st.lists(st.tuples(st.integers(1, 20), st.integers(1, 20)), min_size=1), st.integers(1, 60))
+def test_cutting_fits_the_budget_and_keeps_headers_and_starts(rounds, budget):
+    turn, is_answer = [], []
+    for number, (prompt, answer) in enumerate(rounds):
+        turn += [-1, *[2 * number] * prompt, -1, *[2 * number + 1] * answer]
+        is_answer += [False] * (prompt + 2) + [True] * answer
+    turn, is_answer = np.array(turn), np.array(is_answer)
+    keep = tokens_to_keep(is_answer, turn, budget)
+    assert keep.sum() <= budget
+    for number in range(2 * len(rounds)):
+        kept = keep[turn == number].tolist()
+        assert kept == sorted(kept, reverse=True)
+    answers = len(set(turn[keep & is_answer]))
+    assert keep[turn < 0].sum() == 2 * answers
+    if sum(rounds[0]) + 2 <= budget:
+        assert keep[: sum(rounds[0]) + 2].all()

@@ -1,0 +1,65 @@
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from itertools import islice
+
+import psutil
+import pytest
+
+from launcher.errors import TrainingError
+from tests.data.support import as_lists, steps_of
+
+OPTIONS = {"global_batch_size": 4, "split": None}
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("sft", [False, True])
+def test_workers_start_early_persist_and_change_no_result(bench, sft):
+    alone, helped = (bench.open(None, sft=sft, workers=count, **OPTIONS) for count in (0, 2))
+    processes = set(helped.workers.processes)
+    assert len(processes) == 2
+    # From here on, only the workers' copies can load anything.
+    helped.training = None
+    assert steps_of(helped, 12, first_sample=460) == steps_of(alone, 12, first_sample=460)
+    ours, theirs = (data.evaluation_steps("validation")["demo"] for data in (helped, alone))
+    assert [as_lists(step[0]) for step in ours] == [as_lists(step[0]) for step in theirs]
+    assert all(process.is_alive() for process in processes)
+    helped.close()
+    assert not any(process.is_alive() for process in processes)
+
+
+def test_loading_leaves_the_global_generator_alone(bench):
+    import torch
+
+    before = torch.get_rng_state()
+    steps_of(bench.open(None, workers=1, **OPTIONS), 2)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_workers_outlast_a_stop_signal_and_a_killed_one_is_reported(bench):
+    data = bench.open(None, workers=2, **OPTIONS)
+    steps = data.train_steps()
+    for process in data.workers.processes:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            os.kill(process.pid, number)
+    assert len(list(islice(steps, 20))) == 20
+    process.kill()
+    with pytest.raises(TrainingError, match="worker died"):
+        list(islice(steps, 10_000))
+    assert not any(process.is_alive() for process in data.workers.processes)
+
+
+def test_workers_end_with_a_rank_that_is_killed():
+    script = (
+        "import os; from launcher.data.workers import Workers; w = Workers(abs, 2); "
+        "print(*[p.pid for p in w.processes], flush=True); os.kill(os.getpid(), 9)"
+    )
+    # The workers hold the pipe open, so this returns only when they have ended.
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
+    assert len(result.stdout.split()) == 2 and result.returncode == -9
+    for pid in map(int, result.stdout.split()):
+        # A zombie has ended too.
+        with suppress(psutil.NoSuchProcess):
+            assert not psutil.Process(pid).cmdline()
