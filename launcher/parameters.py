@@ -1,7 +1,7 @@
 """The parameter table: where each local tensor lies in the whole model.
 
 Megatron has no global names: every stage has a `layers.0`, and a tied output layer has a name of
-its own. Initialisation, name patterns, LARS, LoRA, checkpoints and Hugging Face all read this table.
+its own. Initialisation, name patterns, LARS, LoRA, checkpoints and Hugging Face read this table.
 """
 
 import math

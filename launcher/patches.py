@@ -20,7 +20,7 @@ class Patch:
     # "module:attribute", "package.*:attribute" for each loaded module that has the attribute,
     # or "module" for what importing it gives.
     targets: tuple[str, ...]
-    # "module:function". It is given the original (for an import, the name) and returns the stand-in.
+    # "module:function". Given the original (for an import, the name), it returns the stand-in.
     replacement: str
     condition: Callable[["Config", str], bool]
     phase: Phase = "after"
@@ -49,7 +49,7 @@ PATCHES = (
     ),
     Patch(
         name="cuda_calls_to_npu",
-        reason="Megatron calls torch.cuda and NCCL. torch_npu's adapter sends them to NPU and HCCL.",
+        reason="Megatron calls torch.cuda and NCCL. torch_npu redirects them to NPU and HCCL.",
         targets=("torch_npu.contrib.transfer_to_npu",),
         replacement="importlib:import_module",
         condition=lambda config, device: device == "npu",
@@ -73,21 +73,28 @@ PATCHES = (
     ),
     Patch(
         name="cuda_calls_to_cpu",
-        reason="Megatron names CUDA outright. Its own modules get a torch that answers with the CPU.",
+        reason="Megatron names CUDA outright. Its modules get a torch that answers with the CPU.",
         targets=("megatron.core.*:torch",),
         replacement="launcher.devices.cpu:torch_without_cuda",
         condition=_on_cpu,
     ),
     Patch(
         name="cpu_random_state",
-        reason="Megatron's dropout and recompute restore CUDA's generator. On CPU it is torch's own.",
+        reason="Dropout and recompute restore CUDA's generator. On CPU it must be torch's own.",
         targets=("megatron.core.tensor_parallel.random:_set_cuda_rng_state",),
         replacement="launcher.devices.cpu:set_random_state",
         condition=_on_cpu,
     ),
     Patch(
+        name="shared_cpu_groups",
+        reason="Megatron makes some 20 process groups of the same ranks; on gloo each has threads.",
+        targets=("megatron.core.parallel_state:create_group",),
+        replacement="launcher.devices.cpu:sharing_equal_groups",
+        condition=_on_cpu,
+    ),
+    Patch(
         name="cpu_expert_splits",
-        reason="The expert dispatcher needs its split sizes as arrays, and converts only CUDA ones.",
+        reason="The expert dispatcher needs split sizes as arrays, and converts only CUDA ones.",
         targets=("megatron.core.transformer.moe.token_dispatcher:maybe_move_tensor_to_cpu",),
         replacement="launcher.devices.cpu:host_copy",
         condition=lambda config, device: device == "cpu" and config.model.moe is not None,

@@ -28,7 +28,7 @@ class _Overlay(ModuleType):
 
 
 class _Finished:
-    """A stream or event. CPU work is done when its call returns, so there is nothing to wait for."""
+    """A stream or event. CPU work is done when its call returns, so nothing waits."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         pass
@@ -89,6 +89,17 @@ def host_copy(original: Any) -> Callable[..., Any]:
         return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
     return on_host
+
+
+def sharing_equal_groups(create_group: Callable[..., Any]) -> Callable[..., Any]:
+    made: dict[tuple[int, ...], Any] = {}
+
+    def create_once(ranks: list[int], *arguments: Any, **options: Any) -> Any:
+        if tuple(ranks) not in made:
+            made[tuple(ranks)] = create_group(ranks, *arguments, **options)
+        return made[tuple(ranks)]
+
+    return create_once
 
 
 def keep_freed_memory() -> bool:

@@ -11,6 +11,8 @@ from launcher.schema import Config
 
 # They write to the residual stream, so their scale falls with depth, as in GPT-2 and Megatron.
 RESIDUAL_WRITERS = ("linear_proj.weight", "linear_fc2.weight")
+# The fields of the `megatron` section that are read here.
+INIT_FIELDS = {"layernorm_zero_centered_gamma", "embedding_init_method_std"}
 
 
 def derived_seed(*parts: object) -> int:

@@ -94,7 +94,7 @@ class Passes:
                 model.train(is_training)
 
     def _reseed(self, step: int) -> None:
-        """Dropout depends on the seed, the step and the rank alone, so there is no state to save."""
+        """Dropout depends on the seed, the step and the rank alone, so it has no state to save."""
         stage = parallel_state.get_pipeline_model_parallel_rank()
         seed = derived_seed(self.state.config.train.seed, step, self.batch_group.rank(), stage)
         torch.default_generator.manual_seed(seed)

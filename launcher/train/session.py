@@ -148,7 +148,7 @@ def _facts(loop: Loop) -> dict[str, str]:
     facts = {
         "model": f"{model.path or model.name}, {size}",
         "data": loop.data.description,
-        "optimizer": f"{config.optimizer.name}, rate {peak_rate:g}, {config.schedule.name} schedule",
+        "optimizer": f"{config.optimizer.name}, rate {peak_rate:g}, {config.schedule.name}",
         "steps": f"{loop.data.total_steps:,} of {loop.batch_size} rows, "
         f"{config.train.micro_batch_size} at a time",
         "device": f"{parallel.world_size} x {state.rank.device.type}"

@@ -73,7 +73,7 @@ class Replicas:
                 model.start_param_sync(force_sync=True)
 
     def owned_ranges(self) -> Iterator[tuple[nn.Parameter, int, int, bool]]:
-        """Each parameter's flat range that this rank updates, and whether no data rank before it does."""
+        """The flat ranges that this rank updates, and whether it is the first data rank to."""
         for model in self.models:
             for buffer in (*model.buffers, *model.expert_parallel_buffers):
                 group = buffer.data_parallel_group

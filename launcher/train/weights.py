@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from launcher.errors import UserError
-from launcher.model.initial import initial_weight
+from launcher.model.initial import INIT_FIELDS, initial_weight
 from launcher.schema import Config
 from launcher.shapes import parameter_shapes
 from launcher.store.manifest import Manifest, find_checkpoint
@@ -69,7 +69,7 @@ class BaseWeights:
         self._read, self._stored = read, self._built_in | set(manifest.names(section))
         if lora := manifest.config["finetune"]["lora"]:
             # That run stored only its adapters. This one starts from them, merged into their base.
-            base = BaseWeights(_source_config(manifest.config))
+            base = BaseWeights(source_config(manifest.config))
             self._stored = {name for name in self._stored if ".lora_" not in name}
 
             def read_merged(name: str, shape: Sequence[int]) -> Tensor:
@@ -82,7 +82,7 @@ class BaseWeights:
             self._read = read_merged
 
 
-def _source_config(saved: dict[str, Any]) -> Config:
+def source_config(saved: dict[str, Any]) -> Config:
     """What decides a saved run's first weights, without the plugins that the rest may need."""
     checkpoint = {key: saved["checkpoint"][key] for key in ("init_from", "init_weights")}
     return Config.model_validate(
@@ -91,6 +91,9 @@ def _source_config(saved: dict[str, Any]) -> Config:
             "dataset": {"seq_length": saved["dataset"]["seq_length"]},
             "train": {"seed": saved["train"]["seed"]},
             "checkpoint": checkpoint,
+            "megatron": {
+                key: saved["megatron"][key] for key in INIT_FIELDS & set(saved["megatron"])
+            },
         }
     )
 

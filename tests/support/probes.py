@@ -13,7 +13,6 @@ def plain_batch(input_ids, **more):
     } | more
 
 
-@torch.no_grad()
 def logits(config, rank, input_ids, more=None):
     """[rows, width, vocabulary] on the last stage's ranks, and None on the others."""
     from launcher.train.objective import _as_loaded
@@ -28,7 +27,7 @@ def logits(config, rank, input_ids, more=None):
     def forward(stream, model):
         return model(batch), lambda hidden, non_loss_data: model.module.logits(hidden)
 
-    found = passes.schedule(
+    found = torch.no_grad()(passes.schedule)(
         forward_step_func=forward,
         data_iterator=None,
         model=models,

@@ -1,5 +1,6 @@
 """Rank processes that serve many tests, because each takes seconds to import Megatron."""
 
+import gc
 import os
 import pickle
 import subprocess
@@ -111,6 +112,11 @@ def serve(pipe, store, device):
             outcome = error
         except Exception:
             outcome = RuntimeError(f"rank {place['rank']}: {traceback.format_exc()}")
+        # Each group has threads, and hundreds of them would choke the machine.
+        for group in list(dist.distributed_c10d._world.pg_map):
+            if group is not dist.group.WORLD:
+                dist.destroy_process_group(group)
+        gc.collect()
         # Plain pickle, because torch would send tensors as shared memory.
         pipe.send_bytes(pickle.dumps(outcome))
 
