@@ -4,19 +4,22 @@ import copy
 import io
 import logging
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 import launcher
 from launcher.errors import UserError
 from launcher.store.yaml_text import parse_yaml, read_yaml_text
+
+# OmegaConf never lets ??? replace an earlier file's value, so it is merged under this name.
+STILL_NEEDED = "\0still needed"
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +58,15 @@ def _warn_of_hidden_files(folder: Path) -> None:
             )
 
 
+def replace_values(node: DictConfig, old: str, new: str) -> None:
+    for key in set(node.keys()) - {"defaults", "hydra"}:
+        child: Any = node._get_node(key)
+        if child._value() == old:
+            node[key] = new
+        elif isinstance(child._value(), dict):
+            replace_values(child, old, new)
+
+
 class YamlFolder(FileConfigSource):
     """Hydra's file source, taking any Unicode encoding and .yml, and naming lines at fault."""
 
@@ -78,6 +90,8 @@ class YamlFolder(FileConfigSource):
             raise UserError(f"{path}: a config holds keys and values, not a list")
         if header["package"] is None and config_path.startswith("experiment/"):
             header["package"] = "_global_"
+        if MISSING in text and not config_path.startswith("hydra/"):
+            replace_values(config, MISSING, STILL_NEEDED)
         return ConfigResult(
             config=config, path=self.full_path(), provider=self.provider, header=header
         )

@@ -12,11 +12,11 @@ from hydra.core.override_parser.types import Override, OverrideType
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel
 
-from launcher.cli.config_files import Repository
+from launcher.cli.config_files import STILL_NEEDED, Repository, replace_values
 from launcher.errors import ConfigError, UserError, did_you_mean
 from launcher.launch.keys import section_class
 from launcher.options.optimizer import optimizer_names, optimizer_options_class
@@ -69,6 +69,7 @@ class ConfigLoader(ConfigLoaderImpl):
             config = super().load_configuration(config_name, overrides, run_mode)
         except (HydraException, OmegaConfBaseException, UserError, ValueError) as error:
             raise ConfigError([*self._problems, self._explain(error)]) from error
+        replace_values(config, STILL_NEEDED, MISSING)
         for group, (name, problem) in self._choices_without_file.items():
             if config.get("plugins"):
                 OmegaConf.update(config, f"{group}.name", name, force_add=True)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import signal
 import sys
 import time
@@ -70,7 +71,18 @@ def _train(job: Job, config: Config, rank: Any, stop: StopRequest) -> dict[str, 
                 log.info("%s", message)
             begin_training(config)
 
-        return {**train(config, rank, stop, on_start=on_start), "run_dir": config.run_dir}
+        summary = train(config, rank, stop, on_start=on_start)
+        if rank.index == 0:
+            _say_how_it_ended(summary, str(config.run_dir))
+        return {**summary, "run_dir": config.run_dir}
+
+
+def _say_how_it_ended(summary: dict[str, Any], run_dir: str) -> None:
+    if summary["status"] == "finished":
+        log.info("Finished. The run is in %s", run_dir)
+    else:
+        steps = f"step {summary['step']} of {summary['total_steps']}"
+        log.info("Saved at %s. To go on: python -m launcher resume %s", steps, shlex.quote(run_dir))
 
 
 def _compare(job: Job, rank: Any) -> None:

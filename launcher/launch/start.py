@@ -14,8 +14,14 @@ from launcher.errors import TrainingError, UserError
 from launcher.launch.cluster import find_placement, placed_config
 from launcher.launch.job import Failure, Job
 from launcher.launch.keys import with_absolute_paths
-from launcher.launch.messages import note_in_log, show_error
-from launcher.launch.processes import StoppedError, StopSignals, end_with_parent, rank_variables
+from launcher.launch.messages import SHOW_CURSOR, STOPPING_NOTICE, note_in_log, show_error
+from launcher.launch.processes import (
+    STOP_SIGNALS,
+    StoppedError,
+    StopSignals,
+    end_with_parent,
+    rank_variables,
+)
 from launcher.launch.resuming import open_run
 from launcher.schema import Config
 
@@ -109,20 +115,19 @@ def _in_this_process(job: Job) -> dict[str, Any]:
     from launcher.train.stopping import StopRequest
 
     stop = StopRequest()
-    if job.checkpoint is None:
-        stop.listen()
-        request_stop: Any = signal.getsignal(signal.SIGINT)
 
-        def on_interrupt(number: int, frame: FrameType | None) -> None:
-            if stop.signal is None:
-                request_stop(number, frame)
-                return
-            with suppress(OSError):
-                os.write(2, b"\x1b[?25h\n" if os.isatty(2) else b"")
-                os.write(2, b"Warning: Stopped without saving.\n")
+    def on_signal(number: int, _frame: FrameType | None) -> None:
+        # The interrupted code may be inside print, so these write past Python's buffers.
+        if stop.signal is None:
+            stop.signal = number
+            if os.environ.get("LOCAL_RANK", "0") == "0":
+                _write_now(STOPPING_NOTICE)
+        elif number == signal.SIGINT:
+            _write_now((SHOW_CURSOR if os.isatty(2) else "") + "Warning: Stopped without saving.")
             os._exit(128 + stop.signal)
 
-        signal.signal(signal.SIGINT, on_interrupt)
+    for number in STOP_SIGNALS if job.checkpoint is None else ():
+        signal.signal(number, on_signal)
     log_level = job.log_level if os.environ.get("RANK", "0") == "0" else logging.ERROR
     logging.getLogger("launcher").setLevel(log_level)
 
@@ -136,3 +141,8 @@ def _in_this_process(job: Job) -> dict[str, Any]:
         exit_now(2 if failure.kind == "user" else 1)
 
     return run_rank(job, stop, fail)
+
+
+def _write_now(line: str) -> None:
+    with suppress(OSError):
+        os.write(2, (("\n" if os.isatty(2) else "") + line + "\n").encode())

@@ -15,13 +15,13 @@ from typing import Any
 import psutil
 
 from launcher.launch.job import Failure, Job, published
+from launcher.launch.messages import SHOW_CURSOR, STOPPING_NOTICE
 from launcher.launch.processes import PARENT_VARIABLE, STOP_SIGNALS, StoppedError, StopSignals
 
 POLL_SECONDS = 0.05
 # After a failure: how long the other ranks get to report a better cause, and then to be reaped.
 GRACE_SECONDS = 1.0
 EXIT_SECONDS = 5.0
-SHOW_CURSOR = "\x1b[?25h"
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +95,8 @@ class _Ranks:
             if (number := signals.first()) is not None:
                 if signals.is_urgent() or not can_save or not self._started:
                     raise StoppedError(number)
+                if not told:
+                    log.info("%s", STOPPING_NOTICE)
                 for name, process in self._started.items():
                     if name not in told and process is not None:
                         told.add(name)
