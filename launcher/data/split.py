@@ -58,7 +58,9 @@ def split_tokens(lengths: np.ndarray, weights: Sequence[float]) -> dict[str, Spa
     nearest = edges[after - before_is_nearer]
     cuts = np.where(np.abs(nearest - cuts) < smallest / stretches / 3, nearest, cuts)
 
-    bounds = np.union1d(edges, cuts)
+    # Inserting the few cuts spares sorting an edge for each document.
+    bounds = np.insert(edges, np.searchsorted(edges, cuts), cuts)
+    bounds = bounds[np.diff(bounds, prepend=-1) > 0]
     starts, span_lengths = bounds[:-1], np.diff(bounds)
     documents = np.searchsorted(edges, starts, side="right") - 1
     owners = np.searchsorted(cuts, starts, side="right") % len(PARTS)

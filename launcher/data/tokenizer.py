@@ -30,6 +30,7 @@ TOKENIZER_FILES = [
 BYTE_SPECIAL_TOKENS = [
     f"<|{name}|>" for name in ("end", "pad", "system", "user", "assistant", "tool", "call", "tools")
 ]
+BYTE_END_ID, BYTE_PAD_ID = 256, 257
 Tokens = Sequence[int] | np.ndarray
 
 
@@ -106,9 +107,9 @@ class ByteTokenizer(Tokenizer):
         template = Path(__file__).with_name("byte_chat_template.jinja").read_text(encoding="utf-8")
         facts = {
             "vocab_size": 256 + len(BYTE_SPECIAL_TOKENS),
-            "eos_id": 256,
+            "eos_id": BYTE_END_ID,
             "bos_id": None,
-            "pad_id": 257,
+            "pad_id": BYTE_PAD_ID,
             "special_tokens": {"eos_token": "<|end|>", "pad_token": "<|pad|>"},
             "chat_templates": {"default": template},
         }
@@ -139,7 +140,7 @@ class ByteTokenizer(Tokenizer):
 
     def _encode_plain(self, text: str) -> np.ndarray:
         ids = np.frombuffer(text.encode() + b"\0", np.uint8).astype(np.uint16)
-        ids[-1] = self.eos_id
+        ids[-1] = BYTE_END_ID
         return ids
 
     def _save_vocabulary(self, folder: Path) -> None:

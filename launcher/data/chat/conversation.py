@@ -153,7 +153,7 @@ def _turn(item: dict[str, Any], origin: str) -> Turn:
         raise BadRow("only the assistant can call tools or think", origin)
     if item.get("weight", 1) not in (0, 1):
         raise BadRow("must be 0 or 1", f"{origin}.weight")
-    details = {
+    details: dict[str, str] = {
         key: as_text(item[key], f"{origin}.{key}")
         for key in ("name", "tool_call_id")
         if key in item
