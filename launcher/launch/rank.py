@@ -67,6 +67,8 @@ def _train(job: Job, config: Config, rank: Any, stop: StopRequest) -> dict[str, 
             folder.enter_context(log_to_file(Path(str(config.run_dir))))
 
         def on_start(first_step: int, total_steps: int, steps_per_epoch: float) -> None:
+            start = f"Resuming after step {first_step}" if first_step else "Training"
+            log.info("%s in %s", start, config.run_dir)
             if message := describe_rate_change(config, first_step, total_steps, steps_per_epoch):
                 log.info("%s", message)
             begin_training(config)
