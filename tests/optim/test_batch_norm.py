@@ -1,16 +1,13 @@
 import copy
 import math
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from launcher.errors import ConfigError
 from launcher.optim import build_optimizer, pool_batch_norm
+from tests.support.configs import small_config
 
 
 def pooled(layer, **keywords):
@@ -36,32 +33,18 @@ def test_micro_batches_pool_and_move_once_a_step():
         assert layer.num_batches_tracked == 1
 
 
-def replica(rank, store):
-    dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
+def replica(config, rank):
     layer = nn.BatchNorm1d(1)
     optimizer, _ = pooled(layer)
-    layer(torch.tensor([[0.0], [2.0]]) + 4 * rank).sum().backward()
+    layer(torch.tensor([[0.0], [2.0]]) + 4 * rank.index).sum().backward()
     optimizer.step()
-    print(*statistics(layer))
-    dist.destroy_process_group()
+    return statistics(layer)
 
 
-def test_two_replicas_pool(tmp_path):
-    code = "from tests.optim.test_batch_norm import replica; replica({}, {!r})"
-    commands = [
-        [sys.executable, "-c", code.format(rank, str(tmp_path / "store"))] for rank in (0, 1)
-    ]
-    root = Path(__file__).parents[2]
-    ranks = [
-        subprocess.Popen(each, cwd=root, stdout=subprocess.PIPE, text=True) for each in commands
-    ]
-    try:
-        for rank in ranks:
-            last_line = rank.communicate(timeout=300)[0].splitlines()[-1]
-            assert list(map(float, last_line.split())) == pytest.approx([0.03, 1.0567], abs=5e-5)
-    finally:
-        for rank in ranks:
-            rank.kill()
+@pytest.mark.engine
+def test_two_replicas_pool(two_ranks, tmp_path):
+    first, second = two_ranks.call(replica, small_config(tmp_path, "parallel.nproc=2"))
+    assert first == second == pytest.approx((0.03, 1.0567), abs=5e-5)
 
 
 def test_uneven_micro_batches_equal_torchs_one_batch():

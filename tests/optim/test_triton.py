@@ -17,7 +17,6 @@ from launcher.options.optimizer import parse_optimizer
 from tests.optim.formulas import NAMES, VARIANTS, check_against_formulas, make_slots
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs triton")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 # The first has whole aligned blocks and a ragged end. The last starts at an odd address.
 SHAPES = [(45, 47), (3,), (), (33, 32)]
@@ -68,7 +67,6 @@ def test_the_kernel_without_a_gpu(check, interpreted, tmp_path):
 
 
 @pytest.mark.gpu
-@needs_gpu
 @pytest.mark.parametrize("values", VARIANTS, ids=lambda values: values["name"])
 @pytest.mark.parametrize("copy_type", [None, torch.bfloat16, torch.float16])
 def test_the_kernels_follow_the_formulas_on_a_gpu(values, copy_type):
@@ -80,7 +78,6 @@ def test_the_kernels_follow_the_formulas_on_a_gpu(values, copy_type):
 
 
 @pytest.mark.gpu
-@needs_gpu
 def test_triton_is_chosen_on_a_gpu():
     algorithm = load_algorithm(parse_optimizer({"name": "fused_ema_adamw"}), 1)
     layout = Layout(torch.device("cuda"), torch.float32, torch.bfloat16, torch.float32, True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from launcher.optim.algorithm import Algorithm, Step
+from launcher.optim.kernels.trace import trace
 
 
 @dataclass
@@ -109,3 +110,26 @@ class Kernel(ABC):
     @abstractmethod
     def apply(self, step: Step, factors: np.ndarray) -> None:
         """Update piece i with the gradient `factors[i, 0] * grad + factors[i, 1] * weight`."""
+
+
+class CompiledKernel(Kernel):
+    """The base of kernels that compile the formula and work on raw addresses."""
+
+    def __init__(self, algorithm: Algorithm, pieces: Sequence[Piece], layout: Layout) -> None:
+        super().__init__(algorithm, pieces, layout)
+        # Holding the storage keeps the addresses valid, whatever becomes of a tensor's `.data`.
+        self._tensors = rows = [[tensor.detach() for tensor in piece.tensors()] for piece in pieces]
+        self._written = [tensor for row in rows for tensor in row[1:]]
+        self.types = tuple(tensor.dtype for tensor in rows[0])
+        self.sizes = np.array([row[0].numel() for row in rows], np.int64)
+        self.addresses = np.array([[tensor.data_ptr() for tensor in row] for row in rows], np.int64)
+        self.program = trace(algorithm)
+
+    def apply(self, step: Step, factors: np.ndarray) -> None:
+        by_name = self.algorithm.coefficients(step)
+        self.launch([float(by_name[name]) for name in self.program.coefficient_names], factors)
+        # Autograd can't see writes by address.
+        torch.autograd.graph.increment_version(self._written)
+
+    @abstractmethod
+    def launch(self, coefficients: list[float], factors: np.ndarray) -> None: ...

@@ -10,50 +10,40 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from launcher.optim.algorithm import Algorithm, Step
-from launcher.optim.kernels.base import Kernel, Layout, Piece, cut_into_blocks
+from launcher.optim.algorithm import Algorithm
+from launcher.optim.kernels.base import CompiledKernel, Layout, Piece, cut_into_blocks
 from launcher.optim.kernels.cpu_code import BLOCK_SIZE, Code, Job, compile_sums, compile_update
-from launcher.optim.kernels.trace import trace
 
 # Below this, waking another thread costs more than it saves.
 ELEMENTS_PER_THREAD = 1 << 17
 
 
-class CpuKernel(Kernel):
+class CpuKernel(CompiledKernel):
     """Blocks have fixed bounds and their sums a fixed order, so threads can't change a bit."""
 
     def __init__(self, algorithm: Algorithm, pieces: Sequence[Piece], layout: Layout) -> None:
         super().__init__(algorithm, pieces, layout)
-        # Holding the storage keeps the addresses valid, whatever becomes of a tensor's `.data`.
-        self._tensors = [[tensor.detach() for tensor in piece.tensors()] for piece in pieces]
-        self._written = [tensor for row in self._tensors for tensor in row[1:]]
-        self._types = tuple(tensor.dtype for tensor in self._tensors[0])
-        program = trace(algorithm)
-        self._coefficient_names = program.coefficient_names
-        self._update = compile_update(self._types, program)
+        self._update = compile_update(self.types, self.program)
 
-        sizes = np.array([row[0].numel() for row in self._tensors], np.int64)
+        sizes = self.sizes
         owner, self._first_blocks = cut_into_blocks(sizes, BLOCK_SIZE)
         first = (np.arange(len(owner)) - self._first_blocks[owner]) * BLOCK_SIZE
         self._blocks = np.stack([owner, first, np.minimum(sizes[owner] - first, BLOCK_SIZE)], 1)
-        self._addresses = np.array([[t.data_ptr() for t in row] for row in self._tensors], np.int64)
         self._factors = np.zeros((len(pieces), 2), np.float32)
-        self._coefficients = np.zeros(len(program.coefficient_names), np.float32)
+        self._coefficients = np.zeros(len(self.program.coefficient_names), np.float32)
         self._sums = np.zeros((len(owner), 3))
-        tables = (self._blocks, self._addresses, self._factors, self._coefficients, self._sums)
+        tables = (self._blocks, self.addresses, self._factors, self._coefficients, self._sums)
         self._job = Job(0, len(owner), *(table.ctypes.data for table in tables))
         self._most_threads = max(1, int(sizes.sum()) // ELEMENTS_PER_THREAD)
 
     def sums(self, with_weights: bool) -> Tensor:
-        self._run(compile_sums(self._types, with_weights))
+        self._run(compile_sums(self.types, with_weights))
         return torch.from_numpy(np.add.reduceat(self._sums, self._first_blocks))
 
-    def apply(self, step: Step, factors: np.ndarray) -> None:
-        coefficients = self.algorithm.coefficients(step)
-        self._coefficients[:] = [coefficients[name] for name in self._coefficient_names]
+    def launch(self, coefficients: list[float], factors: np.ndarray) -> None:
+        self._coefficients[:] = coefficients
         self._factors[:] = factors
         self._run(self._update)
-        torch.autograd.graph.increment_version(self._written)
 
     def _run(self, code: Code) -> None:
         self._job.next_block = 0

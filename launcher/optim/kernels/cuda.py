@@ -14,9 +14,9 @@ import torch
 import triton
 import triton.language as tl
 
-from launcher.optim.algorithm import Algorithm, Step
-from launcher.optim.kernels.base import Kernel, Layout, Piece, cut_into_blocks
-from launcher.optim.kernels.trace import Program, trace
+from launcher.optim.algorithm import Algorithm
+from launcher.optim.kernels.base import CompiledKernel, Layout, Piece, cut_into_blocks
+from launcher.optim.kernels.trace import Program
 
 BLOCK_SIZE = 1024
 WARPS = 4
@@ -110,18 +110,12 @@ def build_kernel(types: tuple[torch.dtype, ...], program: Program) -> Any:
     return triton.jit(scope["update"])
 
 
-class TritonKernel(Kernel):
+class TritonKernel(CompiledKernel):
     def __init__(self, algorithm: Algorithm, pieces: Sequence[Piece], layout: Layout) -> None:
         super().__init__(algorithm, pieces, layout)
-        # Holding the storage keeps the addresses valid, whatever becomes of a tensor's `.data`.
-        self._tensors = [[tensor.detach() for tensor in piece.tensors()] for piece in pieces]
-        self._written = [tensor for row in self._tensors for tensor in row[1:]]
-        program = trace(algorithm)
-        self._coefficient_names = program.coefficient_names
-        self._kernel = build_kernel(tuple(tensor.dtype for tensor in self._tensors[0]), program)
+        self._kernel = build_kernel(self.types, self.program)
 
-        sizes = np.array([row[0].numel() for row in self._tensors], np.int64)
-        addresses = np.array([[t.data_ptr() for t in row] for row in self._tensors], np.int64)
+        sizes, addresses = self.sizes, self.addresses
         in_whole_blocks = (sizes - sizes % BLOCK_SIZE) * (addresses % 16 == 0).all(1)
         owner, first_blocks = cut_into_blocks(sizes, BLOCK_SIZE)
         table = np.column_stack([first_blocks, sizes, in_whole_blocks, addresses])
@@ -135,15 +129,13 @@ class TritonKernel(Kernel):
             return tensor
         return tensor.pin_memory().to(self.layout.device, non_blocking=True)
 
-    def apply(self, step: Step, factors: np.ndarray) -> None:
-        coefficients = self.algorithm.coefficients(step)
+    def launch(self, coefficients: list[float], factors: np.ndarray) -> None:
         device = self.layout.device
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             self._kernel[(len(self._block_pieces),)](
                 self._table,
                 self._block_pieces,
                 self._upload(factors.astype(np.float32)),
-                *(float(coefficients[name]) for name in self._coefficient_names),
+                *coefficients,
                 num_warps=WARPS,
             )
-        torch.autograd.graph.increment_version(self._written)

@@ -18,6 +18,9 @@ from launcher.optim.kernels.base import Kernel, Layout, Piece
 BUCKET_SIZE = 1 << 24
 CPU_BUCKET_SIZE = 1 << 19
 
+# One tensor from each piece in a bucket.
+Column = Sequence[Tensor]
+
 
 class Tensors:
     """A list of tensors that takes the arithmetic of one."""
@@ -88,13 +91,7 @@ class MultiTensorKernel(Kernel):
             if self.layout.copy_type:
                 torch._foreach_copy_(rest[-1], weights)
 
-    def update(
-        self,
-        step: Step,
-        weights: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        state: dict[str, Sequence[Tensor]],
-    ) -> None:
+    def update(self, step: Step, weights: Column, grads: Column, state: dict[str, Column]) -> None:
         many: Any = Tensors
         self.algorithm.update(
             many(weights),
@@ -109,13 +106,7 @@ class TensorByTensorKernel(MultiTensorKernel):
 
     splits_tensors = False
 
-    def update(
-        self,
-        step: Step,
-        weights: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        state: dict[str, Sequence[Tensor]],
-    ) -> None:
+    def update(self, step: Step, weights: Column, grads: Column, state: dict[str, Column]) -> None:
         coefficients = SimpleNamespace(**self.algorithm.coefficients(step))
         for index, (weight, grad) in enumerate(zip(weights, grads, strict=True)):
             own_state = {key: tensors[index] for key, tensors in state.items()}

@@ -1,15 +1,13 @@
 """AdamW on the fused operators of Transformer Engine, Apex and MindSpeed."""
 
-from collections.abc import Sequence
 from importlib import import_module
 from typing import ClassVar
 
 import torch
-from torch import Tensor
 
 from launcher.optim.adamw import AdamW
 from launcher.optim.algorithm import Step
-from launcher.optim.kernels.multi_tensor import MultiTensorKernel
+from launcher.optim.kernels.multi_tensor import Column, MultiTensorKernel
 
 # Adam's L2 mode has put the decay into the gradient by now, so these always run as AdamW.
 _ADAM_W_MODE = 1
@@ -20,13 +18,7 @@ class TransformerEngineKernel(MultiTensorKernel):
     algorithm: AdamW
     module: ClassVar[str] = "transformer_engine.pytorch.optimizers"
 
-    def update(
-        self,
-        step: Step,
-        weights: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        state: dict[str, Sequence[Tensor]],
-    ) -> None:
+    def update(self, step: Step, weights: Column, grads: Column, state: dict[str, Column]) -> None:
         options = self.algorithm.options
         import_module(self.module).multi_tensor_adam(
             _CHUNK_SIZE,
@@ -49,13 +41,7 @@ class ApexKernel(TransformerEngineKernel):
 class MindSpeedKernel(MultiTensorKernel):
     algorithm: AdamW
 
-    def update(
-        self,
-        step: Step,
-        weights: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        state: dict[str, Sequence[Tensor]],
-    ) -> None:
+    def update(self, step: Step, weights: Column, grads: Column, state: dict[str, Column]) -> None:
         module = import_module("mindspeed.ops.npu_apply_fused_ema_adamw")
         options = self.algorithm.options
         number = torch.full((1,), step.number, dtype=torch.int64, device=self.layout.device)
