@@ -77,5 +77,6 @@ class Draft:
         return [outcome for outcome in self.outcomes.values() if outcome.fate in fates]
 
 
-def first_missing(*values: Any) -> Missing | None:
+def first_missing(*values: Any) -> Any:
+    """For `first_missing(a, b) or a + b`: what is computed from an open value is open."""
     return next((value for value in values if isinstance(value, Missing)), None)

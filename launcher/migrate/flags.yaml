@@ -102,7 +102,8 @@ Experts:
       moe-token-dispatcher-type= moe-grouped-gemm moe-permutation-async-comm moe-*-overlap-comm
       moe-fb-overlap moe-tp-extend-ep moe-*-fusion moe-enable-deepep moe-flex-dispatcher-*
       overlap-moe-expert-parallel-comm enable-token-rearrange-opt moe-revert-type-after-topk
-      topk-softmax-in-fp32 expert-tensor-parallel-size= moe-zerc
+      topk-softmax-in-fp32 expert-tensor-parallel-size= moe-zerc moe-deepep-* moe-hybridep-*
+      no-moe-grouped-gemm
     unneeded: the launcher picks how tokens reach the experts
   - {flags: moe-layer-freq= expert-interval=, unsupported: every layer has experts, neutral: ["1", "-1"]}
   - {flags: first-k-dense-replace=, unsupported: every layer has experts, neutral: ["0", "-1"]}
@@ -295,7 +296,7 @@ Parallelism:
     unneeded: they tune communication, and leave the result unchanged
   - flags: >-
       pipeline-model-parallel-layout= schedules-method= dualpipev-* tp-2d tp-x= tp-y= use-nd-matmul
-      nd*-dim1-size enable-*overlap-* use-*fsdp* data-parallel-sharding-strategy=
+      nd*-dim1-size enable-*overlap-* use-*fsdp* *fsdp-* data-parallel-sharding-strategy=
       num-distributed-optimizer-instances=
     unsupported: there is no such layout, so speed and memory differ
     harmless: true
@@ -317,12 +318,13 @@ Kernels and memory:
       enable-cuda-graph external-cuda-graph cuda-graph-* te-rng-tracker use-triton-*
     unneeded: the fastest kernels of the device are picked
   - {flags: optimization-level= enable-experimental, unneeded: a patch applies when the config needs it}
-  - flags: reuse-fp32-param manual-gc* empty-unused-memory-level= use-cpu-initialization init-model-with-meta-device no-initialization
+  - flags: reuse-fp32-param *manual-gc* empty-unused-memory-level= use-cpu-initialization init-model-with-meta-device no-initialization
     unneeded: they tune memory, and leave the result unchanged
   - flags: >-
       swap-* smart-swap recompute-activation-function* recompute-norm* recompute-in-*
       enable-recompute-layers-per-pp-rank moe-zero-memory* moe-layer-recompute moe-unperm2-mem-optim*
       distribute-saved-activations optimizer-cpu-offload optimizer-offload-fraction= cpu-offloading*
+      fine-grained-*offloading* offload-modules= use-torch-optimizer-for-cpu-offload
       overlap-cpu-optimizer-d2h-h2d virtual-optimizer= output-layer-slice-num= loss-compute-mode=
       loss-chunk-size= o2-optimizer o2-gradient use-precision-aware-optimizer main-*-dtype exp-avg-*dtype
     unsupported: the run may need more memory. See `train.recompute` and `plan`
@@ -344,7 +346,7 @@ Checkpoints and logging:
   - flags: >-
       ckpt-format= no-save-optim no-save-rng no-load-rng use-dist-ckpt dist-ckpt-* auto-detect-ckpt-format
       *ckpt-fully-parallel-* ckpt-assume-constant-structure use-mp-args-from-checkpoint-args
-      use-persistent-ckpt-worker
+      use-persistent-ckpt-worker async-ckpt-* async-strategy=
     unneeded: one checkpoint format fits every layout, and always resumes exactly
   - {flags: exit-on-missing-checkpoint, unneeded: missing weights are always an error}
   - {flags: model-type-hf= mg-cache-dir= mg-save-dir=, unneeded: Hugging Face weights are read as they are}
@@ -354,5 +356,6 @@ Checkpoints and logging:
       log-* no-log-* tensorboard-* timing-log-* logging-level= wandb-* *one-logger* moe-per-layer-logging
       profile* use-pytorch-profiler record-memory-history memory-snapshot-path= no-barrier-with-level-1-timing
       save-retain-interval= non-persistent-* adlr-autoresume* enable-high-availability enable-ft-package
+      *straggler* inprocess-* flight-recorder-* pytorch-profiler-* nvtx-ranges check-weight-hash-*
     unsupported: there is no such log, profile or recovery setting
     harmless: true

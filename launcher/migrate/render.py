@@ -55,6 +55,10 @@ def render_account(draft: Draft, every_flag: bool = False) -> str:
     missing = [key for key, value in draft.values.items() if isinstance(value, Missing)]
     if missing:
         lines.append(f"Fill in each ??? in the file or on the command line: {', '.join(missing)}")
+    open_texts = [draft.values[key].why for key in missing]
+    open_texts += [outcome.written for outcome in draft.with_fate("unsupported")]
+    if any(re.search(r"\$\{?\w", text) for text in open_texts):
+        lines.append("To give the script its inputs: migrate SCRIPT ARGUMENT... --env NAME=VALUE")
     return "\n".join(part for line in lines for part in _wrap(line, WIDTH)) + "\n"
 
 

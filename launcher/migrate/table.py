@@ -67,4 +67,7 @@ def look_up(name: str) -> Entry | None:
     """By its whole name first. Megatron's parser takes no abbreviations, so neither does this."""
     if name in entries():
         return entries()[name]
+    # Two flags that ran together for want of a space must not pass for one.
+    if "--" in name or not name.isascii():
+        return None
     return next((entry for entry in _patterns() if fnmatchcase(name, entry.name)), None)

@@ -79,6 +79,7 @@ SCRIPTS = [
     "IFS=:; A=a:b::c; show $A",
     "A=1; C=\"show --x 'a b' \\$A\"; eval $C; bash -c \"show $A 'c d'\"",
     "A=1\nbash <<END\nB=2\nshow $A \\$B\nEND\n",
+    "A=数; show {$A..2} {\U000e0100..2} Uq_000041; case 数 in 据|数) show 据;; esac",
     "A=$'a\\tb'; show $A \"$A\" 数据/路径",
 ]
 

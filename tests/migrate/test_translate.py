@@ -322,6 +322,7 @@ def test_values_that_cannot_be_known_are_left_for_the_user(run, tmp_path, monkey
         ("--bf16\n  --swiglu \\\n  --seed 1", "", "old.sh:3: --swiglu --seed"),
         ("--bf16 \\ \n  --swiglu", "", "--swiglu"),
         ("--bf16 \\\n# --fp16 \\\n  --swiglu", "", "--swiglu"),
+        ("--use-fused-rmsnorm\\\n--swiglu", "", "--use-fused-rmsnorm--swiglu"),
         ("--bf16 true", "", "'true' after --bf16"),
     ],
 )

@@ -148,7 +148,7 @@ def fill_tokenizer(draft: Draft) -> None:
     if size_flag in draft.flags:
         draft.set("model.vocab_size", draft.flag(size_flag), size_flag)
     draft.account("unneeded", "another flag names the tokenizer", *_TOKENIZER_FILES)
-    order = _TOKENIZER_FILES
+    order: tuple[str, ...] = _TOKENIZER_FILES
     if kind != "PretrainedFromHF":
         order = ("vocab-file" if kind == "GPT2BPETokenizer" else "tokenizer-model", *order)
     source = next((name for name in order if name in draft.flags), None)

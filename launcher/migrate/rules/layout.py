@@ -25,15 +25,14 @@ def fill_nodes(draft: Draft) -> None:
 
 
 def fill_stages(draft: Draft) -> None:
-    layers, stages = draft.values.get("model.num_layers"), draft.values.get("parallel.pipeline", 1)
+    layers = draft.values.get("model.num_layers", Missing("the script has no --num-layers"))
+    stages = draft.values.get("parallel.pipeline", 1)
     per_chunk, listed = "num-layers-per-virtual-pipeline-stage", draft.flag("num-layer-list")
     if stages == 1:
         reason = "there is one pipeline stage"
         draft.account("unneeded", reason, per_chunk, "num-layer-list", *_ENDS, *_AS_LAYERS)
         draft.drop(reason, "parallel.virtual_pipeline.")
         return
-    if layers is None:
-        layers = Missing("the script has no --num-layers")
     first, last = (int(name in draft.flags) for name in _AS_LAYERS)
     if (size := draft.flag(per_chunk)) is not None:
         chunks = first_missing(layers, stages, size)

@@ -90,7 +90,7 @@ def fill_schedule(draft: Draft) -> None:
         draft.account(
             "unsupported", "the styles are constant, linear, cosine and WSD", "lr-decay-style"
         )
-    end = _in_steps(draft, *_DECAY)
+    end: Any = _in_steps(draft, *_DECAY)
     end = draft.values.get("train.steps") if end is None else end
     fraction = draft.flag("lr-warmup-fraction")
     if fraction is not None and draft.flag(*_DECAY) is None and not isinstance(end, int):
@@ -113,7 +113,7 @@ def fill_schedule(draft: Draft) -> None:
     if draft.flag(*_DECAY) is not None or (isinstance(end, int) and isinstance(warmup, int)):
         length = first_missing(end, warmup) or max(round(end) - warmup, 1)
     if name == "wsd":
-        last = _in_steps(draft, *_WSD[:2]) or Missing("the script has no --lr-wsd-decay-iters")
+        last: Any = _in_steps(draft, *_WSD[:2]) or Missing("the script has no --lr-wsd-decay-iters")
         last = first_missing(last) or round(last)
         draft.set("schedule.decay_steps", last, *_WSD[:2])
         draft.set("schedule.decay_shape", draft.flag(_WSD[2], default="exponential"), _WSD[2])

@@ -187,10 +187,7 @@ class Walker(ABC):
             return status
 
         assumed = [False]
-        condition = (node.text or b"")[: right.start_byte - node.start_byte].decode(
-            errors="replace"
-        )
-        condition = condition[:200].strip(" &|\\\n")
+        condition = text_of(node, before=right)[:200].strip(" &|\\\n")
         if is_and:
             return self.branch(run_left, condition, run_right, lambda: False)
         return self.branch(run_left, condition, _succeed, run_right)
@@ -241,7 +238,7 @@ class Walker(ABC):
     def _case(self, subject: str, items: list[Node]) -> Truth:
         for index, item in enumerate(items):
             end = next((child for child in item.children if child.type == ")"), item)
-            rest: str | None = (item.text or b"")[: end.start_byte - item.start_byte].decode()
+            rest: str | None = text_of(item, before=end)
             found = []
             while rest is not None:
                 word, rest = split_once(self.context, rest, "|")
@@ -271,7 +268,7 @@ class Walker(ABC):
                 self.run(body)
             return True
 
-        header = (node.text or b"")[: body.start_byte - node.start_byte].decode().strip("; \t\n")
+        header = text_of(node, before=body).strip("; \t\n")
         line, seen = self.context.line, None
         with self.catching("break"):
             for truth in self._rounds(node, header):

@@ -165,6 +165,8 @@ class _Reader(Walker):
         context, (program, *rest) = self.context, fields
         if program in self.functions:
             return self._call(*self.functions[program], rest)
+        if program in ("cd", "pushd"):
+            context.note("the script changes folder, so check each relative path")
         if program in _HARMLESS or program == "false":
             return program != "false"
         if program in ("exit", "return", "break", "continue"):

@@ -34,8 +34,24 @@ class Source:
     fixed_line: int | None = None
 
 
-def text_of(node: Node | None) -> str:
-    return (node.text or b"").decode(errors="replace") if node else ""
+def _to_ascii(text: str) -> bytes:
+    """The grammar's scanner hands characters to C's isdigit, which can crash outside ASCII."""
+    return re.sub(r"[^\0-\x7f]|U(?=q_)", lambda match: f"Uq_{ord(match[0]):06x}", text).encode()
+
+
+def _from_ascii(data: bytes | bytearray) -> str:
+    return re.sub(
+        r"Uq_((?:0[0-9a-f]|10)[0-9a-f]{4})", lambda match: chr(int(match[1], 16)), data.decode()
+    )
+
+
+def text_of(node: Node | None, before: Node | None = None) -> str:
+    """A node's text, or the part of it that comes before one of its children."""
+    if node is None:
+        return ""
+    return _from_ascii(
+        (node.text or b"")[: before.start_byte - node.start_byte if before else None]
+    )
 
 
 def parse(context: Context, text: str, name: str, fixed_line: int | None = None) -> Source:
@@ -45,12 +61,12 @@ def parse(context: Context, text: str, name: str, fixed_line: int | None = None)
     # The grammar misses the closing backtick of `# a comment inside a continued command`.
     text = re.sub(r"(?<=\s)`[ \t]?#[^`\n]{0,300}`", "", text)
     parser = Parser(Language(tree_sitter_bash.language()))
-    root = parser.parse((text + "\n").encode()).root_node
+    root = parser.parse(_to_ascii(text + "\n")).root_node
     broken = _first_error(root)
     if broken is None:
         return Source(name, root, fixed_line)
     # The grammar joins a line of several assignments to the next, which may be a keyword.
-    retry = parser.parse((_ASSIGNMENT_LINE.sub(r"\1;", text) + "\n").encode()).root_node
+    retry = parser.parse(_to_ascii(_ASSIGNMENT_LINE.sub(r"\1;", text) + "\n")).root_node
     if _first_error(retry) is None:
         return Source(name, retry, fixed_line)
     lines = text.rstrip().split("\n")
@@ -79,7 +95,7 @@ def command_lines(context: Context, node: Node, redirects: list[Node]) -> list[l
     for child in inner:
         start, end = child.start_byte - node.start_byte, child.end_byte - node.start_byte
         text[start:end] = b" " * (end - start)
-    lines = split_lines(context, text.decode(errors="replace"))
+    lines = split_lines(context, _from_ascii(text))
     for redirect in [*inner, *redirects] if lines else []:
         # The grammar takes the arguments that follow `> file` for further files.
         extra = redirect.children_by_field_name("destination")[1:]
@@ -88,7 +104,7 @@ def command_lines(context: Context, node: Node, redirects: list[Node]) -> list[l
             start, end = (
                 n - redirect.start_byte for n in (extra[0].start_byte, extra[-1].end_byte)
             )
-            lines[-1] += split_words(context, (redirect.text or b"")[start:end].decode())
+            lines[-1] += split_words(context, _from_ascii((redirect.text or b"")[start:end]))
     return lines
 
 
