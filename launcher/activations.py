@@ -23,17 +23,36 @@ class KernelCosts(NamedTuple):
     logits_in_chunk: int
     # fp32 copies of a chunk that the loss makes beside the logits.
     logit_copies: int
+    # Freed memory that glibc keeps but cannot reuse, as measured shares of these two parts.
+    holes_in_activations: float = 0.0
+    holes_in_workspace: float = 0.0
 
 
+ON_ACCELERATORS = KernelCosts(
+    fused_rms_norm=True,
+    fused_swiglu=True,
+    full_flash_attention=True,
+    logits_in_chunk=1 << 28,
+    logit_copies=1,
+)
 COSTS = {
-    "cpu": KernelCosts(False, False, False, 1 << 25, 1),
-    "cuda": KernelCosts(True, True, True, 1 << 28, 1),
-    "npu": KernelCosts(True, True, True, 1 << 28, 1),
+    "cpu": KernelCosts(
+        fused_rms_norm=False,
+        fused_swiglu=False,
+        full_flash_attention=False,
+        logits_in_chunk=1 << 25,
+        logit_copies=1,
+        holes_in_activations=0.3,
+        holes_in_workspace=1.2,
+    ),
+    "cuda": ON_ACCELERATORS,
+    "npu": ON_ACCELERATORS,
 }
 
 
 def local_vocabulary(config: Config) -> int:
-    return math.ceil(known_size(config.model, "vocab_size") / config.parallel.tensor)
+    """Rows of the embedding on one tensor rank, padded as in model/gpt.py."""
+    return 8 * math.ceil(known_size(config.model, "vocab_size") / config.parallel.tensor / 8)
 
 
 def layer_activations(config: Config, device: str, value_bytes: int) -> dict[str, float]:
@@ -70,6 +89,8 @@ def layer_activations(config: Config, device: str, value_bytes: int) -> dict[str
     attention += linear("linear_proj", query, is_kept_anyway=True)
     if model.position_embedding == "rope" or model.qk_norm:
         attention += (query + key) * value_bytes
+        if parallel.context > 1:  # K and V are gathered, so only the new Q stays
+            attention -= (query + 3 * key) * value_bytes
     if model.qk_norm:
         attention += norm(query + key)
 

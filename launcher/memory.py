@@ -6,7 +6,7 @@ Weights, gradients and optimizer state are counted. Activations are modelled, in
 import math
 from dataclasses import dataclass
 
-from launcher.activations import FP32, layer_activations, local_vocabulary, loss_workspace
+from launcher.activations import COSTS, FP32, layer_activations, local_vocabulary, loss_workspace
 from launcher.schema import Config
 from launcher.shapes import Shapes, is_adapter, known_size, layer_shapes, mlp_shapes
 
@@ -20,7 +20,7 @@ SPLIT_OVER_TENSOR_RANKS = (
 @dataclass(frozen=True)
 class Memory:
     stage: int
-    # Bytes of weights, gradients, master_weights, optimizer, ema, activations and workspace.
+    # Bytes of weights, gradients, master_weights, optimizer, ema, activations, workspace, allocator.
     parts: dict[str, int]
 
     @property
@@ -45,14 +45,14 @@ def estimate_memory(config: Config, device: str, precision: str) -> Memory:
     # Of the middle stages with as many layers, the earliest holds the most micro-batches.
     middle = {count: stage for stage, count in reversed(list(enumerate(layers))[1:])}
     stages = sorted({0, *middle.values(), len(layers) - 1})
-    value_bytes = FP32 if precision == "fp32" else 2
-    estimates = [
-        Memory(
-            stage, _state(config, stage, value_bytes) | _passing(config, stage, device, value_bytes)
-        )
-        for stage in stages
-    ]
+    estimates = [stage_memory(config, stage, device, precision) for stage in stages]
     return max(estimates, key=lambda memory: memory.total)
+
+
+def stage_memory(config: Config, stage: int, device: str, precision: str) -> Memory:
+    value_bytes = FP32 if precision == "fp32" else 2
+    lasting = _state(config, stage, value_bytes)
+    return Memory(stage, lasting | _passing(config, stage, device, value_bytes))
 
 
 def _local_elements(config: Config, shapes: Shapes) -> tuple[float, float]:
@@ -128,4 +128,7 @@ def _passing(config: Config, stage: int, device: str, value_bytes: int) -> dict[
     if stage == parallel.pipeline - 1:
         activations += tokens * (layer["norms"] / 2 + 2 * hidden * value_bytes)
         workspace = max(workspace, loss_workspace(config, device, value_bytes, tokens))
-    return {"activations": round(activations), "workspace": round(workspace)}
+    costs = COSTS[device]
+    holes = costs.holes_in_activations * activations + costs.holes_in_workspace * workspace
+    parts = {"activations": activations, "workspace": workspace, "allocator": holes}
+    return {name: round(size) for name, size in parts.items()}
