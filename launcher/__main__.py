@@ -1,6 +1,7 @@
 """`python -m launcher`: picks the command, and turns known failures into exit statuses."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -17,6 +18,9 @@ def main(arguments: list[str] | None = None) -> int:
     if arguments and arguments[0] in COMMANDS:
         command, arguments = arguments[0], arguments[1:]
     log_to_terminal()
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        # A terminal that cannot show a character must not end the command.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = importlib.import_module(f"launcher.cli.{command}").main(arguments)
         sys.stdout.flush()

@@ -80,7 +80,8 @@ class YamlFolder(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = self._file(config_path)
-        text = read_yaml_text(path)
+        if not (text := read_yaml_text(path)).strip():
+            raise UserError(f"{path}: the file is empty")
         try:
             config = parse_yaml(text, path, lambda text: OmegaConf.load(io.StringIO(text)))
             header = self._get_header_dict(text)

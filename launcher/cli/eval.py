@@ -38,9 +38,9 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--weights", choices=("raw", "ema"), default="raw", help="default: raw")
     parser.add_argument("--json", action="store_true", help="print one line of JSON")
     options, overrides = parser.parse_known_args(arguments)
-    checkpoint, config = evaluation_config(options.run_dir, overrides, options.weights)
+    config = evaluation_config(options.run_dir, overrides, options.weights)
     try:
-        result = evaluate(config, checkpoint, options.weights)
+        result = evaluate(config, options.run_dir, options.weights)
     except StoppedError as error:
         return 128 + error.number
     placement = find_placement()
@@ -49,11 +49,11 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def evaluation_config(path: Path, overrides: list[str], weights: str) -> tuple[Path, Config]:
+def evaluation_config(path: Path, overrides: list[str], weights: str) -> Config:
     is_checkpoint = (path / MANIFEST_NAME).exists()
     if not is_checkpoint and not checkpoint_folders(path):
         read_config_values(path)  # It says best what the folder is, if it is no run.
-    checkpoint, manifest = find_checkpoint(path)
+    checkpoint, manifest = find_checkpoint(path, verify=False)
     if weights == "ema" and not manifest.names("ema_model"):
         raise UserError(
             f"--weights ema: {checkpoint} holds no EMA weights. It was trained with "
@@ -63,7 +63,7 @@ def evaluation_config(path: Path, overrides: list[str], weights: str) -> tuple[P
     find_plugins_of(run_dir)
     values, given, problems = override(_saved_values(manifest, run_dir), overrides)
     problems += [f"{key}: eval does not train." for key in given if is_under(key, TRAINING_KEYS)]
-    return checkpoint, validate_saved(_with_data(values, given), given, problems)
+    return validate_saved(_with_data(values, given), given, problems)
 
 
 def _saved_values(manifest: Manifest, run_dir: Path) -> Values:

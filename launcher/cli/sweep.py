@@ -120,7 +120,6 @@ def sweep(request: Request) -> int:
     folder = SweepFolder(make_folder(_root(master)), swept_keys)
     master.hydra.sweep.dir = str(folder.path).replace("${", "\\${")
     with folder.opened(), _SweepSignals(folder, _goes_to_slurm(master)) as signals:
-        earlier = {job.number: job.error for job in folder.jobs()}
         task, crash = Task(folder), None
         try:
             _launch(request, master, task, grid if is_grid else None)
@@ -128,19 +127,12 @@ def sweep(request: Request) -> int:
             pass
         except Exception as error:
             crash = error
-        own = {number for number, _ in task.planned.values()}
-        failed = [
-            job
-            for job in folder.jobs()
-            if job.error
-            and (job.number in own if is_grid else earlier.get(job.number) != job.error)
-        ]
         _finish(folder)
     if signals.received:
         return 128 + signals.received[0]
     if crash is not None:
         raise _launcher_error(crash) from crash
-    return min((job.exit_status for job in failed), default=0)
+    return folder.exit_status()
 
 
 def _all_overrides(master: DictConfig) -> list[str]:

@@ -1,8 +1,9 @@
 """A sweep's folder: which job has which config, and how each one ended."""
 
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -33,12 +34,15 @@ class SweepJob:
     config: Values
     error: str | None = None
     exit_status: int = 0
+    # The start of the sweep that last asked for this job.
+    start: str = ""
 
 
 @dataclass(frozen=True)
 class SweepFolder:
     path: Path
     swept_keys: tuple[str, ...] = ()
+    start: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -89,6 +93,7 @@ class SweepFolder:
                     known.append(identity)
                 job = jobs[known.index(identity)]
                 job.overrides, job.error, job.exit_status = overrides, None, 0
+                job.start = self.start
                 folder = self.folder_of(job.number)
                 if config is not None and not run_folder.is_run(folder):
                     folder.mkdir(exist_ok=True)
@@ -111,6 +116,17 @@ class SweepFolder:
             for job in jobs:
                 if job.number == number:
                     job.error, job.exit_status = message, exit_status
+
+    def exit_status(self) -> int:
+        """That of the jobs of this start: a failure's before a refusal's, and then a signal's."""
+        statuses = []
+        for job in self.jobs():
+            if job.start == self.start:
+                statuses.append(job.exit_status)
+                with suppress(UserError):
+                    summary = run_folder.read_summary(self.folder_of(job.number)) or {}
+                    statuses.append(summary.get("signal") and 128 + summary["signal"])
+        return min(filter(None, statuses), default=0)
 
     def ask_to_stop(self, number: int) -> None:
         """Jobs in other processes, also on other hosts, look for this file."""

@@ -123,6 +123,8 @@ def make_folder(run_dir: str | None) -> Path:
                 folder = Path("runs", f"{stamp}_{next(attempts)}")
     except OSError as error:
         raise UserError(f"run_dir: cannot make {run_dir or 'runs'}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise UserError(f"run_dir: this locale cannot name {run_dir}. Set PYTHONUTF8=1") from error
 
 
 @contextmanager

@@ -41,8 +41,12 @@ def parse_yaml(text: str, path: Path, load: Callable[[str], Any] = yaml.safe_loa
         mark = error.problem_mark or error.context_mark
         number = mark.line if mark else 0
         problem = str(error.problem)
-        if "\t" in "".join(text.split("\n")[number : number + 1]):
+        lines = [*text.split("\n"), ""]
+        first = error.context_mark.line if error.context_mark else number
+        if "\t" in lines[number]:
             problem = "YAML does not allow a tab here. Use spaces"
+        elif odd := [n for n in (first, number) if "\N{NO-BREAK SPACE}" in lines[n]]:
+            number, problem = odd[0], "it holds a no-break space. Type a plain one"
         elif error.context_mark is not None and error.context_mark.line != number:
             problem += f", {error.context} that starts on line {error.context_mark.line + 1}"
         raise UserError(f"{path}, line {number + 1}: {problem}") from error

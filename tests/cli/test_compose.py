@@ -180,6 +180,8 @@ def test_a_file_saved_by_another_editor_means_the_same(experiment, content):
         ("train:\n  steps: 3\n  steps: 4\n", "mine.yaml, line 3: found duplicate key steps"),
         ("\n# Größe\n".encode("cp1252"), "mine.yaml, line 2: this is not UTF-8"),
         ("run_dir: !!python/object/apply:os.mkdir [made]", "mine.yaml, line 1:"),
+        ("a: 1\nb:\u00a02\nc: 3\n", "mine.yaml, line 2: it holds a no-break space"),
+        ("", "mine.yaml: the file is empty"),
         ("- a\n- b\n", "mine.yaml: a config holds keys"),
         ("run_dir: ${oops\n", "mine.yaml:"),
         ("defaults:\n  - override /optimizer: sdg\n", "no choice 'sdg'"),

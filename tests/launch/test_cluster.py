@@ -19,8 +19,12 @@ def test_a_task_for_each_rank_is_that_rank():
     placement = find_placement(slurm_step(tasks=8, nodes=2, task=5))
     assert placement.keys == {"parallel.nproc": 4, "parallel.nnodes": 2}
     assert placement.rank_variables == {
-        **{"RANK": "5", "LOCAL_RANK": "1", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"},
-        **{"MASTER_ADDR": "gpu07", "MASTER_PORT": "20041"},
+        "RANK": "5",
+        "LOCAL_RANK": "1",
+        "WORLD_SIZE": "8",
+        "LOCAL_WORLD_SIZE": "4",
+        "MASTER_ADDR": "gpu07",
+        "MASTER_PORT": "20041",
     }
 
 

@@ -154,9 +154,9 @@ def test_a_longer_run_is_told_its_new_rate():
 
 def test_eval_takes_one_rank_on_cpu_and_refuses_what_it_would_ignore():
     run_dir = save(composed("parallel.nproc=4", "parallel.tensor=2", "train.device=cpu"), 5)
-    config = evaluation_config(run_dir, [], "raw")[1]
+    config = evaluation_config(run_dir, [], "raw")
     assert (config.parallel.world_size, config.dataset.split) == (1, (98, 2, 0))
-    config = evaluation_config(run_dir, ["parallel.pipeline=2", "dataset.val_path=b"], "raw")[1]
+    config = evaluation_config(run_dir, ["parallel.pipeline=2", "dataset.val_path=b"], "raw")
     assert (config.parallel.world_size, config.dataset.val_path) == (2, "b")
     with pytest.raises(UserError, match="eval does not train"):
         evaluation_config(run_dir, ["optimizer.lr=1"], "raw")
