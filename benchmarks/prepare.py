@@ -56,7 +56,9 @@ def cases(device: str) -> Iterator[Result]:
         corpus = _write_corpus(folder / "large.jsonl", words, LARGE_MEGABYTES)
         large = _in_new_process("ours", tokenizer, corpus)
         scale = LARGE_MEGABYTES / SMALL_MEGABYTES
-        for what, key, factor in (("time a byte", "seconds", scale), ("peak memory", "bytes", 1)):
+        # The two sizes cannot take turns, and processor time suffers least from other work.
+        growth = (("processor time a byte", "cpu_seconds", scale), ("peak memory", "bytes", 1))
+        for what, key, factor in growth:
             yield Result(
                 f"prepare, {what} at {LARGE_MEGABYTES} MB",
                 f"the same at {SMALL_MEGABYTES} MB",
@@ -108,21 +110,26 @@ def _in_new_process(contender: str, tokenizer: str, corpus: Path) -> dict[str, A
 def _measure(contender: str, tokenizer: str, corpus: Path) -> dict[str, Any]:
     request = _request(tokenizer, corpus)
     if contender == "ours":
-        started = time.perf_counter()
+        started, cpu_started = time.perf_counter(), time.process_time()
         tokens = prepare(str(corpus.with_suffix("")), request).tokens
     else:
         backend = load_tokenizer(request.tokenizer, request.dataset.cache_dir).backend
         texts = [json.loads(line)["text"] for line in corpus.read_text().splitlines()]
-        started = time.perf_counter()
+        started, cpu_started = time.perf_counter(), time.process_time()
         # We add an end token to each.
         tokens = len(texts)
         for start in range(0, len(texts), PEER_BATCH):
             batch = backend.encode_batch_fast(texts[start : start + PEER_BATCH])
             tokens += sum(len(encoding.ids) for encoding in batch)
-    seconds = time.perf_counter() - started
+    seconds, cpu_seconds = time.perf_counter() - started, time.process_time() - cpu_started
     # getrusage would report the parent's peak where that is higher.
     peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-    return {"seconds": seconds, "tokens": tokens, "bytes": int(peak) * 1024}
+    return {
+        "seconds": seconds,
+        "cpu_seconds": cpu_seconds,
+        "tokens": tokens,
+        "bytes": int(peak) * 1024,
+    }
 
 
 if __name__ == "__main__":

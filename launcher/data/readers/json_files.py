@@ -78,7 +78,9 @@ def read_json(text: IO[str], path: Path) -> Records:
     start = text.read(CHUNK_CHARACTERS).lstrip("\ufeff \t\n")
     text.seek(0)
     first, _, rest = start.partition("\n")
-    spans_lines = not first.rstrip().endswith("}") and not rest.lstrip("\n").startswith("{")
+    # A broken first line of JSON Lines is followed by another object.
+    is_a_row = first.rstrip().endswith("}") or rest.lstrip("\n").startswith("{")
+    spans_lines = first.rstrip().endswith("[") or not is_a_row
     if start.startswith("[") or (start.startswith("{") and rest and spans_lines):
         return _ValueStream(text, path).records()
     return _read_lines(text, path)

@@ -31,7 +31,7 @@ HeaderScore = Callable[[Iterable[str]], int]
 
 
 def find_header(text: IO[str], score: HeaderScore) -> tuple[int, str] | None:
-    """The header's line and its separator. A title may stand above it."""
+    """The header's line and its separator. A title above it names fewer columns."""
     lines = list(islice(io.StringIO(text.read(1 << 16)), HEADER_WITHIN_LINES))
     text.seek(0)
     best, found = 0, None
@@ -41,8 +41,6 @@ def find_header(text: IO[str], score: HeaderScore) -> tuple[int, str] | None:
                 cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
                 if (points := score(cells)) > best:
                     best, found = points, (number, separator)
-        if found:
-            break
     return found
 
 
