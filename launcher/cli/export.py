@@ -5,6 +5,7 @@ import logging
 import math
 import shutil
 from pathlib import Path
+from typing import Any
 
 from launcher.errors import UserError
 from launcher.options.finetune import FinetuneOptions
@@ -112,12 +113,7 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
             return
         weights: export.Weights = trained
         if lora:
-            from launcher.schema import Config
-            from launcher.train.weights import base_weights
-
-            needed = {"model": config["model"] | {"path": model.path}}
-            base = base_weights(Config(**config | needed))
-            weights = export.merge_adapters(model, lora, trained, base)
+            weights = export.merge_adapters(model, lora, trained, _open_base(config, model.path))
         base_settings = settings.read_base_settings(model)
         dtype = dtype or export.lossless_dtype(model, weights, base_settings[0])
         export.write_weights(folder, model, weights, dtype, int(options.shard_gb * 1e9))
@@ -129,6 +125,16 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
             has_base_tokenizer=config["tokenizer"]["path"] == config["model"]["path"],
             is_chat=bool(finetune.is_instruction_dataset),
         )
+
+
+def _open_base(config: dict[str, Any], path: str | None) -> Any:
+    from launcher.train.weights import base_weights, source_config
+
+    try:
+        return base_weights(source_config(config | {"model": config["model"] | {"path": path}}))
+    except UserError as error:
+        hint = " If it has moved, give --base." if path else ""
+        raise UserError(f"{error}\nMerging needs the run's base model.{hint}") from None
 
 
 def _copy_tokenizer(checkpoint: Path, tokenizer: TokenizerOptions, folder: Path) -> None:

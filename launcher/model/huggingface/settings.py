@@ -19,6 +19,7 @@ STALE_KEYS = (
     *("transformers.js_config", "transformers_weights", "rope_parameters", "num_local_experts"),
     "original_max_position_embeddings",
 )
+SAMPLE_TEXT = "It's 12345.6,  or\tso.\n\n  Cafe\u0301 中文 🙂"
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +75,16 @@ def write_settings(
     generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", generation)
+
+    # Now that config.json is there, transformers may impose the family's own tokenizer class.
+    reloaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if reloaded.encode(SAMPLE_TEXT) != tokenizer.encode(SAMPLE_TEXT):
+        log.warning(
+            "For a %s model AutoTokenizer picks %s, which splits some text unlike this run's "
+            "tokenizer. Load it with PreTrainedTokenizerFast.from_pretrained instead.",
+            shape["model_type"],
+            type(reloaded).__name__,
+        )
 
 
 def _as_list(value: Any) -> list[Any]:

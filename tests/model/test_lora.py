@@ -1,0 +1,162 @@
+import pytest
+import torch
+
+from launcher.store.manifest import find_checkpoint
+from tests.model.huggingface.models import load_model, logits_of, sample_ids, save_model
+from tests.model.huggingface.runs import (
+    batches_of,
+    export,
+    loss_and_backward,
+    plain_adamw_losses,
+    pretrained_config,
+)
+from tests.support.configs import losses, metrics, saved_tensors
+
+# Plain SGD without clipping, so that a gradient of the wrong size shows.
+SGD = ("optimizer.name=sgd", "optimizer.lr=0.2", "optimizer.clip_grad=null")
+ADAMW = ("optimizer.lr=0.02", "optimizer.eps=1e-5")
+
+
+def lora_config(run_dir, base, *overrides):
+    lora = ("finetune.name=lora", "finetune.lora.rank=3", "finetune.lora.alpha=7.5")
+    return pretrained_config(run_dir, base, *lora, *overrides)
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory, one_rank):
+    """A base model's folder, and its LoRA run on one rank."""
+    folders = {}
+
+    def get(variant):
+        if variant not in folders:
+            folder = folders[variant] = tmp_path_factory.mktemp(variant)
+            # The balancing loss depends on which tokens share a rank.
+            changes = {"router_aux_loss_coef": 0.0} if "moe" in variant else {}
+            save_model(folder / "base", variant, **changes)
+            one_rank.train(lora_config(folder / "run", folder / "base", *SGD))
+        return folders[variant] / "base", folders[variant] / "run"
+
+    return get
+
+
+@pytest.mark.engine
+def test_a_run_starts_at_the_base_loss_and_saves_only_adapters(reference):
+    base, run = reference("llama_biases")
+    first_step = batches_of(lora_config(None, base))[0]
+    assert losses(run)[0] == pytest.approx(
+        loss_and_backward(load_model(base), first_step), abs=1e-5
+    )
+    tensors = saved_tensors(run)
+    assert all(key.endswith((".lora_a", ".lora_b")) for key in tensors)
+    assert len(find_checkpoint(run)[1].names("model")) == 2 * 4 * 2
+    assert all(tensor.abs().max() > 1e-3 for tensor in tensors.values())
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("variant", "layout"),
+    [
+        ("llama_biases", "parallel.tensor=2"),
+        ("llama_biases", "parallel.tensor=2 parallel.sequence=true train.recompute=full"),
+        ("llama_biases", "parallel.context=2"),
+        ("qwen3", "parallel.pipeline=2 train.recompute=full"),
+        ("qwen3", "train.recompute=selective"),
+        (
+            "qwen3",
+            "parallel.nproc=2 parallel.distributed_optimizer=true "
+            "parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true",
+        ),
+        ("gpt2", "parallel.pipeline=2"),
+        ("qwen3_moe", "parallel.tensor=2"),
+        ("qwen3_moe", "parallel.expert=2"),
+    ],
+)
+def test_every_layout_trains_the_same_adapters(tmp_path, train, reference, variant, layout):
+    base, expected = reference(variant)
+    train(lora_config(tmp_path, base, *SGD, *layout.split()))
+    for key in ("loss", "grad_norm"):
+        found, wanted = ([line[key] for line in metrics(run)] for run in (tmp_path, expected))
+        assert found == pytest.approx(wanted, abs=1e-4)
+    torch.testing.assert_close(saved_tensors(tmp_path), saved_tensors(expected), rtol=0, atol=1e-4)
+
+
+def replicas_after_a_step(config, rank):
+    from launcher.train.passes import Passes
+    from launcher.train.state import ModelState
+
+    state = ModelState(config, rank)
+    for entry in state.table:
+        if entry.name.endswith("lora_b"):
+            entry.parameter.data.fill_(0.1)
+    Passes(state).train(batches_of(config)[0], step=0, loss_scale=1.0)
+    adapters = [entry for entry in state.table if entry.parameter.requires_grad]
+    return {e.name: e.parameter.main_grad.clone() for e in adapters if e.split_dim is None}
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("sequence", ["false", "true"])
+def test_replicas_get_one_gradient_under_dropout(two_ranks, reference, sequence):
+    base, _ = reference("qwen3")
+    layout = ("parallel.tensor=2", f"parallel.sequence={sequence}")
+    first, second = two_ranks.call(
+        replicas_after_a_step, lora_config(None, base, *layout, "finetune.lora.dropout=0.3")
+    )
+    assert len(first) == 8
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    without, _ = two_ranks.call(replicas_after_a_step, lora_config(None, base, *layout))
+    assert not any(torch.allclose(first[name], without[name]) for name in first)
+
+
+@pytest.mark.engine
+def test_resuming_is_exact_with_dropout_and_recompute_changes_nothing(tmp_path, train, reference):
+    base, _ = reference("qwen3")
+    common = ("optimizer.name=fused_ema_adamw", "finetune.lora.dropout=0.3", "parallel.tensor=2")
+    train(lora_config(tmp_path / "whole", base, *common))
+    for stop in (1, "null"):
+        more = (f"train.stop_after_steps={stop}", "train.recompute=full")
+        train(lora_config(tmp_path / "parts", base, *common, *more))
+    assert losses(tmp_path / "parts") == losses(tmp_path / "whole")
+    tensors = [saved_tensors(tmp_path / name) for name in ("parts", "whole")]
+    torch.testing.assert_close(*tensors, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "fused_ema_adamw", "lars", "rmsprop"])
+def test_each_optimizer_trains_only_the_targets(tmp_path, train, reference, optimizer):
+    base, _ = reference("qwen3")
+    overrides = ("finetune.lora.targets=[linear_fc2]", "train.steps=8", "train.eval_batches=2")
+    summary = train(lora_config(tmp_path, base, f"optimizer.name={optimizer}", *overrides))
+    assert summary["val_loss"] < summary["initial_val_loss"]
+    assert all(".linear_fc2.lora_" in key for key in saved_tensors(tmp_path))
+
+
+@pytest.mark.parametrize("variant", ["llama_biases", "qwen3", "qwen3_moe", "gpt2"])
+def test_the_merged_export_equals_the_adapter_in_peft(tmp_path, reference, variant):
+    from peft import AutoPeftModelForCausalLM
+
+    (base, run), ids = reference(variant), sample_ids()
+    merged = load_model(export(run, tmp_path / "merged"))
+    adapted = AutoPeftModelForCausalLM.from_pretrained(export(run, tmp_path / "peft", "--adapter"))
+    assert (logits_of(merged, ids) - logits_of(load_model(base), ids)).abs().max() > 0.1
+    torch.testing.assert_close(logits_of(merged, ids), logits_of(adapted, ids), rtol=0, atol=1e-4)
+    theirs = adapted.merge_and_unload().state_dict()
+    torch.testing.assert_close(merged.state_dict(), theirs, rtol=0, atol=1e-6)
+
+
+def test_training_follows_peft_when_fused_layers_share_their_a(tmp_path, one_rank, reference):
+    from peft import PeftModel
+
+    base, _ = reference("llama_biases")
+    overrides = (*ADAMW, "train.steps=4")
+    config = lora_config(tmp_path / "run", base, *overrides)
+    one_rank.train(config)
+    one_rank.train(lora_config(tmp_path / "start", base, "train.steps=1", "optimizer.lr=1e-30"))
+    start = export(tmp_path / "start", tmp_path / "adapter", "--adapter")
+    model = PeftModel.from_pretrained(load_model(base), start, is_trainable=True)
+    for layer in model.base_model.model.model.layers:
+        attention, mlp = layer.self_attn, layer.mlp
+        attention.k_proj.lora_A = attention.v_proj.lora_A = attention.q_proj.lora_A
+        mlp.up_proj.lora_A = mlp.gate_proj.lora_A
+    expected = plain_adamw_losses(model, config, batches_of(config))
+    assert losses(tmp_path / "run") == pytest.approx(expected, abs=1e-4)
+    merged, ids = load_model(export(tmp_path / "run", tmp_path / "merged")), sample_ids()
+    torch.testing.assert_close(logits_of(merged, ids), logits_of(model, ids), rtol=0, atol=1e-4)
