@@ -11,6 +11,7 @@ from megatron.core.pipeline_parallel.schedules import get_forward_backward_func
 from torch import Tensor
 
 from launcher.data import Batch
+from launcher.devices.kernels import kernels_for
 from launcher.model.initial import derived_seed
 from launcher.model.micro_batch import Arranger, MicroBatch
 from launcher.train.objective import UserObjective
@@ -56,6 +57,8 @@ class Passes:
         self.loss_scale = 1.0
         state.chunks[0].config.grad_scale_func = lambda loss: loss * self.loss_scale
         self._is_training = True
+        # Now, so that no kernel's trial runs in the middle of a step.
+        kernels_for(self.device, state.dtype)
 
     def train(
         self, batches: Sequence[Batch], step: int, loss_scale: float, flags: Sequence[bool] = ()

@@ -53,7 +53,9 @@ def optional_module(name: str) -> Any:
         raise UnavailableError(f"{name.partition('.')[0]} is not installed") from error
 
 
-def choose(candidates: Sequence[Candidate], device: torch.device, dtype: torch.dtype) -> Kernels:
+def choose(
+    candidates: Sequence[Candidate], device: torch.device, dtype: torch.dtype, with_trial: bool
+) -> Kernels:
     chosen: dict[str, Any] = {}
     outcomes = []
     for operation, name, load in candidates:
@@ -61,8 +63,7 @@ def choose(candidates: Sequence[Candidate], device: torch.device, dtype: torch.d
         try:
             if not why:
                 kernel = load(dtype)
-                # The test suite covers the CPU's. Others meet drivers that it has never seen.
-                if device.type != "cpu":
+                if with_trial:
                     try_kernel(operation, kernel, device, dtype)
                 chosen[operation] = kernel
         except UnavailableError as error:
@@ -76,4 +77,6 @@ def choose(candidates: Sequence[Candidate], device: torch.device, dtype: torch.d
 
 @cache
 def kernels_for(device: torch.device, dtype: torch.dtype) -> Kernels:
-    return choose(import_module(f"{__name__}.{device.type}").CANDIDATES, device, dtype)
+    candidates = import_module(f"{__name__}.{device.type}").CANDIDATES
+    # The test suite covers the CPU's kernels. The others meet drivers that it has never seen.
+    return choose(candidates, device, dtype, with_trial=device.type != "cpu")

@@ -1,3 +1,143 @@
-"""Kernels for the CPU."""
+"""Kernels for the CPU: fewer passes over memory, and less kept for backward, than autograd's."""
 
-CANDIDATES = ()
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.devices.kernels import Candidate, UnavailableError, portable
+
+# With a side shorter than this, oneDNN's set-up costs more than it gains.
+SHORTEST_ONEDNN_SIDE = 96
+
+
+@cache
+def _mkl_holds_back() -> bool:
+    """MKL does not use AVX-512 on AMD's processors, and oneDNN does.
+
+    Decided from the hardware, not by timing, so that a resumed run computes the same bits.
+    """
+    if torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available():
+        with suppress(OSError), Path("/proc/cpuinfo").open() as facts:
+            is_amd = "AuthenticAMD" in facts.read(256)
+            return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return False
+
+
+def _is_large(left: Tensor, right: Tensor) -> bool:
+    return min(*left.shape, right.shape[1]) >= SHORTEST_ONEDNN_SIDE
+
+
+def onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    if not _is_large(left, right):
+        return left @ right
+    return torch.ops.mkldnn._linear_pointwise.default(left, right.t(), None, "none", [], "")
+
+
+def onednn_add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if _is_large(left, right):
+        total.add_(onednn_product(left, right))
+    else:
+        total.addmm_(left, right)
+
+
+def _where_mkl_holds_back(kernel: Callable[..., Any]) -> Callable[[torch.dtype], Any]:
+    def load(dtype: torch.dtype) -> Callable[..., Any]:
+        if dtype != torch.float32 or not _mkl_holds_back():
+            raise UnavailableError("it helps only in fp32 on AMD processors with AVX-512")
+        return kernel
+
+    return load
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        norms = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
+        inverse = norms.square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        context.save_for_backward(hidden, weight, inverse)
+        return (hidden * inverse).mul_(weight)
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        hidden, weight, inverse = context.saved_tensors
+        upstream, means = upstream.contiguous(), torch.zeros_like(inverse)
+        wanted = [True, context.needs_input_grad[1], False]
+        # torch's fused LayerNorm backward with a mean of 0, less its term for the mean.
+        gradient, weight_gradient, _ = torch.ops.aten.native_layer_norm_backward(
+            upstream, hidden, weight.shape, means, inverse.contiguous(), weight, None, wanted
+        )
+        mean_term = (upstream @ weight)[..., None].mul_(inverse).div_(len(weight))
+        return gradient.add_(mean_term), weight_gradient, None
+
+
+class _Swiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, gate_and_up: Tensor) -> Tensor:
+        context.save_for_backward(gate_and_up)
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        return torch.nn.functional.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> Tensor:
+        (gate_and_up,) = context.saved_tensors
+        gradient = torch.empty_like(gate_and_up)
+        (gate, up), (of_gate, of_up) = gate_and_up.chunk(2, dim=-1), gradient.chunk(2, dim=-1)
+        torch.mul(upstream, up, out=of_gate)
+        torch.ops.aten.silu_backward.grad_input(of_gate, gate, grad_input=of_gate)
+        torch.ops.aten.silu.out(gate, out=of_up).mul_(upstream)
+        return gradient
+
+
+def _turned(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    half = cos.shape[-1]
+    sizes = [half, half, heads.shape[-1] - 2 * half]
+    result = heads.new_empty(heads.shape)
+    first, second, rest = heads.split_with_sizes(sizes, dim=-1)
+    new_first, new_second, new_rest = result.split_with_sizes(sizes, dim=-1)
+    torch.mul(first, cos, out=new_first).addcmul_(second, sin, value=-direction)
+    torch.mul(second, cos, out=new_second).addcmul_(first, sin, value=direction)
+    if sizes[2]:
+        new_rest.copy_(rest)
+    return result
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        context.tables = cos, sin
+        return _turned(heads, cos, sin, 1)
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = context.tables
+        return _turned(upstream, cos, sin, -1), None, None
+
+
+def _in_fp32(kernel: Callable[..., Tensor]) -> Callable[[torch.dtype], Callable[..., Tensor]]:
+    def load(dtype: torch.dtype) -> Callable[..., Tensor]:
+        if dtype != torch.float32:
+            raise UnavailableError("working in place would round 16-bit values several times")
+        return kernel
+
+    return load
+
+
+def _softmax_loss_in_place_(logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+    return portable.loss_from_log_softmax_(
+        torch.log_softmax(logits, dim=1, out=logits), labels, weights, logits
+    )
+
+
+CANDIDATES = (
+    Candidate("product", "oneDNN matrix products", _where_mkl_holds_back(onednn_product)),
+    Candidate("add_product", "oneDNN weight gradients", _where_mkl_holds_back(onednn_add_product)),
+    Candidate("rms_norm", "fused RMSNorm", _in_fp32(_RmsNorm.apply)),
+    Candidate("swiglu", "fused SwiGLU", _in_fp32(_Swiglu.apply)),
+    Candidate("rotate", "fused rope", _in_fp32(_Rotate.apply)),
+    Candidate("softmax_loss_", "in-place cross-entropy", _in_fp32(_softmax_loss_in_place_)),
+)

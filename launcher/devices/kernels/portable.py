@@ -57,11 +57,17 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def softmax_loss_(logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
     """Each row's cross-entropy. Given `weights`, `logits` becomes their weighted sum's gradient."""
     log_probabilities = torch.log_softmax(logits, dim=1, dtype=torch.float32)
+    return loss_from_log_softmax_(log_probabilities, labels, weights, logits)
+
+
+def loss_from_log_softmax_(
+    log_probabilities: Tensor, labels: Tensor, weights: Tensor | None, gradient: Tensor
+) -> Tensor:
     losses = -log_probabilities.gather(1, labels[:, None]).squeeze(1)
     if weights is not None:
         probabilities = log_probabilities.exp_()
         probabilities.scatter_(1, labels[:, None], torch.expm1(-losses)[:, None])
-        torch.mul(probabilities, weights[:, None], out=logits)
+        torch.mul(probabilities, weights[:, None], out=gradient)
     return losses
 
 

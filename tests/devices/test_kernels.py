@@ -1,0 +1,151 @@
+import logging
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from launcher.devices.kernels import Candidate, choose, cpu, kernels_for, npu, portable
+from launcher.devices.kernels.trial import results_of, trial_arguments
+
+CPU = torch.device("cpu")
+FAST = kernels_for(CPU, torch.float32)
+
+
+def in_float64(arguments):
+    return [
+        part.detach().double().requires_grad_(part.requires_grad)
+        if torch.is_tensor(part) and part.is_floating_point()
+        else part
+        for part in arguments
+    ]
+
+
+def assert_matches_float64(operation, kernel, arguments):
+    expected = results_of(operation, getattr(portable, operation), in_float64(arguments))
+    for ours, theirs in zip(results_of(operation, kernel, arguments), expected, strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4, check_dtype=False)
+
+
+@pytest.mark.parametrize("operation", ["product", "add_product", "rms_norm", "swiglu", "rotate"])
+def test_cpu_kernels_match_plain_torch(operation):
+    arguments = trial_arguments(operation, CPU, torch.float32)
+    assert_matches_float64(operation, getattr(FAST, operation), arguments)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN here")
+@pytest.mark.parametrize("operation", ["product", "add_product"])
+def test_onednn_products_on_any_processor(operation):
+    arguments = trial_arguments(operation, CPU, torch.float32)
+    assert_matches_float64(operation, getattr(cpu, f"onednn_{operation}"), arguments)
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 5), st.integers(1, 3), st.integers(1, 4), st.integers(0, 3))
+def test_norm_and_rope_on_strided_heads(positions, rows, pairs, unturned):
+    torch.manual_seed(positions)
+    width = 2 * pairs + unturned
+    heads = torch.randn(rows, positions, 2, 3 * width).transpose(0, 1)[..., width : 2 * width]
+    angles = torch.randn(positions, rows, 1, pairs)
+    heads, weight = heads.requires_grad_(), torch.randn(width, requires_grad=True)
+    assert_matches_float64("rotate", FAST.rotate, [heads, angles.cos(), angles.sin()])
+    assert_matches_float64("rms_norm", FAST.rms_norm, [heads, weight, 1e-2])
+
+
+@pytest.mark.parametrize("kernel", [portable.softmax_loss_, FAST.softmax_loss_])
+def test_softmax_loss_is_cross_entropy(kernel):
+    logits, labels, weights = trial_arguments("softmax_loss_", CPU, torch.float32)
+    logits[0] *= 100
+    logits[:, -3:] = -torch.inf
+    reference = logits.clone().requires_grad_()
+    expected = torch.nn.functional.cross_entropy(reference, labels, reduction="none")
+    (expected * weights).sum().backward()
+    torch.testing.assert_close(kernel(logits, labels, weights), expected)
+    torch.testing.assert_close(logits, reference.grad)
+
+
+def masked_attention(query, key, value, hidden, scale):
+    """[position, row, head, size] with the whole score matrix, and True for what is hidden."""
+    key, value = (t.repeat_interleave(query.shape[2] // t.shape[2], dim=2) for t in (key, value))
+    scores = torch.einsum("qbhd,kbhd->bhqk", query, key) * scale
+    return torch.einsum("bhqk,kbhd->qbhd", scores.masked_fill(hidden, -1e30).softmax(-1), value)
+
+
+def hidden_between(lengths):
+    sample = torch.repeat_interleave(torch.tensor(lengths))
+    return torch.ones(len(sample), len(sample)).triu(1).bool() | (sample[:, None] != sample)
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=5))
+def test_packed_attention_is_block_diagonal(lengths):
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(sum(lengths), 1, heads, 8) for heads in (4, 2, 2))
+    found = portable.packed_attention(
+        query, key, value, portable.Segments(tuple(lengths), CPU), 0.3, 0.0
+    )
+    expected = masked_attention(query, key, value, hidden_between(lengths), 0.3)
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_kernel_that_is_wrong_or_raises_is_left_out_with_one_line(caplog):
+    def raises(dtype):
+        raise OSError("no driver")
+
+    def swapped_halves(hidden):
+        return portable.swiglu(hidden.flip(-1))
+
+    candidates = [
+        Candidate("swiglu", "raises", raises),
+        Candidate("swiglu", "wrong", lambda dtype: swapped_halves),
+        Candidate("swiglu", "right", lambda dtype: FAST.swiglu),
+    ]
+    with caplog.at_level(logging.WARNING):
+        kernels = choose(candidates, CPU, torch.float32, with_trial=True)
+    assert kernels.swiglu == FAST.swiglu
+    assert [outcome.active for outcome in kernels.outcomes] == [False, False, True]
+    assert [message.split(":")[0] for message in caplog.messages] == [
+        "Not using raises",
+        "Not using wrong",
+    ]
+
+
+def npu_fusion_attention(
+    query, key, value, head_num, input_layout, pse=None, padding_mask=None, atten_mask=None,
+    scale=1.0, keep_prob=1.0, pre_tockens=2147483647, next_tockens=2147483647, inner_precise=0,
+    prefix=None, actual_seq_qlen=None, actual_seq_kvlen=None, sparse_mode=0,
+):  # fmt: skip
+    assert (sparse_mode, keep_prob, atten_mask.shape) == (3, 1, (2048, 2048))
+    if input_layout == "TND":
+        assert actual_seq_qlen == actual_seq_kvlen
+        lengths = torch.tensor([0, *actual_seq_qlen]).diff().tolist()
+        heads, hidden = (part[:, None] for part in (query, key, value)), hidden_between(lengths)
+    else:
+        assert input_layout == "SBH"
+        size = query.shape[-1] // head_num
+        heads = (part.unflatten(-1, (-1, size)) for part in (query, key, value))
+        hidden = atten_mask[: len(query), : len(key)]
+    return (masked_attention(*heads, hidden, scale).reshape(query.shape), None)
+
+
+def test_npu_calls_fit_the_published_signatures(monkeypatch):
+    """A stand-in written from torch_npu's documentation. It shows nothing about the hardware."""
+
+    def npu_rms_norm(self, gamma, epsilon=1e-6):
+        return self * (self.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gamma, None
+
+    def npu_swiglu(self, dim=-1):
+        gate, up = self.chunk(2, dim)
+        return gate * gate.sigmoid() * up
+
+    def npu_rotary_mul(self, r1, r2):
+        first, second = self.chunk(2, -1)
+        return r1 * self + r2 * torch.cat([-second, first], -1)
+
+    calls = (npu_rms_norm, npu_swiglu, npu_rotary_mul, npu_fusion_attention)
+    monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(**{f.__name__: f for f in calls}))
+    outcomes = choose(npu.CANDIDATES, CPU, torch.float32, with_trial=True).outcomes
+    assert [(name, why) for name, active, why in outcomes if not active] == []
+    assert len(outcomes) == 5
