@@ -23,6 +23,8 @@ class KernelCosts(NamedTuple):
     logits_in_chunk: int
     # fp32 copies of a chunk that the loss makes beside the logits.
     logit_copies: int
+    # Otherwise the output layer's gradient is made whole, and then added to the buffer.
+    adds_gradients_in_place: bool
     # Freed memory that glibc keeps but cannot reuse, as measured shares of these two parts.
     holes_in_activations: float = 0.0
     holes_in_workspace: float = 0.0
@@ -34,20 +36,25 @@ ON_ACCELERATORS = KernelCosts(
     full_flash_attention=True,
     logits_in_chunk=1 << 28,
     logit_copies=1,
+    adds_gradients_in_place=True,
 )
-COSTS = {
-    "cpu": KernelCosts(
-        fused_rms_norm=False,
-        fused_swiglu=False,
-        full_flash_attention=False,
-        logits_in_chunk=1 << 25,
-        logit_copies=1,
-        holes_in_activations=0.3,
-        holes_in_workspace=1.2,
-    ),
-    "cuda": ON_ACCELERATORS,
-    "npu": ON_ACCELERATORS,
-}
+ON_CPU = KernelCosts(
+    fused_rms_norm=True,
+    fused_swiglu=True,
+    full_flash_attention=False,
+    logits_in_chunk=1 << 25,
+    logit_copies=0,
+    adds_gradients_in_place=False,
+    holes_in_activations=0.15,
+    holes_in_workspace=1.2,
+)
+ON_CPU_IN_16_BITS = ON_CPU._replace(fused_rms_norm=False, fused_swiglu=False, logit_copies=1)
+
+
+def kernel_costs(device: str, value_bytes: int) -> KernelCosts:
+    if device != "cpu":
+        return ON_ACCELERATORS
+    return ON_CPU if value_bytes == FP32 else ON_CPU_IN_16_BITS
 
 
 def local_vocabulary(config: Config) -> int:
@@ -61,7 +68,7 @@ def layer_activations(config: Config, device: str, value_bytes: int) -> dict[str
         config.model,
         config.parallel,
         config.finetune.lora,
-        COSTS[device],
+        kernel_costs(device, value_bytes),
     )
     head = known_size(model, "head_size")
     query = known_size(model, "num_heads") * head / parallel.tensor
@@ -128,8 +135,16 @@ def _attention_core(config: Config, costs: KernelCosts, query: float, value_byte
     return size
 
 
+def table_gradient(config: Config, value_bytes: int) -> int:
+    """Bytes of a dense gradient of the embedding or the output layer."""
+    elements = local_vocabulary(config) * known_size(config.model, "hidden_size")
+    return 0 if config.finetune.lora else elements * value_bytes
+
+
 def loss_workspace(config: Config, device: str, value_bytes: int, tokens: float) -> float:
     """Bytes of one chunk of logits, and of what the loss makes from it."""
-    costs, vocabulary = COSTS[device], local_vocabulary(config)
+    costs, vocabulary = kernel_costs(device, value_bytes), local_vocabulary(config)
     chunks = math.ceil(tokens / max(1, costs.logits_in_chunk // vocabulary))
-    return tokens / chunks * vocabulary * (value_bytes + costs.logit_copies * FP32)
+    copies = costs.logit_copies if config.parallel.tensor == 1 else 1
+    size = tokens / chunks * vocabulary * (value_bytes + copies * FP32)
+    return size if costs.adds_gradients_in_place else size + table_gradient(config, value_bytes)

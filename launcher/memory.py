@@ -6,7 +6,14 @@ Weights, gradients and optimizer state are counted. Activations are modelled, in
 import math
 from dataclasses import dataclass
 
-from launcher.activations import COSTS, FP32, layer_activations, local_vocabulary, loss_workspace
+from launcher.activations import (
+    FP32,
+    kernel_costs,
+    layer_activations,
+    local_vocabulary,
+    loss_workspace,
+    table_gradient,
+)
 from launcher.schema import Config
 from launcher.shapes import Shapes, is_adapter, known_size, layer_shapes, mlp_shapes
 
@@ -20,7 +27,7 @@ SPLIT_OVER_TENSOR_RANKS = (
 @dataclass(frozen=True)
 class Memory:
     stage: int
-    # Bytes of weights, gradients, master_weights, optimizer, ema, activations, workspace, allocator.
+    # In bytes. docs/planning.md says what each part is.
     parts: dict[str, int]
 
     @property
@@ -125,10 +132,12 @@ def _passing(config: Config, stage: int, device: str, value_bytes: int) -> dict[
 
     # A layer's backward needs what it dropped, and gradients as large as its largest part.
     workspace = tokens * (max(0, whole_layer - kept) + max(layer.values()))
+    if stage == 0:
+        workspace = max(workspace, table_gradient(config, value_bytes))
     if stage == parallel.pipeline - 1:
         activations += tokens * (layer["norms"] / 2 + 2 * hidden * value_bytes)
         workspace = max(workspace, loss_workspace(config, device, value_bytes, tokens))
-    costs = COSTS[device]
+    costs = kernel_costs(device, value_bytes)
     holes = costs.holes_in_activations * activations + costs.holes_in_workspace * workspace
     parts = {"activations": activations, "workspace": workspace, "allocator": holes}
     return {name: round(size) for name, size in parts.items()}

@@ -72,7 +72,7 @@ def _choices(section: str) -> dict[str, Schema]:
 
 def _for_editors(node: Schema) -> Schema:
     """Admit what a YAML file may hold before Hydra resolves it and the models convert it."""
-    notes = {key: node[key] for key in ("description", "default") if key in node}
+    notes: Schema = {key: node[key] for key in ("description", "default") if key in node}
     forms: list[Schema] = []
     for form in node.get("anyOf", [node]):
         # Another file may supply a required key.
@@ -158,7 +158,7 @@ def _type_text(node: Schema) -> str:
 
 def _rows(fields: Schema, prefix: str) -> Iterator[str]:
     for name, field in fields.items():
-        default = "`{}`" if field.get("type") == "object" else "needed"
+        default: str = "`{}`" if field.get("type") == "object" else "needed"
         default = _code(field["default"]) if "default" in field else default
         description = field["description"].replace("|", r"\|").replace("*", r"\*")
         yield f"| `{prefix}{name}` | {_type_text(field)} | {default} | {description} |"

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.activations import COSTS, layer_activations
+from launcher.activations import kernel_costs, layer_activations
 from launcher.cli.compose import compose_config
 from launcher.memory import estimate_memory, stage_memory
 from launcher.plan import make_plan
@@ -73,7 +73,10 @@ def state_bytes(config, rank):
     return {part: sum(tensor.nbytes for tensor in group) for part, group in tensors.items()}
 
 
-GPT = "model.normalization=layernorm model.activation=gelu model.bias=true model.position_embedding=learned"
+GPT = (
+    "model.normalization=layernorm model.activation=gelu model.bias=true "
+    "model.position_embedding=learned"
+)
 EXPERTS = "model.moe.num_experts=4"
 
 
@@ -156,10 +159,12 @@ def test_a_layer_keeps_what_the_estimate_says(two_ranks, tmp_path, overrides):
     assert sum(parts.values()) == pytest.approx(saved, rel=0.1), "update launcher/activations.py"
 
 
-def test_the_chunk_of_logits_is_the_engine_s():
+def test_the_chunk_of_logits_is_that_of_the_loss():
     from launcher.model.loss import CHUNK_ELEMENTS
 
-    assert {device: costs.logits_in_chunk for device, costs in COSTS.items()} == CHUNK_ELEMENTS
+    assert {
+        kind: kernel_costs(kind, 4).logits_in_chunk for kind in CHUNK_ELEMENTS
+    } == CHUNK_ELEMENTS
 
 
 @settings(max_examples=40)

@@ -135,7 +135,7 @@ def _read_mapping(path: Path) -> dict[str, Any]:
 
 
 def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    settings = {}
+    settings: dict[str, str] = {}
     for name, value in section.items():
         key = f"{prefix}{name}"
         if isinstance(value, dict):
