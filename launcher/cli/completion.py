@@ -42,9 +42,9 @@ def complete(request: Request) -> int:
     action, _, shell = "".join(request.flags.overrides[:1]).partition("=")
     if action == "query":
         print("\n".join(suggestions(os.environ.get("COMP_LINE", ""))))
-    elif shell in ("bash", "zsh") and action == "install":
+    elif shell == "bash" and action == "install":
         print(BASH_SCRIPT)
-    elif shell in ("bash", "zsh") and action == "uninstall":
+    elif shell == "bash" and action == "uninstall":
         print(f"complete -r python python3 {PROGRAM}; unset -f _launcher_completion")
     else:
         try:

@@ -36,7 +36,7 @@ def quote_override(line: str, sweep: bool) -> str:
     """The override as Hydra's grammar needs it. Raises UserError if it is no override."""
     left, equals, value = line.partition("=")
     key = override_key(line)
-    if not equals and not line.startswith("~"):
+    if not key or not (equals or line.startswith("~")):
         raise UserError(_not_an_override(line))
     if key in path_keys() or key.startswith("env."):
         line = f"{left}{equals}{_text_value(value, sweep)}" if equals else line

@@ -35,6 +35,12 @@ from launcher.schema import Config
 from launcher.store.run_folder import make_folder
 
 HYDRA_DEFAULT_SWEEP_DIR = "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}"
+# These list the jobs by their place in the grid, which need not be the number of their folder.
+LAUNCHER_LOGGERS = (
+    "hydra._internal.core_plugins.basic_launcher",
+    "hydra_plugins.hydra_joblib_launcher",
+    "hydra_plugins.hydra_submitit_launcher",
+)
 Grid = list[tuple[list[str], Config]]
 
 log = logging.getLogger(__name__)
@@ -252,6 +258,11 @@ def _launch(request: Request, master: DictConfig, task: Task, grid: Grid | None)
     # Each job's folder is found by its config, so Hydra must not make one by its number.
     place = f"hydra.sweep.dir={quote_override(f'run_dir={task.sweep.path}', False)[8:]}"
     master.hydra.overrides.hydra.extend([place, "hydra.sweep.subdir=''"])
+    for name in LAUNCHER_LOGGERS:
+        logging.getLogger(name).setLevel(logging.WARNING)
+    log.info("Sweeping in %s", task.sweep.path)
+    if ".hydra_submitit_launcher." in master.hydra.launcher._target_:
+        log.info("The jobs' output goes to %s", master.hydra.launcher.submitit_folder)
     callbacks.on_multirun_start(config=master, config_name=request.config_name)
     if grid is None:
         typed: Any = OmegaConf.to_container(master.hydra.overrides.task, resolve=False)

@@ -11,6 +11,7 @@ from typing import Any
 from launcher.errors import UserError
 from launcher.launch.keys import Values, differences, flatten, is_under
 from launcher.launch.resuming import require_unused
+from launcher.launch.start import exit_status
 from launcher.schema import Config
 from launcher.store import run_folder
 
@@ -125,7 +126,7 @@ class SweepFolder:
                 statuses.append(job.exit_status)
                 with suppress(UserError):
                     summary = run_folder.read_summary(self.folder_of(job.number)) or {}
-                    statuses.append(summary.get("signal") and 128 + summary["signal"])
+                    statuses.append(exit_status(summary))
         return min(filter(None, statuses), default=0)
 
     def ask_to_stop(self, number: int) -> None:
