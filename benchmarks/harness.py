@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+SFT_DATA_VARIABLE = "BENCHMARK_SFT_DATA"
+
 
 @dataclass(frozen=True)
 class Result:

@@ -1,0 +1,51 @@
+# The Python that .venv is made from: 3.11 gets megatron-core 0.16.1, and 3.12 or 3.13 gets 0.21.
+PYTHON ?= python3
+VENV ?= .venv
+# The extras that a target needs installed.
+EXTRAS ?= dev
+
+# USE=python3 runs on that interpreter as it is, and installs nothing.
+ifdef USE
+RUN := $(USE)
+else
+RUN := $(VENV)/bin/python
+RUNTIME := $(VENV)/.installed
+TOOLS := $(VENV)/.installed-$(EXTRAS)
+endif
+INSTALL := $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: run install test test-engine test-gpu lint bench
+
+run: $(RUNTIME)
+	$(RUN) -m launcher optimizer=fused_ema_adamw $(ARGS)
+
+install: $(RUNTIME)
+
+test: $(TOOLS)
+	$(RUN) -m pytest $(ARGS)
+
+test-engine: $(TOOLS)
+	$(RUN) -m pytest -m engine $(ARGS)
+
+test-gpu: $(TOOLS)
+	$(RUN) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device.')"
+	$(RUN) -m pytest -m gpu $(ARGS)
+
+lint: $(TOOLS)
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+bench: $(TOOLS)
+	@$(RUN) -m benchmarks $(ARGS)
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(VENV)/bin/python
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/.installed-%: pyproject.toml constraints.txt | $(VENV)/bin/python
+	$(INSTALL) ".[$*]"
+	touch $@ $(VENV)/.installed

@@ -1,0 +1,147 @@
+"""Whole training steps on rows of 2048 tokens, against stock Megatron and transformers."""
+
+import statistics
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from benchmarks.contenders import SMOLLM2_135M, Contender, Step, Trainer, ours, torch_update
+from benchmarks.harness import Result, alternate, median_ratio
+
+LENGTH = 2048
+ROWS = {"cpu": 1, "cuda": 4}
+ROUNDS = {"cpu": 3, "cuda": 20}
+
+
+def sections(device: str) -> dict[str, Any]:
+    batch = {"global_batch_size": ROWS[device], "micro_batch_size": ROWS[device]}
+    return {
+        "model": SMOLLM2_135M,
+        "dataset": {"seq_length": LENGTH},
+        "train": batch | {"steps": 99},
+    }
+
+
+def _setting(device: str, keeps_freed_memory: bool) -> tuple[Any, Any]:
+    import torch
+
+    from launcher.devices.cpu import keep_freed_memory
+
+    if keeps_freed_memory:
+        keep_freed_memory()
+    ids = torch.randint(SMOLLM2_135M["vocab_size"], (ROWS[device], LENGTH), device=device)
+    return ids, torch.float32 if device == "cpu" else torch.bfloat16
+
+
+@contextmanager
+def stock_megatron(device: str, keeps_freed_memory: bool) -> Iterator[Step]:
+    """Megatron's own layers. Of ours it has only the patches without which a CPU cannot run it."""
+    import torch
+
+    from launcher import Config
+    from launcher.devices import rank
+
+    rank.keep_freed_memory = lambda: False
+    ids, dtype = _setting(device, keeps_freed_memory)
+    config = Config(**sections(device) | {"train": {"device": device}})
+    with rank.running_rank(config, None):
+        from megatron.core import tensor_parallel
+        from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+
+        from launcher.model.transformer_config import build_transformer_config
+
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+        settings = build_transformer_config(config, ids.device, dtype)
+        settings.perform_initialization = True
+        settings.bias_activation_fusion = settings.bias_dropout_fusion = device == "cuda"
+        if device == "cuda" and gpt_layer_specs.HAVE_TE:
+            spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
+        else:
+            spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
+        model = GPTModel(
+            settings,
+            spec,
+            config.model.vocab_size,
+            LENGTH,
+            share_embeddings_and_output_weights=True,
+            position_embedding_type="rope",
+        ).to(device, dtype)
+        positions = torch.arange(LENGTH, device=device).expand_as(ids)
+        future = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool, device=device).triu(1)
+        update = torch_update(model)
+
+        def step() -> int:
+            update(model(ids, positions, future, labels=ids.roll(-1)).mean())
+            return ids.numel()
+
+        yield step
+
+
+@contextmanager
+def transformers_llama(device: str, keeps_freed_memory: bool) -> Iterator[Step]:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    ids, dtype = _setting(device, keeps_freed_memory)
+    shape = LlamaConfig(
+        vocab_size=SMOLLM2_135M["vocab_size"],
+        hidden_size=SMOLLM2_135M["hidden_size"],
+        intermediate_size=SMOLLM2_135M["ffn_hidden_size"],
+        num_hidden_layers=SMOLLM2_135M["num_layers"],
+        num_attention_heads=SMOLLM2_135M["num_heads"],
+        num_key_value_heads=SMOLLM2_135M["num_query_groups"],
+        tie_word_embeddings=True,
+        use_cache=False,
+        attn_implementation="sdpa",
+    )
+    model = LlamaForCausalLM(shape).to(device, dtype)
+    update = torch_update(model)
+
+    def step() -> int:
+        update(model(ids, labels=ids).loss)
+        return ids.numel()
+
+    yield step
+
+
+def _share_of_peak(device: str, tokens_per_second: float) -> float:
+    import torch
+
+    from launcher import Config
+    from launcher.shapes import parameter_shapes
+    from launcher.train.throughput import flops_per_token, peak_teraflops
+
+    config = Config(**sections(device))
+    flops = tokens_per_second * flops_per_token(config, parameter_shapes(config.model, None))
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    return flops / 1e12 / peak_teraflops(torch.device(device), dtype)
+
+
+def _against(device: str, name: str, peer: Trainer, target: float | None) -> Iterator[Result]:
+    # A peer is fastest when glibc keeps freed memory, and smallest when it does not.
+    with (
+        closing(Contender(ours, device, sections(device))) as we,
+        closing(Contender(peer, device, True)) as they,
+    ):
+        seconds = alternate({"ours": we, "peer": they}, ROUNDS[device])
+    speed = {who: ROWS[device] * LENGTH / statistics.median(took) for who, took in seconds.items()}
+    detail = {
+        "tokens_per_s": speed["ours"],
+        "peer_tokens_per_s": speed["peer"],
+        "share_of_matrix_peak": _share_of_peak(device, speed["ours"]),
+    }
+    ratio = median_ratio(seconds["peer"], seconds["ours"])
+    yield Result("pretraining, tokens/s", name, ratio, target, detail)
+    with closing(Contender(peer, device, False)) as they:
+        for _ in range(2):  # the optimizer's state exists from the second step on
+            they()
+    detail = {"gigabytes": we.peak_gigabytes, "peer_gigabytes": they.peak_gigabytes}
+    target = 2.0 if device == "cpu" and peer is stock_megatron else None
+    yield Result(
+        "pretraining, memory", name, they.peak_gigabytes / we.peak_gigabytes, target, detail
+    )
+
+
+def cases(device: str) -> Iterator[Result]:
+    on_cpu = device == "cpu"
+    yield from _against(device, "stock Megatron", stock_megatron, 2.5 if on_cpu else 1.0)
+    yield from _against(device, "transformers", transformers_llama, 1.1 if on_cpu else None)

@@ -1,0 +1,136 @@
+"""Fine-tuning SmolLM2-135M-Instruct on the same rows, against each of TRL's ways to batch them."""
+
+import json
+import os
+import queue
+import statistics
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+from benchmarks.contenders import Contender, Step, ours
+from benchmarks.harness import SFT_DATA_VARIABLE, Result, alternate, median_ratio
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BATCH, ROUNDS, LENGTH = 8, 4, 1024
+# All of them keep samples apart.
+TRL_SETTINGS: dict[str, dict[str, Any]] = {
+    "one row at a time": {"per_device_train_batch_size": 1},
+    "padded, 4 rows": {"per_device_train_batch_size": 4},
+    "padding-free, 4 rows": {"per_device_train_batch_size": 4, "padding_free": True},
+}
+
+
+def _rows() -> list[dict[str, str]]:
+    count = BATCH * (ROUNDS + 1)
+    if path := os.environ.get(SFT_DATA_VARIABLE):
+        return json.loads(Path(path).read_text(encoding="utf-8"))[:count]
+    return [
+        {"instruction": f"Explain {name} in Python.", "output": text[: 200 + 331 * index % 1300]}
+        for index, (name, text) in enumerate(sorted(topics.items())[:count])
+    ]
+
+
+@contextmanager
+def trl(device: str, rows: list[dict[str, str]], setting: str) -> Iterator[Step]:
+    """TRL's own loop, on a thread that a callback holds between steps."""
+    import torch
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    from launcher.devices.cpu import keep_freed_memory
+
+    keep_freed_memory()
+    go: queue.Queue[None] = queue.Queue()
+    done: queue.Queue[int | None] = queue.Queue()
+
+    class Turns(TrainerCallback):
+        def on_step_begin(self, *arguments: Any, **options: Any) -> None:
+            go.get()
+
+        def on_step_end(self, arguments: Any, state: Any, control: Any, **options: Any) -> None:
+            seen = trainer.train_dataset[
+                (state.global_step - 1) * BATCH : state.global_step * BATCH
+            ]
+            done.put(sum(map(len, seen["input_ids"])))
+
+    def conversation(row: dict[str, str]) -> dict[str, Any]:
+        question = "\n".join(filter(None, [row["instruction"], row.get("input")]))
+        return {
+            "prompt": [{"role": "user", "content": question}],
+            "completion": [{"role": "assistant", "content": row["output"]}],
+        }
+
+    def train() -> None:
+        try:
+            trainer.train()
+        finally:
+            done.put(None)
+
+    def step() -> int:
+        go.put(None)
+        if (tokens := done.get()) is None:
+            raise RuntimeError("TRL stopped early")
+        return tokens
+
+    options = TRL_SETTINGS[setting]
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = SFTConfig(
+            folder,
+            **options,
+            gradient_accumulation_steps=BATCH // options["per_device_train_batch_size"],
+            gradient_checkpointing=False,
+            train_sampling_strategy="sequential",
+            max_length=None if options.get("padding_free") else LENGTH,
+            optim="adamw_torch_fused",
+            use_cpu=device == "cpu",
+            bf16=device != "cpu",
+            model_init_kwargs={"dtype": torch.float32},
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        dataset = Dataset.from_list([conversation(row) for row in rows])
+        trainer = SFTTrainer(MODEL, arguments, train_dataset=dataset, callbacks=[Turns()])
+        threading.Thread(target=train, daemon=True).start()
+        yield step
+
+
+def cases(device: str) -> Iterator[Result]:
+    rows, results = _rows(), []
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "rows.json").write_text(json.dumps(rows))
+        dataset = {"name": "files", "path": f"{folder}/rows.json", "cache_dir": folder}
+        sections = {
+            "model": {"name": "hf", "path": MODEL},
+            "finetune": {"name": "sft"},
+            "dataset": dataset | {"no_shuffle": True, "split": [1, 0, 0], "seq_length": LENGTH},
+            "train": {"global_batch_size": BATCH},
+        }
+        for setting in TRL_SETTINGS:
+            with (
+                closing(Contender(ours, device, sections)) as we,
+                closing(Contender(trl, device, rows, setting)) as they,
+            ):
+                seconds = alternate({"ours": we, "peer": they}, ROUNDS)
+            our_cost, their_cost = (
+                [took / tokens for took, tokens in zip(seconds[name], who.tokens[1:], strict=True)]
+                for name, who in (("ours", we), ("peer", they))
+            )
+            detail = {
+                "tokens_per_s": 1 / statistics.median(our_cost),
+                "peer_tokens_per_s": 1 / statistics.median(their_cost),
+                "gigabytes": we.peak_gigabytes,
+                "peer_gigabytes": they.peak_gigabytes,
+            }
+            ratio, target = median_ratio(their_cost, our_cost), 1.3 if device == "cpu" else None
+            results.append(Result("SFT, real tokens/s", f"TRL, {setting}", ratio, target, detail))
+            yield results[-1]
+    best = min(results, key=lambda result: result.ratio)
+    ratio = best.detail["peer_gigabytes"] / best.detail["gigabytes"]
+    yield Result("SFT, memory", best.peer, ratio, 1.0)
