@@ -1,7 +1,6 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from submitit.slurm.slurm import _parse_node_list
 
 from launcher import Config
 from launcher.errors import UserError
@@ -61,6 +60,8 @@ def test_wrong_variables_are_a_user_error():
     )
 )
 def test_the_first_host_is_the_one_that_submitit_finds(groups):
+    from submitit.slurm.slurm import _parse_node_list
+
     assert first_host(",".join(groups)) == _parse_node_list(",".join(groups))[0]
 
 

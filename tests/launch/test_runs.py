@@ -78,6 +78,7 @@ def test_a_resume_with_other_data_in_the_same_file_changes_nothing(project, run_
     assert contents(run_dir) == before
 
 
+@pytest.mark.engine
 def test_more_steps_from_elsewhere_on_another_layout_go_on_as_one_run(project, run_dir, tmp_path):
     ended = launch(tmp_path, "resume", "moved", "train.steps=10", "parallel.tensor=2")
     assert "now has 10 steps, not 6" in ended.stderr and "learning rate stays" in ended.stderr
@@ -110,6 +111,7 @@ def test_an_absent_device_is_one_short_error_and_leaves_no_folder(tmp_path, layo
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.engine
 def test_one_rank_raising_stops_all_and_is_shown_once(tmp_path, two_rank_job):
     ended = launch(tmp_path, *two_rank_job, "run_dir=run", "env.FAIL_ON_RANK=1", status=1)
     assert "rank 1 failed" in ended.stderr

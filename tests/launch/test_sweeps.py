@@ -76,19 +76,20 @@ def test_ctrl_c_saves_the_running_job_and_starts_no_other(tmp_path):
     ]
 
 
-def test_joblib_jobs_run_side_by_side_save_on_a_signal_and_resume(tmp_path):
+def test_joblib_jobs_run_side_by_side_save_on_ctrl_c_and_resume(tmp_path):
     arguments = ("-m", *QUICK, WITH_FAULTS, "optimizer=sgd,lars", "hydra/launcher=joblib")
-    arguments += ("hydra.launcher.n_jobs=2", "env.HOLD=hold-${optimizer.name}")
+    arguments += ("hydra.launcher.n_jobs=3", "env.HOLD=hold-${optimizer.name}")
     holds = [tmp_path / "hold-sgd", tmp_path / "hold-lars"]
     for hold in holds:
         hold.mkdir()
     with started(tmp_path, *arguments) as command:
         command.wait_for(lambda: all((hold / "held-0").exists() for hold in holds))
-        command.process.terminate()
+        command.press_ctrl_c()
         let_signal_arrive()
         for hold in holds:
             (hold / "go").touch()
-        assert command.ended().status == 143
+        ended = command.ended()
+        assert ended.status == 130 and "Traceback" not in ended.output
     assert [row["status"] for row in table(tmp_path / "sweep")] == ["stopped"] * 2
     speeds = metrics(tmp_path / "sweep/1", "tokens_per_s")
 
