@@ -5,13 +5,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from launcher.errors import did_you_mean
+from launcher.errors import UserError, did_you_mean
 from launcher.migrate import table
 from launcher.migrate.draft import Draft, Missing, Outcome
 from launcher.migrate.environment import is_secret
 from launcher.migrate.invocation import is_flag
 from launcher.migrate.table import Entry
 
+MOST_FLAGS = 1000
 _FLAG_BLOCK = re.compile(r"\$([@*]|\w*(ARGS|OPTS|OPTIONS|FLAGS|PARAMS)\w*)", re.IGNORECASE)
 _ONE_VALUE = ("int", "float", "text", "path")
 
@@ -29,6 +30,8 @@ def read_arguments(draft: Draft, words: Sequence[str], has_unread_source: bool) 
             groups.append([name, value] if equals and " " not in name else word.split())
         elif word.strip(" \\"):
             groups[-1].append(word)
+    if len(groups) > MOST_FLAGS:
+        raise UserError(f"the command has over {MOST_FLAGS} flags, which is too many for a run")
     for written, *values in groups:
         entry = (
             table.look_up(flag_name(written)) if written else Entry("", "switch", table.rows()[0])

@@ -238,6 +238,12 @@ def test_a_broken_or_endless_script_is_a_clear_error(text, message):
         read_script(text, "run.sh")
 
 
+def test_parsing_stops_at_its_deadline(monkeypatch):
+    monkeypatch.setattr("launcher.migrate.shell.syntax.MOST_PARSING_SECONDS", 0)
+    with pytest.raises(UserError, match="too far from shell syntax"):
+        read_script("a " + "<<" * 100_000, "run.sh")
+
+
 def test_arithmetic_that_bash_refuses_is_unknown_and_huge_powers_wrap():
     assert shown("show $((1/0)) $((2**-1)) $((2**9999999999))") == [["$((1/0))", "$((2**-1))", "0"]]
 

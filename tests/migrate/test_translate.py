@@ -347,6 +347,11 @@ def test_a_script_that_does_not_train_is_refused(run):
     assert run(f"torchrun pretrain_bert.py {SHAPE}").status == 2
 
 
+def test_a_flood_of_flags_is_refused():
+    with pytest.raises(UserError, match="too many"):
+        translate(" ".join(f"--flag{n}" for n in range(50_000)), "stdin")
+
+
 def test_nodes_come_from_torchrun_or_from_slurm(run):
     start = "torchrun --nnodes=2 --nproc-per-node=4 --node_rank 1 --rdzv_endpoint head:29400"
     parallel = run(f"{start} pretrain_gpt.py {SHAPE}").config().parallel

@@ -1,15 +1,18 @@
 """Parses a script with tree-sitter, and reads simple commands out of the tree."""
 
 import re
+import time
 from dataclasses import dataclass
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
+from launcher.errors import UserError
 from launcher.migrate.shell.expansion import expand_heredoc, expand_text
 from launcher.migrate.shell.scanning import split_lines, split_words
 from launcher.migrate.shell.state import NAME, Context
 
+MOST_PARSING_SECONDS = 5.0
 REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
 # These are read from their text, so it doesn't matter if the parser stumbles inside them.
 _READ_AS_TEXT = (
@@ -60,13 +63,12 @@ def parse(context: Context, text: str, name: str, fixed_line: int | None = None)
     text = _PLACEHOLDER.sub(lambda match: match[1] + context.computed(match[2]), text)
     # The grammar misses the closing backtick of `# a comment inside a continued command`.
     text = re.sub(r"(?<=\s)`[ \t]?#[^`\n]{0,300}`", "", text)
-    parser = Parser(Language(tree_sitter_bash.language()))
-    root = parser.parse(_to_ascii(text + "\n")).root_node
+    root = _tree(text, name)
     broken = _first_error(root)
     if broken is None:
         return Source(name, root, fixed_line)
     # The grammar joins a line of several assignments to the next, which may be a keyword.
-    retry = parser.parse(_to_ascii(_ASSIGNMENT_LINE.sub(r"\1;", text) + "\n")).root_node
+    retry = _tree(_ASSIGNMENT_LINE.sub(r"\1;", text), name)
     if _first_error(retry) is None:
         return Source(name, retry, fixed_line)
     lines = text.rstrip().split("\n")
@@ -74,6 +76,21 @@ def parse(context: Context, text: str, name: str, fixed_line: int | None = None)
     context.file_name, context.line = name, fixed_line or row + 1
     line = context.unknowns.show(lines[row].strip())[:80]
     raise context.error(f"cannot read the shell syntax from {line!r} on. Is something left open?")
+
+
+def _tree(text: str, name: str) -> Node:
+    """The parser's recovery from errors takes quadratic time, so its input ends at a deadline."""
+    data, deadline = _to_ascii(text + "\n"), time.process_time() + MOST_PARSING_SECONDS
+
+    def read(offset: int, _point: object) -> bytes:
+        return data[offset : offset + 1024] if time.process_time() < deadline else b""
+
+    parser = Parser(Language(tree_sitter_bash.language()))
+    parser.parse(read)
+    if time.process_time() >= deadline:
+        raise UserError(f"{name}: this is too far from shell syntax to read")
+    # Nodes take their text from the parser's input, which must not run dry later.
+    return parser.parse(data).root_node
 
 
 def _first_error(root: Node) -> Node | None:
