@@ -146,5 +146,7 @@ def loss_workspace(config: Config, device: str, value_bytes: int, tokens: float)
     costs, vocabulary = kernel_costs(device, value_bytes), local_vocabulary(config)
     chunks = math.ceil(tokens / max(1, costs.logits_in_chunk // vocabulary))
     copies = costs.logit_copies if config.parallel.tensor == 1 else 1
-    size = tokens / chunks * vocabulary * (value_bytes + copies * FP32)
+    # The last chunk is still held while the next is computed.
+    beside = max(copies * FP32, value_bytes if chunks > 1 else 0)
+    size = tokens / chunks * vocabulary * (value_bytes + beside)
     return size if costs.adds_gradients_in_place else size + table_gradient(config, value_bytes)

@@ -152,13 +152,13 @@ def _type_text(node: Schema) -> str:
     elif kind == "object":
         text = "section" if "properties" in node else "map"
     else:
-        text = node.get("format") or {"string": "text", "boolean": "bool"}.get(kind, kind)
+        text = str(node.get("format") or {"string": "text", "boolean": "bool"}.get(kind, kind))
     return f"{text} {limits}".strip()
 
 
 def _rows(fields: Schema, prefix: str) -> Iterator[str]:
     for name, field in fields.items():
-        default: str = "`{}`" if field.get("type") == "object" else "needed"
+        default = "`{}`" if field.get("type") == "object" else "needed"
         default = _code(field["default"]) if "default" in field else default
         description = field["description"].replace("|", r"\|").replace("*", r"\*")
         yield f"| `{prefix}{name}` | {_type_text(field)} | {default} | {description} |"
