@@ -250,7 +250,7 @@ class RmsPropOptions(OptimizerOptions):
     """RMSprop whose decay follows the batch size."""
 
     algorithm = "launcher.optim.rmsprop:RmsProp"
-    auto_rates: ClassVar[Mapping[str, float]] = {"new": 1e-3, "pretrained": 5e-6, "lora": 5e-5}
+    auto_rates: ClassVar[Mapping[str, float]] = {"new": 2e-4, "pretrained": 5e-6, "lora": 5e-5}
 
     name: Literal["rmsprop"] = Field("rmsprop", description="The algorithm.")
     momentum: BelowOne = Field(0.9, description="Share of the velocity that each step keeps.")
