@@ -113,7 +113,7 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
             return
         weights: export.Weights = trained
         if lora:
-            weights = export.merge_adapters(model, lora, trained, _open_base(config, model.path))
+            weights = export.merge_adapters(model, lora, trained, _open_base(manifest, model.path))
         base_settings = settings.read_base_settings(model)
         dtype = dtype or export.lossless_dtype(model, weights, base_settings[0])
         export.write_weights(folder, model, weights, dtype, int(options.shard_gb * 1e9))
@@ -127,11 +127,13 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
         )
 
 
-def _open_base(config: dict[str, Any], path: str | None) -> Any:
-    from launcher.train.weights import base_weights, source_config
+def _open_base(manifest: Manifest, path: str | None) -> Any:
+    from launcher.train.weights import BaseWeights, source_config
 
+    config, digests = manifest.config, manifest.progress["frozen_digests"]
     try:
-        return base_weights(source_config(config | {"model": config["model"] | {"path": path}}))
+        source = source_config(config | {"model": config["model"] | {"path": path}})
+        return BaseWeights(source, digests)
     except UserError as error:
         hint = " If it has moved, give --base." if path else ""
         raise UserError(f"{error}\nMerging needs the run's base model.{hint}") from None

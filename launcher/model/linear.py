@@ -59,7 +59,8 @@ class _Linear(torch.autograd.Function):
             gathering.wait()
         weight_gradient = None
         if hidden is not None:
-            kernels.add_product(weight.main_grad, upstream.t(), hidden.flatten(0, -2))
+            if len(upstream):  # an expert can be sent no tokens
+                kernels.add_product(weight.main_grad, upstream.t(), hidden.flatten(0, -2))
             weight_gradient = gradient_stand_in(weight)
         if reducing is not None:
             reducing.wait()

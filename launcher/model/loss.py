@@ -64,6 +64,7 @@ class OutputLayer(nn.Module):
                 hidden_gradient[rows] = kernels.product(logits, weight)
                 if weight.requires_grad:
                     kernels.add_product(weight.main_grad, logits.t(), hidden[rows])
+            del logits  # so that the next chunk takes its memory
         return losses, hidden_gradient
 
     def _split_loss_(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:

@@ -70,8 +70,7 @@ def build_transformer_config(config: Config, device: torch.device, dtype: torch.
         "sequence_parallel": parallel.sequence,
         "variable_seq_lengths": config.finetune.variable_seq_lengths,
         # Batched sends can swap the forward and backward tensors of two interleaved stages.
-        "batch_p2p_comm": parallel.virtual_pipeline == 1
-        and not config.megatron.get("overlap_p2p_comm"),
+        "batch_p2p_comm": parallel.virtual_pipeline == 1,
         # Variable lengths need this dispatcher, even in a dense model.
         "moe_token_dispatcher_type": "alltoall",
         "moe_grouped_gemm": False,

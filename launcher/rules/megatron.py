@@ -52,6 +52,8 @@ SET_BY_THE_ENGINE = (
     "|(defer_embedding|delay)_wgrad_compute|wgrad_deferral_limit|barrier_with_L1_time|_.*"
     "|.*cuda_graph.*|.*inference.*|flash_decode|.*_prefill|test_mode|hetere?ogen.*|.*mup.*"
     "|moe_router_(enable_expert_bias|bias_update_rate)|moe_per_layer_logging|moe_token_dropping"
+    "|moe_extended_tp|num_microbatches_with_partial_.*|moe_enable_routing_replay|.*_muon"
+    "|moe_router_(quantile|qb)_.*|moe_virtual_.*|moe_expert_rank_.*|high_priority_.*"
     "|qk_clip.*|log_max_attention_logit|use_ring_exchange_p2p|disable_bf16_reduced_.*"
 )
 NEED_OTHER_LAYERS = (
@@ -64,8 +66,10 @@ NEED_OTHER_LAYERS = (
     "|apply_rope_fusion|fused_.*|use_fused_.*|rmsnorm_impl|batch_invariant_.*|symmetric_ar_type"
     "|.*grouped_(gemm|tensor|weight|bias).*|moe_(shared|shortcut|latent|megakernel|paged)_.*"
     "|moe_layer_freq|moe_.*(fusion|deepep|hybridep|flex|ncclep|hash|quantization).*|hash_moe_.*"
+    "|moe_(dispatch_fwd|combine_bwd)_dtype|moe_use_norm_.*|moe_mlp_glu_.*"
     "|overlap_(moe|dispatch)_.*|ep_overlap_.*|disable_parameter_transpose_cache|residual_stream_.*"
 )
+NEED_INTERLEAVING = ("overlap_p2p_comm", "microbatch_group_size_per_vp_stage")
 SIMPLE_TYPES: dict[str, tuple[type, ...]] = {
     "bool": (bool,),
     "int": (int,),
@@ -136,6 +140,8 @@ def _reason_to_refuse(draft: Draft, name: str, value: Any, facts: FieldFacts) ->
         return "the built-in layers do not read it. Supply layers that do through model.spec"
     if name.startswith("moe_") and draft.model.moe is None:
         return "the model has no experts"
+    if name in NEED_INTERLEAVING and draft.parallel.virtual_pipeline == 1:
+        return "it needs parallel.virtual_pipeline above 1"
     needs = {
         "recompute_method": "full",
         "recompute_num_layers": "full",

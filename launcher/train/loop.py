@@ -33,6 +33,8 @@ class Progress:
     samples: int = 0
     updates: int = 0
     loss_scaler: dict[str, Any] | None = None
+    # Under LoRA, a checksum of each base weight.
+    frozen_digests: dict[str, str] = field(default_factory=dict)
     tokens: int = 0
     seconds: float = 0.0
     recent_losses: list[float] = field(default_factory=list)
@@ -166,6 +168,7 @@ class Loop:
         return losses
 
     def save(self) -> None:
+        self.progress.frozen_digests = self.state.frozen_digests
         self.progress.updates = self.updater.update_count
         self.progress.loss_scaler = self.scaler and self.scaler.state_dict()
         self.saver.save(self.progress.step, self.data.total_steps, asdict(self.progress))

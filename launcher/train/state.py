@@ -40,6 +40,9 @@ class ModelState:
         self.chunks = build_chunks(config, rank.device, self.dtype)
         self.replicas = Replicas(self.chunks, config.parallel)
         self.table = parameter_table(self.chunks, config.model.vocab_size)
+        self._expected_digests = checkpoint and checkpoint.manifest.progress["frozen_digests"]
+        if "model" in config.checkpoint.allow_changes:
+            self._expected_digests = None
         self.shards: list[Shard] = rank.together(lambda: self._fill_weights(checkpoint, section))
         local = {e.name: (e.full_shape, e.parameter.requires_grad) for e in self.table}
         everywhere = {
@@ -47,10 +50,12 @@ class ModelState:
         }
         self.full_shapes = {name: shape for name, (shape, _) in sorted(everywhere.items())}
         self.trained_names = [name for name in self.full_shapes if everywhere[name][1]]
+        digests = rank.gather_json(self._base.digests if config.finetune.lora else {})
+        self.frozen_digests = {name: digest for part in digests for name, digest in part.items()}
 
     @cached_property
     def _base(self) -> BaseWeights:
-        return BaseWeights(self.config)
+        return BaseWeights(self.config, self._expected_digests)
 
     @torch.no_grad()
     def _fill_weights(self, checkpoint: CheckpointReader | None, section: str) -> list[Shard]:

@@ -1,10 +1,11 @@
 """Where a run's first weights come from: a seed, Hugging Face, or another run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from torch import Tensor
 
 from launcher.errors import UserError
@@ -36,9 +37,15 @@ def check_shape(reader: CheckpointReader, key: str, shape: Sequence[int]) -> Non
 
 
 class BaseWeights:
-    """Calling it gives a tensor that the run starts from."""
+    """Calling it gives a tensor that the run starts from.
 
-    def __init__(self, config: Config) -> None:
+    A LoRA checkpoint holds only `digests` of its frozen weights, which are then the `expected`.
+    """
+
+    def __init__(self, config: Config, expected: Mapping[str, str] | None = None) -> None:
+        self.digests: dict[str, str] = {}
+        self._takes_digests, self._expected = config.finetune.lora is not None, expected or {}
+        self._origin = config.checkpoint.init_from or config.model.path or "train.seed"
         self._new = partial(initial_weight, config)
         self._built_in = set(parameter_shapes(config.model, None))
         self._stored: set[str] = set()
@@ -51,7 +58,16 @@ class BaseWeights:
             self._read, self._stored = open_weights(config.model), self._built_in
 
     def __call__(self, name: str, shape: Sequence[int]) -> Tensor:
-        return (self._read if name in self._stored else self._new)(name, shape)
+        values = (self._read if name in self._stored else self._new)(name, shape)
+        if name in self._expected or (self._takes_digests and ".lora_" not in name):
+            digest = xxhash.xxh3_64_hexdigest(values.float().contiguous().numpy().data)
+            if self._expected.get(name, digest) != digest:
+                raise UserError(
+                    f"model: {name} from {self._origin} is no longer what the adapters were "
+                    "trained on. Restore that base model."
+                )
+            self.digests[name] = digest
+        return values
 
     def knows(self, name: str) -> bool:
         """False for a new parameter of a user's layer spec."""
@@ -69,7 +85,7 @@ class BaseWeights:
         self._read, self._stored = read, self._built_in | set(manifest.names(section))
         if lora := manifest.config["finetune"]["lora"]:
             # That run stored only its adapters. This one starts from them, merged into their base.
-            base = BaseWeights(source_config(manifest.config))
+            base = BaseWeights(source_config(manifest.config), manifest.progress["frozen_digests"])
             self._stored = {name for name in self._stored if ".lora_" not in name}
 
             def read_merged(name: str, shape: Sequence[int]) -> Tensor:
@@ -96,7 +112,3 @@ def source_config(saved: dict[str, Any]) -> Config:
             },
         }
     )
-
-
-def base_weights(config: Config) -> WeightSource:
-    return BaseWeights(config)

@@ -44,9 +44,7 @@ def _apex_rms_norm(dtype: torch.dtype) -> Callable[..., Tensor]:
 
 
 def _transformer_engine_swiglu(dtype: torch.dtype) -> Callable[..., Tensor]:
-    swiglu: Callable[..., Tensor] = optional_module("transformer_engine.pytorch.ops").SwiGLU()
-    # An expert can be sent no tokens.
-    return lambda hidden: swiglu(hidden) if hidden.numel() else portable.swiglu(hidden)
+    return optional_module("transformer_engine.pytorch.ops").SwiGLU()
 
 
 def _compiled(function: Callable[..., Tensor]) -> Callable[[torch.dtype], Callable[..., Tensor]]:

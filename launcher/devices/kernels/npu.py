@@ -23,7 +23,7 @@ def _rms_norm(dtype: torch.dtype) -> Callable[..., Tensor]:
 
 def _swiglu(dtype: torch.dtype) -> Callable[..., Tensor]:
     npu_swiglu = optional_module("torch_npu").npu_swiglu
-    return lambda hidden: npu_swiglu(hidden, dim=-1) if hidden.numel() else portable.swiglu(hidden)
+    return lambda hidden: npu_swiglu(hidden, dim=-1)
 
 
 def _rotate(dtype: torch.dtype) -> Callable[..., Tensor]:

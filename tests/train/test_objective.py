@@ -1,0 +1,129 @@
+"""The loss is a true mean over tokens, and `train.loss` can replace it."""
+
+import json
+
+import pytest
+import torch
+
+from launcher.errors import UserError
+from tests.support.configs import losses, metrics, saved_tensors, small_config
+
+pytestmark = pytest.mark.engine
+
+# With the end-of-turn token, 1 and 30 labels.
+ROWS = [
+    {"instruction": "Say nothing.", "output": "", "weight": 3.0},
+    {"instruction": "Spell.", "output": "abcdefghijklmnopqrstuvwxyzabc", "weight": 0.5},
+    {"instruction": "Add 2 and 2.", "output": "Four", "weight": 1.0},
+    {"instruction": "Hi", "output": "Hello there!", "weight": 0.0},
+]
+
+
+def weighted(losses, batch):
+    return (losses * batch["weight"]).sum(), ((batch["labels"] != -100) * batch["weight"]).sum()
+
+
+def from_logits(losses, batch, logits):
+    own = torch.nn.functional.cross_entropy(
+        logits.transpose(1, 2), batch["labels"], reduction="none"
+    )
+    return weighted(own, batch)
+
+
+def doubled(losses, batch):
+    return 2 * losses.sum(), 2 * (batch["labels"] != -100).sum()
+
+
+def no_count(losses, batch):
+    return losses.sum()
+
+
+@pytest.fixture
+def step(train, tmp_path):
+    """One step of plain SGD at rate 1, so that the weights show the gradient."""
+
+    def take(settings="", rows=ROWS):
+        folder = tmp_path / f"run{len(list(tmp_path.glob('run*')))}"
+        path = tmp_path / f"data_{folder.name}.jsonl"
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        base = (
+            "optimizer.name=sgd optimizer.lr=1 optimizer.momentum=0 optimizer.clip_grad=null "
+            "schedule.name=const train.steps=1 finetune.name=sft dataset.name=files "
+            f"dataset.path={path} dataset.split=[1,0,0] dataset.no_shuffle=true "
+            f"dataset.seq_length=80 train.global_batch_size={len(rows)} "
+            f"train.micro_batch_size={len(rows)}"
+        )
+        train(small_config(folder, *base.split(), *settings.split()))
+        return folder
+
+    return take
+
+
+def assert_same_step(found, expected):
+    assert losses(found) == pytest.approx(losses(expected), abs=1e-5)
+    torch.testing.assert_close(saved_tensors(found), saved_tensors(expected), rtol=0, atol=1e-5)
+
+
+def mixture(runs, shares):
+    """What one step on several samples must give, from a step on each alone."""
+    total = sum(shares)
+    loss = sum(losses(run)[0] * share for run, share in zip(runs, shares, strict=True)) / total
+    tensors = [saved_tensors(run) for run in runs]
+    return loss, {
+        key: sum(each[key] * share for each, share in zip(tensors, shares, strict=True)) / total
+        for key in tensors[0]
+    }
+
+
+def test_samples_count_by_their_labels_however_they_are_batched(step):
+    loss, weights = mixture([step(rows=[row]) for row in ROWS[:2]], [1, 30])
+    for settings in ("", "train.micro_batch_size=1", "train.micro_batch_size=1 parallel.nproc=2"):
+        together = step(settings, ROWS[:2])
+        assert losses(together)[0] == pytest.approx(loss, abs=1e-5)
+        torch.testing.assert_close(saved_tensors(together), weights, rtol=0, atol=1e-5)
+
+
+def test_padded_unpadded_and_packed_give_the_same_step(step):
+    padded = step()
+    packed = "dataset.neat_pack=true dataset.seq_length=320 train.global_batch_size=1"
+    for settings in ("finetune.no_pad_to_seq_lengths=true", packed):
+        for layout in ("", "parallel.pipeline=2"):
+            run = step(f"{settings} {layout} train.micro_batch_size=1")
+            assert metrics(run)[0]["tokens"] == metrics(padded)[0]["tokens"]
+            assert_same_step(run, padded)
+    leaky = step(f"{packed} dataset.neat_pack=false dataset.pack=true train.micro_batch_size=1")
+    assert losses(leaky)[0] != pytest.approx(losses(padded)[0], abs=1e-4)
+
+
+def test_a_users_loss_weights_samples_by_a_column(step):
+    loss, weights = mixture([step(rows=[row]) for row in ROWS[:3]], [3.0 * 1, 0.5 * 30, 1.0 * 5])
+    packed = "dataset.neat_pack=true dataset.seq_length=320 train.global_batch_size=1"
+    for function, settings in [
+        ("weighted", "train.micro_batch_size=1 parallel.nproc=2"),
+        ("weighted", f"{packed} train.micro_batch_size=1 parallel.context=2"),
+        ("weighted", "finetune.no_pad_to_seq_lengths=true parallel.pipeline=2"),
+        ("from_logits", "parallel.tensor=2"),
+        ("from_logits", "parallel.context=2"),
+    ]:
+        own = f"train.loss={__name__}:{function} finetune.dataset_additional_keys=[weight]"
+        run = step(f"{own} {settings}")
+        assert losses(run)[0] == pytest.approx(loss, abs=1e-5), settings
+        torch.testing.assert_close(saved_tensors(run), weights, rtol=0, atol=1e-5)
+
+
+def test_a_users_count_does_not_rescale_the_balancing_loss(step):
+    experts = "model.moe.num_experts=4 model.moe.aux_loss_coeff=0.5"
+    assert_same_step(step(f"{experts} train.loss={__name__}:doubled"), step(experts))
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        (f"{__name__}:no_count", r"must return \(sum, count\)"),
+        (f"{__name__}:missing", "cannot load"),
+        ("os:getcwd", r"must take \(losses, batch\)"),
+    ],
+)
+def test_a_wrong_loss_function_is_named(step, reference, message):
+    with pytest.raises(UserError, match=f"train.loss: .*{message}"):
+        step(f"train.loss={reference}")
