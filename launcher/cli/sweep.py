@@ -1,9 +1,10 @@
 """`-m`: runs Hydra's sweeper and launcher, with a job known by its config and not its number."""
 
+import inspect
 import logging
 import os
-import signal
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cache
 from types import FrameType
@@ -27,7 +28,7 @@ from launcher.errors import ConfigError, TrainingError, UserError
 from launcher.launch.cluster import find_placement
 from launcher.launch.keys import Values, with_absolute_paths, with_keys
 from launcher.launch.messages import log_to_terminal
-from launcher.launch.processes import StopSignals, watch_parent
+from launcher.launch.processes import StopSignals, become_pool_worker
 from launcher.launch.sweep_folder import SweepFolder
 from launcher.launch.sweep_job import WORST, run_job
 from launcher.launch.sweep_table import CSV_NAME, print_table, ranked_rows, write_csv
@@ -46,6 +47,10 @@ Grid = list[tuple[list[str], Config]]
 log = logging.getLogger(__name__)
 
 
+def _this_process() -> tuple[str, int]:
+    return os.uname().nodename, os.getpid()
+
+
 class SweepStopped(BaseException):
     """Not an Exception, because sweepers catch those and go on."""
 
@@ -57,7 +62,7 @@ class Task:
     sweep: SweepFolder
     # For a grid, validated before the first job: the number and config for each job's overrides.
     planned: dict[tuple[str, ...], tuple[int, Values]] = field(default_factory=dict)
-    sweep_process: tuple[str, int] = field(default_factory=lambda: _this_process())
+    sweep_process: tuple[str, int] = field(default_factory=_this_process)
 
     def __call__(self, composed: DictConfig) -> float:
         log_to_terminal()
@@ -66,10 +71,6 @@ class Task:
             if here:
                 raise SweepStopped
             return WORST
-        if (os.uname().nodename, os.getppid()) == self.sweep_process:
-            # A pool's worker: it must outlive Ctrl-C between jobs, but not the sweep.
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            watch_parent(os.getppid())
         hydra = HydraConfig.get()
         overrides: Any = OmegaConf.to_container(hydra.overrides.task, resolve=False)
         if (planned := self.planned.get(tuple(overrides))) is not None:
@@ -85,10 +86,6 @@ class Task:
             [number] = self.sweep.claim([(overrides, config)], hydra.job.num)
         log.info("== Job %d: %s", number, _label(overrides, self.sweep.swept_keys))
         return run_job(self.sweep, number, config, here)
-
-
-def _this_process() -> tuple[str, int]:
-    return os.uname().nodename, os.getpid()
 
 
 def _label(overrides: list[str], swept_keys: tuple[str, ...]) -> str:
@@ -266,15 +263,31 @@ def _launch(request: Request, master: DictConfig, task: Task, grid: Grid | None)
     callbacks.on_multirun_start(config=master, config_name=request.config_name)
     if grid is None:
         typed: Any = OmegaConf.to_container(master.hydra.overrides.task, resolve=False)
-        Plugins.instance().instantiate_sweeper(**parts).sweep(arguments=typed)
+        sweeper = Plugins.instance().instantiate_sweeper(**parts)
+        _protect_workers(getattr(getattr(sweeper, "sweeper", sweeper), "launcher", None))
+        sweeper.sweep(arguments=typed)
     else:
         launcher = Plugins.instance().instantiate_launcher(**parts)
+        _protect_workers(launcher)
         jobs = _plan(task, grid, skip_finished=_goes_to_slurm(master))
         size = master.hydra.sweeper.max_batch_size or len(jobs) or 1
         for first in range(0, len(jobs), size):
             for result in launcher.launch(jobs[first : first + size], initial_job_idx=first):
                 _ = result.return_value
     callbacks.on_multirun_end(config=master, config_name=request.config_name)
+
+
+def _protect_workers(launcher: Any) -> None:
+    """If Ctrl-C killed one of joblib's idle workers, it would kill the busy ones, unsaved."""
+    settings = getattr(launcher, "joblib", None)
+    if settings is not None and "backend_kwargs" in _joblib_parameters():
+        settings.update(initializer=become_pool_worker, initargs=(os.getpid(),))
+
+
+def _joblib_parameters() -> Container[str]:
+    from joblib import Parallel
+
+    return inspect.signature(Parallel).parameters
 
 
 def _plan(task: Task, grid: Grid, skip_finished: bool) -> list[list[str]]:

@@ -80,6 +80,13 @@ def watch_parent(parent: int) -> None:
     threading.Thread(target=watch, name="parent watch", daemon=True).start()
 
 
+def become_pool_worker(parent: int) -> None:
+    """Outlive a stop signal between jobs, but not the sweep."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    watch_parent(parent)
+
+
 def usable_cores() -> int:
     """Physical cores that this process may use, within its container's quota."""
     if sys.platform != "linux":
