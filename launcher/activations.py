@@ -99,15 +99,22 @@ def layer_activations(config: Config, device: str, value_bytes: int) -> dict[str
         if parallel.context > 1:  # K and V are gathered, so only the new Q stays
             attention -= (query + 3 * key) * value_bytes
     if model.qk_norm:
-        attention += norm(query + key)
+        # A norm's input is a view of the QKV output too, but for grouped queries, which are copied.
+        is_copied = model.num_query_groups not in (parallel.tensor, model.num_heads)
+        views = key + (0 if is_copied else query)
+        attention += norm(query + key) - (views * value_bytes if costs.fused_rms_norm else 0)
 
-    inner_copies = 1 if model.activation != "swiglu" else 2 if costs.fused_swiglu else 3
+    # Experts are Megatron's own MLP.
+    is_fused = costs.fused_swiglu and model.moe is None
+    inner_copies = 1 if model.activation != "swiglu" else 2 if is_fused else 3
     mlp = inner_copies * inner * value_bytes + linear("linear_fc2", inner)
     if model.moe is None:
         mlp += linear("linear_fc1", stream)
     else:
         # Each tensor rank sees all tokens. The router works in fp32.
         routed = mlp + linear("linear_fc1", hidden) + (inner + hidden) * value_bytes
+        if parallel.expert > 1:  # sorted once more after the exchange
+            routed += hidden * value_bytes
         mlp = model.moe.top_k * routed + stream * FP32
 
     return {
@@ -146,7 +153,5 @@ def loss_workspace(config: Config, device: str, value_bytes: int, tokens: float)
     costs, vocabulary = kernel_costs(device, value_bytes), local_vocabulary(config)
     chunks = math.ceil(tokens / max(1, costs.logits_in_chunk // vocabulary))
     copies = costs.logit_copies if config.parallel.tensor == 1 else 1
-    # The last chunk is still held while the next is computed.
-    beside = max(copies * FP32, value_bytes if chunks > 1 else 0)
-    size = tokens / chunks * vocabulary * (value_bytes + beside)
+    size = tokens / chunks * vocabulary * (value_bytes + copies * FP32)
     return size if costs.adds_gradients_in_place else size + table_gradient(config, value_bytes)

@@ -135,6 +135,7 @@ def saved_by_second_layer(config, rank):
         GPT,
         "train.precision=bf16",
         "model.num_query_groups=1 model.qk_norm=true model.head_size=32",
+        "model.num_query_groups=2 model.qk_norm=true",
         "model.dropout=0.1",
         "model.dropout=0.1 train.recompute=selective",
         "finetune.name=lora",

@@ -19,7 +19,7 @@ REQUIRED = (
     "omegaconf",
     "pydantic",
     "transformers",
-    "numba",
+    "llvmlite",
 )
 OPTIONAL = {
     "transformer-engine": "kernels on CUDA",

@@ -31,10 +31,10 @@ PLAIN_CHARTS = (
     ("loss_scale", "Loss scale", False),
 )
 FIGURES = (
-    ("val_loss", "Validation loss", "{:.5g}".format),
-    ("val_loss_ema", "Validation, EMA", "{:.5g}".format),
-    ("test_loss", "Test loss", "{:.5g}".format),
-    ("loss", "Training loss", "{:.5g}".format),
+    ("val_loss", "Validation loss", "{:#.5g}".format),
+    ("val_loss_ema", "Validation, EMA", "{:#.5g}".format),
+    ("test_loss", "Test loss", "{:#.5g}".format),
+    ("loss", "Training loss", "{:#.5g}".format),
     ("tokens_per_s", "Tokens/s", count_text),
     ("seconds", "Time", duration_text),
 )

@@ -82,7 +82,7 @@ def test_a_run_shows_its_curves_figures_and_settings(tmp_path, capsys):
     assert losses["validation, EMA"]["steps"] == [5, 10]
     assert losses["validation, EMA"]["values"] == [2.25, 2.25]
     assert page.charts["Validation loss by source"]["wiki"]["values"] == [2.75, 2.75]
-    assert {"finished", "2.5", "181.3k", "77"} < set(page.texts)
+    assert {"finished", "2.5000", "181.3k", "77"} < set(page.texts)
 
 
 def test_the_page_refers_to_nothing_outside_itself(tmp_path):
@@ -163,7 +163,7 @@ def test_an_earlier_attempt_does_not_describe_a_run_that_went_on(tmp_path):
     with (tmp_path / "train.log").open("a") as file:
         file.write("2030-01-01 10:00:00,123 INFO step 8/10\n")
     texts = Page(write_report(tmp_path)).texts
-    assert "unfinished" in texts and "123" not in texts and "the disk is full" not in texts
+    assert "unfinished" in texts and "123.00" not in texts and "the disk is full" not in texts
 
 
 def test_a_long_run_makes_a_small_page(tmp_path):
