@@ -6,7 +6,6 @@ from typing import get_args
 
 import pytest
 import yaml
-from jsonschema import Draft7Validator
 from pydantic import BaseModel
 
 from launcher.errors import ConfigError
@@ -18,6 +17,9 @@ SHIPPED = sorted(path for path in (ROOT / "conf").rglob("*.yaml") if "hydra" not
 
 
 def complaints(document):
+    # Not at the top: the engine tests collect this file where jsonschema is not installed.
+    from jsonschema import Draft7Validator
+
     return [error.message for error in Draft7Validator(SCHEMA).iter_errors(document)]
 
 
@@ -55,6 +57,8 @@ def test_every_field_has_a_description_and_a_row_in_the_reference():
 
 
 def test_the_schema_is_a_schema():
+    from jsonschema import Draft7Validator
+
     Draft7Validator.check_schema(SCHEMA)
 
 
