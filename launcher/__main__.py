@@ -1,10 +1,12 @@
 """`python -m launcher`: picks the command, and turns known failures into exit statuses."""
 
+import gc
 import importlib
 import io
 import os
 import signal
 import sys
+from types import ModuleType
 
 from launcher.errors import TrainingError, UserError
 from launcher.launch.messages import log_to_terminal, show_error
@@ -22,7 +24,7 @@ def main(arguments: list[str] | None = None) -> int:
         # A terminal that cannot show a character must not end the command.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status: int = importlib.import_module(f"launcher.cli.{command}").main(arguments)
+        status: int = _import_command(command).main(arguments)
         sys.stdout.flush()
     except UserError as error:
         show_error(error)
@@ -38,6 +40,15 @@ def main(arguments: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     return status
+
+
+def _import_command(command: str) -> ModuleType:
+    # Imports make many objects and no garbage. Collecting would take a tenth of a short command.
+    gc.disable()
+    try:
+        return importlib.import_module(f"launcher.cli.{command}")
+    finally:
+        gc.enable()
 
 
 def console_script() -> int:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 LOG_NAME = "train.log"
 STOPPING_NOTICE = "Stopping: the run saves first. Ctrl-C ends it at once, without saving."
-SHOW_CURSOR = "\x1b[?25h"
 
 
 class _Terminal(logging.Handler):

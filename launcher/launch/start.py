@@ -14,7 +14,7 @@ from launcher.errors import TrainingError, UserError
 from launcher.launch.cluster import find_placement, placed_config
 from launcher.launch.job import Failure, Job
 from launcher.launch.keys import with_absolute_paths
-from launcher.launch.messages import SHOW_CURSOR, STOPPING_NOTICE, note_in_log, show_error
+from launcher.launch.messages import STOPPING_NOTICE, note_in_log, show_error
 from launcher.launch.processes import (
     STOP_SIGNALS,
     StoppedError,
@@ -123,7 +123,7 @@ def _in_this_process(job: Job) -> dict[str, Any]:
             if os.environ.get("LOCAL_RANK", "0") == "0":
                 _write_now(STOPPING_NOTICE)
         elif number == signal.SIGINT:
-            _write_now((SHOW_CURSOR if os.isatty(2) else "") + "Warning: Stopped without saving.")
+            _write_now("Warning: Stopped without saving.")
             os._exit(128 + stop.signal)
 
     for number in STOP_SIGNALS if job.checkpoint is None else ():

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from launcher.launch.job import Failure, Job, published
-from launcher.launch.messages import SHOW_CURSOR, STOPPING_NOTICE
+from launcher.launch.messages import STOPPING_NOTICE
 from launcher.launch.processes import PARENT_VARIABLE, STOP_SIGNALS, StoppedError, StopSignals
 
 POLL_SECONDS = 0.05
@@ -96,7 +96,7 @@ class _Ranks:
                 if signals.is_urgent() or not can_save or not self._started:
                     raise StoppedError(number)
                 if not told:
-                    log.info("%s", STOPPING_NOTICE)
+                    log.info("%s%s", "\n" if os.isatty(2) else "", STOPPING_NOTICE)
                 for name, process in self._started.items():
                     if name not in told and process is not None:
                         told.add(name)
@@ -116,6 +116,8 @@ class _Ranks:
 
     def _cause(self, silent: list[str]) -> Failure:
         self._wait_for_exit(GRACE_SECONDS)
+        if self._started and os.isatty(2):
+            print(file=sys.stderr)  # Leave the progress bar's line.
         reports = {n: Failure(**f) for n, f in published(self._scratch, "failure").items()}
         self._kill_ranks()
         failures = sorted(reports.values(), key=lambda f: (f.kind == "contact", f.time))
@@ -145,9 +147,6 @@ class _Ranks:
         for victim in victims:
             with suppress(psutil.Error):
                 victim.kill()
-        if victims and sys.stderr.isatty():
-            # A killed progress bar cannot give the cursor back.
-            print(SHOW_CURSOR, end="", file=sys.stderr, flush=True)
         return victims
 
     def kill(self) -> None:
