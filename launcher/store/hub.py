@@ -40,7 +40,7 @@ def model_folder(path_or_id: str | Path, key: str, patterns: list[str]) -> Path:
     if snapshot and _has_files(snapshot, patterns):
         return snapshot
     snapshot = _download(name, key, patterns, revision=snapshot.name if snapshot else None)
-    _write_receipt(snapshot, patterns)
+    _write_receipt(name, snapshot, patterns)
     return snapshot
 
 
@@ -68,22 +68,22 @@ def _cached_snapshot(hub_id: str) -> Path | None:
 
 
 def _receipt(snapshot: Path, patterns: list[str]) -> Path:
-    """Records what a download brought: the snapshot alone can't tell absent from not fetched."""
+    """Lists the hub's matching files: the snapshot alone can't tell absent from not fetched."""
     request = json.dumps([RECEIPT_VERSION, str(snapshot), sorted(patterns)])
     name = xxhash.xxh3_128_hexdigest(request.encode())
     return Path(constants.HF_ASSETS_CACHE) / "megatron-launcher" / f"{name}.json"
 
 
-def _write_receipt(snapshot: Path, patterns: list[str]) -> None:
-    present = (path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*"))
-    files = [name for name in present if any(fnmatch(name, pattern) for pattern in patterns)]
-    receipt = _receipt(snapshot, patterns)
-    # Offline, the client hands back the snapshot without knowing that it is whole.
-    if files and not constants.HF_HUB_OFFLINE:
-        with suppress(OSError):
-            receipt.parent.mkdir(parents=True, exist_ok=True)
-            document = {"format_version": RECEIPT_VERSION, "files": files}
-            write_atomically(receipt, json.dumps(document))
+def _write_receipt(hub_id: str, snapshot: Path, patterns: list[str]) -> None:
+    from huggingface_hub import list_repo_files
+
+    # Offline, the client may hand back a part of a snapshot, so only the hub's own list counts.
+    with suppress(Exception):
+        listed = list_repo_files(hub_id, revision=snapshot.name)
+        files = [name for name in listed if any(fnmatch(name, pattern) for pattern in patterns)]
+        receipt = _receipt(snapshot, patterns)
+        receipt.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(receipt, json.dumps({"format_version": RECEIPT_VERSION, "files": files}))
 
 
 def _has_files(snapshot: Path, patterns: list[str]) -> bool:

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 from launcher.errors import UserError
+from launcher.store.manifest import find_checkpoint, write_manifest
 from tests.model.huggingface.models import (
     TEMPLATE,
     assert_same_tensors,
@@ -131,6 +132,30 @@ def test_a_full_fine_tune_outlives_its_base_and_lora_can_be_told_where_it_went(
     assert not (tmp_path / "b").exists()
     export(tmp_path / "lora", tmp_path / "b", "--base", str(tmp_path / "moved"))
     assert_same_tensors(read_tensors(tmp_path / "b"), before["lora"])
+
+
+def test_adapters_are_not_merged_into_another_base(tmp_path, one_rank):
+    base = save_model(tmp_path / "base", "qwen3")
+    one_rank.train(pretrained_config(tmp_path / "run", tmp_path / "base", "finetune.name=lora"))
+    base.model.norm.weight.data[0] += 1
+    base.save_pretrained(tmp_path / "other")
+    with pytest.raises(UserError, match="final_layernorm"):
+        export(tmp_path / "run", tmp_path / "out", "--base", str(tmp_path / "other"))
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_users_layer_spec_exports_only_on_their_word(tmp_path, tuned):
+    shutil.copytree(tuned / "run", tmp_path / "run")
+    checkpoint, manifest = find_checkpoint(tmp_path / "run")
+    manifest.config["model"]["spec"] = "mine:layers"
+    write_manifest(checkpoint, manifest)
+    with pytest.raises(UserError, match=r"model\.spec"):
+        export(checkpoint, tmp_path / "out")
+    load_model(export(checkpoint, tmp_path / "out", "--ignore-spec"))
+    manifest.shapes["model/decoder.layers.0.gate"] = [1]
+    write_manifest(checkpoint, manifest)
+    with pytest.raises(UserError, match=r"decoder\.layers\.0\.gate"):
+        export(checkpoint, tmp_path / "again", "--ignore-spec")
 
 
 def test_a_checkpoint_exports_away_from_its_run(tmp_path, tuned):

@@ -14,6 +14,12 @@ class FakeHub:
         self.repository = cache / "models--acme--small"
         self.files = ["config.json", "tokenizer.json", "model.safetensors", "pytorch_model.bin"]
         self.main, self.requests, self.error = "first", 0, None
+        self.is_offline = False
+
+    def list_files(self, hub_id, revision):
+        if self.is_offline:
+            raise ConnectionError
+        return self.files
 
     def download(self, hub_id, revision, allow_patterns):
         self.requests += 1
@@ -24,7 +30,7 @@ class FakeHub:
         if revision is None:
             (self.repository / "refs").mkdir(exist_ok=True)
             (self.repository / "refs" / "main").write_text(self.main)
-        for name in self.files:
+        for name in () if self.is_offline else self.files:
             if any(fnmatch(name, pattern) for pattern in allow_patterns):
                 (snapshot / name).touch()
         return str(snapshot)
@@ -36,7 +42,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", hub.list_files)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.download)
     return hub
 
@@ -77,6 +83,14 @@ def test_weights_come_from_the_revision_that_gave_the_config(hub):
 def test_a_file_deleted_from_the_cache_is_fetched_again(hub):
     (model_folder("acme/small", "model.path", ["*.json"]) / "config.json").unlink()
     assert (model_folder("acme/small", "model.path", ["*.json"]) / "config.json").exists()
+
+
+def test_a_file_that_was_out_of_reach_is_not_taken_for_absent(hub):
+    model_folder("acme/small", "model.path", ["config.json"])
+    for is_offline in (True, False):
+        hub.is_offline = is_offline
+        folder = model_folder("acme/small", "model.path", ["config.json", "tokenizer.json"])
+        assert (folder / "tokenizer.json").exists() != hub.is_offline
 
 
 def test_a_failed_download_names_the_key_and_the_cause(hub):
