@@ -100,6 +100,15 @@ PATCHES = (
         condition=lambda config, device: device == "cpu" and config.model.moe is not None,
     ),
     Patch(
+        name="cpu_uneven_gather",
+        reason="Tensor ranks send their experts unequal numbers of tokens, which gloo refuses.",
+        targets=("megatron.core.tensor_parallel.mappings:_gather_along_first_dim",),
+        replacement="launcher.devices.cpu:gathering_uneven_parts",
+        condition=lambda config, device: (
+            device == "cpu" and config.parallel.expert > 1 and config.parallel.tensor > 1
+        ),
+    ),
+    Patch(
         name="router_without_transformer_engine",
         reason="Megatron 0.16's router reads a name that exists only with Transformer Engine.",
         targets=("megatron.core.transformer.moe.router:router_gating_linear",),

@@ -91,6 +91,20 @@ def host_copy(original: Any) -> Callable[..., Any]:
     return on_host
 
 
+def gathering_uneven_parts(gather: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def gather_padded(
+        part: torch.Tensor, group: Any, sizes: Any = None, *arguments: Any, **options: Any
+    ) -> torch.Tensor:
+        if sizes is None:
+            return gather(part, group, sizes, *arguments, **options)
+        padded = part.new_zeros(max(sizes), *part.shape[1:])
+        padded[: len(part)] = part
+        parts = gather(padded, group).unflatten(0, (len(sizes), len(padded)))
+        return torch.cat([each[:size] for each, size in zip(parts, sizes, strict=True)])
+
+    return gather_padded
+
+
 def sharing_equal_groups(create_group: Callable[..., Any]) -> Callable[..., Any]:
     made: dict[tuple[int, ...], Any] = {}
 

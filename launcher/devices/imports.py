@@ -34,7 +34,8 @@ def import_megatron(patches: Sequence[Patch]) -> None:
     if megatron_release() not in SUPPORTED:
         log.warning("megatron-core %d.%d is untested; 0.16 and 0.21 are.", *megatron_release())
     # Its warnings are about optional packages and settings that the user cannot act on here.
-    logging.getLogger("megatron").setLevel(logging.ERROR)
+    for name in ("megatron", "torch.utils.cpp_extension"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"megatron\.")
     apply_patches(patch for patch in patches if patch.phase == "before")
     temporary = [patch for patch in patches if patch.phase == "during"]

@@ -22,6 +22,7 @@ class OutputLayer(nn.Module):
         """`weight` is None when it is this stage's embedding. `vocab_size` excludes padding."""
         super().__init__()
         self.weight, self.vocab_size, self.group = weight, vocab_size, group
+        self._room = torch.empty(0)
 
     def forward(
         self, hidden: Tensor, weight: Tensor, labels: Tensor, gradient_scale: Tensor | None
@@ -53,7 +54,8 @@ class OutputLayer(nn.Module):
         chunks = -(-len(hidden) // most)
         for chunk in range(chunks):
             rows = slice(chunk * len(hidden) // chunks, (chunk + 1) * len(hidden) // chunks)
-            logits = kernels.product(hidden[rows], weight.t())
+            logits = self._room_for(rows.stop - rows.start, weight)
+            kernels.product(hidden[rows], weight.t(), out=logits)
             logits[:, real_rows:] = -torch.inf
             chunk_weights = None if weights is None else weights[rows]
             if self.group.size() == 1:
@@ -64,8 +66,16 @@ class OutputLayer(nn.Module):
                 hidden_gradient[rows] = kernels.product(logits, weight)
                 if weight.requires_grad:
                     kernels.add_product(weight.main_grad, logits.t(), hidden[rows])
-            del logits  # so that the next chunk takes its memory
         return losses, hidden_gradient
+
+    def _room_for(self, rows: int, weight: Tensor) -> Tensor:
+        """On CPU the memory is kept, because blocks this large would break up the heap."""
+        if not weight.is_cpu:
+            return weight.new_empty(rows, len(weight))
+        if len(self._room) < rows:
+            most = max(rows, min(2 * rows, CHUNK_ELEMENTS["cpu"] // len(weight)))
+            self._room = weight.new_empty(most, len(weight))
+        return self._room[:rows]
 
     def _split_loss_(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
         """The kernels' softmax_loss_, for a vocabulary that is split over ranks."""

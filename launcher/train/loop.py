@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -80,11 +80,13 @@ class Loop:
         if progress.step == 0 and (self.config.model.path or self.config.checkpoint.init_from):
             progress.evaluations |= measure(self.passes, self.validation, "initial_val_loss")
 
+        def flags() -> tuple[bool, bool]:
+            return stop.is_due(options.time_limit_minutes), self.saver.is_writing
+
         is_stopping = False
         while progress.step < last_step and not is_stopping:
             started = time.perf_counter()
             step, batches = progress.step + 1, next(stream)
-            flags = (stop.is_due(options.time_limit_minutes), self.saver.is_writing)
             totals, line = self.train_step(step, batches, flags)
             line |= self.advance(totals, time.perf_counter() - started)
             is_asked_to_stop, is_writing = totals.flags
@@ -108,7 +110,7 @@ class Loop:
         self.saver.prune()
 
     def train_step(
-        self, step: int, batches: Sequence[Batch], flags: Sequence[bool] = ()
+        self, step: int, batches: Sequence[Batch], flags: Callable[[], Sequence[bool]] = tuple
     ) -> tuple[Totals, dict[str, Any]]:
         loss_scale = 1.0 if self.scaler is None else self.scaler.scale
         totals = self.passes.train(batches, step, loss_scale, flags)
@@ -121,7 +123,7 @@ class Loop:
         if not self.state.replicas.gathers_in_forward:
             self.state.replicas.gather_weights()
 
-        line = {"step": step, "loss": totals.loss, "lr": rate, "grad_norm": norm}
+        line: dict[str, Any] = {"step": step, "loss": totals.loss, "lr": rate, "grad_norm": norm}
         if self.scaler is not None:
             line["loss_scale"] = loss_scale
             if overflowed := not math.isfinite(norm):
@@ -170,7 +172,7 @@ class Loop:
     def save(self) -> None:
         self.progress.frozen_digests = self.state.frozen_digests
         self.progress.updates = self.updater.update_count
-        self.progress.loss_scaler = self.scaler and self.scaler.state_dict()
+        self.progress.loss_scaler = None if self.scaler is None else self.scaler.state_dict()
         self.saver.save(self.progress.step, self.data.total_steps, asdict(self.progress))
 
 

@@ -1,8 +1,9 @@
 """Forward and backward over one step's micro-batches, on Megatron's pipeline schedules."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,7 +19,8 @@ from launcher.train.objective import UserObjective
 from launcher.train.state import ModelState
 
 
-class Totals(NamedTuple):
+@dataclass(frozen=True)
+class Totals:
     """Sums over the global batch, the same on every rank."""
 
     loss_sum: float
@@ -26,7 +28,7 @@ class Totals(NamedTuple):
     tokens: int
     # What the gradients were divided by. Under `train.loss` it can differ from `count`.
     divisor: float
-    # For each flag that was passed in, whether any rank raised it.
+    # For each flag, read after backward, whether any rank raised it.
     flags: tuple[bool, ...]
 
     @property
@@ -61,7 +63,11 @@ class Passes:
         kernels_for(self.device, state.dtype)
 
     def train(
-        self, batches: Sequence[Batch], step: int, loss_scale: float, flags: Sequence[bool] = ()
+        self,
+        batches: Sequence[Batch],
+        step: int,
+        loss_scale: float,
+        flags: Callable[[], Sequence[bool]] = tuple,
     ) -> Totals:
         """Leaves `loss_scale / divisor` times the gradient of the loss sum in the buffers."""
         micro_batches = [self.arranger.arrange(batch) for batch in batches]
@@ -80,7 +86,7 @@ class Passes:
         self.state.replicas.zero_gradients()
         # Megatron averages gradients over the ranks, and we want their sum.
         sums = self._run(micro_batches, self.batch_group.size() / divisor)
-        return self._totals(sums, micro_batches, divisor, flags)
+        return self._totals(sums, micro_batches, divisor, flags())
 
     def evaluate(self, batches: Sequence[Batch]) -> Totals:
         self._set_training(False)

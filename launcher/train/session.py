@@ -131,14 +131,18 @@ def _starting_point(config: Config, data: Data, checkpoint: CheckpointReader | N
     return progress
 
 
-def _parameter_count(state: ModelState, names: Any) -> int:
+def _base_names(state: ModelState) -> list[str]:
+    return [name for name in state.full_shapes if ".lora_" not in name]
+
+
+def _parameter_count(state: ModelState, names: list[str]) -> int:
     return sum(math.prod(state.full_shapes[name]) for name in names)
 
 
 def _facts(loop: Loop) -> dict[str, str]:
     config, state = loop.config, loop.state
     model, parallel = config.model, config.parallel
-    size = f"{_parameter_count(state, state.full_shapes):,} parameters"
+    size = f"{_parameter_count(state, _base_names(state)):,} parameters"
     if config.finetune.lora is not None:
         size += f", {_parameter_count(state, state.trained_names):,} trained"
     splits = {"data": parallel.data_parallel}
@@ -175,6 +179,6 @@ def _summary(loop: Loop, signals: list[int | None]) -> dict[str, Any]:
         **held_out | progress.evaluations,
         "tokens_per_s": progress.tokens / progress.seconds,
         "seconds": progress.seconds,
-        "parameters": _parameter_count(loop.state, loop.state.full_shapes),
+        "parameters": _parameter_count(loop.state, _base_names(loop.state)),
         "device": loop.state.rank.device.type,
     }

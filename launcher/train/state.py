@@ -40,9 +40,9 @@ class ModelState:
         self.chunks = build_chunks(config, rank.device, self.dtype)
         self.replicas = Replicas(self.chunks, config.parallel)
         self.table = parameter_table(self.chunks, config.model.vocab_size)
-        self._expected_digests = checkpoint and checkpoint.manifest.progress["frozen_digests"]
-        if "model" in config.checkpoint.allow_changes:
-            self._expected_digests = None
+        self._expected_digests = None
+        if checkpoint is not None and "model" not in config.checkpoint.allow_changes:
+            self._expected_digests = checkpoint.manifest.progress["frozen_digests"]
         self.shards: list[Shard] = rank.together(lambda: self._fill_weights(checkpoint, section))
         local = {e.name: (e.full_shape, e.parameter.requires_grad) for e in self.table}
         everywhere = {

@@ -37,8 +37,11 @@ def test_cpu_kernels_match_plain_torch(operation):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN here")
 @pytest.mark.parametrize("operation", ["product", "add_product"])
-def test_onednn_products_on_any_processor(operation):
+def test_onednn_products_in_tiles_on_any_processor(operation, monkeypatch):
+    monkeypatch.setattr(cpu, "TILE", 100)
     arguments = trial_arguments(operation, CPU, torch.float32)
+    if operation == "product":
+        arguments.append(torch.empty(160, 192))
     assert_matches_float64(operation, getattr(cpu, f"onednn_{operation}"), arguments)
 
 

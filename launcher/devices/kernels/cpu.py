@@ -1,5 +1,6 @@
 """Kernels for the CPU: fewer passes over memory, and less kept for backward, than autograd's."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -13,6 +14,8 @@ from launcher.devices.kernels import Candidate, UnavailableError, portable
 
 # With a side shorter than this, oneDNN's set-up costs more than it gains.
 SHORTEST_ONEDNN_SIDE = 96
+# oneDNN returns a new tensor. Made in tiles, it stays in the cache and leaves no hole in the heap.
+TILE = 1024
 
 
 @cache
@@ -32,23 +35,35 @@ def _is_large(left: Tensor, right: Tensor) -> bool:
     return min(*left.shape, right.shape[1]) >= SHORTEST_ONEDNN_SIDE
 
 
-def onednn_product(left: Tensor, right: Tensor) -> Tensor:
-    if not _is_large(left, right):
-        return left @ right
+def _onednn(left: Tensor, right: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(left, right.t(), None, "none", [], "")
 
 
+def onednn_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    if not _is_large(left, right):
+        return torch.mm(left, right, out=out)
+    if out is None:
+        return _onednn(left, right)
+    for tile, columns in zip(out.split(TILE, 1), right.split(TILE, 1), strict=True):
+        tile.copy_(_onednn(left, columns))
+    return out
+
+
 def onednn_add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if _is_large(left, right):
-        total.add_(onednn_product(left, right))
-    else:
+    if not _is_large(left, right):
         total.addmm_(left, right)
+        return
+    for tile, rows in zip(total.split(TILE), left.split(TILE), strict=True):
+        tile.add_(_onednn(rows, right))
 
 
 def _where_mkl_holds_back(kernel: Callable[..., Any]) -> Callable[[torch.dtype], Any]:
     def load(dtype: torch.dtype) -> Callable[..., Any]:
         if dtype != torch.float32 or not _mkl_holds_back():
             raise UnavailableError("it helps only in fp32 on AMD processors with AVX-512")
+        # Each row length leaves its own compiled products there, of about 1 MB each.
+        for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(cache_size, "64")
         return kernel
 
     return load

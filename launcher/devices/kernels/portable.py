@@ -25,8 +25,8 @@ class Segments:
         return bounds.to(self.device, non_blocking=True)
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
-    return left @ right
+def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.mm(left, right, out=out)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
