@@ -32,6 +32,7 @@ def reference(tmp_path_factory, one_rank):
             folder = folders[variant] = tmp_path_factory.mktemp(variant)
             # The balancing loss depends on which tokens share a rank.
             changes = {"router_aux_loss_coef": 0.0} if "moe" in variant else {}
+            changes |= {"num_hidden_layers": 4} if variant == "qwen2" else {}
             save_model(folder / "base", variant, **changes)
             one_rank.train(lora_config(folder / "run", folder / "base", *SGD))
         return folders[variant] / "base", folders[variant] / "run"
@@ -66,6 +67,7 @@ def test_a_run_starts_at_the_base_loss_and_saves_only_adapters(reference):
             "parallel.nproc=2 parallel.distributed_optimizer=true "
             "parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true",
         ),
+        ("qwen2", "parallel.pipeline=2 parallel.virtual_pipeline=2 train.micro_batch_size=1"),
         ("gpt2", "parallel.pipeline=2"),
         ("qwen3_moe", "parallel.tensor=2"),
         ("qwen3_moe", "parallel.expert=2"),
@@ -78,6 +80,13 @@ def test_every_layout_trains_the_same_adapters(tmp_path, train, reference, varia
         found, wanted = ([line[key] for line in metrics(run)] for run in (tmp_path, expected))
         assert found == pytest.approx(wanted, abs=1e-4)
     torch.testing.assert_close(saved_tensors(tmp_path), saved_tensors(expected), rtol=0, atol=1e-4)
+
+
+@pytest.mark.engine
+def test_bf16_stays_near_fp32(tmp_path, train, reference):
+    base, expected = reference("qwen3")
+    train(lora_config(tmp_path, base, *SGD, "train.precision=bf16", "parallel.tensor=2"))
+    assert losses(tmp_path) == pytest.approx(losses(expected), rel=0.01)
 
 
 def replicas_after_a_step(config, rank):

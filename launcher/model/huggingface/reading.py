@@ -1,6 +1,6 @@
 """Reads a model's safetensors by our names. Never a pickle, never the model's own code."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -35,7 +35,7 @@ class StoredTensor:
             return file.get_slice(self.key)[self.part] if self.part else file.get_tensor(self.key)
 
 
-def open_weights(model: ModelOptions) -> Callable[[str, tuple[int, ...]], Tensor]:
+def open_weights(model: ModelOptions) -> Callable[[str, Sequence[int]], Tensor]:
     """A function from our global name and full shape to that tensor of `model.path`.
 
     Names, shapes and types of all tensors are checked here, from the files' headers alone.
@@ -59,7 +59,7 @@ def open_weights(model: ModelOptions) -> Callable[[str, tuple[int, ...]], Tensor
         stored[embedding], tied_copy = tied_copy, None
     _check_headers(model.path, stored, expected)
 
-    def read(name: str, shape: tuple[int, ...]) -> Tensor:
+    def read(name: str, shape: Sequence[int]) -> Tensor:
         if tuple(shape) != shapes.get(name):
             raise UserError(
                 f"{KEY}: {model.path} has nothing for the parameter {name} of shape {list(shape)}"
