@@ -115,17 +115,6 @@ PATCHES = (
         replacement="launcher.devices.stand_ins:plain_router_gating",
         condition=lambda config, device: config.model.moe is not None and is_old_release(),
     ),
-    Patch(
-        name="unbatched_shape_exchange",
-        reason="With two interleaved stages, batched sends swap the forward and backward shapes.",
-        targets=(
-            "megatron.core.pipeline_parallel.p2p_communication:P2PCommunicator._communicate_shapes",
-        ),
-        replacement="launcher.devices.stand_ins:exchange_shapes_in_order",
-        condition=lambda config, device: (
-            config.parallel.virtual_pipeline > 1 and bool(config.finetune.variable_seq_lengths)
-        ),
-    ),
 )
 
 

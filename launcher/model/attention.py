@@ -10,6 +10,7 @@ from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor, nn
 
 from launcher.devices.kernels.portable import Segments
+from launcher.model.layers import own_random_stream
 from launcher.model.transformer_config import kernels_of
 
 
@@ -52,6 +53,7 @@ class CoreAttention(nn.Module):
         super().__init__()
         self.scale = softmax_scale or config.kv_channels**-0.5
         self.dropout = config.attention_dropout
+        self.is_sequence_parallel = config.sequence_parallel
 
     def forward(
         self,
@@ -66,7 +68,7 @@ class CoreAttention(nn.Module):
         if not (self.training and self.dropout):
             return self._attend(query, key, value, packed_seq_params, 0.0).flatten(2)
         # Each tensor rank has other heads, so each draws its own dropout.
-        with tensor_parallel.get_cuda_rng_tracker().fork():
+        with own_random_stream(self.is_sequence_parallel):
             return self._attend(query, key, value, packed_seq_params, self.dropout).flatten(2)
 
     def _attend(

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from launcher.errors import UserError
+from launcher.model.layers import own_random_stream
 from launcher.options.finetune import LoraOptions
 
 
@@ -79,7 +80,7 @@ def _add_adapter_output(
     if options.dropout and layer.training:
         # Ranks with the same input must drop the same elements; others draw their own.
         own_draw = is_partial or (is_split and not is_column)
-        with tensor_parallel.get_cuda_rng_tracker().fork() if own_draw else nullcontext():
+        with own_random_stream(layer.config.sequence_parallel) if own_draw else nullcontext():
             hidden = functional.dropout(hidden, options.dropout)
     narrow = functional.linear(hidden, down)
     if is_split and not layer.is_expert:

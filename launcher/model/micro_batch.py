@@ -5,7 +5,7 @@ end to end; with variable lengths the padding is left out. Context ranks each ta
 every sequence, one early and one late, which evens out their attention work.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -42,12 +42,18 @@ class Arranger:
     context_ranks: int = 1
     # What a rank's share of a row must divide by.
     share_multiple: int = 1
+    needs_equal_lengths: bool = False
 
-    def arrange(self, batch: Mapping[str, Tensor]) -> MicroBatch:
+    def arrange_step(self, batches: Sequence[Mapping[str, Tensor]]) -> list[MicroBatch]:
+        length = 0
+        if self.needs_equal_lengths and self.drops_padding:
+            length = max(sum(self._end_to_end(batch, 0)[1]) for batch in batches)
+        return [self.arrange(batch, length) for batch in batches]
+
+    def arrange(self, batch: Mapping[str, Tensor], shortest: int = 0) -> MicroBatch:
         rows, width = batch["input_ids"].shape
-        is_real = torch.arange(width) < batch["lengths"][:, None]
         if self.drops_padding or "segment_ids" in batch:
-            source, lengths = self._end_to_end(batch.get("segment_ids", is_real))
+            source, lengths = self._end_to_end(batch, shortest)
             segments = Segments(tuple(lengths), self.device)
         else:
             source, lengths, segments = torch.arange(rows * width).view(rows, width), [width], None
@@ -68,7 +74,7 @@ class Arranger:
             input_ids=self._send(take(batch["input_ids"], 0)),
             position_ids=self._send(take(batch["position_ids"], 0)),
             source=source,
-            is_padding=self._send(~take(is_real, False)) if self.marks_padding else None,
+            is_padding=self._send(~take(_is_real(batch), False)) if self.marks_padding else None,
             labelled=self._send(labelled),
             labels=self._send(labels[labelled]),
             segments=segments,
@@ -81,8 +87,9 @@ class Arranger:
             return tensor
         return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
 
-    def _end_to_end(self, segment_ids: Tensor) -> tuple[Tensor, list[int]]:
+    def _end_to_end(self, batch: Mapping[str, Tensor], shortest: int) -> tuple[Tensor, list[int]]:
         """The source of each position of the one row, and the lengths of its sequences."""
+        segment_ids = batch["segment_ids"] if "segment_ids" in batch else _is_real(batch)
         begins = torch.ones_like(segment_ids, dtype=torch.bool)
         begins[:, 1:] = segment_ids[:, 1:] != segment_ids[:, :-1]
         starts = begins.flatten().nonzero().squeeze(1)
@@ -94,6 +101,7 @@ class Arranger:
         unit = 2 * self.context_ranks if self.context_ranks > 1 else 1
         padded = lengths + -lengths % unit
         padded[-1] += -padded.sum() % (unit * self.share_multiple)
+        padded[-1] += max(0, shortest - int(padded.sum()))
         sequence = torch.repeat_interleave(padded)
         within = torch.arange(len(sequence)) - (padded.cumsum(0) - padded)[sequence]
         source = torch.where(within < lengths[sequence], starts[sequence] + within, -1)
@@ -105,3 +113,7 @@ class Arranger:
         return torch.cat(
             [each.view(chunks, -1)[[rank, chunks - 1 - rank]].flatten() for each in sequences]
         )
+
+
+def _is_real(batch: Mapping[str, Tensor]) -> Tensor:
+    return torch.arange(batch["input_ids"].shape[1]) < batch["lengths"][:, None]

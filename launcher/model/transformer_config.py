@@ -68,7 +68,9 @@ def build_transformer_config(config: Config, device: torch.device, dtype: torch.
         "context_parallel_size": parallel.context,
         "expert_model_parallel_size": parallel.expert,
         "sequence_parallel": parallel.sequence,
-        "variable_seq_lengths": config.finetune.variable_seq_lengths,
+        # Interleaved stages can deadlock on exchanging shapes, so a step's rows get one length.
+        "variable_seq_lengths": config.finetune.variable_seq_lengths
+        and parallel.virtual_pipeline == 1,
         # Batched sends can swap the forward and backward tensors of two interleaved stages.
         "batch_p2p_comm": parallel.virtual_pipeline == 1,
         # Variable lengths need this dispatcher, even in a dense model.

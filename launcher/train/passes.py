@@ -49,6 +49,7 @@ class Passes:
             context_rank=parallel_state.get_context_parallel_rank(),
             context_ranks=parallel.context,
             share_multiple=parallel.tensor if parallel.sequence else 1,
+            needs_equal_lengths=parallel.virtual_pipeline > 1,
         )
         self.batch_group = parallel_state.get_data_parallel_group(with_context_parallel=True)
         # One rank of each model replica speaks for it.
@@ -70,7 +71,7 @@ class Passes:
         flags: Callable[[], Sequence[bool]] = tuple,
     ) -> Totals:
         """Leaves `loss_scale / divisor` times the gradient of the loss sum in the buffers."""
-        micro_batches = [self.arranger.arrange(batch) for batch in batches]
+        micro_batches = self.arranger.arrange_step(batches)
         self._set_training(True)
         self.loss_scale = loss_scale
         if self.objective is not None and self.state.config.model.moe is not None:
@@ -90,7 +91,7 @@ class Passes:
 
     def evaluate(self, batches: Sequence[Batch]) -> Totals:
         self._set_training(False)
-        return self._forward_only([self.arranger.arrange(batch) for batch in batches])
+        return self._forward_only(self.arranger.arrange_step(batches))
 
     @torch.no_grad()
     def _forward_only(self, micro_batches: Sequence[MicroBatch]) -> Totals:

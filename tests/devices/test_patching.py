@@ -54,9 +54,6 @@ def test_the_config_selects_patches():
     assert "cuda_calls_to_cpu" in names("cpu") - names("cuda") - names("npu")
     assert "cuda_calls_to_npu" in names("npu") - names("cuda") - names("cpu")
     assert "cpu_expert_splits" in names("cpu", model={"moe": {"num_experts": 2}}) - names("cpu")
-    interleaved = {"parallel": {"pipeline": 2, "virtual_pipeline": 2}}
-    variable = names("cuda", finetune={"variable_seq_lengths": True}, **interleaved)
-    assert variable - names("cuda", **interleaved) == {"unbatched_shape_exchange"}
 
 
 def what_each_sees(config, rank):

@@ -111,6 +111,10 @@ def test_other_optimizers_with_experts(run, name):
     assert_same_training(run(f"{settings} parallel.expert=2 {SHARDED}"), run(settings))
 
 
+def test_interleaving_with_as_many_unequal_micro_batches_as_stages(run):
+    assert_same_training(run(f"{UNPADDED} {INTERLEAVED} train.micro_batch_size=4"), run(UNPADDED))
+
+
 def test_uneven_interleaved_stages(run):
     settings = f"{EMA} model.num_layers=5"
     layout = f"{INTERLEAVED} parallel.layers_per_stage=[2,3]"
@@ -127,8 +131,17 @@ def test_padding_changes_nothing(run):
 
 
 @pytest.mark.parametrize("mode", ["full", "selective"])
-def test_recompute_repeats_the_same_dropout(run, mode):
-    settings = f"{EMA} model.dropout=0.1 {SEQUENCE}"
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "parallel.tensor=2",
+        SEQUENCE,
+        f"{SEQUENCE} finetune.name=lora finetune.is_instruction_dataset=false "
+        "finetune.lora.dropout=0.2",
+    ],
+)
+def test_recompute_repeats_the_same_dropout(run, layout, mode):
+    settings = f"{EMA} model.dropout=0.1 {layout}"
     assert_same_training(run(f"{settings} train.recompute={mode}"), run(settings))
 
 
