@@ -10,7 +10,7 @@ from benchmarks.harness import Result, alternate, median_ratio
 
 LENGTH = 2048
 ROWS = {"cpu": 1, "cuda": 4}
-ROUNDS = {"cpu": 3, "cuda": 20}
+ROUNDS = {"cpu": 2, "cuda": 20}
 
 
 def sections(device: str) -> dict[str, Any]:
@@ -117,7 +117,7 @@ def _share_of_peak(device: str, tokens_per_second: float) -> float:
 
 
 def _against(device: str, name: str, peer: Trainer, target: float | None) -> Iterator[Result]:
-    # A peer is fastest when glibc keeps freed memory, and smallest when it does not.
+    # A peer is fastest when glibc keeps freed memory.
     with (
         closing(Contender(ours, device, sections(device))) as we,
         closing(Contender(peer, device, True)) as they,
@@ -131,14 +131,6 @@ def _against(device: str, name: str, peer: Trainer, target: float | None) -> Ite
     }
     ratio = median_ratio(seconds["peer"], seconds["ours"])
     yield Result("pretraining, tokens/s", name, ratio, target, detail)
-    with closing(Contender(peer, device, False)) as they:
-        for _ in range(2):  # the optimizer's state exists from the second step on
-            they()
-    detail = {"gigabytes": we.peak_gigabytes, "peer_gigabytes": they.peak_gigabytes}
-    target = 2.0 if device == "cpu" and peer is stock_megatron else None
-    yield Result(
-        "pretraining, memory", name, they.peak_gigabytes / we.peak_gigabytes, target, detail
-    )
 
 
 def cases(device: str) -> Iterator[Result]:

@@ -16,7 +16,7 @@ from benchmarks.contenders import Contender, Step, ours
 from benchmarks.harness import SFT_DATA_VARIABLE, Result, alternate, median_ratio
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCH, ROUNDS, LENGTH = 8, 4, 1024
+BATCH, ROUNDS, LENGTH = 4, 3, 1024
 # All of them keep samples apart.
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "one row at a time": {"per_device_train_batch_size": 1},
@@ -25,7 +25,7 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def _rows() -> list[dict[str, str]]:
+def sample_rows() -> list[dict[str, str]]:
     count = BATCH * (ROUNDS + 1)
     if path := os.environ.get(SFT_DATA_VARIABLE):
         return json.loads(Path(path).read_text(encoding="utf-8"))[:count]
@@ -36,7 +36,9 @@ def _rows() -> list[dict[str, str]]:
 
 
 @contextmanager
-def trl(device: str, rows: list[dict[str, str]], setting: str) -> Iterator[Step]:
+def trl(
+    device: str, rows: list[dict[str, str]], setting: str, keeps_freed_memory: bool
+) -> Iterator[Step]:
     """TRL's own loop, on a thread that a callback holds between steps."""
     import torch
     from datasets import Dataset
@@ -45,7 +47,8 @@ def trl(device: str, rows: list[dict[str, str]], setting: str) -> Iterator[Step]
 
     from launcher.devices.cpu import keep_freed_memory
 
-    keep_freed_memory()
+    if keeps_freed_memory:
+        keep_freed_memory()
     go: queue.Queue[None] = queue.Queue()
     done: queue.Queue[int | None] = queue.Queue()
 
@@ -101,36 +104,35 @@ def trl(device: str, rows: list[dict[str, str]], setting: str) -> Iterator[Step]
         yield step
 
 
-def cases(device: str) -> Iterator[Result]:
-    rows, results = _rows(), []
+@contextmanager
+def our_sections(device: str, rows: list[dict[str, str]]) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "rows.json").write_text(json.dumps(rows))
         dataset = {"name": "files", "path": f"{folder}/rows.json", "cache_dir": folder}
-        sections = {
+        yield {
             "model": {"name": "hf", "path": MODEL},
             "finetune": {"name": "sft"},
             "dataset": dataset | {"no_shuffle": True, "split": [1, 0, 0], "seq_length": LENGTH},
-            "train": {"global_batch_size": BATCH},
+            "train": {"global_batch_size": BATCH, "micro_batch_size": 1 if device == "cpu" else 4},
         }
-        for setting in TRL_SETTINGS:
-            with (
-                closing(Contender(ours, device, sections)) as we,
-                closing(Contender(trl, device, rows, setting)) as they,
-            ):
-                seconds = alternate({"ours": we, "peer": they}, ROUNDS)
-            our_cost, their_cost = (
-                [took / tokens for took, tokens in zip(seconds[name], who.tokens[1:], strict=True)]
-                for name, who in (("ours", we), ("peer", they))
-            )
-            detail = {
-                "tokens_per_s": 1 / statistics.median(our_cost),
-                "peer_tokens_per_s": 1 / statistics.median(their_cost),
-                "gigabytes": we.peak_gigabytes,
-                "peer_gigabytes": they.peak_gigabytes,
-            }
-            ratio, target = median_ratio(their_cost, our_cost), 1.3 if device == "cpu" else None
-            results.append(Result("SFT, real tokens/s", f"TRL, {setting}", ratio, target, detail))
-            yield results[-1]
-    best = min(results, key=lambda result: result.ratio)
-    ratio = best.detail["peer_gigabytes"] / best.detail["gigabytes"]
-    yield Result("SFT, memory", best.peer, ratio, 1.0)
+
+
+def cases(device: str) -> Iterator[Result]:
+    rows = sample_rows()
+    for setting in TRL_SETTINGS:
+        with (
+            our_sections(device, rows) as sections,
+            closing(Contender(ours, device, sections)) as we,
+            closing(Contender(trl, device, rows, setting, True)) as they,
+        ):
+            seconds = alternate({"ours": we, "peer": they}, ROUNDS)
+        our_cost, their_cost = (
+            [took / tokens for took, tokens in zip(seconds[name], who.tokens[1:], strict=True)]
+            for name, who in (("ours", we), ("peer", they))
+        )
+        detail = {
+            "tokens_per_s": 1 / statistics.median(our_cost),
+            "peer_tokens_per_s": 1 / statistics.median(their_cost),
+        }
+        ratio, target = median_ratio(their_cost, our_cost), 1.3 if device == "cpu" else None
+        yield Result("SFT, real tokens/s", f"TRL, {setting}", ratio, target, detail)

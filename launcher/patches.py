@@ -82,8 +82,15 @@ PATCHES = (
         name="cpu_random_state",
         reason="Dropout and recompute restore CUDA's generator. On CPU it must be torch's own.",
         targets=("megatron.core.tensor_parallel.random:_set_cuda_rng_state",),
-        replacement="launcher.devices.cpu:set_random_state",
+        replacement="launcher.devices.stand_ins:set_cpu_random_state",
         condition=_on_cpu,
+    ),
+    Patch(
+        name="npu_random_state",
+        reason="Dropout and recompute restore CUDA's generator. On NPU it must be torch_npu's.",
+        targets=("megatron.core.tensor_parallel.random:_set_cuda_rng_state",),
+        replacement="launcher.devices.stand_ins:set_npu_random_state",
+        condition=lambda config, device: device == "npu",
     ),
     Patch(
         name="shared_cpu_groups",

@@ -88,7 +88,7 @@ def _absent_here(config: Config) -> Iterator[str]:
             yield f"{key}: {path} is not on this machine."
     for package in ("tensorboard", "wandb"):
         if getattr(config.logging, package) and find_spec(package) is None:
-            yield f"logging.{package}: it needs pip install 'megatron-launcher[{package}]'."
+            yield f"logging.{package}: it needs pip install {package}."
 
 
 def _missing_paths(config: Config) -> Iterator[tuple[str, str]]:

@@ -88,6 +88,8 @@ def test_all_problems_come_at_once_with_full_keys():
         ("megatron.rotary_interleaved=maybe", "megatron.rotary_interleaved: 'maybe' is not a bool"),
         ("megatron.moe_z_loss_coeff=0.1", "megatron.moe_z_loss_coeff: the model has no experts"),
         ("megatron.recompute_num_layers=2", ".*needs train.recompute=full"),
+        ("megatron.apply_residual_connection_post_layernorm=true", ".*the built-in layers"),
+        ("model.moe.num_experts=2 megatron.moe_router_load_balancing_type=global_aux_loss", "meg"),
         ("plugins=[no_such_plugin]", "plugins: importing no_such_plugin failed"),
         ("env.A-B=1", "env: 'A-B'"),
         ("run_dir=off", "run_dir: .* is not a path"),

@@ -77,13 +77,6 @@ def torch_without_cuda(real_torch: ModuleType) -> ModuleType:
     return _Overlay(real_torch, cuda=cuda, **factories)
 
 
-def set_random_state(original: Any) -> Callable[..., None]:
-    def restore(state: torch.Tensor, device: Any = None, graph_safe: bool = False) -> None:
-        torch.set_rng_state(state)
-
-    return restore
-
-
 def host_copy(original: Any) -> Callable[..., Any]:
     def on_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
         return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor

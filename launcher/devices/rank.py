@@ -120,10 +120,7 @@ def running_rank(config: Config, on_joined: Callable[[Rank], None] | None) -> It
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     device = find_device(config.train.device, local_index, local_ranks)
     rank = Rank(index, local_index, world_size, device)
-    if device.type == "cpu":
-        keep_freed_memory()
-    else:
-        torch.get_device_module(device).set_device(device)
+    _set_up_device(config, device)
     patches = select_patches(config, device.type)
     owns_group = not dist.is_initialized()
     try:
@@ -139,6 +136,22 @@ def running_rank(config: Config, on_joined: Callable[[Rank], None] | None) -> It
     # Not after an error: a peer may be gone, and then this would wait for it.
     if owns_group:
         dist.destroy_process_group()
+
+
+def _set_up_device(config: Config, device: torch.device) -> None:
+    is_deterministic = bool(config.megatron.get("deterministic_mode"))
+    if is_deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if is_deterministic != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(is_deterministic)
+    if device.type == "cpu":
+        keep_freed_memory()
+        return
+    torch.get_device_module(device).set_device(device)
+    lengths_vary = config.finetune.variable_seq_lengths or config.dataset.reset_attention_mask
+    if device.type == "cuda" and lengths_vary:
+        # cuDNN's attention builds a plan for each new length.
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def _join_ranks(rank: Rank, timeout: timedelta) -> None:

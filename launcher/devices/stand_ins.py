@@ -1,4 +1,4 @@
-"""Replacements for Megatron functions that fail on any device."""
+"""Replacements for single Megatron functions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,3 +13,12 @@ def plain_router_gating(original: Any) -> Callable[..., Tensor]:
         return torch.nn.functional.linear(hidden.to(dtype), weight.to(dtype), bias)
 
     return gating
+
+
+def set_cpu_random_state(original: Any) -> Callable[..., None]:
+    return lambda state, device=None, graph_safe=False: torch.set_rng_state(state)
+
+
+def set_npu_random_state(original: Any) -> Callable[..., None]:
+    npu = torch.get_device_module("npu")
+    return lambda state, device=None, graph_safe=False: npu.set_rng_state(state)

@@ -38,6 +38,8 @@ class OutputLayer(nn.Module):
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         """All of them at once, for a user's objective."""
+        # This gradient goes through autograd, so Megatron must add it beside the losses' own.
+        vars(weight)["zero_out_wgrad"] = True
         logits = nn.functional.linear(hidden, weight)
         logits = tensor_parallel.gather_from_tensor_model_parallel_region(logits, group=self.group)
         return logits[..., : self.vocab_size].float()

@@ -73,6 +73,8 @@ def build_transformer_config(config: Config, device: torch.device, dtype: torch.
         and parallel.virtual_pipeline == 1,
         # Batched sends can swap the forward and backward tensors of two interleaved stages.
         "batch_p2p_comm": parallel.virtual_pipeline == 1,
+        # It would make the host wait for the device at every send.
+        "batch_p2p_sync": False,
         # Variable lengths need this dispatcher, even in a dense model.
         "moe_token_dispatcher_type": "alltoall",
         "moe_grouped_gemm": False,

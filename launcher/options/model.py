@@ -16,7 +16,6 @@ from launcher.options.base import (
     Section,
 )
 
-
 BYTE_VOCAB_SIZE = 264  # 256 bytes and 8 special tokens
 
 

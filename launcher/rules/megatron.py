@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.errors import did_you_mean
+from launcher.releases import is_old_release
 from launcher.rules.draft import Draft
 
 CONFIG_CLASSES = {
@@ -66,10 +67,14 @@ NEED_OTHER_LAYERS = (
     "|apply_rope_fusion|fused_.*|use_fused_.*|rmsnorm_impl|batch_invariant_.*|symmetric_ar_type"
     "|.*grouped_(gemm|tensor|weight|bias).*|moe_(shared|shortcut|latent|megakernel|paged)_.*"
     "|moe_layer_freq|moe_.*(fusion|deepep|hybridep|flex|ncclep|hash|quantization).*|hash_moe_.*"
-    "|moe_(dispatch_fwd|combine_bwd)_dtype|moe_use_norm_.*|moe_mlp_glu_.*"
+    "|apply_residual_connection_post_layernorm|moe_(dispatch_fwd|combine_bwd)_dtype|moe_use_norm_.*|moe_mlp_glu_.*"
     "|overlap_(moe|dispatch)_.*|ep_overlap_.*|disable_parameter_transpose_cache|residual_stream_.*"
 )
 NEED_INTERLEAVING = ("overlap_p2p_comm", "microbatch_group_size_per_vp_stage")
+# Fields that change how a run executes, and not what its weights compute.
+EXECUTION_FIELDS = (
+    "recompute_.*|distribute_saved_.*|.*p2p.*|microbatch_group_.*|deallocate_.*|deterministic_mode"
+)
 SIMPLE_TYPES: dict[str, tuple[type, ...]] = {
     "bool": (bool,),
     "int": (int,),
@@ -142,6 +147,10 @@ def _reason_to_refuse(draft: Draft, name: str, value: Any, facts: FieldFacts) ->
         return "the model has no experts"
     if name in NEED_INTERLEAVING and draft.parallel.virtual_pipeline == 1:
         return "it needs parallel.virtual_pipeline above 1"
+    if name == "moe_router_load_balancing_type" and "global_aux_loss" in str(value):
+        return "global_aux_loss keeps counts between steps, which checkpoints do not hold"
+    if is_old_release() and _fails_on_old_release(draft, name, value):
+        return "megatron-core 0.16 gets this wrong. Use Python 3.12, which has 0.21"
     needs = {
         "recompute_method": "full",
         "recompute_num_layers": "full",
@@ -151,3 +160,15 @@ def _reason_to_refuse(draft: Draft, name: str, value: Any, facts: FieldFacts) ->
     if name in needs and draft.train.recompute != needs[name]:
         return f"it needs train.recompute={needs[name]}"
     return None
+
+
+def _fails_on_old_release(draft: Draft, name: str, value: Any) -> bool:
+    is_block = draft.megatron.get("recompute_method") == "block"
+    if name == "recompute_method":  # the layers that it skips lose the experts' padding mask
+        return is_block and draft.model.moe is not None
+    if name == "recompute_num_layers" and not is_block:  # it reads past a chunk's last layer
+        parallel = draft.parallel
+        stages = parallel.layers_per_stage or [draft.known("model.num_layers") // parallel.pipeline]
+        unit = max(value, 1) * parallel.virtual_pipeline
+        return value > 1 and any(layers % unit for layers in stages)
+    return name == "fp32_residual_connection"  # the first residual sum rounds to 16 bits again

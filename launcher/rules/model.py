@@ -1,5 +1,6 @@
 """Completes the model's shape from its source, and checks that it can be built."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from launcher.errors import UserError
 from launcher.options import huggingface
 from launcher.options.model import BYTE_VOCAB_SIZE, ModelOptions
 from launcher.rules.draft import Draft, UndecidedError
+from launcher.rules.megatron import EXECUTION_FIELDS
 from launcher.store.manifest import find_checkpoint
 
 TINY_SHAPE = {"num_layers": 4, "hidden_size": 64, "num_heads": 4, "ffn_hidden_size": 128}
@@ -62,7 +64,9 @@ def _inherit_from_run(draft: Draft, run: str) -> None:
     if draft.model.name == "tiny":
         draft.set("model.name", source["model"]["name"])
     # These change what the weights compute, so they come along with them.
-    draft.megatron = {**source["megatron"], **draft.megatron}
+    fields = source["megatron"].items()
+    kept = {name: value for name, value in fields if not re.fullmatch(EXECUTION_FIELDS, name)}
+    draft.megatron = kept | draft.megatron
     saved_tokenizer = folder.parent.parent / "tokenizer"
     if source["tokenizer"]["path"] is not None and saved_tokenizer.is_dir():
         draft.fill("tokenizer.path", str(saved_tokenizer))

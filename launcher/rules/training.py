@@ -3,7 +3,7 @@
 from launcher.errors import did_you_mean
 from launcher.rules.draft import Draft
 
-DEMO_STEPS = 1000
+DEMO_STEPS = 600
 INSTRUCTION_DEMO_STEPS = 200
 
 

@@ -101,7 +101,8 @@ class Loop:
 
             if not is_writing:
                 self.saver.publish()
-            self.saver.prune()
+            if math.isfinite(totals.loss):
+                self.saver.prune()
             if step == last_step or is_stopping or _is_multiple(step, self.config.checkpoint.every):
                 if monitor is not None:
                     monitor.flush()

@@ -12,9 +12,7 @@ from launcher.store.files import write_atomically
 
 
 def _missing_extra(name: str, error: ImportError) -> UserError:
-    return UserError(
-        f"logging.{name}: {error}. Install the extra: pip install 'megatron-launcher[{name}]'"
-    )
+    return UserError(f"logging.{name}: {error}. Install it: pip install {name}")
 
 
 def _scalars(line: dict[str, Any]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Finding the checkpoint to go on from, and loading the optimizer's state out of it."""
+"""Finding the checkpoint to go on from, with all ranks together."""
 
 import logging
 import shutil
@@ -8,11 +8,14 @@ from pathlib import Path
 
 from launcher.devices.rank import Rank
 from launcher.errors import UserError
-from launcher.optim.update import Updater
-from launcher.store.manifest import DamagedCheckpointError, read_manifest, verify_files
+from launcher.store.manifest import (
+    MANIFEST_NAME,
+    DamagedCheckpointError,
+    checkpoint_folders,
+    read_manifest,
+    verify_files,
+)
 from launcher.store.tensors import CheckpointReader
-from launcher.train.saving import state_section
-from launcher.train.state import ModelState
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +39,15 @@ def newest_whole_checkpoint(
     return None, []
 
 
+def open_checkpoint(path: Path, rank: Rank) -> CheckpointReader:
+    """The checkpoint at `path`, or the newest whole one of the run there."""
+    candidates = [path] if (path / MANIFEST_NAME).exists() else checkpoint_folders(path)
+    checkpoint, _ = newest_whole_checkpoint(candidates, rank)
+    if checkpoint is None:
+        raise UserError(f"{path}: no checkpoint here.")
+    return checkpoint
+
+
 def _damage_in_share(folder: Path, rank: Rank) -> str | None:
     """The ranks share the files out, because one alone would read for minutes."""
     try:
@@ -52,20 +64,3 @@ def set_aside(damaged: Sequence[Path]) -> None:
         aside = folder.with_name(f"{folder.name}.damaged")
         shutil.rmtree(aside, ignore_errors=True)
         folder.rename(aside)
-
-
-def load_optimizer_state(reader: CheckpointReader, state: ModelState, updater: Updater) -> None:
-    saved_name, options = reader.manifest.config["optimizer"]["name"], updater.options
-    sections = {key: state_section(key) for key in options.state_keys()}
-    is_complete = all(reader.manifest.names(section) for section in sections.values())
-    # Another algorithm's state can have the same key and another meaning.
-    if saved_name != options.name or not is_complete:
-        if state.rank.index == 0:
-            log.warning("The optimizer has changed, so its state starts anew.")
-        return
-    for shard in state.shards:
-        for key, values in updater.state[shard.slot.name].items():
-            stored = reader.open(f"{sections[key]}/{shard.slot.name}")
-            for piece in shard.pieces(values):
-                piece.values.copy_(stored[piece.box])
-    updater.update_count = reader.manifest.progress["updates"]

@@ -1,4 +1,4 @@
-"""Writing checkpoints: every rank writes its share, and one rename publishes them all."""
+"""The state in checkpoints. Every rank writes its share, and one rename publishes them all."""
 
 import logging
 import shutil
@@ -16,7 +16,7 @@ from launcher.optim.update import Updater
 from launcher.parameters import Piece
 from launcher.store.files import flush_to_disk
 from launcher.store.manifest import Manifest, checkpoint_folders, write_manifest
-from launcher.store.tensors import write_pieces
+from launcher.store.tensors import CheckpointReader, write_pieces
 from launcher.train.state import ModelState
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,7 @@ class Saver:
             for name in self.state.trained_names
         }
         config = self.state.config.model_dump(mode="json")
+        config["checkpoint"]["init_from"] = self.state.base_checkpoint
         writing = self._writer.submit(write_pieces, partial, self.rank.index, pieces)
         self._pending = Manifest(step, total_steps, config, progress, shapes, {}), writing
         if not self.options.async_save:
@@ -71,7 +72,7 @@ class Saver:
         self._has_surplus = True
 
     def prune(self) -> None:
-        """Call it once the newest weights have given a finite loss, so that good ones are kept."""
+        """Within a run, call it only once the newest weights have given a finite loss."""
         if self._has_surplus and self.rank.index == 0 and self.options.keep is not None:
             for folder in checkpoint_folders(self.root.parent)[self.options.keep :]:
                 # Renamed first, so that a kill leaves no half of a published checkpoint.
@@ -124,3 +125,20 @@ class Saver:
                 f"step {step}: the checkpoint could not be written to {self.root}: {error}. "
                 "Earlier checkpoints are untouched."
             ) from error
+
+
+def load_optimizer_state(reader: CheckpointReader, state: ModelState, updater: Updater) -> None:
+    saved_name, options = reader.manifest.config["optimizer"]["name"], updater.options
+    sections = {key: state_section(key) for key in options.state_keys()}
+    is_complete = all(reader.manifest.names(section) for section in sections.values())
+    # Another algorithm's state can have the same key and another meaning.
+    if saved_name != options.name or not is_complete:
+        if state.rank.index == 0:
+            log.warning("The optimizer has changed, so its state starts anew.")
+        return
+    for shard in state.shards:
+        for key, values in updater.state[shard.slot.name].items():
+            stored = reader.open(f"{sections[key]}/{shard.slot.name}")
+            for piece in shard.pieces(values):
+                piece.values.copy_(stored[piece.box])
+    updater.update_count = reader.manifest.progress["updates"]

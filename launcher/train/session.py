@@ -17,13 +17,14 @@ from launcher.errors import UserError
 from launcher.releases import megatron_release
 from launcher.schema import Config
 from launcher.store.files import write_atomically
-from launcher.store.manifest import MANIFEST_NAME, checkpoint_folders
+from launcher.store.manifest import checkpoint_folders
 from launcher.store.tensors import CheckpointReader
 from launcher.train.evaluation import measure
 from launcher.train.loop import Loop, Progress
 from launcher.train.monitor import Monitor
 from launcher.train.passes import Passes
-from launcher.train.resuming import load_optimizer_state, newest_whole_checkpoint, set_aside
+from launcher.train.resuming import newest_whole_checkpoint, open_checkpoint, set_aside
+from launcher.train.saving import load_optimizer_state
 from launcher.train.state import ModelState
 from launcher.train.stopping import StopRequest
 from launcher.train.weights import weights_section
@@ -52,6 +53,8 @@ def train(
         stack.callback(loop.saver.close)
         if checkpoint is not None and config.checkpoint.load_optimizer:
             load_optimizer_state(checkpoint, loop.state, loop.updater)
+        elif checkpoint is not None and rank.index == 0:
+            log.warning("checkpoint.load_optimizer is false: optimizer state and EMA start anew.")
         del checkpoint  # its files stay open, and their space in use, for as long as it lives
 
         def begin() -> Monitor:
@@ -76,11 +79,7 @@ def train(
 
 def evaluate(config: Config, rank: Rank, path: Path | str, weights: str = "raw") -> dict[str, Any]:
     """`path` is a checkpoint, or a run whose newest whole checkpoint is taken."""
-    path = Path(path)
-    candidates = [path] if (path / MANIFEST_NAME).exists() else checkpoint_folders(path)
-    checkpoint, _ = newest_whole_checkpoint(candidates, rank)
-    if checkpoint is None:
-        raise UserError(f"{path}: no checkpoint here.")
+    checkpoint = open_checkpoint(Path(path), rank)
     section = weights_section(checkpoint.folder, checkpoint.manifest, weights, "--weights")
     with closing(open_rank_data(config, rank)) as data:
         sources = data.evaluation_steps("validation")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from pathlib import Path
 
 import torch
 from megatron.core import tensor_parallel
@@ -15,6 +15,7 @@ from launcher.optim.update import Updater
 from launcher.parameters import Entry
 from launcher.schema import Config
 from launcher.store.tensors import CheckpointReader, StoredTensor
+from launcher.train.resuming import open_checkpoint
 from launcher.train.shards import Replicas, Shard, make_shard
 from launcher.train.weights import BaseWeights, check_shape
 
@@ -40,25 +41,37 @@ class ModelState:
         self.chunks = build_chunks(config, rank.device, self.dtype)
         self.replicas = Replicas(self.chunks, config.parallel)
         self.table = parameter_table(self.chunks, config.model.vocab_size)
-        self._expected_digests = None
-        if checkpoint is not None and "model" not in config.checkpoint.allow_changes:
-            self._expected_digests = checkpoint.manifest.progress["frozen_digests"]
-        self.shards: list[Shard] = rank.together(lambda: self._fill_weights(checkpoint, section))
+        # The exact step that `init_from` gave, because that run may go on.
+        self.base_checkpoint = config.checkpoint.init_from
+        base = self._open_base(checkpoint)
+        self.shards = rank.together(lambda: self._fill_weights(checkpoint, section, base))
         local = {e.name: (e.full_shape, e.parameter.requires_grad) for e in self.table}
         everywhere = {
             name: facts for part in rank.gather_json(local) for name, facts in part.items()
         }
         self.full_shapes = {name: shape for name, (shape, _) in sorted(everywhere.items())}
         self.trained_names = [name for name in self.full_shapes if everywhere[name][1]]
-        digests = rank.gather_json(self._base.digests if config.finetune.lora else {})
+        digests = rank.gather_json({} if base is None else base.digests)
         self.frozen_digests = {name: digest for part in digests for name, digest in part.items()}
 
-    @cached_property
-    def _base(self) -> BaseWeights:
-        return BaseWeights(self.config, self._expected_digests)
+    def _open_base(self, checkpoint: CheckpointReader | None) -> BaseWeights | None:
+        config, expected, source = self.config, None, None
+        if checkpoint is not None and "model" not in config.checkpoint.allow_changes:
+            expected = checkpoint.manifest.progress["frozen_digests"]
+            earlier = checkpoint.manifest.config["checkpoint"]["init_from"]
+            if earlier is not None and (self.base_checkpoint is None or Path(earlier).is_dir()):
+                self.base_checkpoint = earlier
+        if checkpoint is not None and config.finetune.lora is None:
+            return None
+        if self.base_checkpoint is not None:
+            source = open_checkpoint(Path(self.base_checkpoint), self.rank)
+            self.base_checkpoint = str(source.folder.absolute())
+        return self.rank.together(lambda: BaseWeights(config, expected, source))
 
     @torch.no_grad()
-    def _fill_weights(self, checkpoint: CheckpointReader | None, section: str) -> list[Shard]:
+    def _fill_weights(
+        self, checkpoint: CheckpointReader | None, section: str, base: BaseWeights | None
+    ) -> list[Shard]:
         owned = {parameter: share for parameter, *share in self.replicas.owned_ranges()}
         shards = []
         for entry in self.table:
@@ -67,7 +80,8 @@ class ModelState:
                 check_shape(checkpoint, f"{section}/{entry.name}", entry.full_shape)
                 source = checkpoint.open(f"{section}/{entry.name}")
             else:
-                source = self._first_values(entry)
+                assert base is not None
+                source = self._first_values(entry, base)
             values = torch.zeros(entry.parameter.shape, dtype=torch.float32)
             for piece in entry.pieces(values):
                 piece.values.copy_(source[piece.box])
@@ -77,15 +91,15 @@ class ModelState:
                 shards.append(make_shard(entry, values, start, end, bool(is_first)))
         return shards
 
-    def _first_values(self, entry: Entry) -> Tensor:
-        if self._base.knows(entry.name) or isinstance(entry.module, PARALLEL_LINEAR):
-            return self._base(entry.name, entry.full_shape)
+    def _first_values(self, entry: Entry, base: BaseWeights) -> Tensor:
+        if base.knows(entry.name) or isinstance(entry.module, PARALLEL_LINEAR):
+            return base(entry.name, entry.full_shape)
         # A user's own layer initialises itself, under a seed that no layout changes.
         if hasattr(entry.module, "reset_parameters"):
             torch.manual_seed(derived_seed(self.config.train.seed, entry.name.rpartition(".")[0]))
             entry.module.reset_parameters()  # type: ignore[operator]
         if entry.split_dim is not None:
-            return self._base(entry.name, entry.full_shape)
+            return base(entry.name, entry.full_shape)
         return entry.parameter.data
 
     def build_updater(self) -> Updater:

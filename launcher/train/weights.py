@@ -40,9 +40,15 @@ class BaseWeights:
     """Calling it gives a tensor that the run starts from.
 
     A LoRA checkpoint holds only `digests` of its frozen weights, which are then the `expected`.
+    `source` is the checkpoint of `init_from`, where the ranks have already found and verified it.
     """
 
-    def __init__(self, config: Config, expected: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        expected: Mapping[str, str] | None = None,
+        source: CheckpointReader | None = None,
+    ) -> None:
         self.digests: dict[str, str] = {}
         self._takes_digests, self._expected = config.finetune.lora is not None, expected or {}
         self._origin = config.checkpoint.init_from or config.model.path or "train.seed"
@@ -50,8 +56,10 @@ class BaseWeights:
         self._built_in = set(parameter_shapes(config.model, None))
         self._stored: set[str] = set()
         self._read: WeightSource = self._new
-        if config.checkpoint.init_from is not None:
-            self._open_run(Path(config.checkpoint.init_from), config.checkpoint.init_weights)
+        if source is None and config.checkpoint.init_from is not None:
+            source = CheckpointReader(*find_checkpoint(Path(config.checkpoint.init_from)))
+        if source is not None:
+            self._open_run(source, config.checkpoint.init_weights)
         elif config.model.path is not None:
             from launcher.model.huggingface import open_weights
 
@@ -73,10 +81,9 @@ class BaseWeights:
         """False for a new parameter of a user's layer spec."""
         return name in self._stored or name in self._built_in
 
-    def _open_run(self, run: Path, weights: str) -> None:
-        folder, manifest = find_checkpoint(run)
-        section = weights_section(folder, manifest, weights, "checkpoint.init_weights")
-        reader = CheckpointReader(folder, manifest)
+    def _open_run(self, reader: CheckpointReader, weights: str) -> None:
+        manifest = reader.manifest
+        section = weights_section(reader.folder, manifest, weights, "checkpoint.init_weights")
 
         def read(name: str, shape: Sequence[int]) -> Tensor:
             check_shape(reader, f"{section}/{name}", shape)

@@ -1,13 +1,22 @@
 import logging
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.devices.kernels import Candidate, choose, cpu, kernels_for, npu, portable
+from launcher.devices.kernels import (
+    Candidate,
+    blocked_attention,
+    choose,
+    cpu,
+    kernels_for,
+    npu,
+    portable,
+)
 from launcher.devices.kernels.trial import results_of, trial_arguments
 
 CPU = torch.device("cpu")
@@ -91,6 +100,30 @@ def test_packed_attention_is_block_diagonal(lengths):
     )
     expected = masked_attention(query, key, value, hidden_between(lengths), 0.3)
     torch.testing.assert_close(found, expected)
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 20), st.integers(0, 9), st.integers(1, 2), st.integers(1, 3))
+def test_blocked_attention_matches_torchs(length, earlier, rows, heads_in_group):
+    torch.manual_seed(length)
+    query = torch.randn(length, rows, 2 * heads_in_group, 8, requires_grad=True)
+    key, value = (torch.randn(earlier + length, rows, 2, 8, requires_grad=True) for _ in range(2))
+
+    def kernel(query, key, value, scale, dropout):
+        return blocked_attention.BlockedAttention.apply(query, key, value, scale, torch.mm)
+
+    with mock.patch.object(blocked_attention, "QUERIES_IN_BLOCK", 6):
+        assert_matches_float64("attention", kernel, [query, key, value, 0.3, 0.0])
+
+
+def test_this_processors_attention_on_long_rows():
+    torch.manual_seed(0)
+    heads = [torch.randn(530, 1, count, 64, requires_grad=True) for count in (4, 2, 2)]
+    assert_matches_float64("attention", FAST.attention, [*heads, 0.125, 0.0])
+    segments = portable.Segments((515, 15), CPU)
+    assert_matches_float64(
+        "packed_attention", FAST.packed_attention, [*heads, segments, 0.125, 0.0]
+    )
 
 
 def test_a_kernel_that_is_wrong_or_raises_is_left_out_with_one_line(caplog):

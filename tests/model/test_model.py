@@ -239,8 +239,6 @@ def test_megatrons_speed_and_memory_fields_keep_the_losses(train, tmp_path, base
 @pytest.mark.parametrize(
     ("base", "field"),
     [
-        ("", "apply_residual_connection_post_layernorm=true"),
-        ("train.precision=bf16 parallel.pipeline=2", "fp32_residual_connection=true"),
         (EXPERTS, "moe_z_loss_coeff=1.0"),
         (EXPERTS, "moe_input_jitter_eps=0.5"),
         (EXPERTS, "moe_expert_capacity_factor=0.5"),

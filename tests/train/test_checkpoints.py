@@ -271,11 +271,13 @@ def test_init_from_a_lora_run_merges_its_adapters(train, tmp_path):
     assert summary["initial_val_loss"] == pytest.approx(adapted["val_loss"], abs=1e-5)
 
 
-def test_adapters_refuse_a_base_that_has_changed(train, tmp_path):
+def test_adapters_stay_with_the_step_that_they_started_from(train, tmp_path):
     train(config(tmp_path / "base", "train.stop_after_steps=1"))
     lora = f"finetune.name=lora dataset.seq_length=128 checkpoint.init_from={tmp_path}/base"
     train(config(tmp_path / "lora", f"{lora} train.stop_after_steps=1"))
     train(config(tmp_path / "base", "train.stop_after_steps=2"))
+    assert train(config(tmp_path / "lora", f"{lora} train.stop_after_steps=2"))["step"] == 2
+    shutil.rmtree(tmp_path / "base/checkpoints/step_1")
     with pytest.raises(UserError, match="no longer what the adapters were trained on"):
         train(config(tmp_path / "lora", lora))
 

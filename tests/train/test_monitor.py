@@ -224,8 +224,8 @@ def test_wandb_offline_gets_one_run_with_each_step_once(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("package", ["tensorboard", "wandb"])
-def test_a_missing_tracker_names_its_extra(tmp_path, monkeypatch, package):
+def test_a_missing_tracker_says_what_to_install(tmp_path, monkeypatch, package):
     for name in {package, *(name for name in sys.modules if name.startswith(f"{package}."))}:
         monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(UserError, match=rf"logging.{package}: .*launcher\[{package}\]"):
+    with pytest.raises(UserError, match=rf"logging.{package}: .*pip install {package}"):
         start(tmp_path, **{package: True})

@@ -30,6 +30,11 @@ def from_logits(losses, batch, logits):
     return weighted(own, batch)
 
 
+def from_both(losses, batch, logits):
+    (first, count), (second, _) = weighted(losses, batch), from_logits(losses, batch, logits)
+    return (first + second) / 2, count
+
+
 def doubled(losses, batch):
     return 2 * losses.sum(), 2 * (batch["labels"] != -100).sum()
 
@@ -109,6 +114,13 @@ def test_a_users_loss_weights_samples_by_a_column(step):
         run = step(f"{own} {settings}")
         assert losses(run)[0] == pytest.approx(loss, abs=1e-5), settings
         torch.testing.assert_close(saved_tensors(run), weights, rtol=0, atol=1e-5)
+
+
+def test_losses_and_logits_both_reach_the_output_weight_under_overlap(step):
+    own = "model.tie_embeddings=false finetune.dataset_additional_keys=[weight]"
+    overlap = "parallel.nproc=2 parallel.overlap_grad_reduce=true train.micro_batch_size=1"
+    found = step(f"{own} {overlap} train.loss={__name__}:from_both")
+    assert_same_step(found, step(f"{own} train.loss={__name__}:weighted"))
 
 
 def test_a_users_count_does_not_rescale_the_balancing_loss(step):

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from launcher.devices.kernels import Candidate, UnavailableError, portable
+from launcher.devices.kernels.blocked_attention import BlockedAttention
 
 # With a side shorter than this, oneDNN's set-up costs more than it gains.
 SHORTEST_ONEDNN_SIDE = 96
@@ -57,13 +58,22 @@ def onednn_add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         tile.add_(_onednn(rows, right))
 
 
+def onednn_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float
+) -> Tensor:
+    # On short rows and narrow heads torch's own kernel is the faster.
+    if dropout or len(query) < 512 or query.shape[-1] < 64:
+        return portable.attention(query, key, value, scale, dropout)
+    return BlockedAttention.apply(query, key, value, scale, _onednn)
+
+
 def _where_mkl_holds_back(kernel: Callable[..., Any]) -> Callable[[torch.dtype], Any]:
     def load(dtype: torch.dtype) -> Callable[..., Any]:
         if dtype != torch.float32 or not _mkl_holds_back():
             raise UnavailableError("it helps only in fp32 on AMD processors with AVX-512")
         # Each row length leaves its own compiled products there, of about 1 MB each.
         for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-            os.environ.setdefault(cache_size, "64")
+            os.environ.setdefault(cache_size, "128")
         return kernel
 
     return load
@@ -151,6 +161,12 @@ def _softmax_loss_in_place_(logits: Tensor, labels: Tensor, weights: Tensor | No
 CANDIDATES = (
     Candidate("product", "oneDNN matrix products", _where_mkl_holds_back(onednn_product)),
     Candidate("add_product", "oneDNN weight gradients", _where_mkl_holds_back(onednn_add_product)),
+    Candidate("attention", "oneDNN attention", _where_mkl_holds_back(onednn_attention)),
+    Candidate(
+        "packed_attention",
+        "oneDNN attention, packed",
+        _where_mkl_holds_back(partial(portable.packed_attention, attend=onednn_attention)),
+    ),
     Candidate("rms_norm", "fused RMSNorm", _in_fp32(_RmsNorm.apply)),
     Candidate("swiglu", "fused SwiGLU", _in_fp32(_Swiglu.apply)),
     Candidate("rotate", "fused rope", _in_fp32(_Rotate.apply)),

@@ -3,6 +3,7 @@
 Queries, keys and values are [position, row, head, head size], as in Megatron.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -71,6 +72,13 @@ def loss_from_log_softmax_(
     return losses
 
 
+def _lacks_flash_attention(query: Tensor) -> bool:
+    """Then torch's only other kernel that shares keys would keep the whole score matrix."""
+    return query.is_cuda and (
+        query.dtype == torch.float32 or torch.cuda.get_device_capability(query.device)[0] < 8
+    )
+
+
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
     """Causal attention. With fewer queries than keys, the queries are the last positions."""
     query, key, value = (part.permute(1, 2, 0, 3) for part in (query, key, value))
@@ -79,6 +87,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: 
         from torch.nn.attention.bias import causal_lower_right
 
         mask = causal_lower_right(query.shape[2], key.shape[2])
+    if query.shape[1] != key.shape[1] and (mask is not None or _lacks_flash_attention(query)):
         repeats = query.shape[1] // key.shape[1]
         key, value = (part.repeat_interleave(repeats, dim=1) for part in (key, value))
     output = functional.scaled_dot_product_attention(
@@ -95,8 +104,14 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: 
 
 
 def packed_attention(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, dropout: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    scale: float,
+    dropout: float,
+    attend: Callable[..., Tensor] = attention,
 ) -> Tensor:
     """One call for each sample, so the cost is the sum of their squared lengths."""
     samples = zip(*(part.split(segments.lengths) for part in (query, key, value)), strict=True)
-    return torch.cat([attention(q, k, v, scale, dropout) for q, k, v in samples])
+    return torch.cat([attend(q, k, v, scale, dropout) for q, k, v in samples])
