@@ -58,7 +58,7 @@ def make_plan(config: Config, device: str) -> Plan:
         patches=select_patches(config, device),
         micro_batches=micro_batches(config),
         tokens_per_step=(train.global_batch_size or 1) * (config.dataset.seq_length or 1),
-        peak_lr=_peak_lr(config),
+        peak_lr=peak_lr(config),
         parameters=parameters,
         trainable_parameters=adapters or parameters,
         active_parameters=parameters - (model.num_layers or 0) * idle_experts * expert_size,
@@ -67,7 +67,7 @@ def make_plan(config: Config, device: str) -> Plan:
     )
 
 
-def _peak_lr(config: Config) -> float:
+def peak_lr(config: Config) -> float:
     schedule = config.schedule
     rate = float(config.optimizer.lr) * config.optimizer.lr_scale
     # The stepped schedule has rates, or multiples of this one, of its own.

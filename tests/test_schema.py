@@ -90,6 +90,7 @@ def test_all_problems_come_at_once_with_full_keys():
         ("megatron.recompute_num_layers=2", ".*needs train.recompute=full"),
         ("megatron.apply_residual_connection_post_layernorm=true", ".*the built-in layers"),
         ("model.moe.num_experts=2 megatron.moe_router_load_balancing_type=global_aux_loss", "meg"),
+        ("schedule.name=stepped schedule.values=[0.1,0.01] optimizer.lr=3", "optimizer.lr"),
         ("plugins=[no_such_plugin]", "plugins: importing no_such_plugin failed"),
         ("env.A-B=1", "env: 'A-B'"),
         ("run_dir=off", "run_dir: .* is not a path"),

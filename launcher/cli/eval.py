@@ -23,6 +23,10 @@ from launcher.store.run_folder import read_config_values
 
 # On an accelerator the model may only fit when it is split as it was in training.
 MODEL_SPLIT = ("tensor", "pipeline", "context", "expert", "sequence", "layers_per_stage")
+ROW_KEYS = (
+    *("seq_length", "pack", "neat_pack", "reset_attention_mask", "reset_position_ids"),
+    *("pad_to_multiple_of", "enable_thinking", "cache_dir"),
+)
 # These shape an update, and `eval` makes none.
 TRAINING_KEYS = (
     *("optimizer", "schedule", "checkpoint", "logging", "train.steps", "train.epochs"),
@@ -63,6 +67,10 @@ def evaluation_config(path: Path, overrides: list[str], weights: str) -> Config:
     find_plugins_of(run_dir)
     values, given, problems = override(_saved_values(manifest, run_dir), overrides)
     problems += [f"{key}: eval does not train." for key in given if is_under(key, TRAINING_KEYS)]
+    if "dataset" in given:
+        # Picking the group resets its keys, and the loss would not be comparable with the run's.
+        kept = (f"dataset.{name}" for name in ROW_KEYS if f"dataset.{name}" not in given)
+        values = with_keys(values, {key: get_key(manifest.config, key) for key in kept})
     return validate_saved(_with_data(values, given), given, problems)
 
 

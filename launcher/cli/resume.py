@@ -15,6 +15,14 @@ from launcher.schema import Config
 from launcher.store.manifest import checkpoint_folders, find_checkpoint
 from launcher.store.run_folder import read_config_values
 
+# A saved config holds these filled in from another key. When that one changes, they follow it.
+FOLLOWS = {
+    "dataset.pack": "dataset.neat_pack",
+    "dataset.reset_attention_mask": "dataset.neat_pack",
+    "dataset.reset_position_ids": "dataset.neat_pack",
+    "model.attention_dropout": "model.dropout",
+}
+
 
 def main(arguments: list[str]) -> int:
     parser = command_parser("resume", __doc__, "RUN_DIR [overrides]")
@@ -27,7 +35,13 @@ def resumed_config(run_dir: Path, overrides: list[str]) -> Config:
     find_plugins_of(run_dir)
     # The saved node_rank is node 0's. Without one, the rendezvous numbers the nodes.
     changes = {"run_dir": str(run_dir), "parallel.node_rank": None, **_spent(saved, run_dir)}
-    return validate_saved(*override(with_keys(saved, changes), overrides))
+    values, given, problems = override(with_keys(saved, changes), overrides)
+    followers = [
+        key
+        for key, cause in FOLLOWS.items()
+        if cause in given and key not in given and get_key(saved, key) == get_key(saved, cause)
+    ]
+    return validate_saved(with_keys(values, dict.fromkeys(followers)), given, problems)
 
 
 def _spent(saved: Values, run_dir: Path) -> dict[str, Any]:

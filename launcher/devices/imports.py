@@ -37,6 +37,8 @@ def import_megatron(patches: Sequence[Patch]) -> None:
     for name in ("megatron", "torch.utils.cpp_extension"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"megatron\.")
+    # Torch has new names for two collectives that Megatron and older torch know by the old ones.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     apply_patches(patch for patch in patches if patch.phase == "before")
     temporary = [patch for patch in patches if patch.phase == "during"]
     apply_patches(temporary)

@@ -128,7 +128,8 @@ def _is_longer(config: Config, manifest: Manifest) -> bool:
 
 def _say_finished(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
     log.info(
-        "%s is already finished, at step %s. To train on, raise train.steps or train.epochs.",
+        "%s is already finished, at step %s. To train on, raise train.steps or train.epochs. "
+        "Its data was not read again; for new data, pick another run_dir.",
         folder,
         summary.get("step"),
     )
@@ -137,7 +138,9 @@ def _say_finished(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
 
 def learning_changes(old: Values, new: Values) -> dict[str, tuple[Any, Any]]:
     """The differences that would make a resumed run another run."""
-    changes = differences(old, new, FREE_KEYS)
+    changes = differences(old, new, FREE_KEYS) | _changed_start(
+        old["checkpoint"], new["checkpoint"]
+    )
     for section in ("optimizer", "schedule"):
         if f"{section}.name" in changes:
             # Keys that only one of the two choices has would bury the one that matters.
@@ -145,6 +148,17 @@ def learning_changes(old: Values, new: Values) -> dict[str, tuple[Any, Any]]:
             for name in unshared:
                 changes.pop(f"{section}.{name}", None)
     return changes
+
+
+def _changed_start(old: Values, new: Values) -> dict[str, tuple[Any, Any]]:
+    """Other first weights would be ignored. A checkpoint names the very step that it came from."""
+    if new["init_from"] is None:
+        return {}
+    keys = ["init_weights"] if old["init_weights"] != new["init_weights"] else []
+    step = Path(old["init_from"]).resolve() if old["init_from"] else None
+    if step is None or Path(new["init_from"]).resolve() not in (step, step.parent.parent):
+        keys.append("init_from")
+    return {f"checkpoint.{key}": (old[key], new[key]) for key in keys}
 
 
 def _refuse_changes(

@@ -22,6 +22,10 @@ def fill_length(draft: Draft) -> None:
 
 
 def fill_learning_rate(draft: Draft) -> None:
+    if rates := getattr(draft.schedule, "values", None):
+        if draft.optimizer.lr not in ("auto", rates[0]):
+            draft.refuse("optimizer.lr", "schedule.values are the rates. Use schedule.factors")
+        draft.set("optimizer.lr", rates[0])
     if draft.optimizer.lr != "auto":
         return
     hidden_size = draft.known("model.hidden_size")

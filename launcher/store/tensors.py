@@ -37,6 +37,8 @@ def write_pieces(
             path,
             metadata={SHARDING_KEY: json.dumps(offsets), "DCP_VERSION": "1.0", "format": "pt"},
         )
+        # safetensors makes its files private, whatever the umask.
+        path.chmod(folder.stat().st_mode & 0o666)
         flush_to_disk(path)
         files[path.name] = {"bytes": path.stat().st_size, "xxh3_128": checksum(path)}
     return files

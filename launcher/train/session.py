@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 import statistics
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -14,6 +15,7 @@ from megatron.core import parallel_state
 from launcher.data import Data, DataRequest, open_data
 from launcher.devices.rank import Rank
 from launcher.errors import UserError
+from launcher.plan import peak_lr
 from launcher.releases import megatron_release
 from launcher.schema import Config
 from launcher.store.files import write_atomically
@@ -30,6 +32,12 @@ from launcher.train.stopping import StopRequest
 from launcher.train.weights import weights_section
 
 SUMMARY_VERSION = 1
+# Allowing one of these to change allows other tokens.
+TOKEN_KEYS = (
+    r"dataset|finetune|tokenizer.*|dataset\.(name|path|val_path|format|columns.*|encoding|document"
+    r"|seq_length|on_bad_row|enable_thinking|tools_as_text)|finetune\.(is_instruction_dataset"
+    r"|no_cut_token|cut_max_seqlen|dataset_additional_keys|additional_key_types.*)"
+)
 
 log = logging.getLogger(__name__)
 
@@ -117,8 +125,7 @@ def _starting_point(config: Config, data: Data, checkpoint: CheckpointReader | N
         return Progress(data.fingerprint)
     progress = Progress(**checkpoint.manifest.progress)
     if progress.data_fingerprint != data.fingerprint:
-        allowed = {key.partition(".")[0] for key in config.checkpoint.allow_changes}
-        if not allowed & {"dataset", "tokenizer", "finetune"}:
+        if not any(re.fullmatch(TOKEN_KEYS, key) for key in config.checkpoint.allow_changes):
             raise UserError(
                 f"dataset: the data or its tokenizer has changed since {checkpoint.folder} was "
                 "saved. Add checkpoint.allow_changes=[dataset] to go on with it."
@@ -147,11 +154,10 @@ def _facts(loop: Loop) -> dict[str, str]:
     splits = {"data": parallel.data_parallel}
     splits |= {key: getattr(parallel, key) for key in ("tensor", "pipeline", "context", "expert")}
     layout = ", ".join(f"{key} {count}" for key, count in splits.items() if count > 1)
-    peak_rate = config.optimizer.lr_scale * float(config.optimizer.lr)
     facts = {
         "model": f"{model.path or model.name}, {size}",
         "data": loop.data.description,
-        "optimizer": f"{config.optimizer.name}, rate {peak_rate:g}, {config.schedule.name}",
+        "optimizer": f"{config.optimizer.name}, rate {peak_lr(config):g}, {config.schedule.name}",
         "steps": f"{loop.data.total_steps:,} of {loop.batch_size} rows, "
         f"{config.train.micro_batch_size} at a time",
         "device": f"{parallel.world_size} x {state.rank.device.type}"

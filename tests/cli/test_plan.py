@@ -71,7 +71,12 @@ def test_the_text_says_when_the_device_is_assumed_and_gives_each_patch_a_reason(
         ["schedule.scale_by_batch=true"],
         ["schedule=stepped", "schedule.factors=[0.5,0.1]"],
         ["schedule=stepped", "schedule.factors=[0.5,0.1]", "schedule.scale_by_batch=true"],
-        ["schedule=stepped", "schedule.values=[0.3,0.1]", "schedule.scale_by_batch=true"],
+        [
+            "schedule=stepped",
+            "optimizer.lr=auto",
+            "schedule.values=[0.3,0.1]",
+            "schedule.scale_by_batch=true",
+        ],
     ],
 )
 def test_the_peak_rate_is_the_highest_of_the_real_schedule(plan, overrides):

@@ -194,7 +194,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(two_ranks, tmp_path, unbroken, i
 
 def test_diverging_stops_and_keeps_a_good_checkpoint(train, tmp_path):
     settings = (
-        "optimizer.name=sgd schedule.name=stepped schedule.boundaries=[1] "
+        "optimizer.name=sgd optimizer.lr=auto schedule.name=stepped schedule.boundaries=[1] "
         "schedule.values=[0.01,1e30] checkpoint.every=1 checkpoint.keep=1"
     )
     with pytest.raises(TrainingError, match=r"step 4: the (loss|gradient's norm) is (nan|inf)"):
@@ -228,7 +228,7 @@ def test_changed_data_is_refused_unless_allowed(train, tmp_path):
     train(config(tmp_path / "run", f"{files} train.stop_after_steps=2"))
     text.write_text(text.read_text().replace("fox", "cat"))
     with pytest.raises(UserError, match="the data or its tokenizer has changed"):
-        train(config(tmp_path / "run", files))
+        train(config(tmp_path / "run", f"{files} checkpoint.allow_changes=[dataset.no_shuffle]"))
     assert (
         train(config(tmp_path / "run", f"{files} checkpoint.allow_changes=[dataset]"))["step"] == 8
     )

@@ -1,0 +1,49 @@
+"""How `resume` and `eval` combine a stored run with overrides."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from launcher.cli.eval import evaluation_config
+from launcher.cli.resume import resumed_config
+from launcher.errors import UserError
+from launcher.launch.resuming import learning_changes, open_run
+
+
+@pytest.fixture
+def run(tmp_path):
+    return shutil.copytree(Path(__file__).parents[1] / "fixtures/format_1/run", tmp_path / "run")
+
+
+def test_eval_keeps_the_row_length_when_the_group_is_picked_again(run):
+    overrides = ["dataset=files", "dataset.path=other.txt"]
+    assert evaluation_config(run, overrides, "raw").dataset.seq_length == 16
+    assert (
+        evaluation_config(run, [*overrides, "dataset.seq_length=8"], "raw").dataset.seq_length == 8
+    )
+
+
+def test_an_implied_key_follows_its_cause_on_resume(run):
+    assert resumed_config(run, ["model.dropout=0.1"]).model.attention_dropout == 0.1
+
+
+def test_other_first_weights_are_refused_on_resume(run):
+    config = resumed_config(run, [f"checkpoint.init_from={run}"])
+    with pytest.raises(UserError, match=r"checkpoint\.init_from: null -> "), open_run(config):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("start", "changed"),
+    [
+        ({"init_from": "/base"}, []),
+        ({"init_from": "/base/checkpoints/step_3"}, []),
+        ({"init_from": None}, []),
+        ({"init_from": "/base/checkpoints/step_4"}, ["checkpoint.init_from"]),
+        ({"init_from": "/base", "init_weights": "ema"}, ["checkpoint.init_weights"]),
+    ],
+)
+def test_the_same_start_may_be_named_by_its_run_or_its_step(start, changed):
+    saved = {"init_from": "/base/checkpoints/step_3", "init_weights": "raw"}
+    assert list(learning_changes({"checkpoint": saved}, {"checkpoint": saved | start})) == changed
