@@ -20,7 +20,7 @@ from launcher.store.files import checksum, flush_to_disk, write_atomically
 logger = logging.getLogger(__name__)
 
 # Raise this when the same input would give other files.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 # A smaller file is hashed again each time, which takes milliseconds.
 REMEMBER_ABOVE_BYTES = 64 << 20

@@ -72,7 +72,7 @@ def open_sources(
     sources = []
     for name, entry in zip(source_names(entries), entries, strict=True):
         if options.name != "indexed":
-            files = find_files(entry, f"dataset.{key}")
+            files = find_files(entry, f"dataset.{key}", warn=build)
             sources.append(_open_files(name, files, request, tokenizer, cache))
         elif request.conversations:
             sources.append(_open_indexed_samples(name, entry, request, cache))

@@ -107,6 +107,8 @@ BAD_FILES = [
     ("a.json", json.dumps([alpaca(), alpaca(answer=[])]), "line 1, row 2: field output"),
     ("a.json", PRETTY[:-2], "line 11: .*cut off"),
     ("a.json", PRETTY.replace('"3"', "'3'"), "line 10: not valid JSON"),
+    ("a.csv", "instruction,output,\nq,a,\nGreet me,Hello, world\n", "line 3: the row has 3 cells"),
+    ("a.csv", "instruction,output,\nq,a,\nGreet me,Hello, world\n", "line 3: the row has 3 cells"),
     ("a.csv", 'instruction,output\n"two\nlines",a\nq,a,b\n', "line 4: the row has 3 cells"),
     ("a.csv", 'instruction,output\nq,"open\n', "line 2: a quoted cell"),
     ("a.csv", "instruction,output,Output\nq,a,b\n", "line 1: .*two columns named output"),
@@ -216,3 +218,29 @@ def test_streaming_an_array_equals_loading_it_wherever_chunks_end(rows, indent, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_files, "CHUNK_CHARACTERS", chunk)
         assert [record.value for record in json_files.read_json(text, Path("a"))] == rows
+
+
+def test_files_that_a_folder_leaves_out_are_counted_in_a_warning(bench, caplog):
+    for name in ("a.txt", "README.md", ".hidden"):
+        bench.write("text", f"corpus/{name}")
+    folder = str(bench.folder / "corpus")
+    bench.source(folder, sft=False)
+    assert not caplog.messages
+    for name in ("wiki_00", "b.jsonl.zst"):
+        bench.write("more", f"corpus/{name}")
+    assert len(bench.source(folder, sft=False).tokens) == 1
+    (message,) = caplog.messages
+    assert "2 files left out" in message and f"First: {folder}/b.jsonl.zst" in message
+
+
+def test_files_that_a_folder_leaves_out_are_counted_in_a_warning(bench, caplog):
+    for name in ("a.txt", "README.md", ".hidden"):
+        bench.write("text", f"corpus/{name}")
+    folder = str(bench.folder / "corpus")
+    bench.source(folder, sft=False)
+    assert not caplog.messages
+    for name in ("wiki_00", "b.jsonl.zst"):
+        bench.write("more", f"corpus/{name}")
+    assert len(bench.source(folder, sft=False).tokens) == 1
+    (message,) = caplog.messages
+    assert "2 files left out" in message and f"First: {folder}/b.jsonl.zst" in message

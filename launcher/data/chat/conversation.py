@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from launcher.data.readers.fields import Fields, as_text, kind_of
+from launcher.data.readers.fields import OLDER_TOOLS, Fields, as_text, kind_of
 from launcher.data.readers.json_files import parse_json
 from launcher.data.readers.records import BadRow, check_unicode, plain_key, shorten
 
@@ -69,7 +69,7 @@ def read_conversation(fields: Fields, form: str) -> Conversation:
         origin = turns[-1].origin if turns else None
         raise BadRow("the conversation has no assistant turn to train on", origin)
     end = answers[-1] + 1
-    return Conversation(turns[:end], _tools(fields), had_trailing_turns=end < len(turns))
+    return Conversation(turns[:end], _tools(fields, form), had_trailing_turns=end < len(turns))
 
 
 def _alpaca(fields: Fields) -> list[Turn]:
@@ -119,7 +119,9 @@ def _turn_list(fields: Fields, name: str) -> list[Turn]:
     for place, item in enumerate(_as_list(fields.get(name), label)):
         turn = _turn(_as_object(item, f"{label}[{place}]"), f"{label}[{place}]")
         # ShareGPT writes what the assistant says and what it calls as separate turns.
-        if turn.calls and not turn.text and turns and turns[-1].role == "assistant":
+        only_calls = turn.calls and not (turn.text or turn.thought)
+        follows_answer = turns and turns[-1].role == "assistant"
+        if only_calls and follows_answer and turns[-1].trained == turn.trained:
             turns[-1] = replace(turns[-1], calls=turns[-1].calls + turn.calls)
         else:
             turns.append(turn)
@@ -206,10 +208,14 @@ def _call(value: Any, origin: str) -> dict[str, Any]:
     return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _tools(fields: Fields) -> list[dict[str, Any]]:
+def _tools(fields: Fields, form: str) -> list[dict[str, Any]]:
     label = fields.label("tools")
+    listed = _as_list(fields.get("tools"), label)
+    if not listed and form == "messages":
+        label = OLDER_TOOLS
+        listed = _as_list(fields.get(OLDER_TOOLS), label)
     tools = []
-    for place, tool in enumerate(_as_list(fields.get("tools"), label)):
+    for place, tool in enumerate(listed):
         origin = f"{label}[{place}]"
         _as_object(tool, origin)
         to_json(tool, origin)

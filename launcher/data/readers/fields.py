@@ -18,6 +18,8 @@ FORMS = (
     ("alpaca", ("input", "output")),
     ("text", ("text",)),
 )
+# What OpenAI called `tools` at first.
+OLDER_TOOLS = "functions"
 
 
 class Columns:
@@ -31,7 +33,8 @@ class Columns:
         self.renamed = options.columns
         taken = {plain_key(theirs) for theirs in self.renamed.values()}
         # Our name to theirs. A column that was given another meaning loses its usual one.
-        self.keys = {name: name for name in COLUMN_NAMES if name not in taken}
+        names = (*COLUMN_NAMES, OLDER_TOOLS) if conversations else COLUMN_NAMES
+        self.keys = {name: name for name in names if name not in taken}
         self.keys |= {ours: plain_key(theirs) for ours, theirs in self.renamed.items()}
         self.used = {*self.keys.values(), *map(plain_key, additional)}
 

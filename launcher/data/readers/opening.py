@@ -5,6 +5,7 @@ import codecs
 import glob
 import gzip
 import io
+import logging
 import lzma
 import os
 import re
@@ -14,6 +15,8 @@ from typing import IO, Any
 
 from launcher.data.readers.records import MAX_ROW_CHARACTERS, TOO_LONG
 from launcher.errors import UserError, did_you_mean
+
+logger = logging.getLogger(__name__)
 
 CONTAINER_OF_SUFFIX = {
     ".json": "json",
@@ -58,7 +61,7 @@ def container_by_name(path: Path) -> str | None:
     return CONTAINER_OF_SUFFIX.get(suffix)
 
 
-def find_files(entry: str, key: str) -> list[Path]:
+def find_files(entry: str, key: str, warn: bool = True) -> list[Path]:
     """The files of one entry of `dataset.path`, sorted by name."""
     matches = [entry] if os.path.exists(entry) else sorted(glob.glob(entry, recursive=True))
     if not matches:
@@ -70,22 +73,33 @@ def find_files(entry: str, key: str) -> list[Path]:
         beside = os.listdir(path.parent) if os.path.isdir(path.parent) else []
         raise UserError(f"{key}: found no file at {entry}.{did_you_mean(path.name, beside)}")
     files: list[Path] = []
+    unknown: set[Path] = set()
     for match in map(Path, matches):
         if match.is_dir():
-            files += sorted(file for file in match.rglob("*") if _is_data(file, match))
+            inside = sorted(file for file in match.rglob("*") if _may_be_data(file, match))
+            files += filter(container_by_name, inside)
+            unknown.update(file for file in inside if not container_by_name(file))
         elif match.is_file():
             files.append(match)
         else:
             raise UserError(f"{key}: {match} is not a regular file, which is needed to read twice.")
     if not files:
         raise UserError(f"{key}: {entry} holds no {', '.join(CONTAINER_OF_SUFFIX)} file.")
+    if warn and (left_out := unknown.difference(files)):
+        logger.warning(
+            "%s: %s left out of %s, with no known suffix. First: %s. "
+            "A glob reads files of any name.",
+            key,
+            f"{len(left_out):,} file{'s' * (len(left_out) > 1)}",
+            entry,
+            min(left_out),
+        )
     return list(dict.fromkeys(files))
 
 
-def _is_data(file: Path, folder: Path) -> bool:
+def _may_be_data(file: Path, folder: Path) -> bool:
     hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
-    known = container_by_name(file) is not None and not NOT_DATA.fullmatch(file.name)
-    return known and not hidden and not file.is_dir()
+    return not (hidden or NOT_DATA.fullmatch(file.name) or file.is_dir())
 
 
 def decompressed(file: io.BufferedReader) -> IO[bytes]:

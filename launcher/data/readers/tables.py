@@ -99,7 +99,7 @@ def _repeats(cells: list[str], names: list[str]) -> bool:
 
 def _fields(header: list[str], cells: list[str], separator: str) -> dict[str, Any] | BadRow:
     named = max(place for place, name in enumerate(header, start=1) if name.strip())
-    if any(cell.strip() for cell in cells[len(header) :]):
+    if any(cell.strip() for cell in cells[named:]):
         return BadRow(
             f"the row has {len(cells)} cells but the header has {named}. "
             f"Put a cell that holds {separator!r} in double quotes"
