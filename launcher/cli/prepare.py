@@ -1,6 +1,7 @@
 """Tokenise raw files to Megatron's .bin/.idx pairs, for dataset=indexed or any other trainer."""
 
 import argparse
+import json
 import logging
 import shlex
 
@@ -41,6 +42,10 @@ def main(arguments: list[str]) -> int:
     if config.finetune.is_instruction_dataset:
         words += ["finetune=sft", f"dataset.seq_length={config.dataset.seq_length}"]
         words += ["dataset.neat_pack=true"] * bool(config.dataset.neat_pack)
+        words += ["finetune.no_cut_token=true"] * config.finetune.no_cut_token
+        if keys := config.finetune.dataset_additional_keys:
+            listed = json.dumps(keys, ensure_ascii=False, separators=(",", ":"))
+            words.append(f"finetune.dataset_additional_keys={listed}")
     if config.tokenizer.path:
         words.append(f"tokenizer.path={config.tokenizer.path}")
     print(f"Train on them with: {shlex.join(words)}")

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from launcher.data.cache import Facts
+from launcher.data.chat.rendering import TEMPLATE_TEXT
 from launcher.data.collate import IGNORED, segment_ids
 from launcher.data.indexed import IndexedFile, IndexedWriter, column_prefix
 from launcher.data.reading import Reading
@@ -15,6 +16,9 @@ from launcher.data.request import DataRequest
 from launcher.data.sample_rows import SampleRows
 from launcher.data.samples import Sample, write_samples
 from launcher.errors import UserError
+
+# Room for the end of the user's turn, the assistant's header and an empty thought.
+HEADER_TOKENS = 16
 
 
 class InstructionFiles:
@@ -56,9 +60,16 @@ class InstructionFiles:
                     self._value(file, row, piece, len(pieces)) for file in self.additional
                 ]
                 tokens = ids[piece].astype(np.int32)
-                # Role headers cannot be told from text any more, so a prompt is one text.
-                turn = np.zeros(len(tokens), int)
+                turn = self._turns(labels[piece] != IGNORED)
                 yield Sample(where, tokens, labels[piece].astype(np.int32), turn, additional)
+
+    def _turns(self, trained: np.ndarray) -> np.ndarray:
+        """The files do not mark role headers, so a prompt is one text with a header at its end."""
+        turn = np.zeros(len(trained), int)
+        header = min(HEADER_TOKENS, self.request.seq_length // 4)
+        for answer_start in np.flatnonzero(trained[1:] & ~trained[:-1]) + 1:
+            turn[max(0, answer_start - header) : answer_start] = TEMPLATE_TEXT
+        return turn
 
     def _value(self, file: IndexedFile, row: int, piece: slice, pieces: int) -> np.ndarray:
         values = file[row]

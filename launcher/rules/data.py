@@ -57,6 +57,11 @@ def check_sources(draft: Draft) -> None:
         for key in FILES_ONLY_KEYS:
             if getattr(dataset, key) != getattr(DatasetOptions(), key):
                 draft.refuse(f"dataset.{key}", "it applies to dataset=files only")
+    is_rendered = dataset.name == "indexed" and draft.finetune.is_instruction_dataset
+    if is_rendered and dataset.enable_thinking is not None:
+        draft.refuse(
+            "dataset.enable_thinking", "indexed files are tokenised already. Give it to prepare"
+        )
     if dataset.weights is not None and len(dataset.weights) != len(dataset.paths):
         draft.refuse(
             "dataset.weights", f"{len(dataset.weights)} weights for {len(dataset.paths)} paths"
