@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from launcher.migrate.shell import Unknowns
 
-Fate = Literal["carried", "unneeded", "harmless", "unsupported"]
+Fate = Literal["carried", "unneeded", "harmless", "assumed", "unsupported"]
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,6 @@ Model:
   - {flags: hidden-dropout=float, key: model.dropout, default: 0.1}
   - {flags: attention-dropout=float, key: model.attention_dropout, default: 0.1}
   - {flags: apply-layernorm-1p add-rmsnorm-offset, key: megatron.layernorm_zero_centered_gamma, value: true}
-  - {flags: apply-residual-connection-post-layernorm, key: megatron.apply_residual_connection_post_layernorm, value: true}
   - {flags: fp32-residual-connection, key: megatron.fp32_residual_connection, value: true}
   - {flags: rotary-interleaved, key: megatron.rotary_interleaved, value: true}
   - flags: spec=list
@@ -69,7 +68,7 @@ Model:
       geglu quick-geglu gelu-tanh squared-relu add-dense-bias add-output-layer-bias post-norm
       embed-layernorm no-post-layer-norm input-embeds-norm scale-emb= scale-depth= dim-model-base=
       embedding-multiplier-scale= output-multiplier-scale= noop-layers= init-method-xavier-uniform
-      embedding-init-method-std= use-mup mup-*
+      embedding-init-method-std= use-mup mup-* apply-residual-connection-post-layernorm
     unsupported: the built-in layer has no such variant
   - flags: >-
       use-glm-rope rope-type= rope-scaling-* yarn-* beta-fast= beta-slow= mscale* rotary-scaling-factor=
@@ -120,7 +119,9 @@ Tokenizer:
   - flags: tokenizer-type=text tokenizer-name-or-path=path tokenizer-model=path vocab-file=path merge-file=path
     rule: tokenizer.path
     note: A Hugging Face folder or id. For a single file its folder is taken
-  - {flags: padded-vocab-size=int vocab-size=int, rule: model.vocab_size, note: The padded size wins}
+  - flags: padded-vocab-size=int vocab-size=int
+    rule: model.vocab_size
+    note: The padded size wins. A NullTokenizer's `--vocab-size` gains 1 for its end token, as in Megatron 0.16
   - flags: prompt-type=text
     rule: tokenizer.chat_template
     note: The tokenizer's own template stands in for a model family's. For others, give a Jinja file
@@ -171,6 +172,7 @@ Fine-tuning:
   - flags: enable-thinking=text
     key: dataset.enable_thinking
     choices: {"true": true, "false": false, none: null}
+    note: Not needed for indexed data, which is tokenised already
   - {flags: pad-to-multiple-of=int, key: dataset.pad_to_multiple_of}
   - {flags: variable-seq-lengths, key: finetune.variable_seq_lengths, value: true}
   - {flags: no-pad-to-seq-lengths, key: finetune.no_pad_to_seq_lengths, value: true}

@@ -66,6 +66,7 @@ def _warnings(draft: Draft) -> list[str]:
     notes = [f"  {draft.unknowns.show(note)}" for note in dict.fromkeys(draft.notes)]
     return [
         *_listing("Unsupported, so this is NOT the same run:", draft.with_fate("unsupported")),
+        *_listing("Assumed, so check that this is the same run:", draft.with_fate("assumed")),
         *_listing(
             "Unsupported, but the model and the loss are the same:", draft.with_fate("harmless")
         ),

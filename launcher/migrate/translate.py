@@ -128,7 +128,10 @@ def _account_for_the_rest(draft: Draft, script: Script, invocation: Invocation) 
             draft.notes.append(f"{program} was taken to do what pretrain_gpt.py does")
     for source in script.unread_sources:
         detail = "the file was not read. If it sets up the machine, source it before you launch"
-        draft.report("harmless", source, detail)
+        draft.report("assumed" if script.assumed_unset else "harmless", source, detail)
+    for name in script.assumed_unset:
+        detail = "taken as unset, but a file that was not read may set it. Give --env NAME=VALUE"
+        draft.report("assumed", f"${name}", detail)
     for command in script.commands:
         if command is not invocation.command and is_flag(command.words[0]):
             flags = [word.partition("=")[0] for word in command.words if is_flag(word)]

@@ -114,6 +114,9 @@ def fill_columns(draft: Draft) -> None:
     handler, keys, mapping = (
         draft.flag(name) for name in ("handler-name", "json-keys", "map-keys")
     )
+    if draft.groups["dataset"] == "indexed":
+        reason = "the data is already tokenised, with its thoughts and labels"
+        draft.drop(reason, "dataset.enable_thinking.")
     if draft.groups["dataset"] != "files":
         draft.account(
             "unneeded", "the data is already tokenised", "handler-name", "json-keys", "map-keys"
@@ -147,6 +150,8 @@ def fill_tokenizer(draft: Draft) -> None:
     draft.account("unneeded", "--padded-vocab-size wins", "vocab-size")
     if size_flag in draft.flags:
         draft.set("model.vocab_size", draft.flag(size_flag), size_flag)
+    if kind == "NullTokenizer" and size_flag == "vocab-size":
+        _add_end_token(draft)
     draft.account("unneeded", "another flag names the tokenizer", *_TOKENIZER_FILES)
     order: tuple[str, ...] = _TOKENIZER_FILES
     if kind != "PretrainedFromHF":
@@ -172,6 +177,16 @@ def fill_tokenizer(draft: Draft) -> None:
     if kind in _USUAL_SIZES and "model.vocab_size" not in draft.values:
         draft.values["model.vocab_size"] = _USUAL_SIZES[kind]
         draft.comments["model.vocab_size"] = f"usual for a {kind}; null reads it from the tokenizer"
+
+
+def _add_end_token(draft: Draft) -> None:
+    """A script doesn't name its release, and the larger size fits the data of both."""
+    if isinstance(size := draft.flag("vocab-size"), int):
+        draft.values["model.vocab_size"] = size + 1
+    draft.notes.append(
+        "model.vocab_size is --vocab-size plus 1, for the end token that Megatron 0.16's "
+        "NullTokenizer adds. That of 0.21 adds none"
+    )
 
 
 def check_prompt_type(draft: Draft) -> None:

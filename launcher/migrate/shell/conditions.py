@@ -43,6 +43,7 @@ def decide(context: Context, words: list[str], double: bool) -> bool | None:
             return negate(_has_text(context, text))
         if words[:-1] == ["-v"] and is_known(text):
             context.assumed |= text not in context.state.variables
+            context.take_as_unset(text)
             return text in context.state.variables
         return None
 
@@ -67,6 +68,8 @@ def _has_text(context: Context, text: str) -> bool | None:
         return None
     # The same reading as ${X:-default}: what the script doesn't set is absent.
     context.assumed = True
+    for unknown in unknowns:
+        context.take_as_unset(unknown.source.removeprefix("$"))
     return False
 
 

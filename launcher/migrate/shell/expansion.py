@@ -180,6 +180,7 @@ def _parameter(context: Context, body: str, source: str, quoted: bool) -> list[P
     sign, operand = (operator[0], rest[operator.end() :]) if operator else ("", "")
 
     if sign[-1:] in ("-", "=", "+"):
+        context.take_as_unset(name)
         absent = not values or (sign[0] == ":" and not any(values))
         if absent == (sign[-1] != "+"):
             if sign[-1] != "=":

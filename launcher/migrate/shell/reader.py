@@ -51,6 +51,7 @@ class Script:
     notes: list[str]
     unread_sources: list[str]
     slurm_options: list[str]
+    assumed_unset: tuple[str, ...] = ()
 
 
 def decode(data: bytes, name: str) -> str:
@@ -94,7 +95,8 @@ def read_script(
     except RecursionError:
         raise context.error("the script nests or recurses too deeply to follow") from None
     slurm = " ".join(re.findall(r"(?m)^#SBATCH[ \t]+([^#\n]*)", text)).split()
-    return Script(reader.commands, context.unknowns, list(context.notes), reader.unread, slurm)
+    notes, assumed = list(context.notes), tuple(context.assumed_unset)
+    return Script(reader.commands, context.unknowns, notes, context.unread_sources, slurm, assumed)
 
 
 class _Reader(Walker):
@@ -102,7 +104,6 @@ class _Reader(Walker):
         super().__init__(context)
         self.folder = folder
         self.commands: list[Command] = []
-        self.unread: list[str] = []
         self.functions: dict[str, tuple[Source, Node]] = {}
         self.locals: list[dict[str, Value | None]] = []
 
@@ -167,6 +168,8 @@ class _Reader(Walker):
             return self._call(*self.functions[program], rest)
         if program in ("cd", "pushd"):
             context.note("the script changes folder, so check each relative path")
+        if program == "printf":
+            variables.print_into(context, fields)
         if program in _HARMLESS or program == "false":
             return program != "false"
         if program in ("exit", "return", "break", "continue"):
@@ -189,6 +192,7 @@ class _Reader(Walker):
         if program == "unset":
             self._restore(dict.fromkeys(rest))
         elif program == "set":
+            variables.set_options(context, fields)
             variables.set_arguments(context, fields)
         elif program == "shift":
             variables.shift(context, fields)
@@ -237,7 +241,7 @@ class _Reader(Walker):
         except OSError:
             data = None
         if path is None or data is None:
-            self.unread.append(f"{context.place}: source {shown}")
+            context.unread_sources.append(f"{context.place}: source {shown}")
             return True
         context.note(f"source {shown}: read {path.name} from the script's folder")
         outer = context.state.arguments

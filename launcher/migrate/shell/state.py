@@ -78,6 +78,7 @@ class State:
     exported: dict[str, None] = field(default_factory=dict)
     arguments: tuple[str, ...] | None = None  # None: the script's own, which were not given
     shifted: int = 0
+    exports_all: bool = False  # set -a
 
     def copy(self) -> "State":
         return replace(self, variables=dict(self.variables), exported=dict(self.exported))
@@ -104,6 +105,9 @@ class Context:
         self.status: bool | None = True
         # Set when a result rests on an argument or outside variable being absent.
         self.assumed = False
+        self.unread_sources: list[str] = []
+        # Variables that were taken as unset, although one of those files may set them.
+        self.assumed_unset: dict[str, None] = {}
         self._steps = 0.0
         self._depth = 0
 
@@ -116,6 +120,10 @@ class Context:
 
     def note(self, message: str) -> None:
         self.notes[f"{self.place}: {message}"] = None
+
+    def take_as_unset(self, name: str) -> None:
+        if self.unread_sources and re.fullmatch(NAME, name) and name not in self.state.variables:
+            self.assumed_unset[name] = None
 
     def computed(self, source: str) -> str:
         return self.unknowns.mark("computed", source)
@@ -148,11 +156,14 @@ class Context:
         self.check_size(size)
         self.spend(size / 200)
         self.state.variables[name] = value
+        if self.state.exports_all:
+            self.state.exported[name] = None
 
     def merge(self, first: State, second: State, condition: str) -> State:
         """The state after a branch that cannot be decided: what differs becomes unknown."""
         merged = first.copy()
         merged.exported |= second.exported
+        merged.exports_all |= second.exports_all
         self.spend(len(first.variables) / 10)
         for name in first.variables | second.variables:
             one, other = first.variables.get(name), second.variables.get(name)

@@ -111,6 +111,23 @@ def read(context: Context, words: list[str], text: str | None) -> None:
         context.store(name, field)
 
 
+def print_into(context: Context, words: list[str]) -> None:
+    """`printf -v NAME`. The format is not followed, so the value is unknown."""
+    if target := re.match(rf"-v ?({NAME})", " ".join(words[1:3])):
+        context.store(target[1], context.computed(" ".join(words)))
+
+
+def set_options(context: Context, words: list[str]) -> None:
+    """Of `set`'s options, only `-a` (`-o allexport`) changes what a program is given."""
+    rest = iter(words[1:])
+    for word in rest:
+        if not re.fullmatch("[-+][A-Za-z]+", word):
+            return
+        long_name = next(rest, "") if "o" in word else ""
+        if "a" in word or long_name == "allexport":
+            context.state.exports_all = word[0] == "-"
+
+
 def set_arguments(context: Context, words: list[str]) -> None:
     """`set -- a b`, and `set a b`."""
     if "--" in words:
