@@ -35,3 +35,15 @@ def experts_spec(submodules: Any) -> Any:
     builder: Any = ModuleSpec if is_old_release() else partial
     experts = builder(SequentialMLP, submodules=submodules)
     return builder(MoELayer, submodules=MoESubmodules(experts=experts))
+
+
+def forget_expert_metrics() -> None:
+    """Megatron keeps them in a global that is sized for the first model in the process."""
+    if is_old_release():
+        from megatron.core.transformer.moe.moe_utils import get_moe_layer_wise_logging_tracker
+
+        get_moe_layer_wise_logging_tracker().clear()
+    else:
+        from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
+
+        destroy_moe_metrics_tracker()

@@ -1,3 +1,4 @@
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -21,6 +22,17 @@ def _own_data_cache():
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(user_cache / "huggingface")))
         patch.setenv("XDG_CACHE_HOME", cache)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _logging_as_it_was():
+    """A command that runs in this process sets logging up, which must not reach the next test."""
+    logger = logging.getLogger("launcher")
+    level, handlers = logger.level, list(logger.handlers)
+    logger.propagate = True
+    yield
+    logger.setLevel(level)
+    logger.handlers[:] = handlers
 
 
 def pytest_runtest_setup(item):

@@ -157,6 +157,23 @@ def test_enable_thinking_in_any_letter_case(text, mode):
     assert config.dataset.enable_thinking is mode
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "megatron.fp32_residual_connection=true",
+        "train.recompute=full megatron.recompute_num_layers=3",
+        f"{SFT} model.moe.num_experts=2 train.recompute=full megatron.recompute_method=block",
+        "parallel.pipeline=2 parallel.virtual_pipeline=2 megatron.overlap_p2p_comm=true "
+        "megatron.deallocate_pipeline_outputs=true",
+    ],
+)
+def test_what_the_old_release_gets_wrong_is_refused_there_alone(settings, monkeypatch):
+    monkeypatch.setattr("launcher.rules.megatron.is_old_release", lambda: False)
+    assert build(settings).megatron
+    monkeypatch.setattr("launcher.rules.megatron.is_old_release", lambda: True)
+    assert "0.16 gets this wrong" in problems(settings)[0]
+
+
 def test_epochs_win_over_the_default_steps():
     train = build("train.epochs=2").train
     assert (train.steps, train.epochs) == (None, 2)

@@ -19,6 +19,7 @@ from launcher.devices.patching import undo_patches
 from launcher.errors import TrainingError, UserError
 from launcher.options.run import ParallelOptions
 from launcher.patches import select_patches
+from launcher.releases import forget_expert_metrics
 from launcher.schema import Config
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -181,3 +182,4 @@ def _model_parallel_groups(parallel: ParallelOptions) -> Iterator[None]:
         yield
     finally:
         parallel_state.destroy_model_parallel()
+        forget_expert_metrics()

@@ -165,10 +165,12 @@ def _reason_to_refuse(draft: Draft, name: str, value: Any, facts: FieldFacts) ->
 def _fails_on_old_release(draft: Draft, name: str, value: Any) -> bool:
     is_block = draft.megatron.get("recompute_method") == "block"
     if name == "recompute_method":  # the layers that it skips lose the experts' padding mask
-        return is_block and draft.model.moe is not None
+        return is_block and bool(draft.model.moe and draft.finetune.is_instruction_dataset)
     if name == "recompute_num_layers" and not is_block:  # it reads past a chunk's last layer
         parallel = draft.parallel
         stages = parallel.layers_per_stage or [draft.known("model.num_layers") // parallel.pipeline]
         unit = max(value, 1) * parallel.virtual_pipeline
         return value > 1 and any(layers % unit for layers in stages)
+    if name == "deallocate_pipeline_outputs":  # it frees a tensor that is still being sent
+        return bool(draft.megatron.get("overlap_p2p_comm"))
     return name == "fp32_residual_connection"  # the first residual sum rounds to 16 bits again

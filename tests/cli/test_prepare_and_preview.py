@@ -7,7 +7,6 @@ import pytest
 
 from launcher.cli import prepare, preview
 from launcher.cli.compose import compose_config
-from launcher.cli.compose import compose_config
 from launcher.errors import UserError
 from tests.data.support import END, Bench, alpaca
 

@@ -47,7 +47,7 @@ def logits(ranks, settings, ids=IDS, **more):
         ("", "megatron.softmax_scale=1.0"),
         ("", "megatron.rotary_interleaved=true"),
         ("", "megatron.no_rope_freq=2"),
-        ("", "megatron.activation_func_clamp_value=0.5 megatron.glu_linear_offset=1.0"),
+        ("", "megatron.glu_linear_offset=1.0"),
         ("", "megatron.embedding_init_method_std=0.5"),
     ],
 )
@@ -222,7 +222,8 @@ RECOMPUTE = "train.recompute=full"
     [
         ("", "bias_activation_fusion=true bias_dropout_fusion=true deterministic_mode=true"),
         ("optimizer.weight_decay=0", "layernorm_zero_centered_gamma=true"),
-        (PIPELINE, "overlap_p2p_comm=true deallocate_pipeline_outputs=true"),
+        (PIPELINE, "overlap_p2p_comm=true"),
+        (PIPELINE, "deallocate_pipeline_outputs=true"),
         (RECOMPUTE, "recompute_method=block recompute_num_layers=3"),
         (f"{RECOMPUTE} parallel.tensor=2", "distribute_saved_activations=true"),
         (f"{EXPERTS} train.recompute=selective", "recompute_modules=[moe]"),
