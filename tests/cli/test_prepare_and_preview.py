@@ -108,32 +108,3 @@ def test_cutting_an_indexed_sample_keeps_the_assistants_header(tmp_path):
 def test_thinking_cannot_be_chosen_for_indexed_files(tmp_path, mode):
     with pytest.raises(UserError, match=r"dataset\.enable_thinking: .*prepare"):
         Bench(tmp_path).config("out", name="indexed", enable_thinking=mode)
-
-
-def test_the_advice_keeps_long_samples_and_additional_keys(tmp_path, capsys):
-    path = Bench(tmp_path).write([alpaca("q" * 40, weight=2)])
-    cache = f"dataset.cache_dir={tmp_path / 'cache'}"
-    given = ["finetune=sft", "dataset=files", f"dataset.path={path}", "dataset.seq_length=32"]
-    given += ["finetune.no_cut_token=true", "finetune.dataset_additional_keys=[weight]"]
-    prepare.main([str(tmp_path / "out"), *given, cache])
-    advice = shlex.split(capsys.readouterr().out.splitlines()[-1].partition(": ")[2])
-    finetune = compose_config(advice).finetune
-    assert finetune.no_cut_token and finetune.dataset_additional_keys == ("weight",)
-
-
-def test_cutting_an_indexed_sample_keeps_the_assistants_header(tmp_path):
-    bench, prefix = Bench(tmp_path), str(tmp_path / "out")
-    path = bench.write([alpaca("Start" + "q" * 60, "Short.")])
-    given = ["finetune=sft", "dataset=files", f"dataset.path={path}"]
-    prepare.main([prefix, *given, f"dataset.cache_dir={bench.cache}"])
-    options = {"name": "indexed", "seq_length": 32}
-    (shown,) = bench.shown(prefix, **options)
-    assert shown.startswith("<|user|>Start")
-    assert shown.endswith("q<|end|><|assistant|>«Short.<|end|>»")
-    assert len(bench.source(prefix, **options).tokens[0]) == 32
-
-
-@pytest.mark.parametrize("mode", [True, False])
-def test_thinking_cannot_be_chosen_for_indexed_files(tmp_path, mode):
-    with pytest.raises(UserError, match=r"dataset\.enable_thinking: .*prepare"):
-        Bench(tmp_path).config("out", name="indexed", enable_thinking=mode)

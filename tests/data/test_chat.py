@@ -345,28 +345,3 @@ def test_openais_older_functions_list_stands_in_for_tools(bench):
     expected, *others = bench.shown([row, older, both])
     assert "Adds." in expected and others == [expected, expected]
     assert bench.shown([alpaca(functions="main")]) == bench.shown([alpaca()])
-
-
-@pytest.mark.parametrize(("said", "called"), [(1, 0), (0, 1), (1, 1), (0, 0)])
-def test_a_turn_that_only_calls_keeps_its_own_weight(bench, said, called):
-    calling = assistant(None, tool_calls=[call("add", {})], weight=called)
-    turns = [user("q"), assistant("Wait.", weight=said), calling]
-    turns += [{"role": "tool", "content": "REPLY"}, assistant("Done.")]
-    (shown,) = bench.shown([{"messages": turns}])
-    learned = "".join(trained(shown))
-    assert "Wait." in shown and "add" in shown
-    assert ("Wait." in learned, "add" in learned) == (said, called)
-
-
-def test_a_turn_that_only_calls_keeps_its_own_thought(bench):
-    calling = assistant(None, tool_calls=[call("add", {})], reasoning_content="Sums!")
-    assert "Sums!" in bench.shown([{"messages": [user("q"), assistant("Wait."), calling]}])[0]
-
-
-def test_openais_older_functions_list_stands_in_for_tools(bench):
-    row = tool_row({"x": 1})
-    older = {"messages": row["messages"], "functions": [TOOL]}
-    both = row | {"functions": [{"name": "other"}]}
-    expected, *others = bench.shown([row, older, both])
-    assert "Adds." in expected and others == [expected, expected]
-    assert bench.shown([alpaca(functions="main")]) == bench.shown([alpaca()])

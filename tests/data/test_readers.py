@@ -231,16 +231,3 @@ def test_files_that_a_folder_leaves_out_are_counted_in_a_warning(bench, caplog):
     assert len(bench.source(folder, sft=False).tokens) == 1
     (message,) = caplog.messages
     assert "2 files left out" in message and f"First: {folder}/b.jsonl.zst" in message
-
-
-def test_files_that_a_folder_leaves_out_are_counted_in_a_warning(bench, caplog):
-    for name in ("a.txt", "README.md", ".hidden"):
-        bench.write("text", f"corpus/{name}")
-    folder = str(bench.folder / "corpus")
-    bench.source(folder, sft=False)
-    assert not caplog.messages
-    for name in ("wiki_00", "b.jsonl.zst"):
-        bench.write("more", f"corpus/{name}")
-    assert len(bench.source(folder, sft=False).tokens) == 1
-    (message,) = caplog.messages
-    assert "2 files left out" in message and f"First: {folder}/b.jsonl.zst" in message
