@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import traceback
 from dataclasses import asdict
 from importlib import import_module
 
@@ -35,9 +36,17 @@ def main() -> None:
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
     if options.sft_data:
         os.environ[SFT_DATA_VARIABLE] = os.path.abspath(options.sft_data)
+    failed = []
     for name in options.names or NAMES:
-        for result in import_module(f"benchmarks.{name}").cases(guess_device(options.device)):
-            print(json.dumps(asdict(result)) if options.json else describe(result), flush=True)
+        try:
+            for result in import_module(f"benchmarks.{name}").cases(guess_device(options.device)):
+                print(json.dumps(asdict(result)) if options.json else describe(result), flush=True)
+        except Exception:
+            # A peer or a model may be missing here, which should not cost the other cases.
+            traceback.print_exc()
+            failed.append(name)
+    if failed:
+        raise SystemExit(f"These benchmarks could not run: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
