@@ -10,9 +10,7 @@ from typing import Any
 from launcher.errors import UserError
 from launcher.options.finetune import FinetuneOptions
 from launcher.options.model import ModelOptions, TokenizerOptions
-from launcher.store.manifest import Manifest, find_checkpoint
-
-SECTIONS = {"raw": "model", "ema": "ema_model"}
+from launcher.store.manifest import WEIGHT_SECTIONS, Manifest, find_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +20,7 @@ def main(arguments: list[str]) -> int:
     add = parser.add_argument
     add("run", type=_path, metavar="RUN_DIR", help="a run, or one of its checkpoint folders")
     add("output", type=_path, metavar="OUT_DIR")
-    add("--weights", choices=SECTIONS, default="raw")
+    add("--weights", choices=WEIGHT_SECTIONS, default="raw")
     add("--adapter", action="store_true", help="a LoRA run as a PEFT adapter, not merged")
     add(
         "--dtype",
@@ -62,7 +60,7 @@ def _gigabytes(text: str) -> float:
 def _check_request(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -> None:
     config = manifest.config
     model = config["model"]
-    if not manifest.names(SECTIONS[options.weights]):
+    if not manifest.names(WEIGHT_SECTIONS[options.weights]):
         raise UserError(
             f"--weights ema: this run's optimizer, {config['optimizer']['name']}, kept no EMA. "
             "Train with optimizer=fused_ema_adamw"
@@ -91,7 +89,7 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
     from launcher.store.tensors import CheckpointReader
 
     # Only the sections needed, so that the run's plugins and data need not be here.
-    config, section = manifest.config, SECTIONS[options.weights]
+    config, section = manifest.config, WEIGHT_SECTIONS[options.weights]
     finetune = FinetuneOptions(**config["finetune"])
     model_fields = config["model"] | {"path": options.base or config["model"]["path"]}
     model_fields["max_positions"] = model_fields["max_positions"] or config["dataset"]["seq_length"]

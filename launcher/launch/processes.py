@@ -14,8 +14,8 @@ from types import FrameType
 from typing import Any, Self
 
 from launcher.schema import Config
+from launcher.train.stopping import STOP_SIGNALS
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 PARENT_VARIABLE = "LAUNCHER_PARENT_PID"
 PR_SET_PDEATHSIG = 1
 

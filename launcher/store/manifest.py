@@ -15,6 +15,8 @@ from launcher.store.files import checksum, write_atomically
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
+# Where each choice of weights is stored.
+WEIGHT_SECTIONS = {"raw": "model", "ema": "ema_model"}
 
 log = logging.getLogger(__name__)
 

@@ -20,6 +20,7 @@ from launcher.releases import megatron_release
 from launcher.schema import Config
 from launcher.store.files import write_atomically
 from launcher.store.manifest import checkpoint_folders
+from launcher.store.run_folder import SUMMARY_NAME
 from launcher.store.tensors import CheckpointReader
 from launcher.train.evaluation import measure
 from launcher.train.loop import Loop, Progress
@@ -80,7 +81,7 @@ def train(
     if rank.index == 0:
         from launcher.report import write_report
 
-        write_atomically(run_dir / "summary.json", json.dumps(summary, indent=2) + "\n")
+        write_atomically(run_dir / SUMMARY_NAME, json.dumps(summary, indent=2) + "\n")
         write_report(run_dir)
     return summary
 

@@ -12,21 +12,20 @@ from launcher.errors import UserError
 from launcher.model.initial import INIT_FIELDS, initial_weight
 from launcher.schema import Config
 from launcher.shapes import parameter_shapes
-from launcher.store.manifest import Manifest, find_checkpoint
+from launcher.store.manifest import WEIGHT_SECTIONS, Manifest, find_checkpoint
 from launcher.store.tensors import CheckpointReader
 
 # A whole tensor, by global name and full shape.
 WeightSource = Callable[[str, Sequence[int]], Tensor]
-SECTIONS = {"raw": "model", "ema": "ema_model"}
 
 
 def weights_section(folder: Path, manifest: Manifest, weights: str, key: str) -> str:
-    if not manifest.names(SECTIONS[weights]):
+    if not manifest.names(WEIGHT_SECTIONS[weights]):
         raise UserError(
             f"{key}: {folder} has no EMA weights. It was trained with "
             f"optimizer={manifest.config['optimizer']['name']}; fused_ema_adamw keeps them."
         )
-    return SECTIONS[weights]
+    return WEIGHT_SECTIONS[weights]
 
 
 def check_shape(reader: CheckpointReader, key: str, shape: Sequence[int]) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -72,7 +72,7 @@ def choose(
             why = f"it failed its trial: {error!r:.200}"
             log.warning("Not using %s: %s", name, why)
         outcomes.append(Outcome(name, not why, why))
-    return replace(Kernels(**chosen), outcomes=tuple(outcomes))
+    return Kernels(**chosen, outcomes=tuple(outcomes))
 
 
 @cache
