@@ -8,6 +8,7 @@ import sys
 import tempfile
 import traceback
 from importlib import import_module
+from itertools import count
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 
@@ -102,7 +103,7 @@ def serve(pipe, store, device):
 
     place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
     dist.init_process_group(BACKENDS[device], f"file://{store}", **place)
-    while True:
+    for calls_served in count():
         module, name, values, arguments = pipe.recv()
         try:
             config = Config(**values)
@@ -117,6 +118,9 @@ def serve(pipe, store, device):
             if group is not dist.group.WORLD:
                 dist.destroy_process_group(group)
         gc.collect()
+        if calls_served == 0:
+            # Looking through all that torch and Megatron import takes as long as a short run.
+            gc.freeze()
         # Plain pickle, because torch would send tensors as shared memory.
         pipe.send_bytes(pickle.dumps(outcome))
 
