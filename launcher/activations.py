@@ -120,21 +120,23 @@ def layer_activations(config: Config, device: str, value_bytes: int) -> dict[str
     return {
         "norms": 2 * norm(stream),
         "attention": attention,
-        "attention core": _attention_core(config, costs, query, value_bytes),
+        "attention core": _attention_core(config, costs, query, key, value_bytes),
         "mlp": mlp,
         "dropout": 2 * stream * mask_bytes if model.dropout else 0,
     }
 
 
-def _attention_core(config: Config, costs: KernelCosts, query: float, value_bytes: int) -> float:
+def _attention_core(
+    config: Config, costs: KernelCosts, query: float, key: float, value_bytes: int
+) -> float:
     """Beyond Q, K, V and the output. Selective recompute drops this part."""
     context, width = config.parallel.context, config.dataset.seq_length or 1
     # A context rank's two chunks see 2N + 1 of the row's 2N chunks between them.
     keys_seen = width if context == 1 else width * (2 * context + 1) / (4 * context)
     size = 0.0
     if context > 1:
-        # Gathered keys and values, repeated for each query head, and the output's two pieces.
-        size += (2 * context + 2) * query * value_bytes
+        # The whole row's keys and values, and the output's two pieces.
+        size += (2 * context * key + query) * value_bytes
     if not costs.full_flash_attention and config.model.attention_dropout:
         size += 3 * FP32 * keys_seen * query / known_size(config.model, "head_size")
     elif not costs.full_flash_attention and context > 1:

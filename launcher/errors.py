@@ -23,6 +23,10 @@ class ConfigError(UserError):
         return "\n".join(self.problems)
 
 
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
 def nearest_choice(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     return next(iter(get_close_matches(word, list(choices), n=1, cutoff=cutoff)), None)
 

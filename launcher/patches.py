@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Literal
 
 from launcher.releases import is_old_release
@@ -51,7 +52,7 @@ PATCHES = (
         name="cuda_calls_to_npu",
         reason="Megatron calls torch.cuda and NCCL. torch_npu redirects them to NPU and HCCL.",
         targets=("torch_npu.contrib.transfer_to_npu",),
-        replacement="importlib:import_module",
+        replacement="launcher.devices.imports:imported_once",
         condition=lambda config, device: device == "npu",
         phase="before",
     ),
@@ -61,6 +62,14 @@ PATCHES = (
         targets=("wandb", "torch.utils.tensorboard"),
         replacement="launcher.devices.imports:hidden",
         condition=lambda config, device: True,
+        phase="during",
+    ),
+    Patch(
+        name="import_without_triton",
+        reason="Megatron 0.21 imports Triton, which a CPU build of torch does not bring.",
+        targets=("megatron.core.transformer.moe.ops.paged_stash",),
+        replacement="launcher.devices.imports:without_triton_kernels",
+        condition=lambda config, device: not is_old_release() and find_spec("triton") is None,
         phase="during",
     ),
     Patch(

@@ -43,10 +43,10 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
 
 
-def _pool(size):
+def _pool(size, device="cpu"):
     @pytest.fixture(scope="session")
     def pool():
-        ranks = RankPool(size)
+        ranks = RankPool(size, device)
         yield ranks
         ranks.close()
 
@@ -54,6 +54,7 @@ def _pool(size):
 
 
 one_rank, two_ranks, four_ranks = _pool(1), _pool(2), _pool(4)
+one_npu, two_npus = _pool(1, "npu"), _pool(2, "npu")
 
 
 @pytest.fixture(scope="session")
@@ -61,3 +62,9 @@ def train(one_rank, two_ranks, four_ranks):
     """Trains a config on as many ranks as it needs."""
     pools = {1: one_rank, 2: two_ranks, 4: four_ranks}
     return lambda config: pools[config.parallel.world_size].train(config)
+
+
+@pytest.fixture(scope="session")
+def train_on_npu(one_npu, two_npus):
+    """The same on the stand-in NPU, for a config with train.device=npu."""
+    return lambda config: {1: one_npu, 2: two_npus}[config.parallel.world_size].train(config)

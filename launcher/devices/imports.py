@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from io import StringIO
@@ -12,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from launcher.devices.patching import apply_patches, undo_patches
+from launcher.errors import first_line
 from launcher.patches import Patch
 from launcher.releases import SUPPORTED, megatron_release
 
@@ -28,18 +30,23 @@ EXTENSION_ENTRY_POINTS = {
 }
 
 log = logging.getLogger(__name__)
+# Why each hidden package failed to import.
+broken_extensions: dict[str, str] = {}
 
 
 def import_megatron(patches: Sequence[Patch]) -> None:
     if megatron_release() not in SUPPORTED:
         log.warning("megatron-core %d.%d is untested; 0.16 and 0.21 are.", *megatron_release())
+    # torch_npu's redirection prints a banner, and switches all warnings back on.
+    with warnings.catch_warnings(record=True):
+        apply_patches(patch for patch in patches if patch.phase == "before")
     # Its warnings are about optional packages and settings that the user cannot act on here.
     for name in ("megatron", "torch.utils.cpp_extension"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"megatron\.")
+    warnings.filterwarnings("ignore", r"\w+ was called without `pg_collection`", FutureWarning)
     # Torch has new names for two collectives that Megatron and older torch know by the old ones.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    apply_patches(patch for patch in patches if patch.phase == "before")
     temporary = [patch for patch in patches if patch.phase == "during"]
     apply_patches(temporary)
     try:
@@ -55,6 +62,12 @@ def hidden(name: str) -> None:
     """None in sys.modules makes the import raise ImportError."""
 
 
+@cache
+def imported_once(name: str) -> ModuleType:
+    """For a module that wraps torch's functions as it is imported, which cannot be undone."""
+    return import_module(name)
+
+
 def hidden_if_broken(name: str) -> ModuleType | None:
     if find_spec(name) is None:
         return None
@@ -62,10 +75,19 @@ def hidden_if_broken(name: str) -> ModuleType | None:
         import_module(EXTENSION_ENTRY_POINTS[name])
     except Exception as error:
         log.warning("Training without %s, which fails to import: %r", name, error)
+        broken_extensions[name] = first_line(error)
         for loaded in [module for module in sys.modules if module.startswith(f"{name}.")]:
             del sys.modules[loaded]
         return None
     return sys.modules[name]
+
+
+def without_triton_kernels(name: str) -> ModuleType:
+    """Megatron takes four names from the module, and uses them only to stash experts' inputs."""
+    module = ModuleType(name)
+    vars(module).update(GLOBAL_BLOCK_SIZE=0, GLOBAL_MAX_BLOCKS=0)
+    vars(module).update(paged_stash_copy_kernel=None, paged_stash_pop_kernel=None)
+    return module
 
 
 def without_compiling(compile_function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,23 +1,22 @@
 """One rank: its device, and its process groups."""
 
 import json
-import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from launcher.devices.cpu import keep_freed_memory
+from launcher.devices.hardware import find_device, has_bf16
 from launcher.devices.imports import import_megatron
 from launcher.devices.patching import undo_patches
+from launcher.devices.variables import device_variables
 from launcher.errors import TrainingError, UserError
-from launcher.options.run import ParallelOptions
 from launcher.patches import select_patches
 from launcher.releases import forget_expert_metrics
 from launcher.schema import Config
@@ -26,7 +25,6 @@ BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 Result = TypeVar("Result")
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -71,40 +69,9 @@ class Rank:
         return result
 
 
-def _device_count(kind: str) -> int:
-    if kind == "cuda":
-        return torch.cuda.device_count() if torch.cuda.is_available() else 0
-    try:
-        return int(import_module("torch_npu").npu.device_count())
-    except Exception as error:  # without its driver, torch_npu raises errors of many kinds
-        log.debug("No NPU: %r", error)
-        return 0
-
-
-def find_device(requested: str, local_index: int = 0, local_ranks: int = 1) -> torch.device:
-    for kind in ("cuda", "npu"):
-        if requested in (kind, "auto") and (count := _device_count(kind)):
-            # A scheduler may show each rank only its own device.
-            has_own_device = count == 1 and "SLURM_GPUS_PER_TASK" in os.environ
-            if local_ranks > count and not has_own_device:
-                raise UserError(
-                    f"parallel.nproc: {local_ranks} ranks, but this node has {count} "
-                    f"{kind.upper()} device(s). Lower it, or set train.device=cpu."
-                )
-            return torch.device(kind, local_index % count)
-    if requested in ("cuda", "npu"):
-        needs = "a CUDA build of torch and a GPU" if requested == "cuda" else "torch_npu and an NPU"
-        raise UserError(
-            f"train.device: no {requested.upper()} device was found; it needs {needs}. "
-            "Use train.device=auto to take what is here."
-        )
-    return torch.device("cpu")
-
-
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision == "auto":
-        lacks_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8
-        return torch.float32 if device.type == "cpu" or lacks_bf16 else torch.bfloat16
+        return torch.bfloat16 if has_bf16(device) else torch.float32
     return DTYPES[precision]
 
 
@@ -119,6 +86,7 @@ def running_rank(config: Config, on_joined: Callable[[Rank], None] | None) -> It
             f"but {world_size} were started."
         )
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    os.environ.update(device_variables(config))
     device = find_device(config.train.device, local_index, local_ranks)
     rank = Rank(index, local_index, world_size, device)
     _set_up_device(config, device)
@@ -130,7 +98,7 @@ def running_rank(config: Config, on_joined: Callable[[Rank], None] | None) -> It
             _join_ranks(rank, timedelta(minutes=config.parallel.timeout_minutes))
         if on_joined is not None:
             on_joined(rank)
-        with _model_parallel_groups(config.parallel):
+        with _model_parallel_groups(config):
             yield rank
     finally:
         undo_patches(patches)
@@ -141,8 +109,6 @@ def running_rank(config: Config, on_joined: Callable[[Rank], None] | None) -> It
 
 def _set_up_device(config: Config, device: torch.device) -> None:
     is_deterministic = bool(config.megatron.get("deterministic_mode"))
-    if is_deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if is_deterministic != torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(is_deterministic)
     if device.type == "cpu":
@@ -166,9 +132,12 @@ def _join_ranks(rank: Rank, timeout: timedelta) -> None:
 
 
 @contextmanager
-def _model_parallel_groups(parallel: ParallelOptions) -> Iterator[None]:
+def _model_parallel_groups(config: Config) -> Iterator[None]:
     from megatron.core import parallel_state
 
+    parallel = config.parallel
+    # Only a user's own code could use gloo groups, and across nodes making them can fail.
+    has_own_code = bool(config.plugins or config.model.spec or config.train.loss)
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=parallel.tensor,
         pipeline_model_parallel_size=parallel.pipeline,
@@ -176,7 +145,7 @@ def _model_parallel_groups(parallel: ParallelOptions) -> Iterator[None]:
         context_parallel_size=parallel.context,
         expert_model_parallel_size=parallel.expert,
         distributed_timeout_minutes=parallel.timeout_minutes,
-        create_gloo_process_groups=not parallel.disable_gloo_group,
+        create_gloo_process_groups=has_own_code and not parallel.disable_gloo_group,
     )
     try:
         yield

@@ -88,13 +88,13 @@ class CoreAttention(nn.Module):
         group = parallel_state.get_context_parallel_group()
         chunks = 2 * group.size()
         gathered = tensor_parallel.gather_from_sequence_parallel_region(
-            torch.cat([key, value], dim=-1), group=group
+            torch.cat([key, value], dim=2), group=group
         )[layout.natural_order]
         lengths = [len(gathered)] if layout.segments is None else layout.segments.lengths
         queries = iter(query.split([length // chunks for length in lengths for _ in range(2)]))
         attention, outputs = kernels_of(query).attention, []
         for sequence in gathered.split(lengths):
             for chunk in (group.rank(), chunks - 1 - group.rank()):
-                keys, values = sequence[: (chunk + 1) * len(sequence) // chunks].chunk(2, dim=-1)
+                keys, values = sequence[: (chunk + 1) * len(sequence) // chunks].chunk(2, dim=2)
                 outputs.append(attention(next(queries), keys, values, self.scale, dropout))
         return torch.cat(outputs)

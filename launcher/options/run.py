@@ -98,7 +98,11 @@ class ParallelOptions(Section):
         False, description="Gather updated weights during the next forward."
     )
     timeout_minutes: Positive = Field(10.0, description="How long a rank waits for the others.")
-    disable_gloo_group: bool = Field(False, description="Make no extra gloo groups.")
+    disable_gloo_group: bool = Field(
+        False,
+        description="Make none of Megatron's gloo groups. Otherwise they are made for your own "
+        "code: `plugins`, `model.spec` or `train.loss`.",
+    )
 
     @property
     def world_size(self) -> int:

@@ -11,11 +11,12 @@ from launcher.errors import UserError
 from launcher.store.manifest import (
     MANIFEST_NAME,
     DamagedCheckpointError,
+    Manifest,
     checkpoint_folders,
     read_manifest,
     verify_files,
 )
-from launcher.store.tensors import CheckpointReader
+from launcher.store.tensors import CheckpointReader, StoredBox, writer_of
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def newest_whole_checkpoint(
             continue
         for complaint in damage.values() if rank.index == 0 else ():
             log.warning("Damaged checkpoint %s. Using %s.", complaint, folder.name)
-        return CheckpointReader(folder, read_manifest(folder)), list(damage)
+        return _open_together(folder, rank), list(damage)
     if damage:
         advice = "Restore one, or use another run_dir to start again."
         raise UserError("\n".join(["every checkpoint is damaged:", *damage.values(), advice]))
@@ -48,11 +49,23 @@ def open_checkpoint(path: Path, rank: Rank) -> CheckpointReader:
     return checkpoint
 
 
+def _own_files(manifest: Manifest, rank: Rank) -> list[str]:
+    """The ranks share the files out. In the same layout each gets those that it will load."""
+    return [name for name in manifest.files if writer_of(name) % rank.world_size == rank.index]
+
+
+def _open_together(folder: Path, rank: Rank) -> CheckpointReader:
+    manifest = read_manifest(folder)
+    lister = CheckpointReader(folder, manifest, boxes=())
+    listed = rank.together(lambda: list(lister.list_boxes(_own_files(manifest, rank))))
+    boxes = (StoredBox(*box) for share in rank.gather_json(listed) for box in share)
+    return CheckpointReader(folder, manifest, boxes)
+
+
 def _damage_in_share(folder: Path, rank: Rank) -> str | None:
-    """The ranks share the files out, because one alone would read for minutes."""
     try:
         manifest = read_manifest(folder)
-        verify_files(folder, manifest, sorted(manifest.files)[rank.index :: rank.world_size])
+        verify_files(folder, manifest, _own_files(manifest, rank))
     except DamagedCheckpointError as error:
         return str(error)
     return None

@@ -54,17 +54,22 @@ class Saver:
         }
         config = self.state.config.model_dump(mode="json")
         config["checkpoint"]["init_from"] = self.state.base_checkpoint
-        writing = self._writer.submit(write_pieces, partial, self.rank.index, pieces)
-        self._pending = Manifest(step, total_steps, config, progress, shapes, {}), writing
-        if not self.options.async_save:
-            self.publish()
+        manifest = Manifest(step, total_steps, config, progress, shapes, {})
+        if self.options.async_save:
+            writing = self._writer.submit(write_pieces, partial, self.rank.index, pieces)
+            self._pending = manifest, writing
+        else:
+            # In this thread, which has the device: one file's tensors leave it at a time.
+            self._finish(manifest, lambda: write_pieces(partial, self.rank.index, pieces))
 
     def publish(self) -> None:
         """Wait for the checkpoint that is being written, if any, and make it visible."""
-        if self._pending is None:
-            return
-        (manifest, writing), self._pending = self._pending, None
-        written = self.rank.together(lambda: self._guarded(manifest.step, writing.result))
+        if self._pending is not None:
+            (manifest, writing), self._pending = self._pending, None
+            self._finish(manifest, writing.result)
+
+    def _finish(self, manifest: Manifest, write: Callable[[], dict[str, dict[str, Any]]]) -> None:
+        written = self.rank.together(lambda: self._guarded(manifest.step, write))
         files = {
             name: facts for part in self.rank.gather_json(written) for name, facts in part.items()
         }
@@ -92,7 +97,7 @@ class Saver:
             tensors = {"model": shard.slot.weight} | {state_section(k): v for k, v in states}
             for section, values in tensors.items():
                 # Training goes on under a background write, so that needs a copy.
-                held = values.to("cpu", copy=self.options.async_save)
+                held = values.to("cpu", copy=True) if self.options.async_save else values
                 pieces[f"{section}/{shard.slot.name}"] = shard.pieces(held)
         return pieces
 

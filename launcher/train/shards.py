@@ -89,13 +89,14 @@ class Replicas:
                         yield parameter, max(low, first) - first, min(low + size, end) - first, True
 
 
-def make_shard(entry: Entry, values: Tensor, start: int, end: int, is_first: bool) -> Shard:
-    """`values` is the local tensor in fp32, of which a 16-bit parameter holds a rounded copy."""
+def make_shard(entry: Entry, values: Tensor, start: int, is_first: bool) -> Shard:
+    """`values` are those from flat index `start` on, in fp32. A 16-bit parameter rounds them."""
+    end = start + len(values)
     own = entry.parameter.data.view(-1)[start:end]
     needs_master = own.dtype != values.dtype
     slot = Slot(
         name=entry.name,
-        weight=values.view(-1)[start:end].to(own.device, copy=True) if needs_master else own,
+        weight=values.to(own.device, copy=True) if needs_master else own,
         grad=vars(entry.parameter)["main_grad"].view(-1)[start:end],
         model_weight=own if needs_master else None,
         full_ndim=len(entry.full_shape),

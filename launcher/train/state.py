@@ -14,12 +14,19 @@ from launcher.model.initial import derived_seed
 from launcher.optim.update import Updater
 from launcher.parameters import Entry
 from launcher.schema import Config
-from launcher.store.tensors import CheckpointReader, StoredTensor
+from launcher.store.tensors import CheckpointReader
 from launcher.train.resuming import open_checkpoint
 from launcher.train.shards import Replicas, Shard, make_shard
+from launcher.train.sharing import make_once_and_share
 from launcher.train.weights import BaseWeights, check_shape
 
 PARALLEL_LINEAR = (tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear)
+
+
+def _initialises_itself(entry: Entry, base: BaseWeights) -> bool:
+    """True of a new, unsplit parameter of a user's own layer."""
+    is_ours = base.knows(entry.name) or isinstance(entry.module, PARALLEL_LINEAR)
+    return not is_ours and entry.split_dim is None
 
 
 class ModelState:
@@ -45,6 +52,8 @@ class ModelState:
         self.base_checkpoint = config.checkpoint.init_from
         base = self._open_base(checkpoint)
         self.shards = rank.together(lambda: self._fill_weights(checkpoint, section, base))
+        if checkpoint is not None:
+            self.replicas.gather_weights()
         local = {e.name: (e.full_shape, e.parameter.requires_grad) for e in self.table}
         everywhere = {
             name: facts for part in rank.gather_json(local) for name, facts in part.items()
@@ -73,34 +82,46 @@ class ModelState:
         self, checkpoint: CheckpointReader | None, section: str, base: BaseWeights | None
     ) -> list[Shard]:
         owned = {parameter: share for parameter, *share in self.replicas.owned_ranges()}
-        shards = []
-        for entry in self.table:
-            source: Tensor | StoredTensor
-            if checkpoint is not None and entry.parameter.requires_grad:
-                check_shape(checkpoint, f"{section}/{entry.name}", entry.full_shape)
-                source = checkpoint.open(f"{section}/{entry.name}")
-            else:
-                assert base is not None
-                source = self._first_values(entry, base)
-            values = torch.zeros(entry.parameter.shape, dtype=torch.float32)
-            for piece in entry.pieces(values):
-                piece.values.copy_(source[piece.box])
-            entry.parameter.copy_(values)
-            if entry.parameter in owned:
-                start, end, is_first = owned[entry.parameter]
-                shards.append(make_shard(entry, values, start, end, bool(is_first)))
-        return shards
+        shards: dict[Entry, Shard] = {}
 
-    def _first_values(self, entry: Entry, base: BaseWeights) -> Tensor:
-        if base.knows(entry.name) or isinstance(entry.module, PARALLEL_LINEAR):
-            return base(entry.name, entry.full_shape)
-        # A user's own layer initialises itself, under a seed that no layout changes.
+        def fill(entry: Entry, values: Tensor, start: int = 0) -> None:
+            """`values` are the local tensor's, in fp32, from flat index `start` on."""
+            entry.parameter.view(-1)[start : start + values.numel()].copy_(values.view(-1))
+            if entry.parameter in owned:
+                first, end, is_first = owned[entry.parameter]
+                own_values = values.view(-1)[first - start : end - start]
+                shards[entry] = make_shard(entry, own_values, first, bool(is_first))
+
+        saved = [e for e in self.table if checkpoint is not None and e.parameter.requires_grad]
+        if base is not None:
+            first = [e for e in self.table if checkpoint is None or not e.parameter.requires_grad]
+            own_layers = [entry for entry in first if _initialises_itself(entry, base)]
+            for entry in own_layers:
+                self._reset(entry)
+                fill(entry, entry.parameter.data.float())
+            shared = [entry for entry in first if not _initialises_itself(entry, base)]
+            for entry, values in make_once_and_share(shared, base):
+                fill(entry, values)
+        for entry in saved:
+            assert checkpoint is not None
+            check_shape(checkpoint, f"{section}/{entry.name}", entry.full_shape)
+            # With a sharded optimizer, the other data ranks read the rest.
+            if entry.parameter in owned:
+                start, end, _ = owned[entry.parameter]
+                values, stored = (
+                    torch.zeros(end - start),
+                    checkpoint.open(f"{section}/{entry.name}"),
+                )
+                for piece in entry.pieces(values, start):
+                    piece.values.copy_(stored[piece.box])
+                fill(entry, values, start)
+        return [shards[entry] for entry in self.table if entry in shards]
+
+    def _reset(self, entry: Entry) -> None:
+        """Under a seed that no layout changes."""
         if hasattr(entry.module, "reset_parameters"):
             torch.manual_seed(derived_seed(self.config.train.seed, entry.name.rpartition(".")[0]))
             entry.module.reset_parameters()  # type: ignore[operator]
-        if entry.split_dim is not None:
-            return base(entry.name, entry.full_shape)
-        return entry.parameter.data
 
     def build_updater(self) -> Updater:
         assert self.config.train.global_batch_size is not None

@@ -1,6 +1,4 @@
 import logging
-import sys
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -14,7 +12,7 @@ from launcher.devices.kernels import (
     choose,
     cpu,
     kernels_for,
-    npu,
+    optional_module,
     portable,
 )
 from launcher.devices.kernels.trial import results_of, trial_arguments
@@ -148,40 +146,52 @@ def test_a_kernel_that_is_wrong_or_raises_is_left_out_with_one_line(caplog):
     ]
 
 
-def npu_fusion_attention(
-    query, key, value, head_num, input_layout, pse=None, padding_mask=None, atten_mask=None,
-    scale=1.0, keep_prob=1.0, pre_tockens=2147483647, next_tockens=2147483647, inner_precise=0,
-    prefix=None, actual_seq_qlen=None, actual_seq_kvlen=None, sparse_mode=0,
-):  # fmt: skip
-    assert (sparse_mode, keep_prob, atten_mask.shape) == (3, 1, (2048, 2048))
-    if input_layout == "TND":
-        assert actual_seq_qlen == actual_seq_kvlen
-        lengths = torch.tensor([0, *actual_seq_qlen]).diff().tolist()
-        heads, hidden = (part[:, None] for part in (query, key, value)), hidden_between(lengths)
-    else:
-        assert input_layout == "SBH"
-        size = query.shape[-1] // head_num
-        heads = (part.unflatten(-1, (-1, size)) for part in (query, key, value))
-        hidden = atten_mask[: len(query), : len(key)]
-    return (masked_attention(*heads, hidden, scale).reshape(query.shape), None)
+def test_attention_without_a_fused_kernel_for_groups_repeats_no_keys(monkeypatch):
+    """As on CUDA in fp32, where context parallelism would otherwise keep a copy for each head."""
+    monkeypatch.setattr(portable, "_shares_keys_in_place", lambda *_: False)
+    torch.manual_seed(0)
+    query = torch.randn(4, 2, 6, 8, requires_grad=True)
+    key, value = (torch.randn(64, 2, 2, 8, requires_grad=True) for _ in range(2))
+    kept = {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        found = portable.attention(query, key, value, 0.3, 0.0)
+    hidden = torch.ones(4, 64).triu(61).bool()
+    torch.testing.assert_close(found, masked_attention(query, key, value, hidden, 0.3))
+    assert sum(kept.values()) < 3 * key.nbytes
 
 
-def test_npu_calls_fit_the_published_signatures(monkeypatch):
-    """A stand-in written from torch_npu's documentation. It shows nothing about the hardware."""
+def test_the_mask_of_late_queries_takes_no_memory():
+    mask = portable._lower_right_mask_class()(20_000, 30_000)
+    assert (mask.seq_len_q, mask.seq_len_kv, mask.untyped_storage().nbytes()) == (20_000, 30_000, 0)
 
-    def npu_rms_norm(self, gamma, epsilon=1e-6):
-        return self * (self.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gamma, None
 
-    def npu_swiglu(self, dim=-1):
-        gate, up = self.chunk(2, dim)
-        return gate * gate.sigmoid() * up
+def test_a_kernel_that_is_wrong_only_for_late_queries_fails_its_trial():
+    def aligned_at_the_start(query, key, value, scale, dropout):
+        return portable.attention(query, key[: len(query)], value[: len(query)], scale, dropout)
 
-    def npu_rotary_mul(self, r1, r2):
-        first, second = self.chunk(2, -1)
-        return r1 * self + r2 * torch.cat([-second, first], -1)
+    candidates = [Candidate("attention", "wrong", lambda dtype: aligned_at_the_start)]
+    (outcome,) = choose(candidates, CPU, torch.float32, with_trial=True).outcomes
+    assert "differs from torch" in outcome.why
 
-    calls = (npu_rms_norm, npu_swiglu, npu_rotary_mul, npu_fusion_attention)
-    monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(**{f.__name__: f for f in calls}))
-    outcomes = choose(npu.CANDIDATES, CPU, torch.float32, with_trial=True).outcomes
-    assert [(name, why) for name, active, why in outcomes if not active] == []
-    assert len(outcomes) == 5
+
+@pytest.mark.parametrize(
+    ("source", "why"),
+    [
+        (None, "vendor_kernels is not installed"),
+        ("raise ImportError('undefined symbol: _ZN3c10')", "it fails to import: undefined symbol"),
+        ("import its_own_library", "it fails to import: No module named 'its_own_library'"),
+    ],
+)
+def test_a_broken_package_is_not_called_absent(tmp_path, monkeypatch, caplog, source, why):
+    if source is not None:
+        (tmp_path / "vendor_kernels.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    candidates = [Candidate("swiglu", "theirs", lambda dtype: optional_module("vendor_kernels"))]
+    (outcome,) = choose(candidates, CPU, torch.float32, with_trial=True).outcomes
+    assert outcome.why.startswith(why)
+    assert len(caplog.messages) == (source is not None)

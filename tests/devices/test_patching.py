@@ -65,10 +65,17 @@ def what_each_sees(config, rank):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("disabled", [False, True])
-def test_cpu_patches_reach_megatron_alone(one_rank, tmp_path, disabled):
-    config = small_config(tmp_path, f"parallel.disable_gloo_group={disabled}")
-    assert one_rank.call(what_each_sees, config) == [("cpu", "torch.cuda", not disabled)]
+@pytest.mark.parametrize(
+    ("settings", "has_gloo_groups"),
+    [
+        ("", False),
+        ("plugins=[json]", True),
+        ("plugins=[json] parallel.disable_gloo_group=true", False),
+    ],
+)
+def test_cpu_patches_reach_megatron_alone(one_rank, tmp_path, settings, has_gloo_groups):
+    config = small_config(tmp_path, *settings.split())
+    assert one_rank.call(what_each_sees, config) == [("cpu", "torch.cuda", has_gloo_groups)]
 
 
 def test_an_extension_that_raises_is_hidden(tmp_path):

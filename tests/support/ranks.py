@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 
 from launcher.errors import TrainingError, UserError
+from tests.support.stand_in import stand_in_variables
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_SECONDS = 800
@@ -73,6 +74,8 @@ class RankPool:
             ours, theirs = Pipe()
             places = {"RANK": index, "LOCAL_RANK": index, "WORLD_SIZE": self.size}
             places["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", max(1, 2 // self.size))
+            if self.device == "npu":
+                places |= stand_in_variables(devices=self.size)
             arguments = [str(theirs.fileno()), f"{self._folder.name}/store", self.device]
             process = subprocess.Popen(
                 [sys.executable, "-m", __name__, *arguments],
@@ -101,6 +104,8 @@ def serve(pipe, store, device):
     from launcher.devices import start_rank
     from launcher.devices.rank import BACKENDS
 
+    if device == "npu":
+        import_module("torch_npu")
     place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
     dist.init_process_group(BACKENDS[device], f"file://{store}", **place)
     for calls_served in count():

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from launcher.devices.imports import broken_extensions
 from launcher.devices.kernels import portable
 from launcher.devices.kernels.trial import try_kernel
+from launcher.errors import first_line
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +49,16 @@ class Kernels:
 
 
 def optional_module(name: str) -> Any:
+    """Raises UnavailableError if it is absent, and ImportError if it is there and is broken."""
+    package = name.partition(".")[0]
+    if package in broken_extensions:
+        raise UnavailableError(f"{package} fails to import: {broken_extensions[package]}")
     try:
         return import_module(name)
-    except ImportError as error:
-        raise UnavailableError(f"{name.partition('.')[0]} is not installed") from error
+    except ModuleNotFoundError as error:
+        if error.name not in (name, package) and not name.startswith(f"{error.name}."):
+            raise
+        raise UnavailableError(f"{package} is not installed") from error
 
 
 def choose(
@@ -69,7 +77,8 @@ def choose(
         except UnavailableError as error:
             why = str(error)
         except Exception as error:
-            why = f"it failed its trial: {error!r:.200}"
+            what = "fails to import" if isinstance(error, ImportError) else "failed its trial"
+            why = f"it {what}: {first_line(error):.200}"
             log.warning("Not using %s: %s", name, why)
         outcomes.append(Outcome(name, not why, why))
     return Kernels(**chosen, outcomes=tuple(outcomes))

@@ -1,5 +1,6 @@
 """Kernels for CUDA, from Transformer Engine and Apex where present, else from torch."""
 
+import os
 from collections.abc import Callable
 from functools import cache
 from inspect import signature
@@ -8,8 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.devices.kernels import Candidate, UnavailableError, optional_module, portable
+from launcher.devices.kernels import (
+    Candidate,
+    UnavailableError,
+    compiled,
+    optional_module,
+    portable,
+)
+from launcher.devices.kernels.fallback import with_fallback
 from launcher.devices.kernels.portable import Segments
+
+Kernel = Callable[..., Tensor]
+HOPPER = 9
 
 
 def _require_16_bits(dtype: torch.dtype) -> None:
@@ -47,10 +58,10 @@ def _transformer_engine_swiglu(dtype: torch.dtype) -> Callable[..., Tensor]:
     return optional_module("transformer_engine.pytorch.ops").SwiGLU()
 
 
-def _compiled(function: Callable[..., Tensor]) -> Callable[[torch.dtype], Callable[..., Tensor]]:
-    def load(dtype: torch.dtype) -> Callable[..., Tensor]:
+def _with_triton(build: Callable[[], Kernel]) -> Callable[[torch.dtype], Kernel]:
+    def load(dtype: torch.dtype) -> Kernel:
         optional_module("triton")
-        return torch.compile(function, dynamic=True)
+        return build()
 
     return load
 
@@ -58,6 +69,10 @@ def _compiled(function: Callable[..., Tensor]) -> Callable[[torch.dtype], Callab
 def _transformer_engine_attention(dtype: torch.dtype) -> Callable[..., Tensor]:
     _require_16_bits(dtype)
     engine = optional_module("transformer_engine.pytorch")
+    if torch.cuda.get_device_capability()[0] < HOPPER:
+        raise UnavailableError("cuDNN takes packed rows from Hopper on")
+    # Where no fused kernel suits, it would pad every sample and keep all scores. Now it raises.
+    os.environ.setdefault("NVTE_UNFUSED_ATTN", "0")
 
     @cache
     def layer(heads: int, head_size: int, groups: int, scale: float) -> Any:
@@ -82,7 +97,9 @@ def _transformer_engine_attention(dtype: torch.dtype) -> Callable[..., Tensor]:
             max_seqlen_kv=longest,
         )
 
-    return _on_one_row(attend)
+    return with_fallback(
+        "Transformer Engine attention", _on_one_row(attend), _flash_attention(dtype)
+    )
 
 
 def _flash_attention(dtype: torch.dtype) -> Callable[..., Tensor]:
@@ -99,7 +116,8 @@ def _flash_attention(dtype: torch.dtype) -> Callable[..., Tensor]:
             key, value = (part.repeat_interleave(repeats, dim=1) for part in (key, value))
         return varlen_attn(query, key, value, bounds, bounds, longest, longest, **options)
 
-    return _on_one_row(attend)
+    name = "variable-length flash attention"
+    return with_fallback(name, _on_one_row(attend), portable.packed_attention)
 
 
 def _on_one_row(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -121,9 +139,9 @@ CANDIDATES = (
     Candidate("add_product", "16-bit products into fp32 gradients", _mixed_add_product),
     Candidate("rms_norm", "Apex RMSNorm", _apex_rms_norm),
     Candidate("swiglu", "Transformer Engine SwiGLU", _transformer_engine_swiglu),
-    Candidate("swiglu", "compiled SwiGLU", _compiled(portable.swiglu)),
-    Candidate("rotate", "compiled rope", _compiled(portable.rotate)),
-    Candidate("softmax_loss_", "compiled cross-entropy", _compiled(portable.softmax_loss_)),
+    Candidate("swiglu", "compiled SwiGLU", _with_triton(compiled.swiglu)),
+    Candidate("rotate", "compiled rope", _with_triton(compiled.rotate)),
+    Candidate("softmax_loss_", "compiled cross-entropy", _with_triton(compiled.softmax_loss_)),
     Candidate("packed_attention", "Transformer Engine attention", _transformer_engine_attention),
     Candidate("packed_attention", "variable-length flash attention", _flash_attention),
 )

@@ -14,6 +14,9 @@ from launcher.devices.kernels.portable import Segments
 # npu_fusion_attention's causal mode, aligned at the last position, and the one mask size it takes.
 RIGHT_DOWN_CAUSAL = 3
 MASK_SIZE = 2048
+# The operators' documented limits.
+MOST_PACKED_SEQUENCES = 1024
+ROPE_ROW_LIMIT, ROPE_SIZE_LIMIT = 1000, 896
 
 
 def _rms_norm(dtype: torch.dtype) -> Callable[..., Tensor]:
@@ -23,14 +26,23 @@ def _rms_norm(dtype: torch.dtype) -> Callable[..., Tensor]:
 
 def _swiglu(dtype: torch.dtype) -> Callable[..., Tensor]:
     npu_swiglu = optional_module("torch_npu").npu_swiglu
-    return lambda hidden: npu_swiglu(hidden, dim=-1)
+
+    def swiglu(hidden: Tensor) -> Tensor:
+        # An expert can be sent no tokens.
+        return (
+            npu_swiglu(hidden.contiguous(), dim=-1) if hidden.numel() else portable.swiglu(hidden)
+        )
+
+    return swiglu
 
 
 def _rotate(dtype: torch.dtype) -> Callable[..., Tensor]:
     npu_rotary_mul = optional_module("torch_npu").npu_rotary_mul
 
     def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        if heads.shape[-1] != 2 * cos.shape[-1] or heads.shape[-1] % 64:
+        _, rows, _, size = heads.shape
+        is_too_large = rows >= ROPE_ROW_LIMIT or size >= ROPE_SIZE_LIMIT
+        if size != 2 * cos.shape[-1] or size % 64 or is_too_large:
             return portable.rotate(heads, cos, sin)
         cos, sin = (torch.cat([part, part], dim=-1).to(heads.dtype) for part in (cos, sin))
         return npu_rotary_mul(heads, cos, sin)
@@ -66,11 +78,14 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: 
 def packed_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, dropout: float
 ) -> Tensor:
-    heads = [part.squeeze(1) for part in (query, key, value)]
-    ends = list(accumulate(segments.lengths))
-    return _fusion_attention(
-        heads, query.shape[2], "TND", scale, dropout, actual_seq_qlen=ends, actual_seq_kvlen=ends
-    ).view(query.shape)
+    outputs, start = [], 0
+    for first in range(0, len(segments.lengths), MOST_PACKED_SEQUENCES):
+        ends = list(accumulate(segments.lengths[first : first + MOST_PACKED_SEQUENCES]))
+        heads = [part.squeeze(1).narrow(0, start, ends[-1]) for part in (query, key, value)]
+        lengths = {"actual_seq_qlen": ends, "actual_seq_kvlen": ends}
+        outputs.append(_fusion_attention(heads, query.shape[2], "TND", scale, dropout, **lengths))
+        start += ends[-1]
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).view(query.shape)
 
 
 CANDIDATES = (

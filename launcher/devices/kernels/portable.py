@@ -5,7 +5,7 @@ Queries, keys and values are [position, row, head, head size], as in Megatron.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import accumulate
 
 import torch
@@ -72,34 +72,47 @@ def loss_from_log_softmax_(
     return losses
 
 
-def _lacks_flash_attention(query: Tensor) -> bool:
-    """Then torch's only other kernel that shares keys would keep the whole score matrix."""
-    return query.is_cuda and (
-        query.dtype == torch.float32 or torch.cuda.get_device_capability(query.device)[0] < 8
-    )
+def _shares_keys_in_place(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
+    """Whether torch has a fused kernel for grouped queries. On CUDA only flash attention is one."""
+    # Not `is_cuda`, which torch_npu makes true of NPU tensors.
+    if query.device.type != "cuda":
+        return True
+    cuda = torch.backends.cuda
+    call = cuda.SDPAParams(query, key, value, None, dropout, False, True)
+    return cuda.can_use_flash_attention(call)
+
+
+@cache
+def _lower_right_mask_class() -> Callable[[int, int], Tensor]:
+    # Not at the top, because it takes seconds to import.
+    from torch.nn.attention.bias import CausalBias, CausalVariant
+
+    class LowerRightMask(CausalBias):
+        def __new__(cls, *arguments: object) -> "LowerRightMask":
+            # torch's own takes its arguments for a shape, and reserves 8 bytes for each score.
+            return Tensor._make_subclass(cls, torch.empty(0))
+
+    return partial(LowerRightMask, CausalVariant.LOWER_RIGHT)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
     """Causal attention. With fewer queries than keys, the queries are the last positions."""
+    mask = None if len(query) == len(key) else _lower_right_mask_class()(len(query), len(key))
     query, key, value = (part.permute(1, 2, 0, 3) for part in (query, key, value))
-    mask = None
-    if query.shape[2] != key.shape[2]:
-        from torch.nn.attention.bias import causal_lower_right
-
-        mask = causal_lower_right(query.shape[2], key.shape[2])
-    if query.shape[1] != key.shape[1] and (mask is not None or _lacks_flash_attention(query)):
-        repeats = query.shape[1] // key.shape[1]
-        key, value = (part.repeat_interleave(repeats, dim=1) for part in (key, value))
-    output = functional.scaled_dot_product_attention(
-        query,
-        key,
-        value,
+    attend = partial(
+        functional.scaled_dot_product_attention,
         attn_mask=mask,
         dropout_p=dropout,
         is_causal=mask is None,
         scale=scale,
-        enable_gqa=query.shape[1] != key.shape[1],
     )
+    groups = key.shape[1]
+    if query.shape[1] == groups or _shares_keys_in_place(query, key, value, dropout):
+        output = attend(query, key, value, enable_gqa=query.shape[1] != groups)
+    else:
+        # One head of each group at a time, so that keys and values are never repeated.
+        turns = query.unflatten(1, (groups, -1)).unbind(2)
+        output = torch.stack([attend(heads, key, value) for heads in turns], dim=2).flatten(1, 2)
     return output.permute(2, 0, 1, 3)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from launcher.devices.kernels import portable
+from launcher.devices.kernels.fallback import without_fallbacks
 
 # Largest error, as a share of the largest value. A wrong formula is far beyond these.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -63,11 +64,27 @@ def results_of(operation: str, kernel: Callable[..., Any], arguments: list[Any])
 def try_kernel(
     operation: str, kernel: Callable[..., Any], device: torch.device, dtype: torch.dtype
 ) -> None:
-    """Raises if the kernel fails, or differs from plain torch."""
-    found, expected = (
-        results_of(operation, function, trial_arguments(operation, device, dtype))
-        for function in (kernel, getattr(portable, operation))
-    )
-    for ours, theirs in zip(found, expected, strict=True):
-        bound = TOLERANCES[dtype] * float(theirs.abs().max())
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=bound)
+    """Raises if the kernel fails, or differs from plain torch on the host.
+
+    On the host, because a fault of the device's plain operators must not condemn a right kernel.
+    """
+    # With fewer queries than keys too, as context parallelism gives them.
+    for queries in (slice(None), slice(32, None))[: 1 + (operation == "attention")]:
+        on_device = trial_arguments(operation, device, dtype)
+        on_host = [
+            _in_fp32(part) for part in trial_arguments(operation, torch.device("cpu"), dtype)
+        ]
+        on_device[0], on_host[0] = on_device[0][queries], on_host[0][queries]
+        with without_fallbacks():
+            found = results_of(operation, kernel, on_device)
+        expected = results_of(operation, getattr(portable, operation), on_host)
+        for ours, theirs in zip(found, expected, strict=True):
+            error = float((ours.cpu().float() - theirs).abs().max() / theirs.abs().max())
+            if ours.shape != theirs.shape or not error <= TOLERANCES[dtype]:
+                raise ArithmeticError(f"it differs from torch by {error:.2g} of the largest value")
+
+
+def _in_fp32(argument: Any) -> Any:
+    if isinstance(argument, Tensor) and argument.is_floating_point():
+        return argument.detach().float().requires_grad_(argument.requires_grad)
+    return argument

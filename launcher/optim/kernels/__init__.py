@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from launcher.devices.hardware import look_for
+from launcher.errors import first_line
 from launcher.optim.adamw import AdamW
 from launcher.optim.algorithm import Algorithm, Step, load_algorithm
 from launcher.optim.kernels.base import Kernel, Layout, Piece, Slot, layout_of
@@ -31,12 +33,13 @@ class Candidate(NamedTuple):
         return pkgutil.resolve_name(f"{__name__}.{self.kernel}")
 
 
-# In order of preference.
+# In order of preference. A vendor's AdamW needs two more passes, to scale the gradient and to
+# refresh the model's copy. Timing them here would let a resumed run pick another, with other bits.
 CANDIDATES = (
     Candidate("compiled CPU update", "cpu", "cpu:CpuKernel"),
+    Candidate("Triton update", "cuda", "cuda:TritonKernel"),
     Candidate("Transformer Engine AdamW", "cuda", "vendor:TransformerEngineKernel", "adamw"),
     Candidate("Apex AdamW", "cuda", "vendor:ApexKernel", "adamw"),
-    Candidate("Triton update", "cuda", "cuda:TritonKernel"),
     Candidate("MindSpeed EMA AdamW", "npu", "vendor:MindSpeedKernel", "fused_ema_adamw"),
 )
 
@@ -63,7 +66,7 @@ def choose_kernel(algorithm: Algorithm, layout: Layout) -> type[Kernel]:
     try:
         trace(algorithm)
     except Exception as error:  # A plugin's formula may use any of torch.
-        logger.warning("%s runs tensor by tensor: %s.", name, _first_line(error))
+        logger.warning("%s runs tensor by tensor: %s.", name, first_line(error))
         return TensorByTensorKernel
     reasons: list[str] = []
     for candidate in CANDIDATES:
@@ -94,7 +97,7 @@ def _why_not(candidate: Candidate, algorithm: Algorithm, layout: Layout) -> str 
         expected = _trial(TensorByTensorKernel, algorithm, layout)
         found = _trial(candidate.load(), algorithm, layout)
     except Exception as error:  # Optional packages and compilers fail in every way.
-        return _first_line(error)
+        return first_line(error)
     for theirs, ours in zip(found, expected, strict=True):
         tolerance = max(1e-4, torch.finfo(ours.dtype).eps)
         if not torch.allclose(theirs, ours, rtol=tolerance, atol=1e-5, equal_nan=True):
@@ -114,17 +117,12 @@ def _trial(kernel: type[Kernel], algorithm: Algorithm, layout: Layout) -> list[t
     return piece.tensors()
 
 
-def _first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
-
-
 def fast_paths() -> list[tuple[str, bool, str]]:
     """Each fused update kernel, whether it works on this machine, and why."""
     report = []
     for candidate in CANDIDATES:
-        backend = getattr(torch, candidate.device_type, None)
         reason: str | None = f"there is no {candidate.device_type} device"
-        if backend and backend.is_available():
+        if candidate.device_type == "cpu" or look_for(candidate.device_type).devices:
             options = parse_optimizer({"name": candidate.optimizer or "fused_ema_adamw"})
             device = torch.device(candidate.device_type)
             layout = Layout(device, torch.float32, None, torch.float32, flat=True)

@@ -1,10 +1,10 @@
 """AdamW on the fused operators of Transformer Engine, Apex and MindSpeed."""
 
-from importlib import import_module
 from typing import ClassVar
 
 import torch
 
+from launcher.devices.kernels import optional_module
 from launcher.optim.adamw import AdamW
 from launcher.optim.algorithm import Step
 from launcher.optim.kernels.multi_tensor import Column, MultiTensorKernel
@@ -20,7 +20,7 @@ class TransformerEngineKernel(MultiTensorKernel):
 
     def update(self, step: Step, weights: Column, grads: Column, state: dict[str, Column]) -> None:
         options = self.algorithm.options
-        import_module(self.module).multi_tensor_adam(
+        optional_module(self.module).multi_tensor_adam(
             _CHUNK_SIZE,
             torch.zeros(1, dtype=torch.int32, device=self.layout.device),  # 1 would skip the step
             [list(grads), list(weights), list(state["exp_avg"]), list(state["exp_avg_sq"])],
@@ -42,7 +42,7 @@ class MindSpeedKernel(MultiTensorKernel):
     algorithm: AdamW
 
     def update(self, step: Step, weights: Column, grads: Column, state: dict[str, Column]) -> None:
-        module = import_module("mindspeed.ops.npu_apply_fused_ema_adamw")
+        module = optional_module("mindspeed.ops.npu_apply_fused_ema_adamw")
         options = self.algorithm.options
         number = torch.full((1,), step.number, dtype=torch.int64, device=self.layout.device)
         columns = (weights, state["exp_avg"], state["exp_avg_sq"], state["ema_params"])

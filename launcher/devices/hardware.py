@@ -1,0 +1,74 @@
+"""Which devices this machine has, and why it has none of a kind."""
+
+import logging
+import os
+from importlib import import_module
+from typing import NamedTuple
+
+import torch
+
+from launcher.devices import has_driver
+from launcher.errors import UserError, first_line
+
+ACCELERATORS = ("cuda", "npu")
+
+log = logging.getLogger(__name__)
+
+
+class Found(NamedTuple):
+    devices: int
+    why_none: str = ""
+
+
+def look_for(kind: str) -> Found:
+    return _look_for_cuda() if kind == "cuda" else _look_for_npu()
+
+
+def _look_for_cuda() -> Found:
+    # Once torch_npu has redirected torch.cuda, it counts the NPUs.
+    if hasattr(torch, "npu") and torch.cuda.is_available is torch.npu.is_available:
+        return Found(0, "torch_npu has taken CUDA's place")
+    if not torch.backends.cuda.is_built():
+        return Found(0, "this build of torch has no CUDA")
+    if not torch.cuda.is_available():
+        return Found(0, "torch finds no GPU, or no driver that suits it")
+    return Found(torch.cuda.device_count())
+
+
+def _look_for_npu() -> Found:
+    try:
+        count = int(import_module("torch_npu").npu.device_count())
+    except Exception as error:  # without its driver, torch_npu raises errors of many kinds
+        if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
+            return Found(0, "torch_npu is not installed")
+        return Found(0, f"torch_npu is installed, but fails: {first_line(error)}")
+    return Found(count, "" if count else "torch_npu finds no NPU")
+
+
+def find_device(requested: str, local_index: int = 0, local_ranks: int = 1) -> torch.device:
+    for kind in ACCELERATORS if requested == "auto" else {requested} - {"cpu"}:
+        count, why_none = look_for(kind)
+        # A scheduler may show each rank only its own device.
+        has_own_device = count == 1 and "SLURM_GPUS_PER_TASK" in os.environ
+        if local_ranks > count > 0 and not has_own_device:
+            raise UserError(
+                f"parallel.nproc: {local_ranks} ranks, but this node has {count} "
+                f"{kind.upper()} device(s). Lower it, or set train.device=cpu."
+            )
+        if count:
+            return torch.device(kind, local_index % count)
+        if requested == kind:
+            raise UserError(
+                f"train.device: no {kind.upper()} device was found: {why_none}. "
+                "Use train.device=auto to take what is here."
+            )
+        if has_driver(kind):
+            log.warning("This machine has a driver for %s, but %s.", kind.upper(), why_none)
+    return torch.device("cpu")
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the accelerator has bf16 arithmetic of its own."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "npu" and bool(torch.get_device_module(device).is_bf16_supported())

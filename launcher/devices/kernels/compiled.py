@@ -1,0 +1,67 @@
+"""SwiGLU, rope and cross-entropy through torch.compile.
+
+Training compiles other graphs than a trial does, so any call can fail. Each backward is therefore a
+compiled function of its own, and not a graph that autograd would compile out of our reach.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.devices.kernels import portable
+from launcher.devices.kernels.fallback import with_fallback
+
+
+def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    name = f"compiled {function.__name__.strip('_')}"
+    return with_fallback(name, torch.compile(function, dynamic=True), function)
+
+
+def _swiglu_gradient(gate_and_up: Tensor, upstream: Tensor) -> Tensor:
+    gate, up = gate_and_up.float().chunk(2, dim=-1)
+    sigmoid = gate.sigmoid()
+    of_gate = upstream * up * sigmoid * (1 + gate * (1 - sigmoid))
+    return torch.cat([of_gate, upstream * gate * sigmoid], dim=-1).to(gate_and_up.dtype)
+
+
+def _rotate_back(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return portable.rotate(heads, cos, -sin)
+
+
+def swiglu() -> Callable[..., Tensor]:
+    activate, differentiate = _compiled(portable.swiglu), _compiled(_swiglu_gradient)
+
+    class Swiglu(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, gate_and_up: Tensor) -> Tensor:
+            context.save_for_backward(gate_and_up)
+            return activate(gate_and_up.detach())
+
+        @staticmethod
+        def backward(context: Any, upstream: Tensor) -> Tensor:
+            return differentiate(context.saved_tensors[0].detach(), upstream)
+
+    return Swiglu.apply
+
+
+def rotate() -> Callable[..., Tensor]:
+    turn, turn_back = _compiled(portable.rotate), _compiled(_rotate_back)
+
+    class Rotate(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+            context.tables = cos, sin
+            return turn(heads.detach(), cos, sin)
+
+        @staticmethod
+        def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+            return turn_back(upstream, *context.tables), None, None
+
+    return Rotate.apply
+
+
+def softmax_loss_() -> Callable[..., Tensor]:
+    # A compiler fails before its kernel runs, so the logits are still whole for the fallback.
+    return _compiled(portable.softmax_loss_)

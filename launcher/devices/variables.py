@@ -1,0 +1,32 @@
+"""Environment variables that a device's runtime reads as it starts. The user's own values win."""
+
+import os
+import subprocess
+from contextlib import suppress
+
+from launcher.devices import guess_device
+from launcher.schema import Config
+
+BLACKWELL = 10
+
+
+def device_variables(config: Config) -> dict[str, str]:
+    # torch_npu answers None without it, and Megatron 0.21 indexes that answer as it is imported.
+    variables = {"TORCH_NPU_DEVICE_CAPABILITY": "8.0"}
+    if config.megatron.get("deterministic_mode"):
+        variables["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    splits_layers = config.parallel.tensor > 1 or config.parallel.context > 1
+    is_cuda = guess_device(config.train.device) == "cuda"
+    if is_cuda and splits_layers and _cuda_generation() < BLACKWELL:
+        # Kernels then start in the order of their launch, so a collective overlaps the next matmul.
+        variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    return {name: value for name, value in variables.items() if not os.environ.get(name)}
+
+
+def _cuda_generation() -> int:
+    """The major compute capability, or 0. Asking torch would start CUDA, and fix its settings."""
+    command = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    with suppress(OSError, ValueError, subprocess.SubprocessError):
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
+        return min(int(float(line)) for line in answer.stdout.split())
+    return 0

@@ -1,0 +1,119 @@
+"""The stand-in NPU refuses what the real one does. Otherwise passing on it would show nothing."""
+
+import pytest
+
+from tests.support.configs import small_config
+
+pytestmark = pytest.mark.engine
+
+
+def refusals(config, rank):
+    import torch
+    import torch.distributed as dist
+    import torch_npu
+
+    def ones(*shape, dtype=torch.float32):
+        return torch.ones(shape, dtype=dtype, device=rank.device)
+
+    future, heads = ones(2048, 2048, dtype=torch.bool).triu(1), ones(4, 1, 8)
+
+    def attend(query=heads, layout="SBH", mask=future, **more):
+        options = {"atten_mask": mask, "sparse_mode": 3} | more
+        return torch_npu.npu_fusion_attention(query, heads, heads, 1, layout, **options)
+
+    many = list(range(1025))
+    calls = {
+        "nothing": attend,
+        "mixed devices": lambda: ones(2) + torch.ones(2),
+        "writing to the host": lambda: torch.ones(()).add_(ones()),
+        "numpy": lambda: ones(2).numpy(),
+        "a host generator": lambda: ones(2).normal_(generator=torch.Generator()),
+        "a host tensor in a collective": lambda: dist.all_reduce(torch.ones(2)),
+        "reducing bytes": lambda: dist.all_reduce(ones(2, dtype=torch.uint8)),
+        "a strided collective": lambda: dist.all_reduce(ones(4)[::2]),
+        "mixed types": lambda: attend(heads.half()),
+        "a small mask": lambda: attend(mask=future[:4, :4]),
+        "a float mask": lambda: attend(mask=future.float()),
+        "an inverted mask": lambda: attend(mask=~future),
+        "too many samples": lambda: attend(
+            layout="TND", actual_seq_qlen=many, actual_seq_kvlen=many
+        ),
+        "empty SwiGLU": lambda: torch_npu.npu_swiglu(ones(0, 8)),
+        "strided SwiGLU": lambda: torch_npu.npu_swiglu(ones(8, 8).t()),
+        "a narrower norm weight": lambda: torch_npu.npu_rms_norm(ones(2, 8), ones(8).half()),
+        "half a rope table": lambda: torch_npu.npu_rotary_mul(
+            ones(2, 1, 1, 8), *ones(2, 2, 1, 1, 4)
+        ),
+    }
+    accepted = []
+    for name, call in calls.items():
+        try:
+            call()
+        except (RuntimeError, TypeError):
+            continue
+        accepted.append(name)
+    return accepted
+
+
+def test_it_refuses_what_the_device_refuses(one_npu, tmp_path):
+    assert one_npu.call(refusals, small_config(tmp_path, "train.device=npu")) == [["nothing"]]
+
+
+def quirks(config, rank):
+    import torch
+
+    from launcher.devices.hardware import find_device
+
+    tensor = torch.ones(2, device="cuda")
+    redirected = tensor.is_cuda, torch.cuda.is_available(), tensor.double().dtype == torch.float32
+    return redirected, str(tensor.device), find_device("auto").type
+
+
+def test_npus_that_pass_for_cuda_devices_are_still_npus(two_npus, tmp_path):
+    config = small_config(tmp_path, "train.device=npu", "parallel.nproc=2")
+    expected = [((True, True, True), f"npu:{index}", "npu") for index in range(2)]
+    assert two_npus.call(quirks, config) == expected
+
+
+def kernels_at_the_operators_limits(config, rank):
+    import torch
+
+    from launcher.devices.kernels import kernels_for, portable
+    from launcher.devices.kernels.trial import results_of
+
+    outcomes = [
+        outcome
+        for dtype in (torch.float32, torch.bfloat16, torch.float16)
+        for outcome in kernels_for(rank.device, dtype).outcomes
+    ]
+    torch.manual_seed(0)
+    angles, lengths = torch.randn(1, 1000, 1, 32), (2,) * 1030
+    cases = [
+        ("swiglu", [torch.randn(0, 8)], []),
+        ("swiglu", [torch.randn(8, 4).t()], []),
+        ("rotate", [torch.randn(1, 1000, 1, 64)], [angles.cos(), angles.sin()]),
+        (
+            "packed_attention",
+            [torch.randn(2060, 1, heads, 8) for heads in (2, 1, 1)],
+            [portable.Segments(lengths, rank.device), 0.3, 0.0],
+        ),
+    ]
+    for operation, inputs, rest in cases:
+        results = []
+        for kernels, device in (
+            (kernels_for(rank.device, torch.float32), "npu"),
+            (portable, "cpu"),
+        ):
+            arguments = [each.detach().to(device).requires_grad_() for each in inputs]
+            arguments += [each.to(device) if torch.is_tensor(each) else each for each in rest]
+            found = results_of(operation, getattr(kernels, operation), arguments)
+            results.append([each.cpu() for each in found])
+        torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+    return outcomes
+
+
+def test_every_kernel_passes_its_trial_and_keeps_to_the_operators_limits(one_npu, tmp_path):
+    config = small_config(tmp_path, "train.device=npu")
+    (outcomes,) = one_npu.call(kernels_at_the_operators_limits, config)
+    assert [(name, why) for name, is_active, why in outcomes if not is_active] == []
+    assert len(outcomes) == 15

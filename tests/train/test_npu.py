@@ -1,0 +1,208 @@
+"""Every feature of the engine, on the stand-in NPU. A new feature gets a case here."""
+
+import json
+from functools import cache
+
+import pytest
+import torch
+
+from tests.launch.commands import launch, summary
+from tests.model.huggingface.models import save_model
+from tests.support.configs import losses, metrics, saved_tensors, small_config
+from tests.support.stand_in import fused_calls, stand_in_variables
+
+pytestmark = pytest.mark.engine
+
+# Heads of 64, because narrower ones do not reach the fused rope.
+BASE = (
+    "train.steps=3 train.global_batch_size=4 train.precision=fp32 model.num_layers=2 "
+    "model.head_size=64 model.num_query_groups=2 optimizer.name=fused_ema_adamw optimizer.lr_scale=0.3"
+)
+SHARDED = "parallel.nproc=2 parallel.distributed_optimizer=true"
+EXPERTS = "model.moe.num_experts=4 model.moe.aux_loss_coeff=0.05"
+CHAT = "finetune.name=sft dataset.seq_length=128"
+PACKED = f"{CHAT} dataset.neat_pack=true"
+LAYOUTS = {
+    "data": "parallel.nproc=2",
+    "sharded": f"{SHARDED} parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true",
+    "tensor": "parallel.tensor=2",
+    "sequence": "parallel.tensor=2 parallel.sequence=true",
+    "pipeline": "parallel.pipeline=2",
+    "context": "parallel.context=2",
+}
+# What is trained, and how it is carried out on the NPU. The CPU trains it on one rank.
+CASES = {
+    **{name: (f"optimizer.name={name}", "") for name in ("adamw", "sgd", "lars", "rmsprop")},
+    "fused_ema_adamw": ("", ""),
+    **{name: ("", layout) for name, layout in LAYOUTS.items()},
+    "interleaved": (
+        "model.num_layers=4",
+        "parallel.pipeline=2 parallel.virtual_pipeline=2",
+    ),
+    "lars, sharded": ("optimizer.name=lars", SHARDED),
+    "classic": (
+        "model.normalization=layernorm model.activation=gelu model.bias=true optimizer.eps=1e-6 "
+        "model.position_embedding=learned model.tie_embeddings=false",
+        "",
+    ),
+    "normalised heads": ("model.qk_norm=true model.rope_fraction=0.5", "train.recompute=selective"),
+    "experts": (EXPERTS, "train.recompute=full"),
+    "expert": (EXPERTS, "parallel.expert=2"),
+    "experts, tensor": (EXPERTS, "parallel.tensor=2"),
+    "packed": (PACKED, ""),
+    "packed, context": (PACKED, "parallel.context=2"),
+    "unpadded, pipeline": (f"{CHAT} finetune.no_pad_to_seq_lengths=true", "parallel.pipeline=2"),
+    "lora": (f"{CHAT} finetune.name=lora", LAYOUTS["sequence"]),
+    "own loss": (f"{CHAT} train.loss={__name__}:with_logit_penalty", "parallel.context=2"),
+    "records": ("", "dataset.return_document_ids=true logging.log_throughput=true"),
+}
+
+
+def with_logit_penalty(losses, batch, logits):
+    count = (batch["labels"] >= 0).sum()
+    return losses.sum() + 1e-3 * (logits.square().mean(-1) * (batch["labels"] >= 0)).sum(), count
+
+
+def config_for(folder, device, *settings):
+    words = " ".join([BASE, *settings]).split()
+    return small_config(folder, *words, f"train.device={device}")
+
+
+@pytest.fixture(scope="module")
+def on_cpu(train, tmp_path_factory):
+    @cache
+    def trained(settings):
+        folder = tmp_path_factory.mktemp("cpu")
+        train(config_for(folder, "cpu", settings))
+        return folder
+
+    return trained
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(name, marks=() if name in ("fused_ema_adamw", "packed") else pytest.mark.slow)
+        for name in CASES
+    ],
+)
+def test_fp32_gives_the_cpus_losses_and_weights(on_cpu, train_on_npu, tmp_path, case):
+    settings, layout = CASES[case]
+    assert train_on_npu(config_for(tmp_path, "npu", settings, layout))["device"] == "npu"
+    for line, expected in zip(metrics(tmp_path), metrics(on_cpu(settings)), strict=True):
+        for key in (key for key in expected if "loss" in key):
+            assert line[key] == pytest.approx(expected[key], abs=1e-4), (line["step"], key)
+    torch.testing.assert_close(
+        saved_tensors(tmp_path), saved_tensors(on_cpu(settings)), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 5e-2), ("fp16", 2e-2)])
+@pytest.mark.parametrize("settings", ["", f"{PACKED} {EXPERTS}"])
+def test_16_bits_stay_near_the_cpu(on_cpu, train_on_npu, tmp_path, settings, precision, tolerance):
+    train_on_npu(config_for(tmp_path, "npu", settings, f"train.precision={precision}"))
+    assert losses(tmp_path) == pytest.approx(losses(on_cpu(settings)), abs=tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout", ["checkpoint.async_save=true", f"{SHARDED} train.precision=bf16"]
+)
+def test_a_resumed_run_with_dropout_is_the_unbroken_one(train_on_npu, tmp_path, layout):
+    settings = f"model.dropout=0.1 {layout}"
+    train_on_npu(config_for(tmp_path / "whole", "npu", settings))
+    train_on_npu(config_for(tmp_path / "parts", "npu", settings, "train.stop_after_steps=1"))
+    train_on_npu(config_for(tmp_path / "parts", "npu", settings))
+    parts, whole = saved_tensors(tmp_path / "parts"), saved_tensors(tmp_path / "whole")
+    torch.testing.assert_close(parts, whole, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_recompute_repeats_the_devices_dropout(train_on_npu, tmp_path):
+    for mode in ("none", "full"):
+        settings = f"model.dropout=0.1 parallel.tensor=2 train.recompute={mode}"
+        train_on_npu(config_for(tmp_path / mode, "npu", settings))
+    assert losses(tmp_path / "full") == pytest.approx(losses(tmp_path / "none"), abs=1e-6)
+
+
+def syncs_in_each_step(config, rank):
+    from torch_npu import _records
+
+    from launcher.train.loop import Loop
+    from tests.support.ranks import run_training
+
+    steps, plain_step = [], Loop.train_step
+
+    def counted_step(*arguments):
+        _records.syncs.clear()
+        result = plain_step(*arguments)
+        steps.append(list(_records.syncs))
+        return result
+
+    Loop.train_step = counted_step
+    try:
+        run_training(config, rank)
+    finally:
+        Loop.train_step = plain_step
+    return steps
+
+
+# The host waits for the loss, and for the gradient's norm.
+@pytest.mark.parametrize(
+    ("settings", "syncs"),
+    [
+        ("train.precision=bf16", 2),
+        (f"{PACKED} finetune.name=lora model.dropout=0.1 train.recompute=full", 2),
+        *(pytest.param(layout, 2, marks=pytest.mark.slow) for layout in LAYOUTS.values()),
+        pytest.param(EXPERTS, 2, marks=pytest.mark.slow),
+        pytest.param(f"{EXPERTS} parallel.expert=2", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_host_syncs_in_a_step(one_npu, two_npus, tmp_path, settings, syncs):
+    config = config_for(tmp_path, "npu", settings, "train.steps=2 train.eval_batches=0")
+    pool = one_npu if config.parallel.world_size == 1 else two_npus
+    for _, second_step in pool.call(syncs_in_each_step, config):
+        assert len(second_step) == syncs, second_step
+
+
+@pytest.mark.slow
+def test_the_command_trains_quietly_without_triton(tmp_path):
+    """torch_npu prescribes a CPU build of torch, which brings no Triton."""
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['triton'] = None\n")
+    variables = stand_in_variables(reports=tmp_path)
+    variables["PYTHONPATH"] += f":{tmp_path}"
+    short = "train.steps=8", "train.global_batch_size=4", "train.eval_batches=1", "run_dir=run"
+    ended = launch(
+        tmp_path, "optimizer=fused_ema_adamw", "train.device=npu", *short, variables=variables
+    )
+    assert summary(tmp_path / "run")["val_loss_ema"] < losses(tmp_path / "run")[0] - 0.5
+    assert "npu, bfloat16" in ended.stderr
+    assert [line for line in ended.stderr.splitlines() if "Warning" in line] == [
+        "Warning: fused_ema_adamw runs on torch's multi-tensor operations "
+        "(MindSpeed EMA AdamW: mindspeed is not installed)."
+    ]
+    assert fused_calls(tmp_path)["npu_fusion_attention SBH"] >= 8 * 4
+
+
+@pytest.mark.slow
+def test_the_npu_recipe_on_two_ranks_and_a_small_pretrained_model(tmp_path):
+    save_model(tmp_path / "base", "qwen3", torch.bfloat16, head_dim=64)
+    rows = [{"instruction": f"Add {n} and 1.", "output": str(n + 1)} for n in range(16)]
+    (tmp_path / "sums.json").write_text(json.dumps(rows))
+    (reports := tmp_path / "reports").mkdir()
+    ended = launch(
+        tmp_path,
+        *("experiment=finetune_npu", "model=hf", "model.path=base", "dataset.path=sums.json"),
+        *("parallel.nproc=2", "parallel.tensor=2", "dataset.seq_length=64", "run_dir=run"),
+        *("train.global_batch_size=4", "train.micro_batch_size=2", "optimizer.lr=0.01"),
+        "dataset.val_path=sums.json",
+        variables=stand_in_variables(devices=2, reports=reports),
+    )
+    result = summary(tmp_path / "run")
+    assert result["val_loss"] < result["initial_val_loss"] - 1
+    assert "Not using" not in ended.stderr
+    # The trials make a few calls. Training makes one in each layer, micro-batch and rank.
+    calls, passes = fused_calls(reports), 2 * 2 * 2 * result["step"]
+    for name in ("npu_fusion_attention TND", "npu_rms_norm", "npu_swiglu", "npu_rotary_mul"):
+        assert calls[name] >= passes, name
