@@ -83,7 +83,7 @@ def _absent_here(config: Config) -> Iterator[str]:
             f"The parameter count and the memory assume a vocabulary of {ASSUMED_VOCAB_SIZE}. "
             "Give model.vocab_size to make them right."
         )
-    for key, path in _missing_paths(config):
+    for key, path in missing_paths(config):
         if not any(path in warning for warning in config.warnings):
             yield f"{key}: {path} is not on this machine."
     for package in ("tensorboard", "wandb"):
@@ -91,7 +91,8 @@ def _absent_here(config: Config) -> Iterator[str]:
             yield f"logging.{package}: it needs pip install {package}."
 
 
-def _missing_paths(config: Config) -> Iterator[tuple[str, str]]:
+def missing_paths(config: Config) -> Iterator[tuple[str, str]]:
+    """Each key and path that the run reads and this machine lacks."""
     dataset, tokenizer = config.dataset, config.tokenizer
     endings = [""]
     if dataset.name == "indexed":

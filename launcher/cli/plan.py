@@ -11,6 +11,7 @@ from typing import Any
 
 from launcher.cli.compose import compose_config
 from launcher.devices import guess_device
+from launcher.errors import UserError
 from launcher.layouts import USABLE_SHARE, Layout, fitting_layouts, pipeline_idle_share
 from launcher.memory import stage_layers
 from launcher.plan import Plan, make_plan, with_vocabulary
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m launcher plan",
-        usage="%(prog)s [--json] [--device-memory SIZE] [overrides]",
+        usage="%(prog)s [--json] [--device-memory SIZE] [--sbatch] [overrides]",
         description=__doc__,
         allow_abbrev=False,
     )
@@ -36,7 +37,17 @@ def main(arguments: list[str]) -> int:
         metavar="SIZE",
         help="list the layouts that fit devices of this size, such as 80GB",
     )
+    parser.add_argument(
+        "--sbatch", action="store_true", help="print the batch script of a Slurm launch instead"
+    )
     options, overrides = parser.parse_known_args(arguments)
+    if options.sbatch:
+        if options.json or options.device_memory:
+            raise UserError("--sbatch: it prints only the script. Leave out the other flags")
+        from launcher.cli.sweep import sbatch_script
+
+        print(sbatch_script(overrides), end="")
+        return 0
     config = compose_config(overrides)
     plan = make_plan(config, guess_device(config.train.device))
     layouts = None

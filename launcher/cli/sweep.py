@@ -3,10 +3,14 @@
 import inspect
 import logging
 import os
+import shutil
+import time
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -26,14 +30,16 @@ from launcher.cli.loader import fill_defaults
 from launcher.cli.overrides import override_key, parse_override, quote_override
 from launcher.errors import ConfigError, TrainingError, UserError
 from launcher.launch.cluster import find_placement
-from launcher.launch.keys import Values, with_absolute_paths, with_keys
+from launcher.launch.keys import Values, is_under, with_absolute_paths, with_keys
 from launcher.launch.messages import log_to_terminal
+from launcher.launch.preflight import INPUT_SECTIONS, prepare_for_submission
 from launcher.launch.processes import StopSignals, become_pool_worker
+from launcher.launch.slurm import batch_script, job_needs
 from launcher.launch.sweep_folder import SweepFolder
 from launcher.launch.sweep_job import WORST, run_job
 from launcher.launch.sweep_table import CSV_NAME, print_table, ranked_rows, write_csv
 from launcher.schema import Config
-from launcher.store.run_folder import make_folder
+from launcher.store.run_folder import make_folder, read_summary
 
 HYDRA_DEFAULT_SWEEP_DIR = "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 # These list the jobs by their place in the grid, which need not be the number of their folder.
@@ -106,7 +112,18 @@ def _warn_once(warning: str) -> None:
     log.warning("%s", warning)
 
 
-def sweep(request: Request) -> int:
+@dataclass(frozen=True)
+class Sweep:
+    """A validated sweep, with the launcher's settings fitted to its jobs."""
+
+    master: DictConfig
+    swept_keys: tuple[str, ...]
+    is_grid: bool
+    # For another sweeper than the grid, one job from its search space.
+    grid: Grid
+
+
+def _validated_sweep(request: Request) -> Sweep:
     master, problems = request.compose(RunMode.MULTIRUN)
     fill_defaults(master)
     HydraConfig.instance().set_config(master)
@@ -120,12 +137,20 @@ def sweep(request: Request) -> int:
     is_grid = master.hydra.sweeper._target_.endswith(".BasicSweeper")
     grid = _validated_grid(request, master, overrides, swept_keys, is_grid)
     _fit_launcher(master, [config for _, config in grid], is_grid)
-    folder = SweepFolder(make_folder(_root(master)), swept_keys)
+    return Sweep(master, swept_keys, is_grid, grid)
+
+
+def sweep(request: Request) -> int:
+    validated = _validated_sweep(request)
+    master = validated.master
+    if _goes_to_slurm(master):
+        _prepare_before_queueing(validated)
+    folder = SweepFolder(make_folder(_root(master)), validated.swept_keys)
     master.hydra.sweep.dir = str(folder.path).replace("${", "\\${")
     with folder.opened(), _SweepSignals(folder, _goes_to_slurm(master)) as signals:
         task, crash = Task(folder), None
         try:
-            _launch(request, master, task, grid if is_grid else None)
+            _launch(request, master, task, validated.grid if validated.is_grid else None)
         except SweepStopped:
             pass
         except Exception as error:
@@ -136,6 +161,68 @@ def sweep(request: Request) -> int:
     if crash is not None:
         raise _launcher_error(crash) from crash
     return folder.exit_status()
+
+
+def sbatch_script(arguments: list[str]) -> str:
+    """The batch script that these arguments would submit, by default under hydra/launcher=slurm."""
+    if find_spec("submitit") is None:
+        raise UserError("--sbatch: it needs pip install hydra-submitit-launcher")
+    request = Request(arguments)
+    request.flags.multirun = False
+    request.refuse_other_flags()
+    # Until Slurm's launcher is picked, its keys do not exist.
+    request.flags.overrides = [
+        line
+        for line in request.flags.overrides
+        if not override_key(line).startswith("hydra.launcher.")
+    ]
+    chosen = request.compose(RunMode.MULTIRUN)[0].hydra.launcher._target_
+    if chosen.endswith(".BasicLauncher") and "hydra/launcher" not in request.given_keys:
+        arguments = [*arguments, "hydra/launcher=slurm"]
+    validated = _validated_sweep(Request(arguments))
+    master = validated.master
+    if not _goes_to_slurm(master):
+        raise UserError("hydra/launcher: --sbatch shows a Slurm job. Pick slurm or slurm_cpu")
+    root = os.path.abspath(_root(master) or time.strftime("runs/%Y-%m-%d_%H-%M-%S"))
+    master.hydra.sweep.dir = root.replace("${", "\\${")
+    jobs = len(validated.grid)
+    if validated.is_grid:
+        jobs = min(jobs, master.hydra.sweeper.max_batch_size or jobs)
+    return batch_script(_launcher_settings(master), jobs)
+
+
+def _launcher_settings(master: DictConfig) -> dict[str, Any]:
+    try:
+        settings: Any = OmegaConf.to_container(master.hydra.launcher, resolve=True)
+    except OmegaConfBaseException as error:
+        raise UserError(f"hydra.launcher: {str(error).splitlines()[0]}") from error
+    return dict(settings)
+
+
+def _prepare_before_queueing(sweep: Sweep) -> None:
+    """Fetch and build for the jobs that are not finished. A refusal leaves no folder."""
+    _require_srun()
+    root = _root(sweep.master)
+    folders: list[Path | None] = [None] * len(sweep.grid)
+    if root is not None:
+        folders = SweepFolder(Path(root), sweep.swept_keys).known_folders(sweep.grid)
+    configs = [
+        config.model_copy(update={"run_dir": folder and str(folder)})
+        for (_, config), folder in zip(sweep.grid, folders, strict=True)
+        if folder is None or (read_summary(folder) or {}).get("status") != "finished"
+    ]
+    try:
+        prepare_for_submission(configs)
+    except UserError as error:
+        if sweep.is_grid or not any(is_under(key, INPUT_SECTIONS) for key in sweep.swept_keys):
+            raise
+        # One point of a search space may be wrong by chance.
+        log.warning("%s", error)
+
+
+def _require_srun() -> None:
+    if shutil.which("srun") is None:
+        raise UserError("hydra/launcher: Slurm's srun is not on this machine's PATH")
 
 
 def _all_overrides(master: DictConfig) -> list[str]:
@@ -243,6 +330,9 @@ def _fit_launcher(master: DictConfig, configs: list[Config], is_grid: bool) -> N
     if configs:
         sizes = {"nnodes": nodes.pop(), "nproc": max(c.parallel.nproc or 1 for c in configs)}
         OmegaConf.update(master, "parallel", sizes, force_add=True)
+    if configs and _goes_to_slurm(master):
+        needs = job_needs(configs, _launcher_settings(master))
+        OmegaConf.update(master, "job_needs", needs, force_add=True)
     if is_grid and OmegaConf.select(master, "hydra.launcher.n_jobs") == -1:
         # joblib would start a worker for each core, also for a grid of two jobs.
         master.hydra.launcher.n_jobs = min(len(configs), os.cpu_count() or 1)
@@ -339,7 +429,5 @@ def _finish(folder: SweepFolder) -> None:
 def _launcher_error(error: Exception) -> UserError | TrainingError:
     if isinstance(error, UserError | TrainingError):
         return error
-    if 'Could not detect "srun"' in str(error):
-        return UserError("hydra/launcher: Slurm's srun is not on this machine's PATH")
     kind = UserError if isinstance(error, HydraException) else TrainingError
     return kind(f"the sweep's launcher or sweeper failed: {type(error).__name__}: {error}")

@@ -30,6 +30,10 @@ SETTLED_AFTER_SECONDS = 2.0
 Facts = dict[str, Any]
 
 
+class UnwritableCacheError(UserError):
+    """The cache's folder cannot be made or filled on this machine."""
+
+
 def digest(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
@@ -91,7 +95,7 @@ class Cache:
             finally:
                 lock.release()
         except OSError as error:
-            raise UserError(
+            raise UnwritableCacheError(
                 f"dataset.cache_dir: cannot write in {self.root}: {error.strerror or error}."
             ) from None
 

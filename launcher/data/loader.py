@@ -26,15 +26,31 @@ class EvaluationStep(NamedTuple):
     rows: Sequence[int]
 
 
-def open_data(request: DataRequest, build: bool = True) -> "Data":
-    """With `build`, files that are not in the cache yet are read and tokenised."""
+class Corpus(NamedTuple):
+    """A run's tokens on disk, before they are split and ordered."""
+
+    tokenizer: Tokenizer
+    sources: list[Source]
+    held_out: list[Source]
+
+
+def open_corpus(request: DataRequest, build: bool = True, warn: bool = True) -> Corpus:
+    """The slow part of opening the data, which needs no Megatron.
+
+    With `build`, files that are not in the cache yet are read and tokenised.
+    """
     tokenizer = load_tokenizer(request.tokenizer, request.dataset.cache_dir)
-    sources = open_sources(request, tokenizer, build=build)
-    held_out = open_sources(request, tokenizer, build=build, key="val_path")
-    if build:
+    sources = open_sources(request, tokenizer, build=build, warn=warn)
+    held_out = open_sources(request, tokenizer, build=build, key="val_path", warn=warn)
+    if build and warn:
         for source in sources + held_out:
             source.warn()
-    return Data(request, tokenizer, sources, held_out)
+    return Corpus(tokenizer, sources, held_out)
+
+
+def open_data(request: DataRequest, build: bool = True) -> "Data":
+    """With `build`, files that are not in the cache yet are read and tokenised."""
+    return Data(request, *open_corpus(request, build))
 
 
 class Data:

@@ -1,11 +1,7 @@
 """One pass over a source's rows: progress, bad rows, and batches for the tokenizer."""
 
-import logging
-import sys
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,14 +12,11 @@ from launcher.data.readers.fields import Columns, Fields
 from launcher.data.readers.records import BadRow, Record, Records
 from launcher.data.request import DataRequest
 from launcher.errors import UserError
-
-logger = logging.getLogger(__name__)
+from launcher.progress import byte_progress
 
 # Enough to keep the tokenizer's threads busy, and little enough to keep memory flat.
 BATCH_CHARACTERS = 1 << 20
 BATCH_ROWS = 4096
-SECONDS_BETWEEN_LINES = 10
-BAR_ABOVE_BYTES = 1 << 19
 
 Item = TypeVar("Item")
 
@@ -75,7 +68,7 @@ class Reading:
             yield from demo.records(self.request.conversations)
             return
         sizes = [path.stat().st_size for path in self.files]
-        with _progress(f"Tokenising {self.name}", sum(sizes)) as show:
+        with byte_progress(f"Tokenising {self.name}", sum(sizes)) as show:
             done = 0
             for path, size in zip(self.files, sizes, strict=True):
 
@@ -126,25 +119,3 @@ def batched(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[l
             batch, size = [], 0
     if batch:
         yield batch
-
-
-@contextmanager
-def _progress(title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
-    if sys.stderr.isatty() and total_bytes > BAR_ABOVE_BYTES:
-        from rich.console import Console
-        from rich.markup import escape
-        from rich.progress import Progress
-
-        with Progress(console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task(escape(title), total=total_bytes)
-            yield lambda done: bar.update(task, completed=done)
-        return
-    shown_at = time.monotonic()
-
-    def log(done: int) -> None:
-        nonlocal shown_at
-        if time.monotonic() - shown_at > SECONDS_BETWEEN_LINES:
-            shown_at = time.monotonic()
-            logger.info("%s: %.0f%%", title, 100 * done / total_bytes)
-
-    yield log

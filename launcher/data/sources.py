@@ -61,6 +61,7 @@ def open_sources(
     tokenizer: Tokenizer,
     build: bool = True,
     key: Literal["path", "val_path"] = "path",
+    warn: bool = True,
 ) -> list[Source]:
     options = request.dataset
     cache = Cache(options.cache_dir, may_build=build)
@@ -72,7 +73,7 @@ def open_sources(
     sources = []
     for name, entry in zip(source_names(entries), entries, strict=True):
         if options.name != "indexed":
-            files = find_files(entry, f"dataset.{key}", warn=build)
+            files = find_files(entry, f"dataset.{key}", warn=build and warn)
             sources.append(_open_files(name, files, request, tokenizer, cache))
         elif request.conversations:
             sources.append(_open_indexed_samples(name, entry, request, cache))

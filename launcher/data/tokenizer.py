@@ -15,18 +15,8 @@ import tokenizers
 from launcher.data.cache import Cache, Facts, digest
 from launcher.errors import UserError
 from launcher.options.model import TokenizerOptions
+from launcher.store.hub import TOKENIZER_FILES, tokenizer_folder
 
-TOKENIZER_FILES = [
-    "config.json",
-    "tokenizer*.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
-]
 BYTE_SPECIAL_TOKENS = [
     f"<|{name}|>" for name in ("end", "pad", "system", "user", "assistant", "tool", "call", "tools")
 ]
@@ -162,9 +152,7 @@ def load_tokenizer(options: TokenizerOptions, cache_dir: str | None = None) -> T
 
 
 def _load(path: str, cache: Cache) -> Tokenizer:
-    from launcher.store.hub import model_folder
-
-    source = model_folder(path, "tokenizer.path", TOKENIZER_FILES)
+    source = tokenizer_folder(path, "tokenizer.path")
     files = {
         str(file.relative_to(source)): cache.file_digest(file)
         for pattern in TOKENIZER_FILES

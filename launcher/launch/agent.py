@@ -1,4 +1,4 @@
-"""Starts a node's ranks through torch's elastic launcher.
+"""Prepares a node's inputs, and starts its ranks through torch's elastic launcher.
 
 It is a process of its own, with the stop signals blocked. So the parent never imports torch, and
 the parent alone decides when ranks save and when they are killed.
@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from launcher.launch.job import Failure, Job, publish
+from launcher.launch.messages import log_to_terminal
+from launcher.launch.preflight import preflight
 from launcher.launch.processes import PARENT_VARIABLE, end_with_parent
 
 DEFAULT_PORT = 29500
@@ -61,11 +63,15 @@ def _launch(parallel: dict[str, Any], scratch: Path) -> None:
     elastic_launch(config, sys.executable)("-P", "-m", "launcher.launch.rank", str(scratch))
 
 
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
 def _rendezvous_failure(error: Exception, parallel: dict[str, Any]) -> Failure:
     port = parallel["master_port"] or DEFAULT_PORT
     if "EADDRINUSE" in str(error) or "address already in use" in str(error).lower():
         return Failure("user", [f"parallel.master_port: port {port} is in use. Pick another"])
-    reason = (str(error) or type(error).__name__).splitlines()[0]
+    reason = _first_line(error)
     if parallel["nnodes"] == 1:
         return Failure("training", [f"the ranks could not be started: {reason}"])
     message = (
@@ -75,17 +81,32 @@ def _rendezvous_failure(error: Exception, parallel: dict[str, Any]) -> Failure:
     return Failure("training", [message])
 
 
+def report(error: Exception, parallel: dict[str, Any], scratch: Path) -> None:
+    """Tell the parent why the elastic launcher gave up."""
+    if (failures := getattr(error, "failures", None)) is not None:
+        statuses = {rank: failure.exitcode for rank, failure in failures.items()}
+        publish(scratch / "agent.statuses.json", statuses)
+        return
+    if any(scratch.glob("*.pid.json")):
+        reason = f"{type(error).__name__}: {_first_line(error)}"
+        failure = Failure("training", [f"the ranks' starter failed while they ran: {reason}"])
+    else:
+        failure = _rendezvous_failure(error, parallel)
+    publish(scratch / "agent.failure.json", asdict(failure))
+
+
 def main(scratch: Path) -> None:
     end_with_parent(int(os.environ[PARENT_VARIABLE]))
-    parallel = Job.read(scratch).config["parallel"]
+    job = Job.read(scratch)
+    parallel = job.config["parallel"]
+    log_to_terminal(job.log_level)
     try:
-        _launch(parallel, scratch)
+        if (failure := preflight(job)) is None:
+            _launch(parallel, scratch)
+        else:
+            publish(scratch / "agent.failure.json", asdict(failure))
     except Exception as error:
-        if (failures := getattr(error, "failures", None)) is not None:
-            statuses = {rank: failure.exitcode for rank, failure in failures.items()}
-            publish(scratch / "agent.statuses.json", statuses)
-        elif not any(scratch.glob("*.pid.json")):
-            publish(scratch / "agent.failure.json", asdict(_rendezvous_failure(error, parallel)))
+        report(error, parallel, scratch)
     # Unloading torch would only add to the time that the user waits.
     os._exit(0)
 

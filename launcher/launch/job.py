@@ -4,6 +4,7 @@ import json
 import re
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -29,6 +30,10 @@ class Job:
     weights: str = "raw"
     started_at: float = field(default_factory=time.time)
     log_level: int = 20
+    # Whether data and weights are prepared before any rank starts.
+    has_preflight: bool = False
+    # What the parent has learned of a silent hub, so that its child does not wait as long again.
+    hub_silences: dict[str, tuple[float, str]] = field(default_factory=dict)
 
     def write(self, scratch: Path) -> None:
         publish(scratch / "job.json", asdict(self))
@@ -46,12 +51,24 @@ class Failure:
     time: float = field(default_factory=time.time)
 
     @classmethod
-    def of(cls, error: BaseException, rank: str | None) -> Self:
-        """`rank` is None in a run of one rank."""
+    def of(
+        cls,
+        error: BaseException,
+        rank: str | None,
+        advise: Callable[[str], str] = lambda memory: "",
+    ) -> Self:
+        """`rank` is None in a run of one rank. `advise` is told which memory has run out."""
+        who = "the run" if rank is None else f"rank {rank}"
         if isinstance(error, ConfigError):
             return cls("user", error.problems)
         if isinstance(error, UserError | TrainingError):
             return cls("user" if isinstance(error, UserError) else "training", [str(error)])
+        from launcher.memory_advice import exhausted_memory
+
+        if memory := exhausted_memory(error):
+            said = str(error).strip().partition("\n")[0][:300] or type(error).__name__
+            message = f"{who} ran out of {memory} memory ({said}).\n{advise(memory)}"
+            return cls("training", [message.rstrip()])
         details = "".join(traceback.format_exception(error)).rstrip()
         from_torch = isinstance(error, RuntimeError) and LOST_CONTACT.search(str(error))
         if rank is not None and from_torch:
@@ -62,9 +79,7 @@ class Failure:
                 f"({str(error).splitlines()[0][:300]})"
             )
             return cls("contact", [message])
-        return cls(
-            "training", [f"{'the run' if rank is None else f'rank {rank}'} failed:\n{details}"]
-        )
+        return cls("training", [f"{who} failed:\n{details}"])
 
     def as_error(self) -> UserError | TrainingError:
         if self.kind != "user":

@@ -17,6 +17,7 @@ from launcher.errors import UserError
 from launcher.launch.job import Failure, Job, publish
 from launcher.launch.keys import differences, show_value, with_absolute_paths
 from launcher.launch.messages import log_to_file, log_to_terminal
+from launcher.launch.preflight import preflight
 from launcher.launch.processes import PARENT_VARIABLE, STOP_SIGNALS, end_with_parent
 from launcher.launch.rate_change import describe_rate_change
 from launcher.launch.resuming import begin_training, open_run
@@ -38,6 +39,15 @@ def run_rank(job: Job, stop: StopRequest, fail: Callable[[Failure], NoReturn]) -
     """`fail` is called while the ranks are still connected, so that the cause is heard first."""
     stop.started_at = job.started_at
     name = os.environ["RANK"] if os.environ.get("WORLD_SIZE", "1") != "1" else None
+    config, rank = None, None
+
+    def advise(memory: str) -> str:
+        from launcher.train.capacity import out_of_memory_advice
+
+        if config is None or rank is None:
+            return ""
+        return out_of_memory_advice(config, rank.device, memory)
+
     with ExitStack() as connection:
         try:
             from launcher.devices import start_rank
@@ -52,7 +62,7 @@ def run_rank(job: Job, stop: StopRequest, fail: Callable[[Failure], NoReturn]) -
 
             return evaluate(config, rank, Path(job.checkpoint), weights=job.weights)
         except (Exception, SystemExit) as error:
-            fail(Failure.of(error, name))
+            fail(Failure.of(error, name, advise))
 
 
 def _train(job: Job, config: Config, rank: Any, stop: StopRequest) -> dict[str, Any]:
@@ -149,7 +159,7 @@ def main(scratch: Path) -> None:
     # The parent started us with these blocked, so that none could arrive before now.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     name, job = os.environ.get("RANK", "0"), Job.read(scratch)
-    publish(scratch / f"{name}.pid.json", os.getpid())
+    is_alone = job.config["parallel"]["nproc"] == 1
     log_to_terminal(job.log_level if name == "0" else logging.ERROR)
 
     def fail(failure: Failure) -> NoReturn:
@@ -158,6 +168,10 @@ def main(scratch: Path) -> None:
             publish(scratch / f"{name}.failure.json", asdict(failure))
         exit_now(1)
 
+    # A lone rank has no agent to do this. Until its pid is known, a stop signal ends it at once.
+    if is_alone and (failure := preflight(job)) is not None:
+        fail(failure)
+    publish(scratch / f"{name}.pid.json", os.getpid())
     publish(scratch / f"{name}.result.json", run_rank(job, stop, fail))
 
 

@@ -15,6 +15,7 @@ from launcher.launch.cluster import find_placement, placed_config
 from launcher.launch.job import Failure, Job
 from launcher.launch.keys import with_absolute_paths
 from launcher.launch.messages import STOPPING_NOTICE, note_in_log, show_error
+from launcher.launch.preflight import preflight
 from launcher.launch.processes import (
     STOP_SIGNALS,
     StoppedError,
@@ -24,6 +25,7 @@ from launcher.launch.processes import (
 )
 from launcher.launch.resuming import open_run
 from launcher.schema import Config
+from launcher.store import hub
 
 log = logging.getLogger(__name__)
 
@@ -80,16 +82,21 @@ def evaluate(config: Config, checkpoint: Path, weights: str) -> dict[str, Any]:
 
 def _execute(config: Config, signals: StopSignals | None, **details: Any) -> dict[str, Any]:
     level = min(logging.getLogger("launcher").level or logging.INFO, logging.ERROR)
-    job = Job(config.model_dump(mode="json"), log_level=level, **details)
     placement = find_placement()
     variables = dict(placement.rank_variables) if placement is not None else {}
     needs_agent = config.parallel.world_size > 1 and not variables
+    # With several parents, each would be ready at another time, and the first would give up on the
+    # rendezvous. So their ranks meet first, and prepare before they build a model.
+    details["has_preflight"] = not variables and config.parallel.nnodes == 1
+    job = Job(config.model_dump(mode="json"), log_level=level, hub_silences=hub.silences, **details)
     variables.update(rank_variables(config, {**os.environ, **variables}))
     if "TORCHELASTIC_RUN_ID" in os.environ:
         end_with_parent(os.getppid())
     # Some variables are only read as a process starts, or as torch is imported.
     if signals is None and not (needs_agent or config.env or "torch" in sys.modules):
         os.environ.update(variables)
+        if (failure := preflight(job)) is not None:
+            raise failure.as_error()
         return _in_this_process(job)
     if needs_agent and config.parallel.nnodes > 1:
         _announce_rendezvous(config)

@@ -14,9 +14,11 @@ from typing import Any
 
 import psutil
 
+from launcher.devices import guess_device
 from launcher.launch.job import Failure, Job, published
 from launcher.launch.messages import STOPPING_NOTICE
 from launcher.launch.processes import PARENT_VARIABLE, STOP_SIGNALS, StoppedError, StopSignals
+from launcher.schema import Config
 
 POLL_SECONDS = 0.05
 # After a failure: how long the other ranks get to report a better cause, and then to be reaped.
@@ -89,6 +91,9 @@ class _Ranks:
             silent = [name for name in gone if name not in results]
             if len(results) == self._count:
                 self._wait_for_exit(EXIT_SECONDS * 6)
+                # The agent stops its ranks when it fails, and they save.
+                for failure in published(self._scratch, "failure").values():
+                    log.warning("%s", failure["lines"][0])
                 return dict(next(iter(results.values())))
             if has_exited or silent or published(self._scratch, "failure"):
                 raise self._cause(silent).as_error()
@@ -125,6 +130,8 @@ class _Ranks:
         if failures and not (failures[0].kind == "contact" and silent):
             return failures[0]
         self._wait_for_exit(EXIT_SECONDS)
+        if late := published(self._scratch, "failure").get("agent"):
+            return Failure(**late)
         statuses = published(self._scratch, "statuses").get("agent", {})
         name = next(iter(silent or statuses), None)
         status = statuses.get(name, self._child.returncode)
@@ -132,8 +139,17 @@ class _Ranks:
         if status is None or status >= 0:
             return Failure("training", [f"{who} ended without a result (exit status {status})"])
         message = f"{who} was killed by signal {-status} ({signal.strsignal(-status)})"
-        hint = ". The system does that when memory runs out" if status == -signal.SIGKILL else ""
-        return Failure("training", [message + hint])
+        if status == -signal.SIGKILL:
+            message += ". The system does that when memory runs out"
+            if self._started:
+                message += f".\n{self._memory_advice()}"
+        return Failure("training", [message])
+
+    def _memory_advice(self) -> str:
+        from launcher.memory_advice import host_advice
+
+        config = Config(**Job.read(self._scratch).config)
+        return host_advice(config, guess_device(config.train.device))
 
     def _wait_for_exit(self, seconds: float) -> None:
         with suppress(subprocess.TimeoutExpired):

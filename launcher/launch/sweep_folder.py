@@ -76,6 +76,16 @@ class SweepFolder:
             record = {"jobs": [asdict(job) for job in jobs]}
             run_folder.write_record(self.path / run_folder.SWEEP_NAME, record)
 
+    def known_folders(self, requests: Iterable[tuple[list[str], Config]]) -> list[Path | None]:
+        """The folder that each config already has in this sweep. Nothing is changed."""
+        jobs = self.jobs()
+        known = [self._identity(job.config, job.overrides) for job in jobs]
+        wanted = [self._identity(c.model_dump(mode="json"), overrides) for overrides, c in requests]
+        return [
+            self.folder_of(jobs[known.index(identity)].number) if identity in known else None
+            for identity in wanted
+        ]
+
     def claim(
         self, requests: Iterable[tuple[list[str], Config | None]], preferred: int = 0
     ) -> list[int]:

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from launcher.errors import UserError, did_you_mean
 from launcher.options.model import ModelOptions
-from launcher.store.hub import model_folder, read_json
+from launcher.store.hub import model_folder, read_json, tokenizer_folder
 
 Json = dict[str, Any]
 
@@ -344,7 +344,7 @@ def config_from_shape(model: ModelOptions) -> Json:
 
 def tokenizer_size(path_or_id: str, key: str = "tokenizer.path") -> int:
     """One more than the largest token id, added tokens included."""
-    folder = model_folder(path_or_id, key, TOKENIZER_FILES)
+    folder = tokenizer_folder(path_or_id, key)
     if not (folder / "tokenizer.json").exists():
         return _size_by_loading(folder, key)
     document = read_json(folder / "tokenizer.json", key)

@@ -7,14 +7,16 @@ import re
 import statistics
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from megatron.core import parallel_state
 
-from launcher.data import Data, DataRequest, open_data
+from launcher.data import Data, DataRequest, open_corpus
 from launcher.devices.rank import Rank
 from launcher.errors import UserError
+from launcher.inputs import fetch_weights, pretrained_model, require_vocabulary
 from launcher.plan import peak_lr
 from launcher.releases import megatron_release
 from launcher.schema import Config
@@ -22,6 +24,7 @@ from launcher.store.files import write_atomically
 from launcher.store.manifest import checkpoint_folders
 from launcher.store.run_folder import SUMMARY_NAME
 from launcher.store.tensors import CheckpointReader
+from launcher.train.capacity import warn_if_too_large
 from launcher.train.evaluation import measure
 from launcher.train.loop import Loop, Progress
 from launcher.train.monitor import Monitor
@@ -30,6 +33,7 @@ from launcher.train.resuming import newest_whole_checkpoint, open_checkpoint, se
 from launcher.train.saving import load_optimizer_state
 from launcher.train.state import ModelState
 from launcher.train.stopping import StopRequest
+from launcher.train.waiting import patiently
 from launcher.train.weights import weights_section
 
 SUMMARY_VERSION = 1
@@ -54,10 +58,13 @@ def train(
     """
     assert config.run_dir is not None
     run_dir = Path(config.run_dir)
+    require_vocabulary(config)
+    warn_if_too_large(config, rank)
     with ExitStack() as stack:
         data = stack.enter_context(closing(open_rank_data(config, rank)))
         checkpoint, damaged = newest_whole_checkpoint(checkpoint_folders(run_dir), rank)
         progress = _starting_point(config, data, checkpoint)
+        _fetch_on_each_node(config, rank, checkpoint)
         loop = Loop(ModelState(config, rank, checkpoint), data, progress, run_dir)
         stack.callback(loop.saver.close)
         if checkpoint is not None and config.checkpoint.load_optimizer:
@@ -92,6 +99,8 @@ def evaluate(config: Config, rank: Rank, path: Path | str, weights: str = "raw")
     section = weights_section(checkpoint.folder, checkpoint.manifest, weights, "--weights")
     with closing(open_rank_data(config, rank)) as data:
         sources = data.evaluation_steps("validation")
+        warn_if_too_large(config, rank, trains=False)
+        _fetch_on_each_node(config, rank, checkpoint)
         passes = Passes(ModelState(config, rank, checkpoint, section))
         if not (losses := measure(passes, sources, "val_loss")):
             raise UserError(
@@ -104,21 +113,35 @@ def evaluate(config: Config, rank: Rank, path: Path | str, weights: str = "raw")
 
 def open_rank_data(config: Config, rank: Rank) -> Data:
     """One rank builds the caches, or one on each node, while the others wait."""
-    if config.model.vocab_size is None:
-        reason = next((text for text in config.warnings if "vocab_size" in text), "give it.")
-        raise UserError(f"model.vocab_size: {reason}")
+    require_vocabulary(config)
     request = DataRequest.from_config(
         config,
         data_rank=parallel_state.get_data_parallel_rank(),
         data_ranks=config.parallel.data_parallel,
         width_multiple=config.parallel.width_multiple,
     )
+    wait_for = partial(patiently, rank, config.parallel.timeout_minutes * 60)
     builds = (rank.local_index if config.dataset.no_shared_storage else rank.index) == 0
-    built = rank.together(lambda: open_data(request, build=True) if builds else None)
-    data = rank.together(lambda: built or open_data(request, build=False))
+    built = wait_for(lambda: open_corpus(request) if builds else None)
+    corpus = wait_for(lambda: built or open_corpus(request, build=False))
+    data = rank.together(lambda: Data(request, *corpus))
     if len(set(rank.gather_json(data.fingerprint))) > 1:
         raise UserError("dataset.path: the nodes do not all see the same data and tokenizer.")
     return data
+
+
+def _fetch_on_each_node(config: Config, rank: Rank, checkpoint: CheckpointReader | None) -> None:
+    """Where no parent has fetched the weights, a node's first rank does while the others wait."""
+    if config.parallel.world_size == 1:
+        return
+    start = None if checkpoint is None else checkpoint.manifest
+    if (model := rank.together(lambda: pretrained_model(config, start))) is None:
+        return
+    wait_for = partial(patiently, rank, config.parallel.timeout_minutes * 60)
+    if config.parallel.nnodes > 1 and not config.dataset.no_shared_storage:
+        # The nodes probably share the hub's cache too, so one download will serve them all.
+        wait_for(lambda: fetch_weights(model if rank.index == 0 else None))
+    wait_for(lambda: fetch_weights(model if rank.local_index == 0 else None))
 
 
 def _starting_point(config: Config, data: Data, checkpoint: CheckpointReader | None) -> Progress:

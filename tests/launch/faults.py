@@ -18,3 +18,10 @@ def loss(losses, batch):
         while not (folder / "go").exists():
             time.sleep(0.02)
     return losses.sum(), (batch["labels"] != -100).sum()
+
+
+def greedy_loss(losses, batch):
+    """Asks the real allocator for too much, unless the micro-batch is small."""
+    if len(batch["labels"]) > 8:
+        losses.new_empty(1 << 56)
+    return losses.sum(), (batch["labels"] != -100).sum()

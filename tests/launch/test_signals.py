@@ -93,4 +93,5 @@ def test_a_killed_rank_is_named_and_ends_its_waiting_peer(tmp_path, two_rank_job
         os.kill(int((hold / "held-1").read_text().split()[0]), signal.SIGKILL)
         ended = command.ended()
         assert ended.status == 1 and "rank 1 was killed by signal 9" in ended.stderr
+        assert "A rank needs about" in ended.stderr
         assert not command.processes()

@@ -3,4 +3,3 @@ defaults:
   - slurm
 
 gpus_per_node: null
-cpus_per_task: ${parallel.nproc}

@@ -1,14 +1,17 @@
-"""Our tensors to a family's and back, from one table."""
+"""Our tensors to a family's and back, from one table. Names and shapes need no torch."""
+
+from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from launcher.options.huggingface import choose_family
 from launcher.options.model import ModelOptions
 from launcher.shapes import known_size
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
@@ -105,6 +108,8 @@ class Mapping:
 
     def split(self, name: str, tensor: Tensor) -> list[Tensor]:
         """Our tensor as one tensor for each of their modules."""
+        import torch
+
         if _is_qkv(name):
             parts = tensor.unflatten(0, (self._groups, -1)).split(self._group_rows, dim=1)
             tensor = torch.cat([part.flatten(0, 1) for part in parts])
@@ -113,6 +118,8 @@ class Mapping:
 
     def join(self, name: str, pieces: list[Tensor]) -> Tensor:
         """The inverse of `split`."""
+        import torch
+
         pieces = [piece.t() if self._is_transposed(name) else piece for piece in pieces]
         tensor = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
         if _is_qkv(name):

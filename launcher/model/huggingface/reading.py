@@ -1,18 +1,26 @@
-"""Reads a model's safetensors by our names. Never a pickle, never the model's own code."""
+"""Reads a model's safetensors by our names. Never a pickle, never the model's own code.
+
+Fetching the files and checking their headers needs no torch.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
+from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from launcher.errors import UserError
 from launcher.model.huggingface.mapping import EMBEDDING, OUTPUT, Mapping
 from launcher.options.model import ModelOptions
 from launcher.shapes import parameter_shapes
 from launcher.store.hub import model_folder, read_json
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 KEY = "model.path"
 SINGLE_FILE = "model.safetensors"
@@ -65,7 +73,7 @@ def open_weights(model: ModelOptions) -> Callable[[str, Sequence[int]], Tensor]:
                 f"{KEY}: {model.path} has nothing for the parameter {name} of shape {list(shape)}"
             )
         tensor = mapping.join(name, [stored[key].read() for key in mapping.their_names(name)])
-        if name == EMBEDDING and tied_copy and not torch.equal(tensor, tied_copy.read()):
+        if name == EMBEDDING and tied_copy and not tensor.equal(tied_copy.read()):
             raise UserError(
                 f"{KEY}: {model.path} sets tie_word_embeddings, but its {output} differs from "
                 f"{embedding}. Set it to false in config.json"
@@ -77,10 +85,17 @@ def open_weights(model: ModelOptions) -> Callable[[str, Sequence[int]], Tensor]:
 
 def weight_files(path_or_id: str) -> list[Path]:
     """The model's safetensors files, fetched if need be. Other copies of the weights are not."""
-    folder = model_folder(path_or_id, KEY, [SINGLE_FILE, INDEX_FILE])
+    either = [SINGLE_FILE, INDEX_FILE]
+    folder = model_folder(
+        path_or_id, KEY, either, lambda cached: any((cached / name).exists() for name in either)
+    )
     if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]
     if not (folder / INDEX_FILE).exists():
+        if constants.HF_HUB_OFFLINE and not Path(path_or_id).is_dir():
+            raise UserError(
+                f"{KEY}: the cache has no safetensors of {path_or_id}, and HF_HUB_OFFLINE is set"
+            )
         raise UserError(
             f"{KEY}: {path_or_id} has no {SINGLE_FILE} or {INDEX_FILE}. Pickled weights "
             "(.bin, .pt) are never read: if you trust them, load and save them with transformers"
@@ -99,7 +114,7 @@ def _read_headers(files: list[Path]) -> dict[str, StoredTensor]:
     stored: dict[str, StoredTensor] = {}
     for path in files:
         try:
-            with safe_open(path, framework="pt") as file:
+            with safe_open(path, framework="numpy") as file:
                 headers = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
                 for key, header in headers.items():
                     if key in stored:

@@ -1,0 +1,87 @@
+"""The slow and fallible work before a node's ranks start, or before a job joins a queue."""
+
+import logging
+import os
+from collections.abc import Iterable
+
+from launcher.inputs import (
+    build_data_cache,
+    fetch_weights,
+    pretrained_model,
+    require_vocabulary,
+    starting_manifest,
+)
+from launcher.launch.job import Failure, Job
+from launcher.launch.keys import with_absolute_paths
+from launcher.plan import missing_paths
+from launcher.schema import Config
+from launcher.store import hub
+
+# For clusters whose login nodes must not download or tokenise.
+IN_JOB_VARIABLE = "LAUNCHER_PREPARE_IN_JOB"
+INPUT_SECTIONS = {"model", "tokenizer", "dataset", "finetune", "checkpoint", "env", "run_dir"}
+
+log = logging.getLogger(__name__)
+
+
+def preflight(job: Job) -> Failure | None:
+    """Prepare a job's inputs, and say why if that fails.
+
+    A new tokenizer imports torch, so the process must already have the ranks' variables.
+    """
+    if job.has_preflight:
+        hub.silences.update(job.hub_silences)
+        try:
+            prepare_inputs(Config(**job.config), job.checkpoint)
+        except (Exception, SystemExit) as error:
+            return Failure.of(error, None)
+    return None
+
+
+def prepare_inputs(config: Config, evaluated: str | None = None) -> None:
+    """Build the data cache and fetch the weights. `evaluated` is the checkpoint of `eval`."""
+    config = with_absolute_paths(config)
+    require_vocabulary(config)
+    model = pretrained_model(config, starting_manifest(config, evaluated))
+    # A mistyped path should not show only after a download of an hour.
+    if any(key.startswith("dataset.") for key, _ in missing_paths(config)):
+        build_data_cache(config)
+    fetch_weights(model)
+    build_data_cache(config)
+
+
+def prepare_for_submission(configs: Iterable[Config]) -> None:
+    """Prepare on the submitting machine whatever it can. The jobs see to the rest."""
+    if os.environ.get(IN_JOB_VARIABLE, "0") not in ("", "0"):
+        return
+    # The jobs of a sweep mostly read the same inputs.
+    distinct = {config.model_dump_json(include=INPUT_SECTIONS): config for config in configs}
+    said: set[str] = set()
+    for config in distinct.values():
+        for reason in _prepare_here(config):
+            if reason not in said:
+                said.add(reason)
+                log.warning("%s The job will check and prepare that when it starts.", reason)
+
+
+def _prepare_here(config: Config) -> list[str]:
+    """Why some of the work is left to the job."""
+    from launcher.data.cache import UnwritableCacheError
+
+    if moved := [name for name in config.env if name.startswith(("HF_", "XDG_CACHE_HOME"))]:
+        return [f"env.{moved[0]}: the job may use other caches than this machine."]
+    missing = dict(missing_paths(config))
+    reasons = [f"{key}: {path} is not on this machine." for key, path in missing.items()]
+    if config.model.vocab_size is None and missing.keys() & {"model.path", "tokenizer.path"}:
+        return reasons
+    require_vocabulary(config)
+    if not missing.keys() & {"model.path", "checkpoint.init_from"}:
+        fetch_weights(pretrained_model(config, starting_manifest(config)))
+    lacks_tokenizer = "model.path" in missing and config.tokenizer.path == config.model.path
+    lacks_data = lacks_tokenizer or any(key.startswith(("dataset", "tokenizer")) for key in missing)
+    if not lacks_data and not config.dataset.no_shared_storage:
+        try:
+            build_data_cache(config)
+        except UnwritableCacheError as error:
+            reasons.append(str(error))
+    return reasons

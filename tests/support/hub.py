@@ -1,0 +1,123 @@
+"""A Hugging Face hub on loopback, for the real client. It serves one folder as one model."""
+
+import hashlib
+import json
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+MODEL = "acme/small"
+FIRST_COMMIT, SECOND_COMMIT = "1" * 40, "2" * 40
+
+
+class Hub(ThreadingHTTPServer):
+    """`fault` is None, "silent", "stalls" (in the middle of weights), "gated" or an HTTP status."""
+
+    def __init__(self, folder, home):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder, self.home, self.main = folder, home, FIRST_COMMIT
+        self.fault, self.seconds_for_weights = None, 0
+        self.requests, self.closing = [], threading.Event()
+
+    @property
+    def variables(self):
+        return {
+            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
+            "HF_HOME": str(self.home),
+            "HF_HUB_CACHE": str(self.home / "hub"),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+        }
+
+    def downloads(self):
+        return [path.rpartition("/")[2] for verb, path in self.requests if _is_file(verb, path)]
+
+    def files(self):
+        paths = sorted(path for path in self.folder.rglob("*") if path.is_file())
+        return {str(path.relative_to(self.folder)): path.read_bytes() for path in paths}
+
+
+def _is_file(verb, path):
+    return verb == "GET" and "/resolve/" in path
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        with suppress(ConnectionError):
+            self._answer(self.server, unquote(urlsplit(self.path).path))
+
+    do_HEAD = do_GET
+
+    def _answer(self, hub, path):
+        hub.requests.append((self.command, path))
+        if hub.fault == "silent":
+            hub.closing.wait()
+        elif isinstance(hub.fault, int):
+            self._send(hub.fault)
+        elif MODEL not in path:
+            self._send(404, headers={"X-Error-Code": "RepoNotFound"})
+        elif path.startswith("/api/"):
+            self._describe(hub, path)
+        elif hub.fault == "gated":
+            self._send(403, headers={"X-Error-Code": "GatedRepo"})
+        else:
+            self._send_file(hub, *path.partition("/resolve/")[2].split("/", 1))
+
+    def _describe(self, hub, path):
+        files = hub.files()
+        answer = {"id": MODEL, "sha": hub.main, "siblings": [{"rfilename": n} for n in files]}
+        if "/tree/" in path:
+            inside = path.partition("/tree/")[2].partition("/")[2]
+            answer = [
+                {"type": "file", "path": name, "size": len(content), "oid": _etag(content)}
+                for name, content in files.items()
+                if name.startswith(inside)
+            ]
+        self._send(200, json.dumps(answer).encode())
+
+    def _send_file(self, hub, revision, name):
+        headers = {"X-Repo-Commit": hub.main if revision == "main" else revision}
+        if (content := hub.files().get(name)) is None:
+            return self._send(404, headers={**headers, "X-Error-Code": "EntryNotFound"})
+        headers["ETag"] = f'"{_etag(content)}"'
+        if not name.endswith(".safetensors") or self.command == "HEAD":
+            return self._send(200, content, headers)
+        self._send(200, b"", {**headers, "Content-Length": len(content)})
+        step = len(content) // 10 + 1
+        for start in range(0, len(content), step):
+            if hub.fault == "stalls" and start > len(content) / 2:
+                return hub.closing.wait()
+            time.sleep(hub.seconds_for_weights / 10)
+            self.wfile.write(content[start : start + step])
+        return None
+
+    def _send(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+
+def _etag(content):
+    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+
+
+@contextmanager
+def serving(folder, home):
+    with Hub(folder, home) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.closing.set()
+            hub.shutdown()

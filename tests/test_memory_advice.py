@@ -1,0 +1,132 @@
+"""The warning before a run that is too large, and the advice after memory has run out."""
+
+import shlex
+
+import psutil
+import pytest
+import torch
+
+from launcher.cli.compose import compose_config
+from launcher.host import usable_memory
+from launcher.launch.job import Failure
+from launcher.memory_advice import (
+    Capacity,
+    advice_after_failure,
+    exhausted_memory,
+    host_advice,
+    warning_before_start,
+)
+from tests.launch.commands import SMALL, launch, summary
+
+GIB = 1 << 30
+LLAMA = ["model=llama3_8b", "parallel.nproc=8"]
+H100 = Capacity("cuda", "bf16", 80 * GIB)
+
+
+def advised(text):
+    """The overrides that follow the last "add:"."""
+    return shlex.split(text.rpartition("add:\n")[2].splitlines()[0])
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        LLAMA,
+        [*LLAMA, "parallel.pipeline=2", "parallel.virtual_pipeline=2", "dataset.seq_length=32768"],
+        ["model=qwen3_30b_a3b", "parallel.nproc=8", "parallel.nnodes=4", "train.precision=fp16"],
+    ],
+)
+def test_following_the_warning_ends_it(run):
+    config = compose_config(run)
+    better = compose_config([*run, *advised(warning_before_start(config, H100))])
+    assert warning_before_start(better, H100) is None
+    assert better.train.global_batch_size == config.train.global_batch_size
+    assert better.parallel.world_size == config.parallel.world_size
+
+
+def test_the_warning_says_when_no_layout_fits():
+    warning = warning_before_start(compose_config(["model=llama3_70b", "parallel.nproc=8"]), H100)
+    assert "80.0 GiB" in warning and "No layout of 8 rank(s) fits" in warning
+
+
+def test_an_evaluation_is_warned_only_of_its_weights():
+    config = compose_config(LLAMA)
+    assert warning_before_start(config, H100, trains=False) is None
+    assert "15.0 GiB" in warning_before_start(config, Capacity("cuda", "bf16", GIB), trains=False)
+
+
+def test_a_layout_that_failed_though_it_should_fit_is_not_advised_again():
+    run = [*LLAMA, *advised(warning_before_start(compose_config(LLAMA), H100))]
+    failed = compose_config(run)
+    advice = advice_after_failure(failed, H100)
+    assert "another process" in advice
+    better = compose_config([*run, *advised(advice)])
+    assert H100.plan(better).memory.total <= 0.8 * H100.plan(failed).memory.total
+
+
+def test_an_accelerators_host_is_not_told_to_change_the_layout():
+    advice = host_advice(compose_config([*LLAMA, "checkpoint.async_save=true"]), "cuda")
+    assert "checkpoint.async_save=false" in advice and "parallel.tensor" not in advice
+
+
+def raised_by(function):
+    try:
+        function()
+    except Exception as error:
+        return error
+
+
+def wrapped(cause):
+    error = RuntimeError("a kernel failed")
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "memory"),
+    [
+        (raised_by(lambda: torch.empty(1 << 58, dtype=torch.uint8)), "host"),
+        (raised_by(lambda: bytearray(1 << 58)), "host"),
+        (torch.OutOfMemoryError("Tried to allocate 2.00 GiB"), "device"),
+        (RuntimeError("NPU out of memory. Tried to allocate 2.00 GiB (NPU 0; ..."), "device"),
+        (RuntimeError("CUDA error: out of memory\nCUDA kernel errors might be ..."), "device"),
+        (wrapped(torch.OutOfMemoryError()), "device"),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), None),
+        (ValueError("a row says: NPU out of memory"), None),
+    ],
+)
+def test_only_exhausted_memory_gets_advice_in_place_of_a_traceback(error, memory):
+    assert exhausted_memory(error) == memory
+    [message] = Failure.of(error, "3", lambda kind: f"advice for the {kind}").lines
+    assert message.endswith(f"advice for the {memory}") == (memory is not None)
+
+
+@pytest.mark.parametrize(
+    ("membership", "limits"),
+    [
+        ("0::/job/step", {"job/memory.max": 4096, "job/step/memory.max": "max"}),
+        ("0::/unseen", {"memory.max": 4096}),
+        ("5:cpu:/\n4:memory:/job", {"memory/job/memory.limit_in_bytes": 4096}),
+    ],
+)
+def test_a_control_groups_limit_counts(tmp_path, membership, limits):
+    assert usable_memory(tmp_path) == psutil.virtual_memory().total
+    files = {f"sys/fs/cgroup/{name}": limit for name, limit in limits.items()}
+    for name, content in {**files, "proc/self/cgroup": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    assert usable_memory(tmp_path) == 4096
+
+
+def test_cpu_ranks_share_the_machine():
+    assert Capacity.of_cpu(compose_config(LLAMA)).memory_bytes == usable_memory() // 8
+
+
+@pytest.mark.slow
+def test_a_run_that_ran_out_of_memory_finishes_with_the_advised_overrides(tmp_path):
+    run = (*SMALL, "train.global_batch_size=16", "train.micro_batch_size=16", "train.steps=2")
+    run += ("dataset.seq_length=128", "run_dir=run", "train.loss=tests.launch.faults:greedy_loss")
+    failed = launch(tmp_path, *run, status=1).stderr
+    assert "ran out of host memory" in failed and "Traceback" not in failed
+    launch(tmp_path, *run, *advised(failed))
+    assert summary(tmp_path / "run")["status"] == "finished"
