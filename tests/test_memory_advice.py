@@ -16,7 +16,9 @@ from launcher.memory_advice import (
     host_advice,
     warning_before_start,
 )
+from launcher.plan import make_plan
 from tests.launch.commands import SMALL, launch, summary
+from tests.support.stand_in import stand_in_variables
 
 GIB = 1 << 30
 LLAMA = ["model=llama3_8b", "parallel.nproc=8"]
@@ -129,4 +131,23 @@ def test_a_run_that_ran_out_of_memory_finishes_with_the_advised_overrides(tmp_pa
     failed = launch(tmp_path, *run, status=1).stderr
     assert "ran out of host memory" in failed and "Traceback" not in failed
     launch(tmp_path, *run, *advised(failed))
+    assert summary(tmp_path / "run")["status"] == "finished"
+
+
+@pytest.mark.slow
+@pytest.mark.engine
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_on_a_small_npu_the_warning_comes_true_and_its_advice_works(tmp_path, ranks):
+    run = ["train.device=npu", "train.precision=fp32", "train.steps=1", "train.eval_batches=1"]
+    run += ["dataset.seq_length=128", f"train.global_batch_size={32 * ranks}", "run_dir=run"]
+    run += ["train.micro_batch_size=32", f"parallel.nproc={ranks}"]
+    needed = make_plan(compose_config(run), "npu").memory.total
+    variables = stand_in_variables(devices=ranks, memory_bytes=needed // 2)
+    failed = launch(tmp_path, *run, status=1, variables=variables).stderr
+    warning, _, error = failed.partition("Error: ")
+    assert warning.count("may run out of memory") == 1
+    assert "ran out of device memory (NPU out of memory" in error and "Traceback" not in failed
+    assert advised(error) == advised(warning)
+    followed = launch(tmp_path, *run, *advised(error), variables=variables).stderr
+    assert "out of memory" not in followed
     assert summary(tmp_path / "run")["status"] == "finished"

@@ -24,8 +24,8 @@ from launcher.errors import UserError
 from launcher.progress import byte_progress
 from launcher.units import bytes_text
 
-# Twice the client's default timeout, so that it gets one retry.
-SILENCE_SECONDS = 20.0
+# Longer than the client's default timeout, so that it gets one retry.
+SILENCE_SECONDS = 15.0
 TIMEOUT_VARIABLE = "LAUNCHER_HUB_TIMEOUT"
 POLL_SECONDS = 0.25
 # The client reports 10 MiB at a time, which on a slow line would look like silence.
