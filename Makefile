@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # The extras that a target needs installed.
 EXTRAS ?= dev
+# Test processes side by side. 0 runs the tests in pytest's own.
+WORKERS ?= 2
 
 # USE=python3 runs on that interpreter as it is, and installs nothing.
 ifdef USE
@@ -13,19 +15,32 @@ RUNTIME := $(VENV)/.installed
 TOOLS := $(VENV)/.installed-$(EXTRAS)
 endif
 INSTALL := $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable
+# A worker starts on a stretch of neighbouring tests, so few fixtures are made twice.
+PYTEST := $(RUN) -m pytest --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: run install test test-engine test-gpu lint bench
+# The tests start Python hundreds of times, and each start would compile the launcher again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run install tools test test-slow test-all test-engine test-gpu lint bench
 
 run: $(RUNTIME)
 	$(RUN) -m launcher optimizer=fused_ema_adamw $(ARGS)
 
 install: $(RUNTIME)
 
+tools: $(TOOLS)
+
 test: $(TOOLS)
-	$(RUN) -m pytest $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(TOOLS)
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: $(TOOLS)
+	$(PYTEST) $(ARGS)
 
 test-engine: $(TOOLS)
-	$(RUN) -m pytest -m engine $(ARGS)
+	$(PYTEST) -m engine $(ARGS)
 
 test-gpu: $(TOOLS)
 	$(RUN) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device.')"

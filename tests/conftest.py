@@ -1,6 +1,9 @@
+import gc
 import logging
 import os
 import tempfile
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,34 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers fill the cores already, and OpenMP's threads spin while they wait for one.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_configure():
+    # With more ranks than cores, gloo's socket thread interrupts the holder of a lock and then
+    # spins on that lock. Batch threads interrupt nobody, and every rank inherits the policy.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Turns `slow_after` into `slow`, before `-m` selects."""
+    cases_seen = Counter()
+    for item in items:
+        if marker := item.get_closest_marker("slow_after"):
+            test = item.nodeid.partition("[")[0]
+            cases_seen[test] += 1
+            if cases_seen[test] > marker.args[0]:
+                item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection looks through all that the test modules imported.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,6 +64,8 @@ def _logging_as_it_was():
     yield
     logger.setLevel(level)
     logger.handlers[:] = handlers
+    # Or pytest would add its own handler for the next test, and caplog would hear all twice.
+    logger.propagate = True
 
 
 def pytest_runtest_setup(item):

@@ -49,6 +49,7 @@ def baseline(tmp_path_factory):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak in Linux's unit")
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_the_estimate_is_within_a_quarter_of_the_measured_peak(tmp_path, baseline, shape):
     common, interpreter = baseline
     overrides = [*common, *SHAPES[shape].split()]
@@ -148,6 +149,7 @@ def saved_by_second_layer(config, rank):
         f"parallel.tensor=2 {EXPERTS}",
     ],
 )
+@pytest.mark.slow_after(5)
 def test_a_layer_keeps_what_the_estimate_says(two_ranks, tmp_path, overrides):
     config = small_config(
         tmp_path, "parallel.nproc=2", "dataset.seq_length=128", *overrides.split()

@@ -3,6 +3,8 @@
 import socket
 from contextlib import ExitStack, contextmanager
 
+import pytest
+
 from tests.launch.commands import SMALL, WITH_FAULTS, launch, metrics, started, wait_until
 
 JOB = (*SMALL, WITH_FAULTS, "train.steps=8", "parallel.nnodes=2", "parallel.master_addr=127.0.0.1")
@@ -24,6 +26,7 @@ def two_nodes(folder, arguments_of, variables=None):
         ]
 
 
+@pytest.mark.slow
 def test_losing_a_node_ends_the_other_and_a_restart_resumes(tmp_path, two_ranks_alone):
     def first_start(node):
         own = (f"parallel.node_rank={node}", f"dataset.cache_dir=cache{node}")
@@ -49,6 +52,7 @@ def test_losing_a_node_ends_the_other_and_a_restart_resumes(tmp_path, two_ranks_
     assert metrics(tmp_path / "run") == metrics(two_ranks_alone)
 
 
+@pytest.mark.slow
 def test_nodes_with_different_configs_are_told_the_difference(tmp_path):
     def arguments(node):
         return (*JOB, f"parallel.node_rank={node}", f"parallel.tensor={node + 1}", "run_dir=run")
@@ -60,6 +64,7 @@ def test_nodes_with_different_configs_are_told_the_difference(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_several_nodes_need_an_address_and_a_free_port(tmp_path):
     assert "parallel.master_addr" in launch(tmp_path, "parallel.nnodes=2", status=2).stderr
     with socket.create_server(("127.0.0.1", 0)) as server:

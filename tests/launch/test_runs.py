@@ -79,6 +79,7 @@ def test_a_resume_with_other_data_in_the_same_file_changes_nothing(project, run_
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_more_steps_from_elsewhere_on_another_layout_go_on_as_one_run(project, run_dir, tmp_path):
     ended = launch(tmp_path, "resume", "moved", "train.steps=10", "parallel.tensor=2")
     assert "now has 10 steps, not 6" in ended.stderr and "learning rate stays" in ended.stderr
@@ -87,6 +88,7 @@ def test_more_steps_from_elsewhere_on_another_layout_go_on_as_one_run(project, r
     assert metrics(run_dir) == pytest.approx(metrics(tmp_path / "unbroken"), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_eval_repeats_the_runs_own_losses_and_takes_other_data(project, run_dir, tmp_path):
     before = contents(run_dir, but=())
     result = json.loads(launch(tmp_path, "eval", run_dir, "--weights", "ema", "--json").stdout)
@@ -103,6 +105,7 @@ def test_eval_repeats_the_runs_own_losses_and_takes_other_data(project, run_dir,
 @pytest.mark.parametrize(
     "layout", [("train.device=npu",), ("train.device=cuda", "parallel.nproc=2")]
 )
+@pytest.mark.slow
 def test_an_absent_device_is_one_short_error_and_leaves_no_folder(tmp_path, layout):
     hidden = {"CUDA_VISIBLE_DEVICES": "", "ASCEND_RT_VISIBLE_DEVICES": ""}
     ended = launch(tmp_path, *layout, "run_dir=run", status=2, variables=hidden)
@@ -122,6 +125,7 @@ def test_one_rank_raising_stops_all_and_is_shown_once(tmp_path, two_rank_job):
     assert not list((tmp_path / "run").glob("checkpoints/step_*"))
 
 
+@pytest.mark.slow
 def test_torchrun_with_the_time_in_the_name_makes_one_folder(tmp_path, two_ranks_alone):
     torchrun = (
         *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
@@ -155,6 +159,7 @@ print("torch", "torch" in sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_run_from_a_script_with_no_main_guard(tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code/script.py").write_text(SCRIPT)
@@ -164,6 +169,7 @@ def test_run_from_a_script_with_no_main_guard(tmp_path):
     assert {"refused True", "failed True", "torch False"} <= set(lines)
 
 
+@pytest.mark.slow
 def test_two_runs_started_together_share_a_cache_and_find_ports(
     tmp_path, two_rank_job, two_ranks_alone
 ):

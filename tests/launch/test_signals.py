@@ -27,6 +27,7 @@ def let_signal_arrive():
     time.sleep(1)
 
 
+@pytest.mark.slow
 def test_signals_save_and_exit_and_the_resumed_run_is_the_unbroken_one(
     tmp_path, two_rank_job, two_ranks_alone
 ):
@@ -69,6 +70,7 @@ def test_one_rank_runs_in_the_commands_own_process_and_saves_on_sigusr1(tmp_path
 
 
 @pytest.mark.parametrize("how", [(), ("env.FRESH_PROCESS=1",)])
+@pytest.mark.slow
 def test_a_second_ctrl_c_ends_at_once(tmp_path, how):
     with held_in_a_step(tmp_path, *ONE_RANK, *how, ranks=1) as (command, _):
         command.press_ctrl_c()
@@ -80,6 +82,7 @@ def test_a_second_ctrl_c_ends_at_once(tmp_path, how):
         assert not command.processes()
 
 
+@pytest.mark.slow
 def test_ranks_share_the_cores_and_end_with_a_killed_parent(tmp_path, two_rank_job):
     unset = {"OMP_NUM_THREADS": None}
     with held_in_a_step(tmp_path, *two_rank_job, ranks=2, variables=unset) as (command, hold):
@@ -88,6 +91,7 @@ def test_ranks_share_the_cores_and_end_with_a_killed_parent(tmp_path, two_rank_j
         wait_until(lambda: not command.processes(), seconds=20)
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named_and_ends_its_waiting_peer(tmp_path, two_rank_job):
     with held_in_a_step(tmp_path, *two_rank_job, ranks=2) as (command, hold):
         os.kill(int((hold / "held-1").read_text().split()[0]), signal.SIGKILL)

@@ -30,6 +30,7 @@ def table(sweep):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_a_failed_job_does_not_stop_the_rest_and_a_second_sweep_knows_its_jobs(
     tmp_path, two_rank_job, two_ranks_alone
 ):
@@ -62,6 +63,7 @@ def test_a_grid_is_validated_before_its_first_job(tmp_path):
     assert not (tmp_path / "sweep").exists()
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_the_running_job_and_starts_no_other(tmp_path):
     arguments = ("-m", *QUICK, WITH_FAULTS, "optimizer=sgd,lars")
     with held_in_a_step(tmp_path, *arguments, ranks=1) as (command, hold):
@@ -76,6 +78,7 @@ def test_ctrl_c_saves_the_running_job_and_starts_no_other(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_joblib_jobs_run_side_by_side_save_on_ctrl_c_and_resume(tmp_path):
     arguments = ("-m", *QUICK, WITH_FAULTS, "optimizer=sgd,lars", "hydra/launcher=joblib")
     arguments += ("hydra.launcher.n_jobs=3", "env.HOLD=hold-${optimizer.name}")
@@ -98,6 +101,7 @@ def test_joblib_jobs_run_side_by_side_save_on_ctrl_c_and_resume(tmp_path):
     assert metrics(tmp_path / "sweep/1", "tokens_per_s")[: len(speeds)] == speeds
 
 
+@pytest.mark.slow
 def test_optuna_is_given_the_validation_loss(tmp_path):
     search = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "hydra.sweeper.n_jobs=1")
     space = ("hydra.sweeper.sampler.seed=0", "optimizer.lr=tag(log,interval(1e-5,1e-2))")
@@ -108,6 +112,7 @@ def test_optuna_is_given_the_validation_loss(tmp_path):
     assert found["best_params"] == {"optimizer.lr": float(best["optimizer.lr"])}
 
 
+@pytest.mark.slow
 def test_submitit_tasks_are_the_ranks_and_a_requeue_resumes(tmp_path, two_ranks_alone):
     arguments = (*QUICK, WITH_FAULTS, "hydra/launcher=submitit_local")
     arguments += ("hydra.launcher.tasks_per_node=2",)

@@ -73,6 +73,7 @@ def test_a_run_starts_at_the_base_loss_and_saves_only_adapters(reference):
         ("qwen3_moe", "parallel.expert=2"),
     ],
 )
+@pytest.mark.slow_after(3)
 def test_every_layout_trains_the_same_adapters(tmp_path, train, reference, variant, layout):
     base, expected = reference(variant)
     train(lora_config(tmp_path, base, *SGD, *layout.split()))

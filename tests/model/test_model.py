@@ -51,6 +51,7 @@ def logits(ranks, settings, ids=IDS, **more):
         ("", "megatron.embedding_init_method_std=0.5"),
     ],
 )
+@pytest.mark.slow_after(5)
 def test_a_key_changes_the_logits(one_rank, base, change):
     difference = logits(one_rank, f"{base} {change}") - logits(one_rank, base)
     assert 1e-4 < difference.abs().max() < 100
@@ -183,6 +184,7 @@ def not_a_spec(config):
     return None
 
 
+@pytest.mark.slow
 def test_a_users_layer_trains_alike_in_every_layout_and_is_saved(train, tmp_path):
     runs = {"one": [], "tensor": ["parallel.tensor=2"], "pipeline": ["parallel.pipeline=2"]}
     for name, layout in runs.items():
@@ -193,6 +195,7 @@ def test_a_users_layer_trains_alike_in_every_layout_and_is_saved(train, tmp_path
     )
 
 
+@pytest.mark.slow
 def test_our_linear_layers_train_as_megatrons(train, tmp_path):
     layout = ("parallel.tensor=2", "parallel.sequence=true", "model.qkv_bias=true")
     train(small_config(tmp_path / "ours", *layout))
@@ -230,6 +233,7 @@ RECOMPUTE = "train.recompute=full"
         (f"{EXPERTS} parallel.expert=2", "moe_token_dispatcher_type=allgather"),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_megatrons_speed_and_memory_fields_keep_the_losses(train, tmp_path, base, fields):
     settings = ["train.steps=3", *base.split()]
     train(small_config(tmp_path / "plain", *settings))

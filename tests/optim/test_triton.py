@@ -55,6 +55,7 @@ def compile_for_sm_90():
 
 @pytest.mark.engine
 @pytest.mark.parametrize(("check", "interpreted"), [("interpret", "1"), ("compile_for_sm_90", "0")])
+@pytest.mark.slow
 def test_the_kernel_without_a_gpu(check, interpreted, tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", f"from tests.optim.test_triton import {check}; {check}()"],

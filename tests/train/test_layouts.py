@@ -54,11 +54,13 @@ def assert_same_training(found, expected):
 
 @pytest.mark.parametrize("layout", [SHARDED, "parallel.tensor=2", "parallel.pipeline=2"])
 @pytest.mark.parametrize("name", ["adamw", "fused_ema_adamw", "sgd", "lars", "rmsprop"])
+@pytest.mark.slow_after(3)
 def test_each_optimizer_in_each_layout(run, name, layout):
     optimizer = f"optimizer.name={name} optimizer.lr_scale=0.2 optimizer.l2_regularization=0.001"
     assert_same_training(run(f"{optimizer} {layout}"), run(optimizer))
 
 
+@pytest.mark.slow
 def test_lars_sharded_over_four_ranks(run):
     lars = "optimizer.name=lars optimizer.weight_decay=0.01"
     layout = "parallel.nproc=4 parallel.tensor=2 parallel.distributed_optimizer=true"
@@ -100,12 +102,14 @@ CASES = {
 @pytest.mark.parametrize(
     ("case", "layout"), [(case, layout) for case, (_, names) in CASES.items() for layout in names]
 )
+@pytest.mark.slow_after(8)
 def test_layout_matches_one_rank(run, case, layout):
     settings = CASES[case][0]
     assert_same_training(run(f"{settings} {LAYOUTS[layout]}"), run(settings))
 
 
 @pytest.mark.parametrize("name", ["sgd", "lars", "rmsprop"])
+@pytest.mark.slow_after(1)
 def test_other_optimizers_with_experts(run, name):
     settings = f"optimizer.name={name} optimizer.lr_scale=0.2 model.moe.num_experts=4"
     assert_same_training(run(f"{settings} parallel.expert=2 {SHARDED}"), run(settings))
@@ -115,6 +119,7 @@ def test_interleaving_with_as_many_unequal_micro_batches_as_stages(run):
     assert_same_training(run(f"{UNPADDED} {INTERLEAVED} train.micro_batch_size=4"), run(UNPADDED))
 
 
+@pytest.mark.slow
 def test_uneven_interleaved_stages(run):
     settings = f"{EMA} model.num_layers=5"
     layout = f"{INTERLEAVED} parallel.layers_per_stage=[2,3]"
@@ -140,6 +145,7 @@ def test_padding_changes_nothing(run):
         "finetune.lora.dropout=0.2",
     ],
 )
+@pytest.mark.slow
 def test_recompute_repeats_the_same_dropout(run, layout, mode):
     settings = f"{EMA} model.dropout=0.1 {layout}"
     assert_same_training(run(f"{settings} train.recompute={mode}"), run(settings))

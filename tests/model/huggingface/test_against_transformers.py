@@ -34,6 +34,7 @@ NO_UPDATE = ("train.steps=1", "optimizer.lr=1e-30")
         ("qwen3_moe", "parallel.expert=2"),
     ],
 )
+@pytest.mark.slow_after(9)
 def test_an_imported_model_gives_the_logits_of_transformers(
     tmp_path, one_rank, two_ranks, variant, layout
 ):

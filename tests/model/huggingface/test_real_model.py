@@ -12,6 +12,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CAPITALS = {"Peru": "Lima", "Italy": "Rome", "Japan": "Tokyo", "Egypt": "Cairo", "Spain": "Madrid"}
 
 
+@pytest.mark.slow
 def test_the_real_model_trains_as_in_transformers_and_its_export_answers(tmp_path, one_rank):
     try:
         snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
