@@ -67,10 +67,13 @@ PATCHES = (
     Patch(
         name="import_without_triton",
         reason="Megatron 0.21 imports Triton, which a CPU build of torch does not bring.",
-        targets=("megatron.core.transformer.moe.ops.paged_stash",),
+        targets=(
+            "megatron.core.transformer.moe.ops.paged_stash",
+            "megatron.core.ssm.ops.common.causal_conv1d_varlen",
+        ),
         replacement="launcher.devices.imports:without_triton_kernels",
         condition=lambda config, device: not is_old_release() and find_spec("triton") is None,
-        phase="during",
+        phase="before",
     ),
     Patch(
         name="no_compiled_helpers",

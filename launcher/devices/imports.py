@@ -83,10 +83,19 @@ def hidden_if_broken(name: str) -> ModuleType | None:
 
 
 def without_triton_kernels(name: str) -> ModuleType:
-    """Megatron takes four names from the module, and uses them only to stash experts' inputs."""
+    """A module from which any name can be imported. Our layers call none of them."""
+
+    def missing(attribute: str) -> Callable[..., Any]:
+        if attribute.startswith("__"):
+            raise AttributeError(attribute)
+
+        def refuse(*arguments: Any, **options: Any) -> Any:
+            raise ModuleNotFoundError(f"{name}.{attribute} needs triton")
+
+        return refuse
+
     module = ModuleType(name)
-    vars(module).update(GLOBAL_BLOCK_SIZE=0, GLOBAL_MAX_BLOCKS=0)
-    vars(module).update(paged_stash_copy_kernel=None, paged_stash_pop_kernel=None)
+    vars(module)["__getattr__"] = missing
     return module
 
 

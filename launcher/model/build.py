@@ -8,6 +8,7 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import nn
 
+from launcher.model.embedding import WordEmbedding
 from launcher.model.gpt import Gpt
 from launcher.model.lora import add_adapters
 from launcher.model.loss import OutputLayer
@@ -48,7 +49,7 @@ def _entries(chunk: Gpt, vocab_size: int) -> Iterator[Entry]:
         if dim is None:
             yield Entry(name, parameter, owner, tuple(shape), is_replica=group.rank() > 0)
             continue
-        is_vocabulary = isinstance(owner, OutputLayer | tensor_parallel.VocabParallelEmbedding)
+        is_vocabulary = isinstance(owner, OutputLayer | WordEmbedding)
         is_gated = owner_name.endswith("linear_fc1") and chunk.config.gated_linear_unit
         local_size = shape[dim]
         shape[dim] = vocab_size if is_vocabulary else local_size * group.size()
@@ -62,7 +63,7 @@ def _split_dim(owner: nn.Module, attribute: str, parameter: Any) -> int | None:
         return None if attribute == "lora_a" else 0
     if isinstance(owner, tensor_parallel.RowParallelLinear):
         return 1 if attribute in ("weight", "lora_a") else None
-    if isinstance(owner, OutputLayer | tensor_parallel.VocabParallelEmbedding):
+    if isinstance(owner, OutputLayer | WordEmbedding):
         return 0
     # Megatron's convention, for layers of a user's spec.
     return parameter.partition_dim if getattr(parameter, "tensor_model_parallel", False) else None

@@ -12,8 +12,8 @@ from megatron.core.transformer.transformer_block import (
 from torch import Tensor
 
 from launcher.model.attention import RowLayout
+from launcher.model.embedding import WordEmbedding
 from launcher.model.layers import Norm
-from launcher.model.linear import Embedding
 from launcher.model.loss import OutputLayer
 from launcher.model.micro_batch import MicroBatch
 from launcher.model.rope import rope_frequencies
@@ -47,7 +47,7 @@ class Gpt(GPTModel):
         self.frequencies = None if is_learned else rope_frequencies(model).to(device)
         self.tensor_group = parallel_state.get_tensor_model_parallel_group()
         if self.pre_process:
-            self.embedding.word_embeddings.__class__ = Embedding
+            self.embedding.word_embeddings = WordEmbedding(self.embedding.word_embeddings)
         if self.post_process:
             weight = self.output_layer.weight  # type: ignore[has-type]
             self.output_layer = OutputLayer(weight, model.vocab_size, self.tensor_group)

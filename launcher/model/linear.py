@@ -89,28 +89,3 @@ class ColumnLinear(_AccumulatesInPlace, tensor_parallel.ColumnParallelLinear):
 
 class RowLinear(_AccumulatesInPlace, tensor_parallel.RowParallelLinear):
     pass
-
-
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, weight: Tensor, ids: Tensor) -> Tensor:
-        context.weight, context.ids = weight, ids
-        return torch.embedding(weight, ids)
-
-    @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, None]:
-        rows = upstream.flatten(0, -2).float().contiguous()
-        context.weight.main_grad.index_add_(0, context.ids.flatten(), rows)
-        return gradient_stand_in(context.weight), None
-
-
-class Embedding(tensor_parallel.VocabParallelEmbedding):
-    """On CPU, backward touches only the rows that were used.
-
-    Elsewhere index_add_ adds in no fixed order, which would break exact resuming.
-    """
-
-    def forward(self, ids: Tensor) -> Tensor:
-        if ids.is_cpu and self.tp_group.size() == 1:
-            return _Lookup.apply(self.weight, ids)
-        return super().forward(ids)

@@ -1,0 +1,54 @@
+"""The word embedding, with its rows split over the tensor ranks."""
+
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from torch import Tensor, nn
+
+from launcher.model.linear import gradient_stand_in
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, weight: Tensor, ids: Tensor) -> Tensor:
+        context.weight, context.ids = weight, ids
+        return torch.embedding(weight, ids)
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, None]:
+        rows = upstream.flatten(0, -2).float().contiguous()
+        context.weight.main_grad.index_add_(0, context.ids.flatten(), rows)
+        return gradient_stand_in(context.weight), None
+
+
+class WordEmbedding(nn.Module):
+    """Takes the place and the weight of Megatron's, which writes through a mask.
+
+    Off CUDA that makes the host wait for the device, three times in each micro-batch.
+    """
+
+    def __init__(self, megatrons: Any) -> None:
+        super().__init__()
+        self.weight, self.group = megatrons.weight, megatrons.tp_group
+        self.scatters_positions = megatrons.reduce_scatter_embeddings
+        self.is_deterministic = megatrons.deterministic_mode
+
+    def forward(self, ids: Tensor) -> Tensor:
+        if self.group.size() == 1:
+            # On CPU, backward then touches only the rows that were used. Elsewhere index_add_
+            # adds in no fixed order, which would break exact resuming.
+            return _Lookup.apply(self.weight, ids) if ids.is_cpu else self._rows(ids)
+        own_ids = ids - self.group.rank() * len(self.weight)
+        is_elsewhere = (own_ids < 0) | (own_ids >= len(self.weight))
+        rows = self._rows(own_ids.masked_fill(is_elsewhere, 0))
+        rows = rows.masked_fill_(is_elsewhere[..., None], 0)
+        if self.scatters_positions:
+            by_position = rows.transpose(0, 1).contiguous()
+            return tensor_parallel.reduce_scatter_to_sequence_parallel_region(
+                by_position, self.group
+            )
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(rows, self.group)
+
+    def _rows(self, ids: Tensor) -> Tensor:
+        return self.weight[ids] if self.is_deterministic else torch.embedding(self.weight, ids)
