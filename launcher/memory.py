@@ -22,6 +22,8 @@ SPLIT_OVER_TENSOR_RANKS = (
     *("linear_fc1.weight", "linear_fc1.bias", "linear_fc1.lora_b"),
     *("linear_proj.weight", "linear_proj.lora_a", "linear_fc2.weight", "linear_fc2.lora_a"),
 )
+# As BUCKET_SIZE in optim/kernels/multi_tensor.py.
+UPDATE_BUCKET_SIZE = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,12 @@ def estimate_memory(config: Config, device: str, precision: str) -> Memory:
 def stage_memory(config: Config, stage: int, device: str, precision: str) -> Memory:
     value_bytes = FP32 if precision == "fp32" else 2
     lasting = _state(config, stage, value_bytes)
-    return Memory(stage, lasting | _passing(config, stage, device, value_bytes))
+    passing = _passing(config, stage, device, value_bytes)
+    if device == "npu":
+        # With no fused kernel, the update has two temporaries. The activations are freed by then.
+        update = 2 * min(lasting["gradients"], UPDATE_BUCKET_SIZE * FP32)
+        passing["workspace"] = max(passing["workspace"], update - passing["activations"])
+    return Memory(stage, lasting | passing)
 
 
 def _local_elements(config: Config, shapes: Shapes) -> tuple[float, float]:
