@@ -1,129 +1,47 @@
-"""Show versions and devices, which fast paths are active, and why the others are not."""
+"""Show versions, devices and fast paths. With --train, prove the machine by short runs."""
 
 import argparse
-import os
-import platform
-from collections.abc import Callable, Iterator
-from importlib import import_module, metadata
+import json
+import sys
+from contextlib import redirect_stdout
 
-import psutil
-
-from launcher.units import bytes_text
-
-Rows = Iterator[tuple[str, str]]
-
-REQUIRED = (
-    "torch",
-    "megatron-core",
-    "hydra-core",
-    "omegaconf",
-    "pydantic",
-    "transformers",
-    "llvmlite",
-)
-OPTIONAL = {
-    "transformer-engine": "kernels on CUDA",
-    "triton": "kernels on CUDA",
-    "torch-npu": "train.device=npu; the npu extra",
-    "hydra-submitit-launcher": "Slurm; the slurm extra",
-    "tensorboard": "logging.tensorboard; the tensorboard extra",
-    "wandb": "logging.wandb; the wandb extra",
-}
+from launcher.errors import UserError
 
 
 def main(arguments: list[str]) -> int:
-    argparse.ArgumentParser(prog="python -m launcher doctor", description=__doc__).parse_args(
-        arguments
+    parser = argparse.ArgumentParser(prog="python -m launcher doctor", description=__doc__)
+    parser.add_argument("--train", action="store_true", help="train, and check the results")
+    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
+    parser.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="CHECK",
+        help="run this check, or this group of them, such as layout; can be repeated",
     )
-    sections = {
-        "Versions": _versions,
-        "Devices": _devices,
-        "Megatron": _megatron,
-        "Fast paths": _fast_paths,
-    }
-    failed = [title for title, rows in sections.items() if not _print_section(title, rows)]
-    print(f"Problems under: {', '.join(failed)}." if failed else "Ready to train.")
-    return 1 if failed else 0
+    parser.add_argument("overrides", nargs="*", help="such as train.device=cuda parallel.nproc=4")
+    flags = parser.parse_intermixed_args(arguments)
+    if flags.train:
+        return _prove(flags.overrides, flags.only, flags.json)
+    if given := [*flags.overrides, *["--json"] * flags.json, *["--only"] * len(flags.only)]:
+        raise UserError(f"{given[0].partition('=')[0]}: it goes with --train")
+    from launcher.doctor.installation import print_installation
+
+    return 0 if print_installation() else 1
 
 
-def _print_section(title: str, rows: Callable[[], Rows]) -> bool:
-    print(title, flush=True)
-    found: list[tuple[str, str]] = []
-    works = True
-    try:
-        found.extend(rows())
-    except Exception as error:  # a broken installation is what this command is for
-        found.append(("PROBLEM", f"{type(error).__name__}: {error}"))
-        works = False
-    width = max((len(label) for label, _ in found), default=0)
-    print(*(f"  {label:<{width}}  {text}" for label, text in found), "", sep="\n", flush=True)
-    return works
+def _prove(overrides: list[str], only: list[str], as_json: bool) -> int:
+    from launcher.cli.compose import Request, validate
+    from launcher.doctor.report import examine
+    from launcher.doctor.settings import Settings, refuse_other_keys
 
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
-
-
-def _versions() -> Rows:
-    yield "launcher", _version("megatron-launcher") or "a checkout"
-    yield "python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
-    for package in REQUIRED:
-        yield package, _version(package) or "missing"
-    for package, use in OPTIONAL.items():
-        yield package, _version(package) or f"not installed (for {use})"
-    if missing := [package for package in REQUIRED if _version(package) is None]:
-        raise ModuleNotFoundError(f"install {', '.join(missing)}")
-
-
-def _devices() -> Rows:
-    import torch
-
-    from launcher.devices.rank import BACKENDS, find_device
-
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    memory = bytes_text(psutil.virtual_memory().total)
-    yield "cpu", f"{cores} cores, {torch.backends.cpu.get_cpu_capability()}, {memory}"
-    if torch.version.cuda is None:
-        yield "cuda", "none: this build of torch has no CUDA"
-    elif not torch.cuda.is_available():
-        hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
-        why = "no driver or GPU" if hidden is None else f"CUDA_VISIBLE_DEVICES={hidden}"
-        yield "cuda", f"none: torch is built for CUDA {torch.version.cuda}, but finds none ({why})"
-    else:
-        yield from _accelerators("cuda")
-    try:
-        import_module("torch_npu")
-        yield from list(_accelerators("npu")) or [("npu", "none: torch_npu finds no device")]
-    except Exception as error:  # without its driver, torch_npu raises errors of many kinds
-        yield "npu", f"none: {error}"
-    chosen = find_device("auto").type
-    yield "auto", f"train.device=auto takes {chosen}, over {BACKENDS[chosen]}"
-
-
-def _accelerators(kind: str) -> Rows:
-    import torch
-
-    module = torch.get_device_module(kind)
-    for index in range(module.device_count()):
-        properties = module.get_device_properties(index)
-        yield f"{kind}:{index}", f"{properties.name}, {bytes_text(properties.total_memory)}"
-
-
-def _megatron() -> Rows:
-    from launcher.devices import start_rank
-    from launcher.schema import Config
-
-    with start_rank(Config()) as rank:
-        rank.barrier()
-    yield "start-up", f"patched, imported, and made its process groups on {rank.device}"
-
-
-def _fast_paths() -> Rows:
-    from launcher import optim
-    from launcher.devices import fast_paths
-
-    for name, is_active, why in (*optim.fast_paths(), *fast_paths.report()):
-        yield name, f"{'on ' if is_active else 'off'}  {why}".rstrip()
+    # Under --json, neither the progress nor what a plugin prints may reach standard output.
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        request = Request(overrides)
+        values, problems = request.values()
+        if not problems:
+            refuse_other_keys(request.given_keys)
+        report = examine(Settings.of(validate(values, problems), request.given_keys), only)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    return 1 if any(check["status"] == "failed" for check in report["checks"]) else 0

@@ -4,6 +4,8 @@ from importlib.metadata import version
 
 import pytest
 
+from launcher.__main__ import main
+
 
 def doctor(preamble=""):
     script = (
@@ -32,3 +34,23 @@ def test_doctor_explains_a_torch_that_does_not_import():
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert f"pydantic {version('pydantic')}" in " ".join(result.stdout.split())
     assert "PROBLEM" in result.stdout and "Problems under: Devices" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--json", "--json: it goes with --train"),
+        ("train.device=cpu", "train.device: it goes with --train"),
+        ("--train parallel.tensor=2", "parallel.tensor: doctor chooses its own"),
+        ("--train model=llama3_8b", "model: doctor chooses its own"),
+        ("--train train.devise=cpu", "Did you mean train.device?"),
+        ("--train train.precision=int4", "train.precision: "),
+        ("--train plugins=[not_there]", "plugins: importing not_there failed"),
+        ("--train --only layuot", "Did you mean layout?"),
+        ("--train train.device=cuda env.CUDA_VISIBLE_DEVICES=-1", "no CUDA device was found"),
+    ],
+)
+def test_what_would_have_no_effect_is_refused(capsys, arguments, message):
+    assert main(["doctor", *arguments.split()]) == 2
+    output = capsys.readouterr()
+    assert message in output.err and output.out == ""

@@ -1,0 +1,170 @@
+"""Checks that train a small model twice, in two ways that must agree."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from launcher.doctor.machine import Machine
+from launcher.doctor.results import CheckFailedError, CheckSkippedError, Result, verdict
+from launcher.launch.keys import Values
+
+# Conversations need longer rows, so these models are smaller.
+CHAT: Values = {"model.num_heads": 2, "model.num_query_groups": 1}
+MODELS: dict[str, Values] = {
+    "dense": {},
+    "moe": {"model.moe.num_experts": 4, "model.qk_norm": True},
+    "packed": CHAT | {"finetune.name": "sft", "dataset.neat_pack": True, "dataset.seq_length": 256},
+    "lora": CHAT | {"finetune.name": "lora", "dataset.seq_length": 128},
+}
+
+
+class LayoutCase(NamedTuple):
+    model: str
+    # None: any number above one.
+    ranks: int | None
+    parallel: Values
+
+
+SHARDED = {"distributed_optimizer": True, "overlap_grad_reduce": True, "overlap_param_gather": True}
+SEQUENCE = {"tensor": 2, "sequence": True}
+LAYOUTS = {
+    "data": LayoutCase("dense", None, {}),
+    "sharded": LayoutCase("dense", None, SHARDED),
+    "tensor": LayoutCase("dense", 2, {"tensor": 2}),
+    "sequence": LayoutCase("dense", 2, SEQUENCE),
+    "pipeline": LayoutCase("dense", 2, {"pipeline": 2}),
+    "interleaved": LayoutCase("dense", 2, {"pipeline": 2, "virtual_pipeline": 2}),
+    "context": LayoutCase("dense", 2, {"context": 2}),
+    "expert": LayoutCase("moe", 2, {"expert": 2}),
+    "tensor_pipeline": LayoutCase("dense", 4, SEQUENCE | {"pipeline": 2} | SHARDED),
+    "tensor_expert": LayoutCase("moe", 4, SEQUENCE | {"expert": 2}),
+    "tensor_pipeline_context": LayoutCase("dense", 8, SEQUENCE | {"pipeline": 2, "context": 2}),
+}
+
+LOSS_TOLERANCES = {"fp32": 1e-4, "bf16": 5e-2, "fp16": 2e-2}
+# Rounding can break a near tie in the router, which sends a token to another expert.
+ROUTED_LOSS_TOLERANCE = 1e-3
+# Adam's update ignores the gradient's scale, so the losses alone would not show a wrong one.
+NORM_TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2, "fp16": 2e-2}
+RESUMED_TOLERANCE = 1e-5
+STOP_STEP = 3
+# What other samples may change, as a share of what they change when nothing keeps them apart.
+LEAK_TOLERANCE = 1e-3
+
+Lines = Sequence[Mapping[str, Any]]
+
+
+def losses(machine: Machine, model: str, precision: str) -> Result:
+    if precision in machine.lacking_precisions:
+        raise CheckSkippedError(machine.lacking_precisions[precision])
+    return _against_the_cpu(machine, MODELS[model], model, precision)
+
+
+def optimizer(machine: Machine, name: str) -> Result:
+    options = {"name": name, "lr_scale": 0.2, "clip_grad": 1.0, "l2_regularization": 0.001}
+    return _against_the_cpu(machine, {"optimizer": options}, "dense", machine.precisions[0])
+
+
+def layout(machine: Machine, name: str) -> Result:
+    model, fewest, parallel = LAYOUTS[name]
+    if machine.ranks < (fewest or 2):
+        raise CheckSkippedError(f"it needs {fewest or 2} ranks, and has {machine.ranks}")
+    ranks = machine.split_ranks if fewest else machine.ranks
+    split = {f"parallel.{key}": value for key, value in (parallel | {"nproc": ranks}).items()}
+    layers = 2 * parallel.get("virtual_pipeline", 1)
+    keys = MODELS[model] | _shared_batch(machine) | {"model.num_layers": layers}
+    results = []
+    # A second type doubles the time, which only a fast device can spare.
+    for precision in _exact_and_usual(machine)[: 2 if machine.is_full_size else 1]:
+        found, expected = _train(machine, keys | split, precision), _train(machine, keys, precision)
+        results.append(compare_runs(found, expected, model, precision))
+    return verdict(
+        all(result.status == "passed" for result in results),
+        f"{ranks} ranks against one, {'; '.join(result.detail for result in results)}",
+    )
+
+
+def packing(machine: Machine) -> Result:
+    details, is_right = [], True
+    for precision in _exact_and_usual(machine):
+        # Large weights, so that a token's loss depends much on what it sees.
+        keys = MODELS["packed"] | {"train.precision": precision, "model.init_std": 0.1}
+        (change,) = machine.run("runs:change_by_other_samples", keys)
+        is_right &= change["kept_apart"] < LEAK_TOLERANCE * change["together"]
+        details.append(
+            f"{precision}: other samples change a sample's loss by {change['kept_apart']:.1e}, "
+            f"and by {change['together']:.1e} when they are not kept apart"
+        )
+    return verdict(is_right, "; ".join(details))
+
+
+def resume(machine: Machine) -> Result:
+    ranks, precision = machine.working_ranks, machine.precisions[0]
+    keys: Values = {"model.dropout": 0.1, "checkpoint.async_save": True, "parallel.nproc": ranks}
+    keys |= {"parallel.distributed_optimizer": ranks > 1} | _shared_batch(machine)
+    whole, parts = ({"run_dir": machine.new_folder()} for _ in range(2))
+    expected = _train(machine, keys | whole, precision)
+    stopped = _train(machine, keys | parts | {"train.stop_after_steps": STOP_STEP}, precision)
+    found = _train(machine, keys | parts, precision)
+    # A run that began again would reach the same weights, but write these lines anew.
+    if len(stopped) != STOP_STEP or found[:STOP_STEP] != stopped:
+        raise CheckFailedError(f"the run did not stop after step {STOP_STEP} and go on from there")
+    (tensors,) = machine.run("runs:checkpoint_difference", {}, parts["run_dir"], whole["run_dir"])
+    loss = _largest([a["loss"] - b["loss"] for a, b in zip(found, expected, strict=True)])
+    return verdict(
+        loss <= RESUMED_TOLERANCE and tensors <= RESUMED_TOLERANCE,
+        f"{ranks} rank(s) with dropout, against an unbroken run: losses differ by {loss:.1e}, "
+        f"weights and optimizer state by {tensors:.1e} (limit {RESUMED_TOLERANCE:.0e})",
+    )
+
+
+def compare_runs(found: Lines, expected: Lines, model: str, precision: str) -> Result:
+    """Judges two runs by their lines of metrics.jsonl."""
+    if [line["tokens"] for line in found] != [line["tokens"] for line in expected]:
+        return verdict(False, f"{precision}: the runs trained on different numbers of tokens")
+    if skipped := [line["step"] for line in (*found, *expected) if line.get("skipped")]:
+        return verdict(False, f"{precision}: step {skipped[0]} overflowed")
+    loss = _largest(
+        [
+            line.get(key, math.nan) - reference[key]
+            for line, reference in zip(found, expected, strict=True)
+            for key in reference
+            if "loss" in key and key != "loss_scale"
+        ]
+    )
+    # The first step's, when both runs still have the same weights.
+    norm = abs(found[0]["grad_norm"] / expected[0]["grad_norm"] - 1)
+    limit = max(LOSS_TOLERANCES[precision], ROUTED_LOSS_TOLERANCE if model == "moe" else 0)
+    first, last = found[0]["loss"], found[-1]["loss"]
+    detail = (
+        f"{precision}: losses differ by {loss:.1e} (limit {limit:.0e}), "
+        f"gradient norms by {norm:.1e} (limit {NORM_TOLERANCES[precision]:.0e})"
+    )
+    if not last < first:
+        return verdict(False, f"{detail}; the loss did not fall: {first:.3f} to {last:.3f}")
+    return verdict(loss <= limit and norm <= NORM_TOLERANCES[precision], detail)
+
+
+def _against_the_cpu(machine: Machine, keys: Values, model: str, precision: str) -> Result:
+    found = _train(machine, keys, precision)
+    return compare_runs(found, machine.run_on_reference("runs:train", keys), model, precision)
+
+
+def _train(machine: Machine, keys: Values, precision: str) -> Lines:
+    # A static scale, because a dynamic one skips its first steps.
+    typed = {"train.precision": precision, "train.loss_scale": 128}
+    return list(machine.run("runs:train", keys | typed)[0])
+
+
+def _shared_batch(machine: Machine) -> Values:
+    """Every rank of every layout gets two micro-batches or more, and so has to accumulate."""
+    return {"train.global_batch_size": 4 * math.lcm(machine.ranks, machine.split_ranks)}
+
+
+def _exact_and_usual(machine: Machine) -> list[str]:
+    """The exact type shows small faults, and the usual one has kernels of its own."""
+    return list(dict.fromkeys([machine.precisions[0], machine.usual_precision]))
+
+
+def _largest(differences: Sequence[float]) -> float:
+    return max(math.inf if math.isnan(each) else abs(each) for each in differences)

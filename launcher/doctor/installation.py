@@ -1,0 +1,132 @@
+"""What is installed: versions, devices, the fast paths that are on, and why the others are off."""
+
+import os
+import platform
+from collections.abc import Callable, Iterator
+from importlib import import_module, metadata
+
+import psutil
+
+from launcher.units import bytes_text
+
+Rows = Iterator[tuple[str, str]]
+
+REQUIRED = (
+    "torch",
+    "megatron-core",
+    "hydra-core",
+    "omegaconf",
+    "pydantic",
+    "transformers",
+    "llvmlite",
+)
+OPTIONAL = {
+    "transformer-engine": "kernels on CUDA",
+    "triton": "kernels on CUDA",
+    "torch-npu": "train.device=npu; the npu extra",
+    "hydra-submitit-launcher": "Slurm; the slurm extra",
+    "tensorboard": "logging.tensorboard; the tensorboard extra",
+    "wandb": "logging.wandb; the wandb extra",
+}
+
+
+def print_installation() -> bool:
+    """Whether all that training needs is there."""
+    sections = {
+        "Versions": _versions,
+        "Devices": _devices,
+        "Megatron": _megatron,
+        "Fast paths": _fast_paths,
+    }
+    failed = [title for title, rows in sections.items() if not _print_section(title, rows)]
+    print(f"Problems under: {', '.join(failed)}." if failed else "Ready to train.")
+    return not failed
+
+
+def _print_section(title: str, rows: Callable[[], Rows]) -> bool:
+    print(title, flush=True)
+    found: list[tuple[str, str]] = []
+    works = True
+    try:
+        found.extend(rows())
+    except Exception as error:  # a broken installation is what this command is for
+        found.append(("PROBLEM", f"{type(error).__name__}: {error}"))
+        works = False
+    width = max((len(label) for label, _ in found), default=0)
+    print(*(f"  {label:<{width}}  {text}" for label, text in found), "", sep="\n", flush=True)
+    return works
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def package_versions() -> dict[str, str | None]:
+    """None for a package that is not installed."""
+    return {
+        "launcher": _version("megatron-launcher") or "a checkout",
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        **{package: _version(package) for package in (*REQUIRED, *OPTIONAL)},
+    }
+
+
+def _versions() -> Rows:
+    for package, version in package_versions().items():
+        use = OPTIONAL.get(package)
+        yield package, version or (f"not installed (for {use})" if use else "missing")
+    if missing := [package for package in REQUIRED if _version(package) is None]:
+        raise ModuleNotFoundError(f"install {', '.join(missing)}")
+
+
+def _devices() -> Rows:
+    import torch
+
+    from launcher.devices.rank import BACKENDS, find_device
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    memory = bytes_text(psutil.virtual_memory().total)
+    yield "cpu", f"{cores} cores, {torch.backends.cpu.get_cpu_capability()}, {memory}"
+    if torch.version.cuda is None:
+        yield "cuda", "none: this build of torch has no CUDA"
+    elif not torch.cuda.is_available():
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
+        why = "no driver or GPU" if hidden is None else f"CUDA_VISIBLE_DEVICES={hidden}"
+        yield "cuda", f"none: torch is built for CUDA {torch.version.cuda}, but finds none ({why})"
+    else:
+        yield from _accelerators("cuda")
+    try:
+        import_module("torch_npu")
+        yield from list(_accelerators("npu")) or [("npu", "none: torch_npu finds no device")]
+    except Exception as error:  # without its driver, torch_npu raises errors of many kinds
+        yield "npu", f"none: {error}"
+    chosen = find_device("auto").type
+    yield "auto", f"train.device=auto takes {chosen}, over {BACKENDS[chosen]}"
+
+
+def _accelerators(kind: str) -> Rows:
+    import torch
+
+    module = torch.get_device_module(kind)
+    for index in range(module.device_count()):
+        properties = module.get_device_properties(index)
+        yield f"{kind}:{index}", f"{properties.name}, {bytes_text(properties.total_memory)}"
+
+
+def _megatron() -> Rows:
+    from launcher.devices import start_rank
+    from launcher.schema import Config
+
+    with start_rank(Config()) as rank:
+        rank.barrier()
+    yield "start-up", f"patched, imported, and made its process groups on {rank.device}"
+
+
+def _fast_paths() -> Rows:
+    from launcher import optim
+    from launcher.devices import fast_paths
+
+    for name, is_active, why in (*optim.fast_paths(), *fast_paths.report()):
+        yield name, f"{'on ' if is_active else 'off'}  {why}".rstrip()

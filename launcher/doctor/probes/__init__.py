@@ -1,0 +1,1 @@
+"""What the rank processes run. A probe measures, and its check judges. Answers are JSON."""

@@ -1,0 +1,110 @@
+"""What the devices are, and which kernels they were given."""
+
+import os
+import platform
+import re
+import time
+from typing import Any
+
+import psutil
+import torch
+
+from launcher.devices import guess_device
+from launcher.devices.hardware import find_device, has_bf16
+from launcher.devices.kernels import kernels_for
+from launcher.devices.rank import DTYPES, Rank, compute_dtype
+from launcher.errors import UserError
+from launcher.launch.processes import usable_cores
+from launcher.optim.kernels import CANDIDATES, fast_paths
+from launcher.schema import Config
+
+# How a kernel's reason for being off shows that it is there, but does not work.
+BROKEN_LAYER_KERNEL = re.compile(r"trial|fail")
+ABSENT_UPDATE_KERNEL = re.compile(r"No module named|not installed|None in sys\.modules|there is no")
+
+
+def describe(config: Config, ranks: int) -> dict[str, Any]:
+    # A scheduler's promise of a device for each task does not hold for ranks that we start.
+    os.environ.pop("SLURM_GPUS_PER_TASK", None)
+    device = find_device(config.train.device, 0, ranks)
+    lacking = {}
+    if device.type != "cpu" and not has_bf16(device):
+        lacking["bf16"] = "this device has no bf16 arithmetic"
+    if config.train.precision in lacking:
+        raise UserError(f"train.precision: {lacking[config.train.precision]}")
+    dtype = compute_dtype(config.train.precision, device)
+    return {
+        "device": device.type,
+        "devices": _devices(device.type),
+        "driver": guess_device("auto"),
+        "versions": _cuda_versions() if device.type == "cuda" else {},
+        "precision": next(name for name in DTYPES if DTYPES[name] == dtype),
+        "lacking": lacking,
+        "teraflops": matmul_teraflops(torch.mm, device, compute_dtype("auto", device)),
+    }
+
+
+def _devices(kind: str) -> list[dict[str, Any]]:
+    if kind == "cpu":
+        instructions = torch.backends.cpu.get_cpu_capability()
+        name = f"{usable_cores()} cores, {platform.machine()} {instructions}"
+        return [{"name": name, "memory_bytes": psutil.virtual_memory().total}]
+    module = torch.get_device_module(kind)
+    found = map(module.get_device_properties, range(module.device_count()))
+    return [{"name": each.name, "memory_bytes": each.total_memory} for each in found]
+
+
+def _cuda_versions() -> dict[str, str]:
+    versions = {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+    if torch.distributed.is_nccl_available():
+        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return versions
+
+
+def matmul_teraflops(matmul: Any, device: torch.device, dtype: torch.dtype) -> float:
+    """The best rate of ever larger matrices, until one takes a while."""
+    best = 0.0
+    for size in (256, 512, 1024, 2048, 4096):
+        matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), []
+        for _ in range(3):
+            started = time.perf_counter()
+            matmul(matrix, matrix.t())[0, 0].item()
+            seconds.append(time.perf_counter() - started)
+        best = max(best, 2 * size**3 / min(seconds) / 1e12)
+        if min(seconds) > 0.02:
+            break
+    return best
+
+
+def start(config: Config, rank: Rank) -> None:
+    """To get here, Megatron was patched and imported, and made its groups."""
+    rank.barrier()
+
+
+def kernel_outcomes(
+    config: Config, rank: Rank, precisions: list[str]
+) -> dict[str, list[dict[str, Any]]]:
+    """The layers' fast kernels in each precision, and the optimizers' under "update"."""
+
+    def outcome(name: str, active: bool, why: str, is_broken: object) -> dict[str, Any]:
+        return {
+            "name": name,
+            "active": active,
+            "why": why,
+            "broken": not active and bool(is_broken),
+        }
+
+    found = {
+        precision: [
+            outcome(name, active, why, BROKEN_LAYER_KERNEL.search(why))
+            for name, active, why in kernels_for(rank.device, DTYPES[precision]).outcomes
+        ]
+        for precision in precisions
+    }
+    titles = [each.title for each in CANDIDATES if each.device_type == rank.device.type]
+    found["update"] = [
+        outcome(name, active, why, not ABSENT_UPDATE_KERNEL.search(why))
+        for name, active, why in fast_paths()
+        if name in titles
+    ]
+    return found

@@ -1,0 +1,116 @@
+"""Inputs for the layers' kernels, with the widths of an 8B model.
+
+At reduced size there are fewer rows, and the long rows of attention have fewer heads.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from launcher.devices.kernels.portable import Segments
+
+HIDDEN, INNER, VOCABULARY = 4096, 14336, 128256
+HEADS, GROUPS, HEAD_SIZE = 32, 8, 128
+
+
+class Fp32(NamedTuple):
+    """An argument that is fp32 in every precision."""
+
+    values: Tensor
+
+
+# A description, and the arguments, on the host.
+Cases = Iterator[tuple[str, list[Any]]]
+
+
+def _random(*shape: int, scale: float = 1.0) -> Tensor:
+    """Values that both 16-bit types hold exactly, so that one reference serves all three."""
+    return torch.randn(shape).mul_(scale).bfloat16().half().float()
+
+
+def _differentiable(*shape: int) -> Tensor:
+    return _random(*shape).requires_grad_()
+
+
+def _product(is_full: bool) -> Cases:
+    tokens, outputs = (4096, 6144) if is_full else (104, 1032)
+    weight, size = _random(outputs, HIDDEN, scale=0.02), f"{tokens} x {HIDDEN} x {outputs}"
+    yield size, [_random(tokens, HIDDEN), weight.t()]
+    yield f"{size}, backward", [_random(tokens, outputs), weight]
+
+
+def _add_product(is_full: bool) -> Cases:
+    tokens, outputs = (4096, 6144) if is_full else (104, 1032)
+    factors = [_random(tokens, outputs).t(), _random(tokens, HIDDEN)]
+    total = Fp32(_random(outputs, HIDDEN, scale=tokens**0.5))
+    yield f"{outputs} x {tokens} x {HIDDEN}", [total, *factors]
+
+
+def _rms_norm(is_full: bool) -> Cases:
+    tokens = 4096 if is_full else 160
+    for name, shape in (("hidden", (HIDDEN,)), ("heads", (HEADS, HEAD_SIZE))):
+        arguments = [_differentiable(tokens, 2, *shape), _differentiable(shape[-1]), 1e-5]
+        yield f"{tokens} x 2 x {' x '.join(map(str, shape))} ({name})", arguments
+
+
+def _swiglu(is_full: bool) -> Cases:
+    tokens = 1024 if is_full else 40
+    yield f"{tokens} x 2 x {2 * INNER}", [_differentiable(tokens, 2, 2 * INNER)]
+
+
+def _rotate(is_full: bool) -> Cases:
+    for tokens, rows, heads in [(4096, 2, HEADS)] if is_full else [(64, 2, HEADS), (4096, 1, 2)]:
+        frequencies = 500_000.0 ** -torch.linspace(0, 1, HEAD_SIZE // 2)
+        angles = torch.arange(tokens * rows).view(tokens, rows, 1, 1) * frequencies
+        values = _differentiable(tokens, rows, heads, HEAD_SIZE)
+        yield _heads_text(tokens, heads), [values, Fp32(angles.cos()), Fp32(angles.sin())]
+
+
+def _softmax_loss(is_full: bool) -> Cases:
+    tokens = 1024 if is_full else 32
+    labels = torch.linspace(0, VOCABULARY - 1, tokens).long()
+    # Spread wide, so that some probabilities are large enough to show in the gradient.
+    arguments = [_random(tokens, VOCABULARY, scale=4), labels, Fp32(torch.rand(tokens) + 0.5)]
+    yield f"{tokens} tokens, vocabulary {VOCABULARY}", arguments
+
+
+def _heads_text(tokens: object, heads: int) -> str:
+    return f"{tokens} tokens, {heads} heads of {HEAD_SIZE}"
+
+
+def _heads(queries: int, keys: int, rows: int, heads: int) -> list[Tensor]:
+    groups = max(1, heads * GROUPS // HEADS)
+    sizes = ((queries, heads), (keys, groups), (keys, groups))
+    return [_differentiable(length, rows, count, HEAD_SIZE) for length, count in sizes]
+
+
+def _attention(is_full: bool) -> Cases:
+    # The last case is a context rank's, whose queries see all the keys before them.
+    full = [(2048, 2048, 1, HEADS), (8192, 8192, 1, 4), (1024, 8192, 2, 8)]
+    reduced = [(72, 72, 2, HEADS), (2112, 2112, 1, 2), (160, 4096, 1, 2)]
+    for queries, keys, rows, heads in full if is_full else reduced:
+        text = _heads_text(keys if queries == keys else f"the last {queries} of {keys}", heads)
+        yield text, [*_heads(queries, keys, rows, heads), HEAD_SIZE**-0.5, 0.0]
+
+
+def _packed_attention(is_full: bool) -> Cases:
+    full = [((2501, 1, 700, 37, 857), HEADS), ((4099, *[93] * 44, 1), 4)]
+    reduced = [((70, 1, 57), HEADS), ((1101, 1, *[93] * 13, 249), 2)]
+    for lengths, heads in full if is_full else reduced:
+        tokens, segments = sum(lengths), Segments(lengths, torch.device("cpu"))
+        text = f"{len(lengths)} samples in {_heads_text(tokens, heads)}"
+        yield text, [*_heads(tokens, tokens, 1, heads), segments, HEAD_SIZE**-0.5, 0.0]
+
+
+CASES: dict[str, Callable[[bool], Cases]] = {
+    "product": _product,
+    "add_product": _add_product,
+    "rms_norm": _rms_norm,
+    "swiglu": _swiglu,
+    "rotate": _rotate,
+    "softmax_loss_": _softmax_loss,
+    "attention": _attention,
+    "packed_attention": _packed_attention,
+}

@@ -1,0 +1,74 @@
+"""The memory and the time that a few steps take."""
+
+import ctypes
+import gc
+import platform
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import psutil
+import torch
+
+from launcher.devices.kernels import kernels_for
+from launcher.devices.rank import Rank, compute_dtype
+from launcher.doctor.probes.device import matmul_teraflops
+from launcher.doctor.probes.runs import take_steps
+from launcher.plan import make_plan
+from launcher.schema import Config
+from launcher.train.throughput import peak_teraflops
+
+SAMPLING_SECONDS = 0.01
+NEXT_TO_NO_MODEL = {"hidden_size": 16}
+
+
+def measure(config: Config, rank: Rank, is_full_size: bool) -> dict[str, Any]:
+    device, dtype = rank.device, compute_dtype(config.train.precision, rank.device)
+    # The plan leaves out what a process takes once: code, compilers, the libraries' workspaces.
+    take_steps(config.model_copy(update=_shrunk(config)), rank)
+    gc.collect()
+    with _host_peak() if device.type == "cpu" else _device_peak(device) as peak_bytes:
+        found = take_steps(config, rank) | {"peak_bytes": peak_bytes()}
+    if is_full_size:
+        peak = peak_teraflops(device, dtype)
+    else:
+        peak = matmul_teraflops(kernels_for(device, dtype).product, device, dtype)
+    plan = make_plan(config, device.type)
+    planned = {"planned_bytes": plan.memory.total, "parameters": plan.parameters}
+    return found | planned | {"peak_teraflops": peak}
+
+
+def _shrunk(config: Config) -> dict[str, Any]:
+    return {
+        "model": config.model.model_copy(update=NEXT_TO_NO_MODEL),
+        "train": config.train.model_copy(update={"steps": 1}),
+    }
+
+
+@contextmanager
+def _device_peak(device: torch.device) -> Iterator[Callable[[], int]]:
+    module = torch.get_device_module(device)
+    module.reset_peak_memory_stats(device)
+    before = module.memory_allocated(device)
+    yield lambda: module.max_memory_allocated(device) - before
+
+
+@contextmanager
+def _host_peak() -> Iterator[Callable[[], int]]:
+    if platform.libc_ver()[0] == "glibc":
+        # What earlier work freed is still resident, and would be used again unseen.
+        ctypes.CDLL(None).malloc_trim(0)
+    process, is_over = psutil.Process(), threading.Event()
+    before = peak = process.memory_info().rss
+
+    def sample() -> None:
+        nonlocal peak
+        while not is_over.wait(SAMPLING_SECONDS):
+            peak = max(peak, process.memory_info().rss)
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        yield lambda: peak - before
+    finally:
+        is_over.set()

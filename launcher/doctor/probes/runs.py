@@ -1,0 +1,89 @@
+"""Training runs, and what they leave behind. The probes reach the engine's loop only here."""
+
+import json
+import math
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from launcher.devices.rank import Rank
+from launcher.model.micro_batch import IGNORED_LABEL
+from launcher.schema import Config
+from launcher.store.manifest import find_checkpoint
+from launcher.store.tensors import CheckpointReader
+from launcher.train import session
+from launcher.train.loop import Loop, Progress
+from launcher.train.passes import Passes
+from launcher.train.state import ModelState
+from launcher.train.stopping import StopRequest
+from launcher.train.throughput import flops_per_token
+
+# They fill a row of the packed run, and end where no kernel's block does.
+SAMPLE_LENGTHS = (101, 37, 118)
+
+
+def train(config: Config, rank: Rank) -> list[dict[str, Any]]:
+    """The lines of a whole run's metrics.jsonl, on rank 0."""
+    session.train(config, rank, StopRequest())
+    if rank.index:
+        return []
+    lines = Path(str(config.run_dir), "metrics.jsonl").read_text().splitlines()
+    return list(map(json.loads, lines))
+
+
+def take_steps(config: Config, rank: Rank) -> dict[str, Any]:
+    """A run that writes nothing, because this model's checkpoint can take gigabytes."""
+    synchronize, lines = torch.get_device_module(rank.device).synchronize, []
+    with closing(session.open_rank_data(config, rank)) as data:
+        state = ModelState(config, rank)
+        loop = Loop(state, data, Progress(data.fingerprint), Path(str(config.run_dir)))
+        with closing(loop.saver):
+            stream = data.train_steps(0)
+            for step in range(1, data.total_steps + 1):
+                started = time.perf_counter()
+                totals, line = loop.train_step(step, next(stream))
+                synchronize()
+                lines.append(line | loop.advance(totals, time.perf_counter() - started))
+    return {"lines": lines, "flops_per_token": flops_per_token(config, state.full_shapes)}
+
+
+def checkpoint_difference(config: Config, rank: Rank, first_run: str, second_run: str) -> float:
+    """The largest difference between the newest checkpoints of two runs."""
+    first, second = (
+        CheckpointReader(*find_checkpoint(Path(run))) for run in (first_run, second_run)
+    )
+    if first.manifest.shapes != second.manifest.shapes:
+        return math.inf
+    largest = [(first.read(key) - second.read(key)).abs().max() for key in first.manifest.shapes]
+    return float(torch.stack(largest).max())
+
+
+def change_by_other_samples(config: Config, rank: Rank) -> dict[str, float]:
+    """How far a sample's loss moves when the others in its row are replaced."""
+    passes, lengths = Passes(ModelState(config, rank)), torch.tensor(SAMPLE_LENGTHS)
+    segment_ids = torch.repeat_interleave(lengths)[None] + 1
+    generator = torch.Generator().manual_seed(config.train.seed)
+    tokens, other_tokens, labels = torch.randint(256, (3, *segment_ids.shape), generator=generator)
+
+    def change(sample: int, segments: torch.Tensor) -> float:
+        is_own = segment_ids == sample
+        batch = {
+            "labels": labels.masked_fill(~is_own, IGNORED_LABEL),
+            "position_ids": torch.cat([torch.arange(length) for length in SAMPLE_LENGTHS])[None],
+            "lengths": lengths.sum()[None],
+            "segment_ids": segments,
+        }
+        before, after = (
+            passes.evaluate([batch | {"input_ids": ids}]).loss_sum
+            for ids in (tokens, tokens.where(is_own, other_tokens))
+        )
+        return abs(after - before)
+
+    samples = range(1, len(SAMPLE_LENGTHS) + 1)
+    return {
+        "kept_apart": sum(change(sample, segment_ids) for sample in samples),
+        "together": sum(change(sample, torch.ones_like(segment_ids)) for sample in samples),
+    }
