@@ -69,7 +69,7 @@ class Machine:
         self._cleanup.close()
 
     def look(self) -> None:
-        """Find the devices, in a process that has the user's variables."""
+        """Find the devices, in a process that has the user's variables, and start a rank."""
         settings, pool = self.settings, self._new_pool(1)
         request = self._request("device:describe", {}, [settings.nproc or 1], as_rank=False)
         (found,) = pool.call(1, request)
@@ -78,12 +78,13 @@ class Machine:
         self.driver, self.device_versions = found["driver"], found["versions"]
         self.ranks = settings.nproc or (CPU_RANKS if self.device == "cpu" else len(self.devices))
         self.usual_precision, self.lacking_precisions = found["precision"], found["lacking"]
+        self._pool, self._reference = self._new_pool(self.ranks), self._new_pool(self.ranks)
+        (teraflops,) = self.run("device:start", {})
         self.is_full_size = (
             self.device != "cpu"
-            and found["teraflops"] >= FULL_SIZE_TERAFLOPS
+            and teraflops >= FULL_SIZE_TERAFLOPS
             and min(each["memory_bytes"] for each in self.devices) >= FULL_SIZE_BYTES
         )
-        self._pool, self._reference = self._new_pool(self.ranks), self._new_pool(self.ranks)
 
     @property
     def precisions(self) -> list[str]:

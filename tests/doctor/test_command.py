@@ -36,6 +36,11 @@ def having(status, checks):
     return {name: check["detail"] for name, check in checks.items() if check["status"] == status}
 
 
+def small_npus(count):
+    """Too small for the full sizes, however fast the host is."""
+    return stand_in_variables(devices=count, memory_bytes=8 << 30)
+
+
 def with_faults(*faults):
     return "train.device=cpu", "plugins=[tests.doctor.faults]", f"env.FAULTS={' '.join(faults)}"
 
@@ -54,7 +59,7 @@ def test_the_cpu_passes():
 
 
 def test_one_stand_in_npu_passes():
-    status, report, checks = doctor("train.device=npu", variables=stand_in_variables(devices=1))
+    status, report, checks = doctor("train.device=npu", variables=small_npus(1))
     assert (status, having("failed", checks), report["device"]) == (0, {}, "npu")
     layouts = {name for name in checks if name.startswith("layout/")}
     assert having("skipped", checks).keys() == {"device", "all_reduce", *layouts}
@@ -64,7 +69,7 @@ def test_one_stand_in_npu_passes():
 @pytest.mark.engine
 def test_two_stand_in_npus_pass_what_needs_both():
     # As overrides, the variables must reach the process that looks for devices too.
-    variables = [f"env.{name}={value}" for name, value in stand_in_variables(devices=2).items()]
+    variables = [f"env.{name}={value}" for name, value in small_npus(2).items()]
     only = ["device", "all_reduce", "layout", "resume", "memory/dense", "kernel/rms_norm"]
     status, report, checks = doctor("train.precision=bf16", *variables, only=only)
     assert (status, having("failed", checks)) == (0, {})

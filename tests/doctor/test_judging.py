@@ -1,17 +1,21 @@
 """What the checks make of their probes' answers."""
 
 import math
+from dataclasses import fields
 
 import pytest
 import torch
 
 from launcher.cli.compose import compose_config
-from launcher.doctor.checks import all_checks, run_check, training
-from launcher.doctor.machine import Machine
+from launcher.devices.kernels import Kernels, portable
+from launcher.doctor.checks import all_checks, kernels, run_check, training
+from launcher.doctor.machine import FULL_SIZE_BYTES, Machine
 from launcher.doctor.pool import RanksHungError
+from launcher.doctor.probes.layer_inputs import CASES, Fp32
 from launcher.doctor.probes.layer_kernels import row_error
 from launcher.doctor.report import without_secrets
 from launcher.doctor.settings import Settings
+from launcher.plan import make_plan
 from launcher.schema import Config
 
 
@@ -77,6 +81,29 @@ def test_each_layout_is_valid_or_skipped_at_any_device_count(tmp_path, ranks):
         result = machine.check(f"layout/{name}")
         assert result.status == ("passed" if ranks >= (layout.ranks or 2) else "skipped"), result
     assert max((config.parallel.world_size for config in machine.configs), default=1) == ranks
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("model", ["dense", "moe"])
+def test_the_full_size_models_fit_the_smallest_device_that_gets_them(tmp_path, model, precision):
+    machine = ScriptedMachine(tmp_path, 8, {"peak_bytes": 1, "planned_bytes": 1})
+    machine.is_full_size, machine.usual_precision = True, precision
+    machine.check(f"memory/{model}")
+    planned = make_plan(machine.configs[0], "cuda").memory.total
+    assert FULL_SIZE_BYTES / 4 < planned < FULL_SIZE_BYTES * 0.75
+
+
+@pytest.mark.parametrize("operation", kernels.OPERATIONS)
+def test_the_full_size_inputs_suit_their_kernels(operation):
+    with torch.device("meta"):
+        for _, arguments in CASES[operation](True):
+            plain = [each.values if isinstance(each, Fp32) else each for each in arguments]
+            getattr(portable, operation)(*plain)
+            assert plain[0].numel() >= 2**21
+
+
+def test_every_layer_kernel_has_a_check():
+    assert {*kernels.OPERATIONS, "outcomes"} == {field.name for field in fields(Kernels)}
 
 
 def test_overrides_reach_every_run(tmp_path):

@@ -73,7 +73,6 @@ def start(machine: Machine) -> Result:
     """Find the devices and start a rank. Raises UserError if the overrides don't suit them."""
     try:
         machine.look()
-        machine.run("device:start", {})
     except CheckFailedError as error:
         return Result("failed", str(error))
     first, sizes = machine.devices[0], "full" if machine.is_full_size else "reduced"

@@ -75,7 +75,7 @@ def _measure(machine: Machine, model: str) -> list[dict[str, Any]]:
     keys["train.loss_scale"] = 128 if machine.usual_precision == "fp16" else None
     # These models are wider than the small one that the rate was chosen for.
     keys["optimizer.lr_scale"] = 0.1 * machine.settings.optimizer.get("lr_scale", 1.0)
-    return machine.run("resources:measure", keys, machine.is_full_size)
+    return machine.run("resources:measure", keys)
 
 
 def _measured_run(model: str, is_full_size: bool, ranks: int) -> Values:

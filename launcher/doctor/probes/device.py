@@ -3,7 +3,6 @@
 import os
 import platform
 import re
-import time
 from typing import Any
 
 import psutil
@@ -17,6 +16,7 @@ from launcher.errors import UserError
 from launcher.launch.processes import usable_cores
 from launcher.optim.kernels import CANDIDATES, fast_paths
 from launcher.schema import Config
+from launcher.train.throughput import peak_teraflops
 
 # How a kernel's reason for being off shows that it is there, but does not work.
 BROKEN_LAYER_KERNEL = re.compile(r"trial|fail")
@@ -40,7 +40,6 @@ def describe(config: Config, ranks: int) -> dict[str, Any]:
         "versions": _cuda_versions() if device.type == "cuda" else {},
         "precision": next(name for name in DTYPES if DTYPES[name] == dtype),
         "lacking": lacking,
-        "teraflops": matmul_teraflops(torch.mm, device, compute_dtype("auto", device)),
     }
 
 
@@ -61,24 +60,10 @@ def _cuda_versions() -> dict[str, str]:
     return versions
 
 
-def matmul_teraflops(matmul: Any, device: torch.device, dtype: torch.dtype) -> float:
-    """The best rate of ever larger matrices, until one takes a while."""
-    best = 0.0
-    for size in (256, 512, 1024, 2048, 4096):
-        matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), []
-        for _ in range(3):
-            started = time.perf_counter()
-            matmul(matrix, matrix.t())[0, 0].item()
-            seconds.append(time.perf_counter() - started)
-        best = max(best, 2 * size**3 / min(seconds) / 1e12)
-        if min(seconds) > 0.02:
-            break
-    return best
-
-
-def start(config: Config, rank: Rank) -> None:
-    """To get here, Megatron was patched and imported, and made its groups."""
+def start(config: Config, rank: Rank) -> float:
+    """The device's TFLOP/s. To get here, Megatron was patched and imported, and made its groups."""
     rank.barrier()
+    return peak_teraflops(rank.device, compute_dtype("auto", rank.device))
 
 
 def kernel_outcomes(

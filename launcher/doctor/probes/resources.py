@@ -11,9 +11,7 @@ from typing import Any
 import psutil
 import torch
 
-from launcher.devices.kernels import kernels_for
 from launcher.devices.rank import Rank, compute_dtype
-from launcher.doctor.probes.device import matmul_teraflops
 from launcher.doctor.probes.runs import take_steps
 from launcher.plan import make_plan
 from launcher.schema import Config
@@ -23,20 +21,16 @@ SAMPLING_SECONDS = 0.01
 NEXT_TO_NO_MODEL = {"hidden_size": 16}
 
 
-def measure(config: Config, rank: Rank, is_full_size: bool) -> dict[str, Any]:
+def measure(config: Config, rank: Rank) -> dict[str, Any]:
     device, dtype = rank.device, compute_dtype(config.train.precision, rank.device)
     # The plan leaves out what a process takes once: code, compilers, the libraries' workspaces.
     take_steps(config.model_copy(update=_shrunk(config)), rank)
     gc.collect()
     with _host_peak() if device.type == "cpu" else _device_peak(device) as peak_bytes:
         found = take_steps(config, rank) | {"peak_bytes": peak_bytes()}
-    if is_full_size:
-        peak = peak_teraflops(device, dtype)
-    else:
-        peak = matmul_teraflops(kernels_for(device, dtype).product, device, dtype)
     plan = make_plan(config, device.type)
     planned = {"planned_bytes": plan.memory.total, "parameters": plan.parameters}
-    return found | planned | {"peak_teraflops": peak}
+    return found | planned | {"peak_teraflops": peak_teraflops(device, dtype)}
 
 
 def _shrunk(config: Config) -> dict[str, Any]:
