@@ -68,19 +68,19 @@ def _serve(pipe: Connection, trainer: Trainer, device: str, arguments: tuple[Any
 @contextmanager
 def our_loop(device: str, sections: dict[str, Any]) -> Iterator[Any]:
     from launcher import Config
-    from launcher.devices import start_rank
+    from launcher.engine.rank import start_rank
 
     config = Config(
         **sections | {"train": sections["train"] | {"device": device}},
         optimizer={"name": "adamw", "lr": 1e-5, "clip_grad": 1.0},
     )
     with start_rank(config) as rank, tempfile.TemporaryDirectory() as folder:
+        from launcher.train.local_model import LocalModel
         from launcher.train.loop import Loop, Progress
         from launcher.train.session import open_rank_data
-        from launcher.train.state import ModelState
 
         data = open_rank_data(config, rank)
-        yield Loop(ModelState(config, rank), data, Progress(data.fingerprint), Path(folder))
+        yield Loop(LocalModel(config, rank), data, Progress(data.fingerprint), Path(folder))
 
 
 @contextmanager

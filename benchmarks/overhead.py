@@ -22,7 +22,7 @@ def _shares(device: str, sections: dict[str, Any]) -> list[float]:
     with our_loop(device, sections) as loop, redirect_stdout(StringIO()):
         import torch
 
-        from launcher.train.monitor import Monitor
+        from launcher.train.monitor.record import Monitor
         from launcher.train.stopping import StopRequest
 
         inside, marks = [0.0], []

@@ -25,7 +25,7 @@ def sections(device: str) -> dict[str, Any]:
 def _setting(device: str, keeps_freed_memory: bool) -> tuple[Any, Any]:
     import torch
 
-    from launcher.devices.cpu import keep_freed_memory
+    from launcher.engine.on_cpu import keep_freed_memory
 
     if keeps_freed_memory:
         keep_freed_memory()
@@ -39,7 +39,7 @@ def stock_megatron(device: str, keeps_freed_memory: bool) -> Iterator[Step]:
     import torch
 
     from launcher import Config
-    from launcher.devices import rank
+    from launcher.engine import rank
 
     rank.keep_freed_memory = lambda: False
     ids, dtype = _setting(device, keeps_freed_memory)

@@ -45,7 +45,7 @@ def trl(
     from transformers import TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
-    from launcher.devices.cpu import keep_freed_memory
+    from launcher.engine.on_cpu import keep_freed_memory
 
     if keeps_freed_memory:
         keep_freed_memory()

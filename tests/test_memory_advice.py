@@ -7,16 +7,16 @@ import pytest
 import torch
 
 from launcher.cli.compose import compose_config
-from launcher.host import usable_memory
 from launcher.launch.job import Failure
-from launcher.memory_advice import (
+from launcher.planning.host_memory import usable_memory
+from launcher.planning.memory_advice import (
     Capacity,
     advice_after_failure,
     exhausted_memory,
     host_advice,
     warning_before_start,
 )
-from launcher.plan import make_plan
+from launcher.planning.plan import make_plan
 from tests.launch.commands import SMALL, launch, summary
 from tests.support.stand_in import stand_in_variables
 

@@ -31,7 +31,8 @@ def main(arguments: list[str]) -> int:
 
 
 def _prove(overrides: list[str], only: list[str], as_json: bool) -> int:
-    from launcher.cli.compose import Request, validate
+    from launcher.cli.compose import validate
+    from launcher.cli.hydra.request import Request
     from launcher.doctor.report import examine
     from launcher.doctor.settings import Settings, refuse_other_keys
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import UserError
+from launcher.files.manifest import WEIGHT_SECTIONS, Manifest, find_checkpoint
 from launcher.options.finetune import FinetuneOptions
 from launcher.options.model import ModelOptions, TokenizerOptions
-from launcher.store.manifest import WEIGHT_SECTIONS, Manifest, find_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -85,8 +85,9 @@ def _check_request(options: argparse.Namespace, checkpoint: Path, manifest: Mani
 def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -> None:
     import torch
 
-    from launcher.model.huggingface import export, settings, writing
-    from launcher.store.tensors import CheckpointReader
+    from launcher.checkpoint.tensors import CheckpointReader
+    from launcher.devices.precision import DTYPES
+    from launcher.weights.huggingface import export, settings, writing
 
     # Only the sections needed, so that the run's plugins and data need not be here.
     config, section = manifest.config, WEIGHT_SECTIONS[options.weights]
@@ -103,7 +104,7 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
 
     with writing.new_folder(options.output, options.overwrite) as folder:
         _copy_tokenizer(checkpoint, TokenizerOptions(**config["tokenizer"]), folder)
-        dtype = export.DTYPES.get(options.dtype)
+        dtype = DTYPES.get(options.dtype)
         if options.adapter and lora:
             export.write_adapter(folder, model, lora, trained, dtype or torch.float32)
             if source := config["checkpoint"]["init_from"]:
@@ -126,7 +127,7 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
 
 
 def _open_base(manifest: Manifest, path: str | None) -> Any:
-    from launcher.train.weights import BaseWeights, source_config
+    from launcher.weights.source import BaseWeights, source_config
 
     config, digests = manifest.config, manifest.progress["frozen_digests"]
     try:

@@ -12,9 +12,14 @@ from typing import Any
 from launcher.cli.compose import compose_config
 from launcher.devices import guess_device
 from launcher.errors import UserError
-from launcher.layouts import USABLE_SHARE, Layout, fitting_layouts, pipeline_idle_share
-from launcher.memory import stage_layers
-from launcher.plan import Plan, make_plan, with_vocabulary
+from launcher.planning.layout_search import (
+    USABLE_SHARE,
+    FittingLayout,
+    fitting_layouts,
+    pipeline_idle_share,
+)
+from launcher.planning.memory import stage_layers
+from launcher.planning.plan import Plan, make_plan, with_vocabulary
 from launcher.units import bytes_text, count_text
 
 LAYOUTS_SHOWN = 10
@@ -44,7 +49,7 @@ def main(arguments: list[str]) -> int:
     if options.sbatch:
         if options.json or options.device_memory:
             raise UserError("--sbatch: it prints only the script. Leave out the other flags")
-        from launcher.cli.sweep import sbatch_script
+        from launcher.cli.hydra.sweep import sbatch_script
 
         print(sbatch_script(overrides), end="")
         return 0
@@ -75,7 +80,7 @@ def parse_size(text: str) -> int:
     return size
 
 
-def _as_json(plan: Plan, layouts: list[Layout] | None) -> dict[str, Any]:
+def _as_json(plan: Plan, layouts: list[FittingLayout] | None) -> dict[str, Any]:
     parallel = plan.config.parallel
     document = {
         "format_version": 1,
@@ -143,7 +148,7 @@ def _print_plan(plan: Plan) -> None:
     )
     origin = "" if train.device != "auto" else " (assumed from this machine; set train.device)"
     _say("Device", f"{plan.device}{origin}, {plan.precision}")
-    _say("Layout", *_layout_lines(plan))
+    _say("FittingLayout", *_layout_lines(plan))
     at_most = "up to " if config.finetune.is_instruction_dataset else ""
     _say(
         "Batch",
@@ -219,7 +224,7 @@ def _layout_lines(plan: Plan) -> list[str]:
     return lines
 
 
-def _print_layouts(plan: Plan, layouts: list[Layout], device_bytes: int) -> None:
+def _print_layouts(plan: Plan, layouts: list[FittingLayout], device_bytes: int) -> None:
     config = plan.config
     fits = plan.memory.total <= USABLE_SHARE * device_bytes
     print(

@@ -16,7 +16,8 @@ from launcher.cli.compose import compose_config
 from launcher.data import DataRequest
 from launcher.data.collate import IGNORED
 from launcher.data.packing import pack
-from launcher.data.sources import Source, open_sources
+from launcher.data.source import Source
+from launcher.data.sources import open_sources
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
 
 DEFAULT_ROWS = 3

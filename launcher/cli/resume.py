@@ -7,13 +7,13 @@ A change to what is learned must be listed in checkpoint.allow_changes.
 from pathlib import Path
 from typing import Any
 
+from launcher.checkpoint.run_folder import read_config_values
 from launcher.cli.saved_run import command_parser, find_plugins_of, override, validate_saved
+from launcher.files.manifest import checkpoint_folders, find_checkpoint
 from launcher.launch.keys import Values, get_key, with_keys
 from launcher.launch.resuming import learning_changes
 from launcher.launch.start import train_from_command
 from launcher.schema import Config
-from launcher.store.manifest import checkpoint_folders, find_checkpoint
-from launcher.store.run_folder import read_config_values
 
 # A saved config holds these filled in from another key. When that one changes, they follow it.
 FOLLOWS = {

@@ -6,12 +6,13 @@ import os
 import sys
 from pathlib import Path
 
-from launcher.cli.compose import Request, join_problems
+from launcher.checkpoint.run_folder import RUN_NAME, read_record
+from launcher.cli.compose import join_problems
+from launcher.cli.hydra.request import Request
 from launcher.errors import ConfigError
 from launcher.launch.cluster import find_placement, place
 from launcher.launch.keys import Values, validate_refilling
 from launcher.schema import Config
-from launcher.store.run_folder import RUN_NAME, read_record
 
 log = logging.getLogger(__name__)
 

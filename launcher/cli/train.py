@@ -1,18 +1,15 @@
 """Training, sweeping, and Hydra's own flags: everything that names no command."""
 
 import logging
-import os
-import sys
 
-from hydra._internal.hydra import Hydra
 from hydra.core.utils import env_override
-from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from launcher.cli.compose import Request, resolve, validate
-from launcher.cli.overrides import parse_override
+from launcher.cli.compose import validate
+from launcher.cli.hydra.overrides import parse_override
+from launcher.cli.hydra.request import Request, resolve
+from launcher.cli.hydra.show import show
 from launcher.errors import ConfigError, UserError
 from launcher.launch.cluster import place
 from launcher.launch.keys import get_key
@@ -29,17 +26,17 @@ def main(arguments: list[str]) -> int:
     if (flags.resolve or flags.package) and not (flags.cfg or flags.help):
         raise UserError("--resolve and --package go with --cfg")
     if flags.shell_completion:
-        from launcher.cli.completion import complete
+        from launcher.cli.hydra.completion import complete
 
         return complete(request)
     if flags.help or flags.hydra_help or flags.cfg or flags.info:
-        _show(request)
+        show(request)
         return 0
     if not flags.multirun and not _files_ask_to_sweep(request):
         composed, problems = request.compose()
         if not _is_sweep(composed):
             return _train(request, composed, problems)
-    from launcher.cli.sweep import sweep
+    from launcher.cli.hydra.sweep import sweep
 
     return sweep(request)
 
@@ -89,25 +86,3 @@ def _train(request: Request, composed: DictConfig, problems: list[str]) -> int:
 
     with env_override(dict(hydra.job.env_set)):
         return train_from_command(config)
-
-
-def _show(request: Request) -> None:
-    flags, name = request.flags, request.config_name
-    overrides, problems = request.quoted()
-    if problems:
-        raise ConfigError(problems)
-    hydra = Hydra(task_name="launcher", config_loader=request.loader)
-    flags.overrides = overrides
-    # Hydra's help builds its examples from the program's name.
-    sys.argv[0] = "python -m launcher" if sys.argv[0].endswith(".py") else sys.argv[0]
-    try:
-        if flags.help:
-            hydra.app_help(name, request.parser, flags)
-        elif flags.hydra_help:
-            hydra.hydra_help(name, request.parser, flags)
-        elif flags.cfg:
-            hydra.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
-        else:
-            hydra.show_info(flags.info, name, overrides)
-    except (HydraException, OmegaConfBaseException) as error:
-        raise UserError(str(error).split(os.linesep + "    object_type")[0]) from error

@@ -15,7 +15,7 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from launcher.errors import UserError
-from launcher.store.files import checksum, flush_to_disk, write_atomically
+from launcher.files.atomic import checksum, flush_to_disk, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def digest(value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     folder: Path
     checksums: dict[str, str]
     facts: Facts
@@ -72,7 +72,7 @@ class Cache:
                 write_atomically(note, json.dumps(value))
         return value
 
-    def entry(self, kind: str, key: Any, write: Callable[[Path], Facts]) -> Entry:
+    def entry(self, kind: str, key: Any, write: Callable[[Path], Facts]) -> CacheEntry:
         """The folder for `key`. If it is absent or damaged, `write` fills a new one."""
         folder = self.root / f"{kind}-{digest([FORMAT_VERSION, key])}"
         if found := self._read(folder):
@@ -99,7 +99,7 @@ class Cache:
                 f"dataset.cache_dir: cannot write in {self.root}: {error.strerror or error}."
             ) from None
 
-    def _read(self, folder: Path) -> Entry | None:
+    def _read(self, folder: Path) -> CacheEntry | None:
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
             checksums, facts = manifest["checksums"], manifest["facts"]
@@ -108,9 +108,9 @@ class Cache:
             )
         except (OSError, ValueError, KeyError, TypeError, UserError):
             return None
-        return Entry(folder, checksums, facts) if whole else None
+        return CacheEntry(folder, checksums, facts) if whole else None
 
-    def _build(self, folder: Path, write: Callable[[Path], Facts]) -> Entry:
+    def _build(self, folder: Path, write: Callable[[Path], Facts]) -> CacheEntry:
         if folder.exists():
             logger.warning("The cache %s is damaged, so it is built again.", folder)
             shutil.rmtree(folder)
@@ -135,4 +135,4 @@ class Cache:
             partial.rename(folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-        return Entry(folder, checksums, facts)
+        return CacheEntry(folder, checksums, facts)

@@ -8,7 +8,8 @@ from launcher.data.cache import digest
 from launcher.data.collate import Arrays, Rows, collate, filler_like
 from launcher.data.order import Order
 from launcher.data.request import DataRequest
-from launcher.data.sources import Source, open_sources
+from launcher.data.source import Source
+from launcher.data.sources import open_sources
 from launcher.data.split import PARTS, evenly_spaced, split_samples, split_tokens
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
 from launcher.data.workers import Workers

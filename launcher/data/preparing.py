@@ -12,10 +12,11 @@ from launcher.data.indexed import TEXT_SUFFIX, IndexedFile, column_prefix
 from launcher.data.readers.opening import find_files
 from launcher.data.reading import Reading
 from launcher.data.request import DataRequest
-from launcher.data.sources import Source, open_sources, source_names
+from launcher.data.source import Source
+from launcher.data.sources import open_sources, source_names
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
 from launcher.errors import UserError
-from launcher.store.files import flush_to_disk
+from launcher.files.atomic import flush_to_disk
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 from launcher.data.collate import IGNORED, Row
 from launcher.data.packing import pack
 from launcher.data.request import DataRequest
-from launcher.data.sources import Source
+from launcher.data.source import Source
 
 
 class SampleRows:

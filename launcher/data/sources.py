@@ -2,17 +2,18 @@
 
 import logging
 import os
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from launcher.data import demo
-from launcher.data.cache import Cache, Entry, Facts, digest
+from launcher.data.cache import Cache, CacheEntry, Facts, digest
 from launcher.data.documents import write_documents
 from launcher.data.indexed import TEXT_SUFFIX, IndexedFile, column_prefix
+from launcher.data.instruction_files import InstructionFiles
 from launcher.data.readers.opening import container_by_name, find_files
 from launcher.data.reading import Reading
 from launcher.data.request import DataRequest
+from launcher.data.source import Source
 from launcher.data.tokenizer import Tokenizer
 from launcher.errors import UserError
 from launcher.options.dataset import READING_OPTIONS
@@ -20,40 +21,6 @@ from launcher.options.dataset import READING_OPTIONS
 logger = logging.getLogger(__name__)
 
 STEM = "data"
-NOTES = {
-    "skipped": "skipped as bad",
-    "cut": "cut to dataset.seq_length",
-    "dropped": "dropped, with no token left to train on",
-    "empty": "left out as empty",
-    "empty_answer": "with an empty answer",
-    "trailing": "with turns after the last answer, which are left out",
-    "system_merged": "with the system text put before the first user turn, as the template has "
-    "no place for it",
-}
-
-
-@dataclass(frozen=True)
-class Source:
-    name: str
-    tokens: IndexedFile
-    fingerprint: str
-    facts: Facts
-    # Conversations only. The labels are unshifted.
-    labels: IndexedFile | None = None
-    additional: dict[str, IndexedFile] = field(default_factory=dict)
-
-    def count(self, event: str) -> int:
-        return self.facts.get("counts", {}).get(event, 0)
-
-    def warn(self) -> None:
-        """Tell the user of rows that were changed or left out."""
-        for event, text in NOTES.items():
-            if count := self.count(event):
-                rows = f"{count:,} row{'s' * (count > 1)}"
-                first = self.facts["examples"][event].removesuffix(".")
-                logger.warning("%s: %s %s. First: %s.", self.name, rows, text, first)
-        for remark in self.facts.get("remarks", ()):
-            logger.warning("%s: %s", self.name, remark)
 
 
 def open_sources(
@@ -139,7 +106,7 @@ def _open_files(
     return source
 
 
-def _from_entry(name: str, entry: Entry, request: DataRequest) -> Source:
+def _from_entry(name: str, entry: CacheEntry, request: DataRequest) -> Source:
     prefix = entry.folder / STEM
     fingerprint = digest(entry.checksums)
     if not request.conversations:
@@ -200,8 +167,6 @@ def _open_indexed_text(name: str, entry: str, request: DataRequest, cache: Cache
 
 
 def _open_indexed_samples(name: str, entry: str, request: DataRequest, cache: Cache) -> Source:
-    from launcher.data.instruction_files import InstructionFiles
-
     prefix = _bare_prefix(entry).removesuffix(column_prefix("", "input_ids"))
     if not _exists(column_prefix(prefix, "input_ids")):
         if _text_prefix(entry):

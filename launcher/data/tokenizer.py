@@ -14,8 +14,8 @@ import tokenizers
 
 from launcher.data.cache import Cache, Facts, digest
 from launcher.errors import UserError
+from launcher.files.hub import TOKENIZER_FILES, tokenizer_folder
 from launcher.options.model import TokenizerOptions
-from launcher.store.hub import TOKENIZER_FILES, tokenizer_folder
 
 BYTE_SPECIAL_TOKENS = [
     f"<|{name}|>" for name in ("end", "pad", "system", "user", "assistant", "tool", "call", "tools")

@@ -1,7 +1,8 @@
 """Which of the layers' fast kernels this machine can use, and why not the others."""
 
+from launcher.devices.hardware import find_device
 from launcher.devices.kernels import kernels_for
-from launcher.devices.rank import compute_dtype, find_device
+from launcher.devices.precision import compute_dtype
 
 
 def report() -> list[tuple[str, bool, str]]:

@@ -84,7 +84,8 @@ def _versions() -> Rows:
 def _devices() -> Rows:
     import torch
 
-    from launcher.devices.rank import BACKENDS, find_device
+    from launcher.devices.hardware import find_device
+    from launcher.engine.rank import BACKENDS
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     memory = bytes_text(psutil.virtual_memory().total)
@@ -116,7 +117,7 @@ def _accelerators(kind: str) -> Rows:
 
 
 def _megatron() -> Rows:
-    from launcher.devices import start_rank
+    from launcher.engine.rank import start_rank
     from launcher.schema import Config
 
     with start_rank(Config()) as rank:

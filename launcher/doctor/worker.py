@@ -61,9 +61,8 @@ def _join(stack: ExitStack, config: Config, index: int, store: str) -> Any:
     import torch
     import torch.distributed as dist
 
-    from launcher.devices import start_rank
     from launcher.devices.hardware import find_device
-    from launcher.devices.rank import BACKENDS
+    from launcher.engine.rank import BACKENDS, start_rank
 
     if (size := config.parallel.world_size) > 1:
         device = find_device(config.train.device, index)

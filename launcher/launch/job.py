@@ -63,7 +63,7 @@ class Failure:
             return cls("user", error.problems)
         if isinstance(error, UserError | TrainingError):
             return cls("user" if isinstance(error, UserError) else "training", [str(error)])
-        from launcher.memory_advice import exhausted_memory
+        from launcher.planning.memory_advice import exhausted_memory
 
         if memory := exhausted_memory(error):
             said = str(error).strip().partition("\n")[0][:300] or type(error).__name__

@@ -4,18 +4,18 @@ import logging
 import os
 from collections.abc import Iterable
 
-from launcher.inputs import (
+from launcher.files import hub
+from launcher.launch.job import Failure, Job
+from launcher.launch.keys import with_absolute_paths
+from launcher.planning.plan import missing_paths
+from launcher.schema import Config
+from launcher.train.inputs import (
     build_data_cache,
     fetch_weights,
     pretrained_model,
     require_vocabulary,
     starting_manifest,
 )
-from launcher.launch.job import Failure, Job
-from launcher.launch.keys import with_absolute_paths
-from launcher.plan import missing_paths
-from launcher.schema import Config
-from launcher.store import hub
 
 # For clusters whose login nodes must not download or tokenise.
 IN_JOB_VARIABLE = "LAUNCHER_PREPARE_IN_JOB"

@@ -50,7 +50,7 @@ def run_rank(job: Job, stop: StopRequest, fail: Callable[[Failure], NoReturn]) -
 
     with ExitStack() as connection:
         try:
-            from launcher.devices import start_rank
+            from launcher.engine.rank import start_rank
 
             config = Config(**job.config)
             on_joined = (lambda rank: _compare(job, rank)) if job.rank_opens_folder else None

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import UserError
+from launcher.files.manifest import find_checkpoint
 from launcher.optim.schedules import build_schedule
 from launcher.schema import Config
-from launcher.store.manifest import find_checkpoint
 
 
 def describe_rate_change(

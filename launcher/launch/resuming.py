@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from launcher.checkpoint import run_folder
 from launcher.errors import UserError
+from launcher.files.manifest import Manifest, checkpoint_folders, find_checkpoint
 from launcher.launch.keys import Values, differences, get_key, is_under, show_value
 from launcher.launch.messages import LOG_NAME
 from launcher.schema import Config
-from launcher.store import run_folder
-from launcher.store.manifest import Manifest, checkpoint_folders, find_checkpoint
 
 LENGTH_KEYS = ("train.steps", "train.epochs")
 # These change how a run is carried out, but not what it learns.

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from launcher.errors import TrainingError, UserError
+from launcher.files import hub
 from launcher.launch.cluster import find_placement, placed_config
 from launcher.launch.job import Failure, Job
 from launcher.launch.keys import with_absolute_paths
@@ -25,7 +26,6 @@ from launcher.launch.processes import (
 )
 from launcher.launch.resuming import open_run
 from launcher.schema import Config
-from launcher.store import hub
 
 log = logging.getLogger(__name__)
 

@@ -146,7 +146,7 @@ class _Ranks:
         return Failure("training", [message])
 
     def _memory_advice(self) -> str:
-        from launcher.memory_advice import host_advice
+        from launcher.planning.memory_advice import host_advice
 
         config = Config(**Job.read(self._scratch).config)
         return host_advice(config, guess_device(config.train.device))

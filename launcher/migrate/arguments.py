@@ -7,10 +7,10 @@ from typing import Any
 
 from launcher.errors import UserError, did_you_mean
 from launcher.migrate import table
-from launcher.migrate.draft import Draft, Missing, Outcome
+from launcher.migrate.draft import FlagOutcome, Migration, Missing
 from launcher.migrate.environment import is_secret
 from launcher.migrate.invocation import is_flag
-from launcher.migrate.table import Entry
+from launcher.migrate.table import FlagEntry
 
 MOST_FLAGS = 1000
 _FLAG_BLOCK = re.compile(r"\$([@*]|\w*(ARGS|OPTS|OPTIONS|FLAGS|PARAMS)\w*)", re.IGNORECASE)
@@ -21,7 +21,7 @@ def flag_name(word: str) -> str:
     return word[2:].partition("=")[0].replace("_", "-")
 
 
-def read_arguments(draft: Draft, words: Sequence[str], has_unread_source: bool) -> None:
+def read_arguments(draft: Migration, words: Sequence[str], has_unread_source: bool) -> None:
     groups: list[list[str]] = [[""]]
     for word in words:
         if is_flag(word):
@@ -34,7 +34,9 @@ def read_arguments(draft: Draft, words: Sequence[str], has_unread_source: bool) 
         raise UserError(f"the command has over {MOST_FLAGS} flags, which is too many for a run")
     for written, *values in groups:
         entry = (
-            table.look_up(flag_name(written)) if written else Entry("", "switch", table.rows()[0])
+            table.look_up(flag_name(written))
+            if written
+            else FlagEntry("", "switch", table.rows()[0])
         )
         values, extra = _own_values(draft, entry, values, has_unread_source)
         for word in extra:
@@ -44,7 +46,7 @@ def read_arguments(draft: Draft, words: Sequence[str], has_unread_source: bool) 
 
 
 def _own_values(
-    draft: Draft, entry: Entry | None, words: list[str], has_unread_source: bool
+    draft: Migration, entry: FlagEntry | None, words: list[str], has_unread_source: bool
 ) -> tuple[list[str], list[str]]:
     """Splits the words after a flag into its values and the rest."""
     takes = entry.takes if entry else "any"
@@ -64,7 +66,7 @@ def _own_values(
     return words, []
 
 
-def _stray_word(draft: Draft, word: str, after: str, has_unread_source: bool) -> None:
+def _stray_word(draft: Migration, word: str, after: str, has_unread_source: bool) -> None:
     unknown, shown = draft.unknowns.whole(word), draft.unknowns.show(word)[:200]
     if unknown is None:
         where = f" after {draft.unknowns.show(after)}" if after else ""
@@ -77,32 +79,32 @@ def _stray_word(draft: Draft, word: str, after: str, has_unread_source: bool) ->
         draft.notes.append(f"{shown} is not set by the script, so it was taken as empty")
 
 
-def _read_flag(draft: Draft, written: str, entry: Entry | None, words: list[str]) -> None:
+def _read_flag(draft: Migration, written: str, entry: FlagEntry | None, words: list[str]) -> None:
     name, shown = flag_name(written), draft.unknowns.show(written)[:100]
     text = draft.unknowns.show(" ".join(words))
     with_value = shown if is_secret(name, text) or len(text) > 80 else f"{shown} {text}".strip()
     if entry is None:
         hint = did_you_mean(name, [n for n in table.entries() if "*" not in n], prefix="--")
         detail = f"the flag is not known, and may change the model or the loss.{hint}"
-        draft.outcomes[name] = Outcome(with_value, "unsupported", detail.removesuffix("."))
+        draft.outcomes[name] = FlagOutcome(with_value, "unsupported", detail.removesuffix("."))
         return
     row = entry.row
     if row.unneeded:
-        draft.outcomes[name] = Outcome(shown, "unneeded", row.unneeded)
+        draft.outcomes[name] = FlagOutcome(shown, "unneeded", row.unneeded)
     elif row.unsupported and text in row.neutral:
-        draft.outcomes[name] = Outcome(with_value, "unneeded", "at this value it does nothing")
+        draft.outcomes[name] = FlagOutcome(with_value, "unneeded", "at this value it does nothing")
     elif row.unsupported:
         fate = "harmless" if row.harmless else "unsupported"
-        draft.outcomes[name] = Outcome(with_value, fate, row.unsupported)  # type: ignore[arg-type]
+        draft.outcomes[name] = FlagOutcome(with_value, fate, row.unsupported)  # type: ignore[arg-type]
     else:
         # Stays so unless a key or a rule takes the flag, so that nothing is dropped silently.
-        draft.outcomes[name] = Outcome(
+        draft.outcomes[name] = FlagOutcome(
             with_value, "unsupported", "it fits nothing else in this run"
         )
         _carry(draft, name, entry, words)
 
 
-def _carry(draft: Draft, name: str, entry: Entry, words: list[str]) -> None:
+def _carry(draft: Migration, name: str, entry: FlagEntry, words: list[str]) -> None:
     problem = None
     try:
         value = _convert(draft, entry, words)
@@ -117,7 +119,7 @@ def _carry(draft: Draft, name: str, entry: Entry, words: list[str]) -> None:
         draft.report("unsupported", draft.outcomes.pop(name).written, problem)
 
 
-def _convert(draft: Draft, entry: Entry, words: list[str]) -> Any:
+def _convert(draft: Migration, entry: FlagEntry, words: list[str]) -> Any:
     if entry.takes == "switch":
         return True
     if not words:
@@ -140,7 +142,7 @@ def _convert(draft: Draft, entry: Entry, words: list[str]) -> Any:
     return _number(text, entry.takes) if entry.takes in ("int", "float") else text
 
 
-def _at_home(draft: Draft, word: str) -> str:
+def _at_home(draft: Migration, word: str) -> str:
     start = draft.unknowns.whole(word[:1])
     return "~" + word[1:] if start and start.source == "$HOME" and word[1:2] == "/" else word
 

@@ -23,7 +23,7 @@ class Interpolation:
 
 
 @dataclass
-class Outcome:
+class FlagOutcome:
     """What became of a flag, or of another part of the script."""
 
     written: str
@@ -32,13 +32,13 @@ class Outcome:
 
 
 @dataclass
-class Draft:
+class Migration:
     unknowns: Unknowns
     flags: dict[str, Any] = field(default_factory=dict)
     groups: dict[str, str] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
     comments: dict[str, str] = field(default_factory=dict)
-    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    outcomes: dict[str, FlagOutcome] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     # The flags that set each key, so that dropping a key can account for them.
     origins: dict[str, list[str]] = field(default_factory=dict)
@@ -71,9 +71,9 @@ class Draft:
 
     def report(self, fate: Fate, written: str, detail: str) -> None:
         """Accounts for something that is not a flag."""
-        self.outcomes[f" {written}"] = Outcome(written, fate, detail)
+        self.outcomes[f" {written}"] = FlagOutcome(written, fate, detail)
 
-    def with_fate(self, *fates: Fate) -> list[Outcome]:
+    def with_fate(self, *fates: Fate) -> list[FlagOutcome]:
         return [outcome for outcome in self.outcomes.values() if outcome.fate in fates]
 
 

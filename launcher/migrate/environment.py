@@ -2,7 +2,7 @@
 
 import re
 
-from launcher.migrate.draft import Draft, Interpolation, Missing
+from launcher.migrate.draft import Interpolation, Migration, Missing
 from launcher.migrate.shell.state import MARK
 
 _SET_FOR_EACH_RANK = re.compile(
@@ -25,7 +25,7 @@ def escape(text: str) -> str:
     return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", text)
 
 
-def carry_environment(draft: Draft, variables: dict[str, str], words: tuple[str, ...]) -> None:
+def carry_environment(draft: Migration, variables: dict[str, str], words: tuple[str, ...]) -> None:
     secrets = [value for name, value in variables.items() if is_secret(name, value) and value[7:]]
     for name, value in variables.items():
         unknowns = draft.unknowns.within(value)
@@ -54,7 +54,7 @@ def carry_environment(draft: Draft, variables: dict[str, str], words: tuple[str,
             draft.values[f"env.{name}"] = Missing(f"was {draft.unknowns.show(value)[:300]}")
 
 
-def _from_environment(draft: Draft, value: str) -> Interpolation:
+def _from_environment(draft: Migration, value: str) -> Interpolation:
     """`/opt/lib:$LD_LIBRARY_PATH` keeps its meaning: the variable is read at launch."""
 
     def reference(match: re.Match[str]) -> str:

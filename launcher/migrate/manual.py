@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from launcher.migrate import table
-from launcher.migrate.table import Row
+from launcher.migrate.table import FlagRow
 
 MARKER = "<!-- The rest is generated from launcher/migrate/flags.yaml. -->"
 
@@ -13,7 +13,7 @@ def _code(value: object) -> str:
     return f"`{str(value).lower() if isinstance(value, bool) else value}`"
 
 
-def _fate(row: Row) -> str:
+def _fate(row: FlagRow) -> str:
     if row.unneeded:
         return f"Not needed: {row.unneeded}"
     if row.unsupported:

@@ -10,7 +10,7 @@ import yaml
 
 from launcher.launch.keys import section_class, with_keys
 from launcher.migrate import table
-from launcher.migrate.draft import Draft, Interpolation, Missing, Outcome
+from launcher.migrate.draft import FlagOutcome, Interpolation, Migration, Missing
 from launcher.migrate.environment import escape
 from launcher.schema import Config
 
@@ -23,7 +23,7 @@ _SECTIONS = (
 _IMPLIED = {"model.norm_epsilon": 1e-5, "model.rope_theta": 10000, "model.rope_fraction": 1}
 
 
-def render_yaml(draft: Draft, name: str) -> str:
+def render_yaml(draft: Migration, name: str) -> str:
     lines = [f"Migrated from {name}.", *_warnings(draft)]
     header = [part for line in lines for part in _comment(line)]
     defaults = [
@@ -45,7 +45,7 @@ def render_yaml(draft: Draft, name: str) -> str:
     return "\n".join(["# @package _global_", *header, "defaults:", *defaults, *body]) + "\n"
 
 
-def render_account(draft: Draft, every_flag: bool = False) -> str:
+def render_account(draft: Migration, every_flag: bool = False) -> str:
     carried = draft.with_fate("carried")
     lines = [f"Carried over: {len(carried)} flags."]
     if every_flag:
@@ -62,7 +62,7 @@ def render_account(draft: Draft, every_flag: bool = False) -> str:
     return "\n".join(part for line in lines for part in _wrap(line, WIDTH)) + "\n"
 
 
-def _warnings(draft: Draft) -> list[str]:
+def _warnings(draft: Migration) -> list[str]:
     notes = [f"  {draft.unknowns.show(note)}" for note in dict.fromkeys(draft.notes)]
     return [
         *_listing("Unsupported, so this is NOT the same run:", draft.with_fate("unsupported")),
@@ -74,7 +74,7 @@ def _warnings(draft: Draft) -> list[str]:
     ]
 
 
-def _listing(title: str, outcomes: list[Outcome]) -> list[str]:
+def _listing(title: str, outcomes: list[FlagOutcome]) -> list[str]:
     by_reason = defaultdict(list)
     for outcome in outcomes:
         by_reason[outcome.detail].append(outcome.written)
@@ -106,7 +106,7 @@ def _table_keys() -> list[str]:
     return [key for row in table.rows() for key in (row.key or row.rule or "").split()]
 
 
-def _is_default(draft: Draft, key: str) -> bool:
+def _is_default(draft: Migration, key: str) -> bool:
     """Whether the key may go, because the launcher would give it the same value."""
     value, (section, _, name) = draft.values[key], key.partition(".")
     if key in _IMPLIED:
@@ -121,7 +121,7 @@ def _is_default(draft: Draft, key: str) -> bool:
     return field is not None and field.default is not None and value == field.default
 
 
-def _lines(draft: Draft, name: str, node: Any, indent: str) -> list[str]:
+def _lines(draft: Migration, name: str, node: Any, indent: str) -> list[str]:
     if isinstance(node, dict):
         inner = [line for key in node for line in _lines(draft, key, node[key], indent + "  ")]
         return [f"{indent}{_scalar(name)}:", *inner]

@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict
 
 
-class Row(BaseModel):
+class FlagRow(BaseModel):
     """Flags that share a fate. The file's first lines explain the fields."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -27,43 +27,43 @@ class Row(BaseModel):
     neutral: tuple[str, ...] = ()
 
 
-class Entry(NamedTuple):
+class FlagEntry(NamedTuple):
     name: str
     takes: str  # switch, int, float, text, path, list, some (at least one word) or any
-    row: Row
+    row: FlagRow
 
 
-def entries_of(row: Row) -> list[Entry]:
+def entries_of(row: FlagRow) -> list[FlagEntry]:
     entries = []
     for word in row.flags.split():
         name, equals, takes = word.partition("=")
         takes = takes or ("some" if equals else "any" if "*" in name else "switch")
-        entries.append(Entry(name, takes, row))
+        entries.append(FlagEntry(name, takes, row))
     return entries
 
 
 @cache
-def sections() -> dict[str, list[Row]]:
+def sections() -> dict[str, list[FlagRow]]:
     text = Path(__file__).with_name("flags.yaml").read_text(encoding="utf-8")
     table = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    return {title: [Row(**row) for row in rows] for title, rows in table.items()}
+    return {title: [FlagRow(**row) for row in rows] for title, rows in table.items()}
 
 
-def rows() -> list[Row]:
+def rows() -> list[FlagRow]:
     return [row for section in sections().values() for row in section]
 
 
 @cache
-def entries() -> dict[str, Entry]:
+def entries() -> dict[str, FlagEntry]:
     return {entry.name: entry for row in rows() for entry in entries_of(row)}
 
 
 @cache
-def _patterns() -> list[Entry]:
+def _patterns() -> list[FlagEntry]:
     return [entry for entry in entries().values() if "*" in entry.name]
 
 
-def look_up(name: str) -> Entry | None:
+def look_up(name: str) -> FlagEntry | None:
     """By its whole name first. Megatron's parser takes no abbreviations, so neither does this."""
     if name in entries():
         return entries()[name]

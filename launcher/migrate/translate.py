@@ -10,7 +10,7 @@ from launcher.errors import ConfigError, UserError
 from launcher.launch.keys import with_keys
 from launcher.migrate import table
 from launcher.migrate.arguments import flag_name, read_arguments
-from launcher.migrate.draft import Draft, Missing
+from launcher.migrate.draft import Migration, Missing
 from launcher.migrate.environment import carry_environment
 from launcher.migrate.invocation import (
     Invocation,
@@ -44,7 +44,7 @@ def translate(
     arguments: Sequence[str] = (),
     environment: Mapping[str, str] | None = None,
     command_number: int | None = None,
-) -> Draft:
+) -> Migration:
     """`text` is a script or a bare list of flags. Nothing in it is run."""
     lines = (line.strip() for line in text.split("\n"))
     if is_flag(next((line for line in lines if line and line[0] != "#"), "")):
@@ -57,7 +57,7 @@ def translate(
         raise UserError(f"--command: {name} has {len(invocations)} training command(s)")
     invocation = invocations[(command_number or 1) - 1]
 
-    draft = Draft(script.unknowns, notes=list(script.notes))
+    draft = Migration(script.unknowns, notes=list(script.notes))
     for row in table.rows():
         if row.key and row.default is not None:
             draft.values[row.key] = row.default
@@ -77,7 +77,7 @@ def translate(
     return draft
 
 
-def _read_start(draft: Draft, script: Script, invocation: Invocation) -> None:
+def _read_start(draft: Migration, script: Script, invocation: Invocation) -> None:
     """Everything before the program's name: variables, srun and torchrun."""
     outer, options = wrappers(invocation)
     assignments = [
@@ -105,7 +105,7 @@ def _read_start(draft: Draft, script: Script, invocation: Invocation) -> None:
         draft.report("harmless", shown, "it wrapped the command, and is left out with its options")
 
 
-def _read_slurm(draft: Draft, options: str) -> None:
+def _read_slurm(draft: Migration, options: str) -> None:
     """Slurm's counts stand in where torchrun's options give none, or take them from Slurm."""
     for key, patterns in _SLURM_OPTIONS.items():
         counts = (re.findall(rf"(?:^| ){start}([0-9]{{1,9}})\b", options) for start in patterns)
@@ -119,7 +119,7 @@ def _read_slurm(draft: Draft, options: str) -> None:
     draft.notes.append("Keep your #SBATCH lines, and start the launcher with srun")
 
 
-def _account_for_the_rest(draft: Draft, script: Script, invocation: Invocation) -> None:
+def _account_for_the_rest(draft: Migration, script: Script, invocation: Invocation) -> None:
     program = draft.unknowns.show(posixpath.basename(invocation.program or ""))
     if program and not _PLAIN_PROGRAMS.fullmatch(program):
         if _OTHER_MODELS.search(program.replace("predict", "")):
@@ -150,7 +150,7 @@ def _account_for_the_rest(draft: Draft, script: Script, invocation: Invocation) 
         )
 
 
-def _validate(draft: Draft) -> None:
+def _validate(draft: Migration) -> None:
     """Reports now what `plan` would refuse, without looking at any file or hub."""
     values: dict[str, Any] = {f"{group}.name": choice for group, choice in draft.groups.items()}
     values["model.name"] = "migrated" if "model.num_layers" in draft.values else "tiny"

@@ -1,1 +1,1 @@
-"""The model: Megatron's GPTModel with our layer spec, its loss, LoRA and Hugging Face mapping."""
+"""The model: Megatron's GPTModel with our layer spec, its loss and LoRA."""

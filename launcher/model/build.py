@@ -8,13 +8,13 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import nn
 
+from launcher.engine.parameters import Entry, split_spans
 from launcher.model.embedding import WordEmbedding
 from launcher.model.gpt import Gpt
 from launcher.model.lora import add_adapters
 from launcher.model.loss import OutputLayer
 from launcher.model.spec import chosen_layer_spec
 from launcher.model.transformer_config import build_transformer_config
-from launcher.parameters import Entry, split_spans
 from launcher.schema import Config
 
 EMBEDDING_NAME = "embedding.word_embeddings.weight"

@@ -35,7 +35,7 @@ class _Linear(torch.autograd.Function):
         context.weight, context.group, context.is_shard = weight, group, is_shard
         if is_shard:
             hidden, _ = _gather_positions(hidden, group)
-        output = kernels_of(weight).product(hidden.flatten(0, -2), weight.t())
+        output = kernels_of(weight).matmul(hidden.flatten(0, -2), weight.t())
         # Not a view, which Megatron could not change in place.
         return torch.ops.aten._unsafe_view(output, (*hidden.shape[:-1], len(weight)))
 
@@ -46,7 +46,7 @@ class _Linear(torch.autograd.Function):
         if context.is_shard and hidden is not None:
             hidden, gathering = _gather_positions(hidden, group, async_op=True)
         shape, upstream = (*upstream.shape[:-1], weight.shape[1]), upstream.flatten(0, -2)
-        hidden_gradient = kernels.product(upstream, weight).view(shape)
+        hidden_gradient = kernels.matmul(upstream, weight).view(shape)
         if context.is_shard:
             whole = hidden_gradient
             hidden_gradient = whole.new_empty(len(whole) // group.size(), *shape[1:])
@@ -60,7 +60,7 @@ class _Linear(torch.autograd.Function):
         weight_gradient = None
         if hidden is not None:
             if len(upstream):  # an expert can be sent no tokens
-                kernels.add_product(weight.main_grad, upstream.t(), hidden.flatten(0, -2))
+                kernels.add_matmul(weight.main_grad, upstream.t(), hidden.flatten(0, -2))
             weight_gradient = gradient_stand_in(weight)
         if reducing is not None:
             reducing.wait()

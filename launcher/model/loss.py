@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from launcher.model.linear import gradient_stand_in
 from launcher.model.transformer_config import kernels_of
 
-# Logits in a chunk. Fewer would make the products inefficient.
+# Logits in a chunk. Fewer would make the matmuls inefficient.
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28, "npu": 1 << 28}
 
 
@@ -22,7 +22,7 @@ class OutputLayer(nn.Module):
         """`weight` is None when it is this stage's embedding. `vocab_size` excludes padding."""
         super().__init__()
         self.weight, self.vocab_size, self.group = weight, vocab_size, group
-        self._room = torch.empty(0)
+        self._logits_buffer = torch.empty(0)
 
     def forward(
         self, hidden: Tensor, weight: Tensor, labels: Tensor, gradient_scale: Tensor | None
@@ -56,8 +56,8 @@ class OutputLayer(nn.Module):
         chunks = -(-len(hidden) // most)
         for chunk in range(chunks):
             rows = slice(chunk * len(hidden) // chunks, (chunk + 1) * len(hidden) // chunks)
-            logits = self._room_for(rows.stop - rows.start, weight)
-            kernels.product(hidden[rows], weight.t(), out=logits)
+            logits = self._buffer_for(rows.stop - rows.start, weight)
+            kernels.matmul(hidden[rows], weight.t(), out=logits)
             logits[:, real_rows:] = -torch.inf
             chunk_weights = None if weights is None else weights[rows]
             if self.group.size() == 1:
@@ -65,19 +65,19 @@ class OutputLayer(nn.Module):
             else:
                 losses[rows] = self._split_loss_(logits, labels[rows] - first_id, chunk_weights)
             if weights is not None:
-                hidden_gradient[rows] = kernels.product(logits, weight)
+                hidden_gradient[rows] = kernels.matmul(logits, weight)
                 if weight.requires_grad:
-                    kernels.add_product(weight.main_grad, logits.t(), hidden[rows])
+                    kernels.add_matmul(weight.main_grad, logits.t(), hidden[rows])
         return losses, hidden_gradient
 
-    def _room_for(self, rows: int, weight: Tensor) -> Tensor:
+    def _buffer_for(self, rows: int, weight: Tensor) -> Tensor:
         """On CPU the memory is kept, because blocks this large would break up the heap."""
         if not weight.is_cpu:
             return weight.new_empty(rows, len(weight))
-        if len(self._room) < rows:
+        if len(self._logits_buffer) < rows:
             most = max(rows, min(2 * rows, CHUNK_ELEMENTS["cpu"] // len(weight)))
-            self._room = weight.new_empty(most, len(weight))
-        return self._room[:rows]
+            self._logits_buffer = weight.new_empty(most, len(weight))
+        return self._logits_buffer[:rows]
 
     def _split_loss_(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
         """The kernels' softmax_loss_, for a vocabulary that is split over ranks."""

@@ -11,7 +11,7 @@ from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
-from launcher import releases
+from launcher.engine.release_differences import experts_spec, mlp_spec
 from launcher.errors import UserError
 from launcher.model.attention import Attention, CoreAttention
 from launcher.model.layers import FeedForward, Norm
@@ -38,11 +38,7 @@ def layer_spec(config: Any) -> Any:
             ),
             self_attn_bda=get_bias_dropout_add,
             pre_mlp_layernorm=Norm,
-            mlp=(
-                releases.experts_spec(mlp)
-                if config.num_moe_experts
-                else releases.mlp_spec(FeedForward, mlp)
-            ),
+            mlp=(experts_spec(mlp) if config.num_moe_experts else mlp_spec(FeedForward, mlp)),
             mlp_bda=get_bias_dropout_add,
         ),
     )

@@ -8,10 +8,10 @@ from launcher.optim.scaler import LossScaler
 from launcher.optim.schedules import build_schedule
 
 if TYPE_CHECKING:
-    from launcher.optim.batch_norm import pool_batch_norm
-    from launcher.optim.factory import build_optimizer
     from launcher.optim.kernels import fast_paths
-    from launcher.optim.named import NamedOptimizer
+    from launcher.optim.standalone.batch_norm import pool_batch_norm
+    from launcher.optim.standalone.factory import build_optimizer
+    from launcher.optim.standalone.named import NamedOptimizer
 
 __all__ = [
     "Algorithm",
@@ -26,10 +26,10 @@ __all__ = [
 
 # Loaded on first use, so that a plugin and `plan` can import this package without torch.
 _NEED_TORCH = {
-    "NamedOptimizer": "named",
-    "build_optimizer": "factory",
+    "NamedOptimizer": "standalone.named",
+    "build_optimizer": "standalone.factory",
     "fast_paths": "kernels",
-    "pool_batch_norm": "batch_norm",
+    "pool_batch_norm": "standalone.batch_norm",
 }
 
 

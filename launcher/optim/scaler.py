@@ -60,7 +60,7 @@ class LossScaler:
 
         Returns whether the step was taken. Works with any torch optimizer.
         """
-        from launcher.optim.factory import step_unless_overflowed
+        from launcher.optim.standalone.factory import step_unless_overflowed
 
         taken = step_unless_overflowed(optimizer, 1 / self.scale)
         self.update(overflowed=not taken)

@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from launcher.errors import UserError, did_you_mean
+from launcher.files.hub import model_folder, read_json, tokenizer_folder
 from launcher.options.model import ModelOptions
-from launcher.store.hub import model_folder, read_json, tokenizer_folder
 
 Json = dict[str, Any]
 

@@ -10,12 +10,12 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from launcher.checkpoint.run_folder import is_sweep
 from launcher.errors import UserError
+from launcher.files.atomic import write_atomically
 from launcher.report import charts
 from launcher.report.charts import Chart, Line, make_chart
 from launcher.report.runs import Run, differing_keys, read_run, read_sweep
-from launcher.store.files import write_atomically
-from launcher.store.run_folder import is_sweep
 from launcher.units import count_text, duration_text
 
 ASSETS = Path(__file__).parent

@@ -14,8 +14,8 @@ import numpy as np
 import yaml
 from pydantic_core import from_json
 
+from launcher.checkpoint.run_folder import SWEEP_NAME, read_record
 from launcher.errors import UserError
-from launcher.store.run_folder import SWEEP_NAME, read_record
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import UserError
+from launcher.files.manifest import find_checkpoint
 from launcher.options import huggingface
 from launcher.options.model import BYTE_VOCAB_SIZE, ModelOptions
 from launcher.rules.draft import Draft, UndecidedError
 from launcher.rules.megatron import EXECUTION_FIELDS
-from launcher.store.manifest import find_checkpoint
 
 TINY_SHAPE = {"num_layers": 4, "hidden_size": 64, "num_heads": 4, "ffn_hidden_size": 128}
 REQUIRED_KEYS = ("num_layers", "hidden_size", "num_heads")

@@ -1,1 +1,1 @@
-"""What a run keeps on disk."""
+"""Released paths. Their code is in `launcher.files` and `launcher.checkpoint`."""

@@ -4,8 +4,9 @@ import logging
 
 import torch
 
-from launcher.devices.rank import DTYPES, Rank, compute_dtype
-from launcher.memory_advice import (
+from launcher.devices.precision import DTYPES, compute_dtype
+from launcher.engine.rank import Rank
+from launcher.planning.memory_advice import (
     Capacity,
     advice_after_failure,
     host_advice,

@@ -7,7 +7,7 @@ from pathlib import Path
 from megatron.core import parallel_state
 
 from launcher.data import Batch
-from launcher.devices.rank import Rank
+from launcher.engine.rank import Rank
 
 
 class DocumentLog:

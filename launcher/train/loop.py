@@ -12,10 +12,10 @@ from launcher.errors import TrainingError
 from launcher.optim import LossScaler, build_schedule
 from launcher.train.documents import DocumentLog
 from launcher.train.evaluation import measure
-from launcher.train.monitor import Monitor
+from launcher.train.local_model import LocalModel
+from launcher.train.monitor.record import Monitor
 from launcher.train.passes import Passes, Totals
 from launcher.train.saving import Saver
-from launcher.train.state import ModelState
 from launcher.train.stopping import StopRequest
 from launcher.train.throughput import flops_per_token, peak_teraflops
 
@@ -43,7 +43,7 @@ class Progress:
 
 
 class Loop:
-    def __init__(self, state: ModelState, data: Data, progress: Progress, run_dir: Path) -> None:
+    def __init__(self, state: LocalModel, data: Data, progress: Progress, run_dir: Path) -> None:
         config = state.config
         assert config.optimizer.lr != "auto" and config.train.global_batch_size is not None
         self.config, self.state, self.data, self.progress = config, state, data, progress

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from launcher.data import Batch
 from launcher.devices.kernels import kernels_for
-from launcher.model.initial import derived_seed
 from launcher.model.micro_batch import Arranger, MicroBatch
+from launcher.train.local_model import LocalModel
 from launcher.train.objective import UserObjective
-from launcher.train.state import ModelState
+from launcher.weights.seeded import derived_seed
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Totals:
 
 
 class Passes:
-    def __init__(self, state: ModelState) -> None:
+    def __init__(self, state: LocalModel) -> None:
         config, parallel = state.config, state.config.parallel
         self.state, self.device = state, state.rank.device
         self.schedule = get_forward_backward_func()

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from launcher.checkpoint.tensors import CheckpointReader, write_pieces
+from launcher.engine.parameters import Box
 from launcher.errors import TrainingError
+from launcher.files.atomic import flush_to_disk
+from launcher.files.manifest import Manifest, checkpoint_folders, write_manifest
 from launcher.optim.update import Updater
-from launcher.parameters import Piece
-from launcher.store.files import flush_to_disk
-from launcher.store.manifest import Manifest, checkpoint_folders, write_manifest
-from launcher.store.tensors import CheckpointReader, write_pieces
-from launcher.train.state import ModelState
+from launcher.train.local_model import LocalModel
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def state_section(state_key: str) -> str:
 class Saver:
     """All ranks call its methods together."""
 
-    def __init__(self, run_dir: Path, state: ModelState, updater: Updater) -> None:
+    def __init__(self, run_dir: Path, state: LocalModel, updater: Updater) -> None:
         self.root = run_dir / "checkpoints"
         self.state, self.updater, self.rank = state, updater, state.rank
         self.options = state.config.checkpoint
@@ -45,7 +45,7 @@ class Saver:
         self.publish()
         pieces = self.rank.together(lambda: self._pieces(step))
         partial = self._partial_folder(step)
-        self._on_first_rank(step, lambda: self._make_room(partial))
+        self._on_first_rank(step, lambda: self._make_partial_folder(partial))
         sections = ["model", *map(state_section, self.updater.options.state_keys())]
         shapes = {
             f"{section}/{name}": self.state.full_shapes[name]
@@ -87,7 +87,7 @@ class Saver:
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _pieces(self, step: int) -> dict[str, list[Piece]]:
+    def _pieces(self, step: int) -> dict[str, list[Box]]:
         pieces = {}
         shards = [shard for shard in self.state.shards if shard.slot.counted]
         if shards and not torch.stack([s.slot.weight.sum() for s in shards]).isfinite().all():
@@ -104,7 +104,7 @@ class Saver:
     def _partial_folder(self, step: int) -> Path:
         return self.root / f".step_{step}.partial"
 
-    def _make_room(self, partial: Path) -> None:
+    def _make_partial_folder(self, partial: Path) -> None:
         for leftover in self.root.glob(".step_*"):
             shutil.rmtree(leftover, ignore_errors=True)
         partial.mkdir(parents=True)
@@ -132,7 +132,7 @@ class Saver:
             ) from error
 
 
-def load_optimizer_state(reader: CheckpointReader, state: ModelState, updater: Updater) -> None:
+def load_optimizer_state(reader: CheckpointReader, state: LocalModel, updater: Updater) -> None:
     saved_name, options = reader.manifest.config["optimizer"]["name"], updater.options
     sections = {key: state_section(key) for key in options.state_keys()}
     is_complete = all(reader.manifest.names(section) for section in sections.values())

@@ -13,28 +13,28 @@ from typing import Any
 
 from megatron.core import parallel_state
 
+from launcher.checkpoint.finding import newest_whole_checkpoint, open_checkpoint, set_aside
+from launcher.checkpoint.run_folder import SUMMARY_NAME
+from launcher.checkpoint.tensors import CheckpointReader
 from launcher.data import Data, DataRequest, open_corpus
-from launcher.devices.rank import Rank
+from launcher.engine.rank import Rank
 from launcher.errors import UserError
-from launcher.inputs import fetch_weights, pretrained_model, require_vocabulary
-from launcher.plan import peak_lr
+from launcher.files.atomic import write_atomically
+from launcher.files.manifest import checkpoint_folders
+from launcher.planning.plan import peak_lr
 from launcher.releases import megatron_release
 from launcher.schema import Config
-from launcher.store.files import write_atomically
-from launcher.store.manifest import checkpoint_folders
-from launcher.store.run_folder import SUMMARY_NAME
-from launcher.store.tensors import CheckpointReader
 from launcher.train.capacity import warn_if_too_large
 from launcher.train.evaluation import measure
+from launcher.train.inputs import fetch_weights, pretrained_model, require_vocabulary
+from launcher.train.local_model import LocalModel
 from launcher.train.loop import Loop, Progress
-from launcher.train.monitor import Monitor
+from launcher.train.monitor.record import Monitor
 from launcher.train.passes import Passes
-from launcher.train.resuming import newest_whole_checkpoint, open_checkpoint, set_aside
 from launcher.train.saving import load_optimizer_state
-from launcher.train.state import ModelState
 from launcher.train.stopping import StopRequest
 from launcher.train.waiting import patiently
-from launcher.train.weights import weights_section
+from launcher.weights.source import weights_section
 
 SUMMARY_VERSION = 1
 # Allowing one of these to change allows other tokens.
@@ -65,7 +65,7 @@ def train(
         checkpoint, damaged = newest_whole_checkpoint(checkpoint_folders(run_dir), rank)
         progress = _starting_point(config, data, checkpoint)
         _fetch_on_each_node(config, rank, checkpoint)
-        loop = Loop(ModelState(config, rank, checkpoint), data, progress, run_dir)
+        loop = Loop(LocalModel(config, rank, checkpoint), data, progress, run_dir)
         stack.callback(loop.saver.close)
         if checkpoint is not None and config.checkpoint.load_optimizer:
             load_optimizer_state(checkpoint, loop.state, loop.updater)
@@ -101,7 +101,7 @@ def evaluate(config: Config, rank: Rank, path: Path | str, weights: str = "raw")
         sources = data.evaluation_steps("validation")
         warn_if_too_large(config, rank, trains=False)
         _fetch_on_each_node(config, rank, checkpoint)
-        passes = Passes(ModelState(config, rank, checkpoint, section))
+        passes = Passes(LocalModel(config, rank, checkpoint, section))
         if not (losses := measure(passes, sources, "val_loss")):
             raise UserError(
                 "dataset.val_path: there is no validation data. Give it, or dataset.split with a "
@@ -161,11 +161,11 @@ def _starting_point(config: Config, data: Data, checkpoint: CheckpointReader | N
     return progress
 
 
-def _base_names(state: ModelState) -> list[str]:
+def _base_names(state: LocalModel) -> list[str]:
     return [name for name in state.full_shapes if ".lora_" not in name]
 
 
-def _parameter_count(state: ModelState, names: list[str]) -> int:
+def _parameter_count(state: LocalModel, names: list[str]) -> int:
     return sum(math.prod(state.full_shapes[name]) for name in names)
 
 

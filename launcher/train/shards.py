@@ -1,20 +1,11 @@
-"""Megatron's data-parallel buffers, and the share of each parameter that this rank updates."""
+"""The share of each parameter that this rank updates."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from megatron.core import parallel_state
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
-from torch import Tensor, nn
+from torch import Tensor
 
+from launcher.engine.parameters import Box, Entry
 from launcher.optim.update import Slot
-from launcher.options.run import ParallelOptions
-from launcher.parameters import Entry, Piece
 
 
 @dataclass(frozen=True)
@@ -24,69 +15,9 @@ class Shard:
     start: int
     slot: Slot
 
-    def pieces(self, values: Tensor) -> list[Piece]:
+    def pieces(self, values: Tensor) -> list[Box]:
         """Where `values`, the master weight or one of its states, lie in the full tensor."""
         return list(self.entry.pieces(values, self.start))
-
-
-class _AloneDataParallel(DistributedDataParallel):
-    """With one data rank there is nothing to reduce, and gloo would still copy every gradient."""
-
-    def finish_grad_sync(self, *arguments: Any, **options: Any) -> None:
-        pass
-
-
-class Replicas:
-    """This rank's chunks, wrapped for data parallelism."""
-
-    def __init__(self, chunks: Sequence[Any], parallel: ParallelOptions) -> None:
-        has_peers = parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1
-        self.is_sharded = has_peers and parallel.distributed_optimizer
-        self.gathers_in_forward = has_peers and parallel.overlap_param_gather
-        overlaps = has_peers and parallel.overlap_grad_reduce
-        wrapper = DistributedDataParallel if has_peers else _AloneDataParallel
-        config = chunks[0].config
-        self.models = []
-        for index, chunk in enumerate(chunks):
-            for parameter in chunk.parameters():
-                parameter.reduces_during_backward = overlaps
-            options = DistributedDataParallelConfig(
-                grad_reduce_in_fp32=True,
-                use_distributed_optimizer=self.is_sharded,
-                overlap_grad_reduce=overlaps,
-                overlap_param_gather=self.gathers_in_forward,
-            )
-            self.models.append(wrapper(config, options, chunk, disable_bucketing=index > 0))
-        if parallel.world_size > 1:
-            config.finalize_model_grads_func = finalize_model_grads
-        if overlaps:
-            pauses = [model.no_sync for model in self.models]
-            config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
-
-    def zero_gradients(self) -> None:
-        for model in self.models:
-            model.zero_grad_buffer()
-
-    def gather_weights(self) -> None:
-        if self.is_sharded:
-            for model in self.models:
-                model.start_param_sync(force_sync=True)
-
-    def owned_ranges(self) -> Iterator[tuple[nn.Parameter, int, int, bool]]:
-        """The flat ranges that this rank updates, and whether it is the first data rank to."""
-        for model in self.models:
-            for buffer in (*model.buffers, *model.expert_parallel_buffers):
-                group = buffer.data_parallel_group
-                for parameter, (first, end, bucket_index) in buffer.param_index_map.items():
-                    if not self.is_sharded:
-                        yield parameter, 0, parameter.numel(), group.rank() == 0
-                        continue
-                    # Reduce-scatter and all-gather cut each bucket into equal parts.
-                    bucket = buffer.buckets[bucket_index]
-                    size = bucket.grad_data.numel() // group.size()
-                    low = bucket.offset + group.rank() * size
-                    if max(low, first) < min(low + size, end):
-                        yield parameter, max(low, first) - first, min(low + size, end) - first, True
 
 
 def make_shard(entry: Entry, values: Tensor, start: int, is_first: bool) -> Shard:

@@ -31,12 +31,12 @@ def flops_per_token(config: Config, full_shapes: Mapping[str, Sequence[int]]) ->
 
 
 def peak_teraflops(device: torch.device, dtype: torch.dtype) -> float:
-    """From the data sheet where we have it, else the best of a few large matrix products."""
+    """From the data sheet where we have it, else the best of a few large matmuls."""
     if device.type == "cuda" and dtype != torch.float32:
         for name, peak in PEAK_TERAFLOPS.items():
             if name in torch.cuda.get_device_name(device):
                 return peak
-    matmul, best = kernels_for(device, dtype).product, 0.0
+    matmul, best = kernels_for(device, dtype).matmul, 0.0
     for size in (1024, 2048, 4096, 8192):
         matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), []
         for _ in range(5):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
-from launcher.devices.rank import Rank
+from launcher.engine.rank import Rank
 
 LONGEST_PAUSE_SECONDS = 1.0
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.cli.compose import compose_config
-from launcher.cli.overrides import parse_override, quote_override
+from launcher.cli.hydra.overrides import parse_override, quote_override
 from launcher.errors import ConfigError, UserError
 
 EXPERIMENT = """# @package _global_

@@ -8,8 +8,10 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 from launcher.errors import UserError
-from launcher.store.manifest import find_checkpoint, write_manifest
-from tests.model.huggingface.models import (
+from launcher.files.manifest import find_checkpoint, write_manifest
+from tests.support import probes
+from tests.support.configs import small_config
+from tests.weights.huggingface.models import (
     TEMPLATE,
     assert_same_tensors,
     edit_config,
@@ -19,9 +21,7 @@ from tests.model.huggingface.models import (
     sample_ids,
     save_model,
 )
-from tests.model.huggingface.runs import export, pretrained_config
-from tests.support import probes
-from tests.support.configs import small_config
+from tests.weights.huggingface.runs import export, pretrained_config
 
 CLASSIC = "model.normalization=layernorm model.position_embedding=learned model.bias=true"
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 import yaml
 
-from launcher.cli.completion import suggestions
+from launcher.cli.hydra.completion import suggestions
 from tests.launch.commands import launch
 
 

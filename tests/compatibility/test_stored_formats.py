@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from launcher.checkpoint.run_folder import load_config
 from launcher.errors import UserError
-from launcher.store.manifest import find_checkpoint
-from launcher.store.run_folder import load_config
+from launcher.files.manifest import find_checkpoint
 from tests.support.configs import losses
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format_1"

@@ -36,18 +36,18 @@ def assert_matches_float64(operation, kernel, arguments):
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4, check_dtype=False)
 
 
-@pytest.mark.parametrize("operation", ["product", "add_product", "rms_norm", "swiglu", "rotate"])
+@pytest.mark.parametrize("operation", ["matmul", "add_matmul", "rms_norm", "swiglu", "rotate"])
 def test_cpu_kernels_match_plain_torch(operation):
     arguments = trial_arguments(operation, CPU, torch.float32)
     assert_matches_float64(operation, getattr(FAST, operation), arguments)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN here")
-@pytest.mark.parametrize("operation", ["product", "add_product"])
+@pytest.mark.parametrize("operation", ["matmul", "add_matmul"])
 def test_onednn_products_in_tiles_on_any_processor(operation, monkeypatch):
     monkeypatch.setattr(cpu, "TILE", 100)
     arguments = trial_arguments(operation, CPU, torch.float32)
-    if operation == "product":
+    if operation == "matmul":
         arguments.append(torch.empty(160, 192))
     assert_matches_float64(operation, getattr(cpu, f"onednn_{operation}"), arguments)
 

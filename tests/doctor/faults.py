@@ -82,14 +82,14 @@ def wrong_updates():
 
 
 def moments_are_read_as_zeros():
-    from launcher.store.tensors import StoredTensor
+    from launcher.checkpoint.tensors import StoredTensor
 
     read = StoredTensor.__getitem__
     StoredTensor.__getitem__ = lambda tensor, box: read(tensor, box) * ("exp_avg" not in tensor.key)
 
 
 def large_sums_are_left_out():
-    from launcher.devices.rank import Rank
+    from launcher.engine.rank import Rank
 
     add = Rank.sum_over_ranks
     Rank.sum_over_ranks = lambda rank, tensor: tensor.numel() > 10**6 or add(rank, tensor)

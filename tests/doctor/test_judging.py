@@ -15,7 +15,7 @@ from launcher.doctor.probes.layer_inputs import CASES, Fp32
 from launcher.doctor.probes.layer_kernels import row_error
 from launcher.doctor.report import without_secrets
 from launcher.doctor.settings import Settings
-from launcher.plan import make_plan
+from launcher.planning.plan import make_plan
 from launcher.schema import Config
 
 

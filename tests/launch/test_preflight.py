@@ -7,14 +7,14 @@ from contextlib import ExitStack
 
 import pytest
 
-from launcher.inputs import pretrained_model, starting_manifest
 from launcher.launch import agent
 from launcher.launch.job import published
+from launcher.train.inputs import pretrained_model, starting_manifest
 from tests.launch.commands import ROOT, SMALL, launch, metrics, started
 from tests.launch.test_nodes import free_port
-from tests.model.huggingface.models import edit_config, save_model
 from tests.support.configs import small_config
 from tests.support.hub import MODEL, serving
+from tests.weights.huggingface.models import edit_config, save_model
 
 SLOW_BUILD = (*SMALL, "train.steps=2", "plugins=[tests.launch.slow_build]", "run_dir=run")
 PRETRAINED = ("model=hf", *SMALL[2:], "train.steps=2", "run_dir=run")
@@ -143,7 +143,8 @@ def test_the_agent_reports_any_error_of_the_elastic_launcher(tmp_path, ranks_had
 
 
 def test_the_parent_of_the_ranks_imports_no_torch():
-    modules = "launcher.launch.agent, launcher.launch.supervisor, launcher.cli.sweep"
-    code = f"import json, sys, {modules}, launcher.memory_advice; print(json.dumps([*sys.modules]))"
+    modules = "launcher.launch.agent, launcher.launch.supervisor, launcher.cli.hydra.sweep"
+    modules += ", launcher.planning.memory_advice"
+    code = f"import json, sys, {modules}; print(json.dumps([*sys.modules]))"
     output = subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, capture_output=True)
     assert "torch" not in json.loads(output.stdout)

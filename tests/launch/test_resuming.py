@@ -5,16 +5,16 @@ from pathlib import Path
 
 import pytest
 
+from launcher.checkpoint.run_folder import load_config, locked, make_folder
 from launcher.cli.compose import compose_config
 from launcher.cli.eval import evaluation_config
 from launcher.cli.resume import resumed_config
 from launcher.errors import UserError
+from launcher.files.atomic import checksum
+from launcher.files.manifest import Manifest, write_manifest
 from launcher.launch.keys import with_absolute_paths
 from launcher.launch.rate_change import describe_rate_change
 from launcher.launch.resuming import begin_training, open_run
-from launcher.store.files import checksum
-from launcher.store.manifest import Manifest, write_manifest
-from launcher.store.run_folder import load_config, locked, make_folder
 from tests.launch.commands import contents
 
 BASE = ("dataset=files", "dataset.path=a.txt", "run_dir=run")

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from launcher import Config
-from launcher.store.run_folder import load_config
+from launcher.checkpoint.run_folder import load_config
 from tests.launch.commands import (
     SMALL,
     WITH_FAULTS,

@@ -8,7 +8,7 @@ import pytest
 
 from launcher.__main__ import main
 from launcher.cli.compose import compose_config
-from launcher.plan import make_plan
+from launcher.planning.plan import make_plan
 from tests.launch.commands import SMALL, launch
 
 pytest.importorskip("submitit")

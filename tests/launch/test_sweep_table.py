@@ -2,8 +2,8 @@ import csv
 import json
 
 from launcher import Config
-from launcher.launch.sweep_folder import SweepFolder
-from launcher.launch.sweep_table import print_table, ranked_rows, write_csv
+from launcher.sweep.folder import SweepFolder
+from launcher.sweep.table import print_table, ranked_rows, write_csv
 
 
 def job(key, value):

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import yaml
 
-from launcher.store.run_folder import load_config, sweep_jobs
+from launcher.checkpoint.run_folder import load_config, sweep_jobs
 from tests.launch.commands import (
     SMALL,
     WITH_FAULTS,

@@ -1,16 +1,16 @@
 import pytest
 import torch
 
-from launcher.store.manifest import find_checkpoint
-from tests.model.huggingface.models import load_model, logits_of, sample_ids, save_model
-from tests.model.huggingface.runs import (
+from launcher.files.manifest import find_checkpoint
+from tests.support.configs import losses, metrics, saved_tensors
+from tests.weights.huggingface.models import load_model, logits_of, sample_ids, save_model
+from tests.weights.huggingface.runs import (
     batches_of,
     export,
     loss_and_backward,
     plain_adamw_losses,
     pretrained_config,
 )
-from tests.support.configs import losses, metrics, saved_tensors
 
 # Plain SGD without clipping, so that a gradient of the wrong size shows.
 SGD = ("optimizer.name=sgd", "optimizer.lr=0.2", "optimizer.clip_grad=null")
@@ -91,10 +91,10 @@ def test_bf16_stays_near_fp32(tmp_path, train, reference):
 
 
 def replicas_after_a_step(config, rank):
+    from launcher.train.local_model import LocalModel
     from launcher.train.passes import Passes
-    from launcher.train.state import ModelState
 
-    state = ModelState(config, rank)
+    state = LocalModel(config, rank)
     for entry in state.table:
         if entry.name.endswith("lora_b"):
             entry.parameter.data.fill_(0.1)

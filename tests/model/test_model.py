@@ -58,9 +58,9 @@ def test_a_key_changes_the_logits(one_rank, base, change):
 
 
 def built_shapes(config, rank):
-    from launcher.train.state import ModelState
+    from launcher.train.local_model import LocalModel
 
-    return {name: tuple(shape) for name, shape in ModelState(config, rank).full_shapes.items()}
+    return {name: tuple(shape) for name, shape in LocalModel(config, rank).full_shapes.items()}
 
 
 @pytest.mark.parametrize("layout", ["parallel.tensor=2", "parallel.pipeline=2"])
@@ -126,10 +126,10 @@ def test_our_rope_is_megatrons(one_rank):
 
 def gradients_by_chunk_size(config, rank, elements):
     from launcher.model import loss
+    from launcher.train.local_model import LocalModel
     from launcher.train.passes import Passes
-    from launcher.train.state import ModelState
 
-    state, before = ModelState(config, rank), dict(loss.CHUNK_ELEMENTS)
+    state, before = LocalModel(config, rank), dict(loss.CHUNK_ELEMENTS)
     loss.CHUNK_ELEMENTS["cpu"] = elements
     totals = Passes(state).train([probes.plain_batch(IDS, labels=IDS.roll(-1))], 1, 1.0)
     loss.CHUNK_ELEMENTS.update(before)

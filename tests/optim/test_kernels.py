@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from launcher.optim import fast_paths, kernels
 from launcher.optim.algorithm import load_algorithm
-from launcher.optim.kernels import Candidate, cpu, multi_tensor, vendor
-from launcher.optim.kernels.base import Layout
+from launcher.optim.kernels import UpdateCandidate, cpu, multi_tensor, vendor
+from launcher.optim.kernels.base import PieceFormat
 from launcher.optim.kernels.cpu import CpuKernel
 from launcher.optim.kernels.multi_tensor import MultiTensorKernel, TensorByTensorKernel
 from launcher.optim.update import Slot
@@ -27,7 +27,7 @@ from tests.optim.formulas import (
 
 SHAPES = [(3,), (37, 5), (), (257, 259), (16,)]
 EXTRAS = {"clip_grad": 30, "l2_regularization": 0.02}
-ON_CPU = Layout(torch.device("cpu"), torch.float32, None, torch.float32, flat=True)
+ON_CPU = PieceFormat(torch.device("cpu"), torch.float32, None, torch.float32, flat=True)
 
 
 @pytest.mark.parametrize("kernel", [CpuKernel, MultiTensorKernel, TensorByTensorKernel])
@@ -179,7 +179,7 @@ def test_vendor_operators_are_called_as_published(kernel, module, variants, monk
 
 def test_a_vendor_kernel_with_wrong_numbers_is_passed_over(monkeypatch, caplog):
     caplog.set_level(logging.INFO)
-    apex = Candidate("Apex AdamW", "cpu", "vendor:ApexKernel", "adamw")
+    apex = UpdateCandidate("Apex AdamW", "cpu", "vendor:ApexKernel", "adamw")
     monkeypatch.setattr(kernels, "CANDIDATES", (apex, *kernels.CANDIDATES))
     adamw, sgd = (load_algorithm(parse_optimizer({"name": name}), 1) for name in ("adamw", "sgd"))
     monkeypatch.setitem(sys.modules, "amp_C", SimpleNamespace(multi_tensor_adam=multi_tensor_adam))

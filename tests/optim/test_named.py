@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from launcher.optim import NamedOptimizer, build_optimizer
-from launcher.optim.named import NamedStateError
+from launcher.optim.standalone.named import NamedStateError
 from tests.optim.formulas import NAMES
 
 WRAPPED = {"torch_adam": torch.optim.Adam, "torch_adafactor": torch.optim.Adafactor}

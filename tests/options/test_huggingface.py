@@ -17,7 +17,7 @@ from launcher.options.huggingface import (
     shape_from_config,
     tokenizer_size,
 )
-from tests.model.huggingface.models import LLAMA3_ROPE, VARIANTS, make_config, save_tokenizer
+from tests.weights.huggingface.models import LLAMA3_ROPE, VARIANTS, make_config, save_tokenizer
 
 CLASSIC = {
     "normalization": "layernorm",

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from launcher.checkpoint.run_folder import write_config, write_record
 from launcher.cli.report import main
 from launcher.errors import UserError
 from launcher.launch.messages import note_in_log
 from launcher.report import charts, write_report
 from launcher.report.runs import Curve
 from launcher.schema import Config
-from launcher.store.run_folder import write_config, write_record
 
 MARKUP = "<b id=x>'\"&{{ 7*7 }}</b>"
 

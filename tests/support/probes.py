@@ -15,11 +15,11 @@ def plain_batch(input_ids, **more):
 
 def logits(config, rank, input_ids, more=None):
     """[rows, width, vocabulary] on the last stage's ranks, and None on the others."""
+    from launcher.train.local_model import LocalModel
     from launcher.train.objective import _as_loaded
     from launcher.train.passes import Passes
-    from launcher.train.state import ModelState
 
-    state = ModelState(config, rank)
+    state = LocalModel(config, rank)
     passes = Passes(state)
     batch = passes.arranger.arrange(plain_batch(torch.as_tensor(input_ids), **more or {}))
     models = [model.eval() for model in state.replicas.models]

@@ -101,8 +101,7 @@ def serve(pipe, store, device):
     import torch.distributed as dist
 
     from launcher import Config
-    from launcher.devices import start_rank
-    from launcher.devices.rank import BACKENDS
+    from launcher.engine.rank import BACKENDS, start_rank
 
     if device == "npu":
         import_module("torch_npu")

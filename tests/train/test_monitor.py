@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from launcher.errors import UserError
 from launcher.schema import Config
-from launcher.train import monitor_progress
-from launcher.train.monitor import Monitor
+from launcher.train.monitor import terminal as monitor_progress
+from launcher.train.monitor.record import Monitor
 
 
 def line(step, **more):
@@ -126,7 +126,7 @@ def test_a_slow_run_speaks_each_minute_and_its_warm_up_does_not_count(
 ON_A_TERMINAL = """
 import logging, pathlib, sys
 from launcher.schema import Config
-from launcher.train.monitor import Monitor
+from launcher.train.monitor.record import Monitor
 logging.basicConfig(level=logging.INFO, format="%(message)s")
 monitor = Monitor(Config(), pathlib.Path(sys.argv[1]), first_step=0, total_steps=3, facts={})
 for step in (1, 2, 3):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from tests.launch.commands import launch, summary
-from tests.model.huggingface.models import save_model
 from tests.support.configs import losses, metrics, saved_tensors, small_config
 from tests.support.stand_in import fused_calls, stand_in_variables
+from tests.weights.huggingface.models import save_model
 
 pytestmark = pytest.mark.engine
 

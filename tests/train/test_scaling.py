@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from launcher.store import tensors
-from launcher.store.manifest import find_checkpoint
+from launcher.checkpoint import tensors
+from launcher.files.manifest import find_checkpoint
 from tests.support.configs import saved_tensors, small_config
 from tests.support.ranks import run_training
 
@@ -16,8 +16,8 @@ SHARDED = "parallel.nproc=4 parallel.distributed_optimizer=true"
 
 
 def drawn_here(config, rank):
-    from launcher.train import weights
-    from launcher.train.state import ModelState
+    from launcher.train.local_model import LocalModel
+    from launcher.weights import source as weights
 
     drawn, plain = {}, weights.initial_weight
 
@@ -27,7 +27,7 @@ def drawn_here(config, rank):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(weights, "initial_weight", counted)
-        state = ModelState(config, rank)
+        state = LocalModel(config, rank)
     for entry in state.table:
         whole = plain(config, entry.name, entry.full_shape)
         assert all(piece.values.equal(whole[piece.box]) for piece in entry.pieces(entry.parameter))
@@ -54,7 +54,7 @@ def test_each_of_four_ranks_draws_about_a_quarter(four_ranks, tmp_path, layout):
 
 
 def files_opened_to_resume(config, rank):
-    from launcher.store import manifest
+    from launcher.files import manifest
 
     opened = set()
 

@@ -26,7 +26,7 @@ def _shared_end(first: str, second: str) -> int:
     return shared_start(first[::-1], second[::-1])
 
 
-class Layout:
+class TurnPositions:
     def __init__(
         self, template: ChatTemplate, messages: list[Message], tools: list[dict[str, Any]]
     ) -> None:

@@ -13,7 +13,7 @@ from launcher.data.chat.conversation import (
     to_json,
     with_tools_as_text,
 )
-from launcher.data.chat.locating import Layout, Span, unused_character
+from launcher.data.chat.locating import Span, TurnPositions, unused_character
 from launcher.data.chat.template import THINK_CLOSING, THINK_OPENING, ChatTemplate, Message, say
 from launcher.data.readers.records import BadRow
 from launcher.data.tokenizer import Tokenizer
@@ -106,23 +106,25 @@ class Renderer:
             message |= {"reasoning_content": turn.thought, "thinking": turn.thought}
         return message
 
-    def _lay_out(self, turns: list[Turn], tools: list[dict[str, Any]], shield: str) -> Layout:
+    def _lay_out(
+        self, turns: list[Turn], tools: list[dict[str, Any]], shield: str
+    ) -> TurnPositions:
         messages = [self._message(turn, shield) for turn in turns]
         try:
-            return Layout(self.template, messages, tools)
+            return TurnPositions(self.template, messages, tools)
         except BadRow as problem:
             if not tools and not any(turn.calls or turn.role == "tool" for turn in turns):
                 raise
             first_problem = problem
         for adapt in (_with_call_ids, _with_arguments_as_text):
             try:
-                return Layout(self.template, adapt(messages), tools)
+                return TurnPositions(self.template, adapt(messages), tools)
             except BadRow:
                 continue
         raise BadRow(f"{first_problem}. The row uses tools. {TOOLS_HINT}")
 
     def _check_nothing_is_lost(
-        self, layout: Layout, turns: list[Turn], answers: dict[int, Span]
+        self, layout: TurnPositions, turns: list[Turn], answers: dict[int, Span]
     ) -> None:
         for place, turn in enumerate(turns):
             shown = layout.text[slice(*answers[place])] if place in answers else ""

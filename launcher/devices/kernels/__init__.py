@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from launcher.devices.imports import broken_extensions
 from launcher.devices.kernels import portable
 from launcher.devices.kernels.trial import try_kernel
+from launcher.engine.imports import broken_extensions
 from launcher.errors import first_line
 
 log = logging.getLogger(__name__)
@@ -37,8 +37,8 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernels:
-    product: Callable[..., Tensor] = portable.product
-    add_product: Callable[..., None] = portable.add_product
+    matmul: Callable[..., Tensor] = portable.matmul
+    add_matmul: Callable[..., None] = portable.add_matmul
     rms_norm: Callable[..., Tensor] = portable.rms_norm
     swiglu: Callable[..., Tensor] = portable.swiglu
     rotate: Callable[..., Tensor] = portable.rotate

@@ -40,7 +40,7 @@ def _onednn(left: Tensor, right: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(left, right.t(), None, "none", [], "")
 
 
-def onednn_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+def onednn_matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     if not _is_large(left, right):
         return torch.mm(left, right, out=out)
     if out is None:
@@ -50,7 +50,7 @@ def onednn_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Te
     return out
 
 
-def onednn_add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def onednn_add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     if not _is_large(left, right):
         total.addmm_(left, right)
         return
@@ -71,7 +71,7 @@ def _where_mkl_holds_back(kernel: Callable[..., Any]) -> Callable[[torch.dtype],
     def load(dtype: torch.dtype) -> Callable[..., Any]:
         if dtype != torch.float32 or not _mkl_holds_back():
             raise UnavailableError("it helps only in fp32 on AMD processors with AVX-512")
-        # Each row length leaves its own compiled products there, of about 1 MB each.
+        # Each row length leaves its own compiled matmuls there, of about 1 MB each.
         for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(cache_size, "128")
         return kernel
@@ -159,8 +159,8 @@ def _softmax_loss_in_place_(logits: Tensor, labels: Tensor, weights: Tensor | No
 
 
 CANDIDATES = (
-    Candidate("product", "oneDNN matrix products", _where_mkl_holds_back(onednn_product)),
-    Candidate("add_product", "oneDNN weight gradients", _where_mkl_holds_back(onednn_add_product)),
+    Candidate("matmul", "oneDNN matmuls", _where_mkl_holds_back(onednn_matmul)),
+    Candidate("add_matmul", "oneDNN weight gradients", _where_mkl_holds_back(onednn_add_matmul)),
     Candidate("attention", "oneDNN attention", _where_mkl_holds_back(onednn_attention)),
     Candidate(
         "packed_attention",

@@ -28,22 +28,22 @@ def _require_16_bits(dtype: torch.dtype) -> None:
         raise UnavailableError("it is for bf16 and fp16")
 
 
-def _apex_add_product(dtype: torch.dtype) -> Callable[..., None]:
+def _apex_add_matmul(dtype: torch.dtype) -> Callable[..., None]:
     extension = optional_module("fused_weight_gradient_mlp_cuda")
 
-    def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
         extension.wgrad_gemm_accum_fp32(right.contiguous(), left.t().contiguous(), total)
 
-    return add_product
+    return add_matmul
 
 
-def _mixed_add_product(dtype: torch.dtype) -> Callable[..., None]:
+def _mixed_add_matmul(dtype: torch.dtype) -> Callable[..., None]:
     _require_16_bits(dtype)
 
-    def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
 
-    return add_product
+    return add_matmul
 
 
 def _apex_rms_norm(dtype: torch.dtype) -> Callable[..., Tensor]:
@@ -135,8 +135,8 @@ def _on_one_row(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 CANDIDATES = (
-    Candidate("add_product", "Apex weight gradients", _apex_add_product),
-    Candidate("add_product", "16-bit products into fp32 gradients", _mixed_add_product),
+    Candidate("add_matmul", "Apex weight gradients", _apex_add_matmul),
+    Candidate("add_matmul", "16-bit matmuls into fp32 gradients", _mixed_add_matmul),
     Candidate("rms_norm", "Apex RMSNorm", _apex_rms_norm),
     Candidate("swiglu", "Transformer Engine SwiGLU", _transformer_engine_swiglu),
     Candidate("swiglu", "compiled SwiGLU", _with_triton(compiled.swiglu)),

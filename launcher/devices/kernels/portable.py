@@ -26,11 +26,11 @@ class Segments:
         return bounds.to(self.device, non_blocking=True)
 
 
-def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     return torch.mm(left, right, out=out)
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left @ right, where `total` is fp32 whatever the factors are."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)

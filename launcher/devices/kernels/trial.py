@@ -11,7 +11,7 @@ from launcher.devices.kernels.fallback import without_fallbacks
 
 # Largest error, as a share of the largest value. A wrong formula is far beyond these.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-WRITE_TO_FIRST_ARGUMENT = ("add_product", "softmax_loss_")
+WRITE_TO_FIRST_ARGUMENT = ("add_matmul", "softmax_loss_")
 
 
 def trial_arguments(operation: str, device: torch.device, dtype: torch.dtype) -> list[Any]:
@@ -28,8 +28,8 @@ def trial_arguments(operation: str, device: torch.device, dtype: torch.dtype) ->
 
     angles = random(48, 2, 1, 32, dtype=torch.float32)
     arguments: dict[str, Callable[[], list[Any]]] = {
-        "product": lambda: [random(160, 256), random(192, 256).t()],
-        "add_product": lambda: [
+        "matmul": lambda: [random(160, 256), random(192, 256).t()],
+        "add_matmul": lambda: [
             random(192, 256, dtype=torch.float32),
             random(160, 192).t(),
             random(160, 256),

@@ -7,8 +7,8 @@ from launcher.doctor.machine import Machine
 from launcher.doctor.results import Result, verdict
 
 OPERATIONS = (
-    "product",
-    "add_product",
+    "matmul",
+    "add_matmul",
     "rms_norm",
     "swiglu",
     "rotate",

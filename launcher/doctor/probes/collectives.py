@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from launcher.devices.rank import Rank
+from launcher.engine.rank import Rank
 from launcher.schema import Config
 
 ROUNDS = 5

@@ -11,7 +11,8 @@ import torch
 from launcher.devices import guess_device
 from launcher.devices.hardware import find_device, has_bf16
 from launcher.devices.kernels import kernels_for
-from launcher.devices.rank import DTYPES, Rank, compute_dtype
+from launcher.devices.precision import DTYPES, compute_dtype
+from launcher.engine.rank import Rank
 from launcher.errors import UserError
 from launcher.launch.processes import usable_cores
 from launcher.optim.kernels import CANDIDATES, fast_paths

@@ -9,11 +9,11 @@ from launcher.devices.kernels.portable import Segments
 QUERIES_AT_ONCE = 256
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
+def matmul(left: Tensor, right: Tensor) -> Tensor:
     return left @ right
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     total += left @ right
 
 

@@ -105,8 +105,8 @@ def _packed_attention(is_full: bool) -> Cases:
 
 
 CASES: dict[str, Callable[[bool], Cases]] = {
-    "product": _product,
-    "add_product": _add_product,
+    "matmul": _product,
+    "add_matmul": _add_product,
     "rms_norm": _rms_norm,
     "swiglu": _swiglu,
     "rotate": _rotate,

@@ -9,9 +9,10 @@ from torch import Tensor
 from launcher.devices.kernels import kernels_for
 from launcher.devices.kernels.portable import Segments
 from launcher.devices.kernels.trial import results_of
-from launcher.devices.rank import DTYPES, Rank
+from launcher.devices.precision import DTYPES
 from launcher.doctor.probes import formulas
 from launcher.doctor.probes.layer_inputs import CASES, Fp32
+from launcher.engine.rank import Rank
 from launcher.schema import Config
 
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}

@@ -11,9 +11,10 @@ from typing import Any
 import psutil
 import torch
 
-from launcher.devices.rank import Rank, compute_dtype
+from launcher.devices.precision import compute_dtype
 from launcher.doctor.probes.runs import take_steps
-from launcher.plan import make_plan
+from launcher.engine.rank import Rank
+from launcher.planning.plan import make_plan
 from launcher.schema import Config
 from launcher.train.throughput import peak_teraflops
 

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from launcher.devices.rank import Rank
+from launcher.checkpoint.tensors import CheckpointReader
+from launcher.engine.rank import Rank
+from launcher.files.manifest import find_checkpoint
 from launcher.model.micro_batch import IGNORED_LABEL
 from launcher.schema import Config
-from launcher.store.manifest import find_checkpoint
-from launcher.store.tensors import CheckpointReader
 from launcher.train import session
+from launcher.train.local_model import LocalModel
 from launcher.train.loop import Loop, Progress
 from launcher.train.passes import Passes
-from launcher.train.state import ModelState
 from launcher.train.stopping import StopRequest
 from launcher.train.throughput import flops_per_token
 
@@ -38,7 +38,7 @@ def take_steps(config: Config, rank: Rank) -> dict[str, Any]:
     """A run that writes nothing, because this model's checkpoint can take gigabytes."""
     synchronize, lines = torch.get_device_module(rank.device).synchronize, []
     with closing(session.open_rank_data(config, rank)) as data:
-        state = ModelState(config, rank)
+        state = LocalModel(config, rank)
         loop = Loop(state, data, Progress(data.fingerprint), Path(str(config.run_dir)))
         with closing(loop.saver):
             stream = data.train_steps(0)
@@ -63,7 +63,7 @@ def checkpoint_difference(config: Config, rank: Rank, first_run: str, second_run
 
 def change_by_other_samples(config: Config, rank: Rank) -> dict[str, float]:
     """How far a sample's loss moves when the others in its row are replaced."""
-    passes, lengths = Passes(ModelState(config, rank)), torch.tensor(SAMPLE_LENGTHS)
+    passes, lengths = Passes(LocalModel(config, rank)), torch.tensor(SAMPLE_LENGTHS)
     segment_ids = torch.repeat_interleave(lengths)[None] + 1
     generator = torch.Generator().manual_seed(config.train.seed)
     tokens, other_tokens, labels = torch.randint(256, (3, *segment_ids.shape), generator=generator)

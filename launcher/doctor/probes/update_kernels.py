@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.devices.rank import DTYPES, Rank
+from launcher.devices.precision import DTYPES
+from launcher.engine.rank import Rank
 from launcher.optim.update import Slot, Updater
 from launcher.options.optimizer import parse_optimizer
 from launcher.schema import Config

@@ -5,7 +5,7 @@ import posixpath
 import re
 from typing import Any
 
-from launcher.migrate.draft import Draft, Missing
+from launcher.migrate.draft import Migration, Missing
 from launcher.rules.data import INSTRUCTION_ONLY_KEYS
 
 _RAW_FILE = re.compile(r".*(\.(jsonl?|csv|tsv|parquet|txt)(\.gz)?|/)", re.IGNORECASE)
@@ -32,7 +32,7 @@ _USUAL_SIZES = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000}
 _TOKENIZER_FILES = ("tokenizer-name-or-path", "tokenizer-model", "vocab-file", "merge-file")
 
 
-def fill_finetune(draft: Draft) -> None:
+def fill_finetune(draft: Migration) -> None:
     stage, values = draft.flag("stage"), draft.values
     switches = ("stage", "is-instruction-dataset", "sft")
     is_sft = stage == "sft" or bool(draft.flag(*switches[1:]))
@@ -67,7 +67,7 @@ def _plain_number(text: str) -> float:
     return int(text) if text.isdigit() else float(text)
 
 
-def fill_sources(draft: Draft) -> None:
+def fill_sources(draft: Migration) -> None:
     given = "data-path" if "data-path" in draft.flags else "train-data-path"
     words = draft.flag(given)
     if words is None or draft.flag("mock-data"):
@@ -110,7 +110,7 @@ def _one_or_many(paths: list[str]) -> Any:
     return paths[0] if len(paths) == 1 else paths
 
 
-def fill_columns(draft: Draft) -> None:
+def fill_columns(draft: Migration) -> None:
     handler, keys, mapping = (
         draft.flag(name) for name in ("handler-name", "json-keys", "map-keys")
     )
@@ -142,7 +142,7 @@ def fill_columns(draft: Draft) -> None:
     }
 
 
-def fill_tokenizer(draft: Draft) -> None:
+def fill_tokenizer(draft: Migration) -> None:
     kind = draft.flag(
         "tokenizer-type", default="GPT2BPETokenizer" if draft.flag("vocab-file") else None
     )
@@ -179,7 +179,7 @@ def fill_tokenizer(draft: Draft) -> None:
         draft.comments["model.vocab_size"] = f"usual for a {kind}; null reads it from the tokenizer"
 
 
-def _add_end_token(draft: Draft) -> None:
+def _add_end_token(draft: Migration) -> None:
     """A script doesn't name its release, and the larger size fits the data of both."""
     if isinstance(size := draft.flag("vocab-size"), int):
         draft.values["model.vocab_size"] = size + 1
@@ -189,7 +189,7 @@ def _add_end_token(draft: Draft) -> None:
     )
 
 
-def check_prompt_type(draft: Draft) -> None:
+def check_prompt_type(draft: Migration) -> None:
     name = draft.flag("prompt-type")
     renders = draft.groups["finetune"] != "none" and draft.groups["dataset"] == "files"
     if not renders or draft.values.get("finetune.is_instruction_dataset") is False:

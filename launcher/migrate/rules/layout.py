@@ -2,14 +2,14 @@
 
 import re
 
-from launcher.migrate.draft import Draft, Missing, first_missing
+from launcher.migrate.draft import Migration, Missing, first_missing
 
 _MOST_STAGES = 10_000
 _ENDS = ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")
 _AS_LAYERS = ("account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split")
 
 
-def fill_nodes(draft: Draft) -> None:
+def fill_nodes(draft: Migration) -> None:
     endpoint = draft.flag("rdzv-endpoint")
     if isinstance(endpoint, str) and (match := re.fullmatch(r"(.*):([0-9]{1,5})", endpoint)):
         endpoint = match[1]
@@ -24,7 +24,7 @@ def fill_nodes(draft: Draft) -> None:
         draft.drop("it did nothing without tensor parallelism", "parallel.sequence.")
 
 
-def fill_stages(draft: Draft) -> None:
+def fill_stages(draft: Migration) -> None:
     layers = draft.values.get("model.num_layers", Missing("the script has no --num-layers"))
     stages = draft.values.get("parallel.pipeline", 1)
     per_chunk, listed = "num-layers-per-virtual-pipeline-stage", draft.flag("num-layer-list")

@@ -2,7 +2,7 @@
 
 import posixpath
 
-from launcher.migrate.draft import Draft, Missing, first_missing
+from launcher.migrate.draft import Migration, Missing, first_missing
 
 _SHAPE_FLAGS = {
     "model.num_layers": "--num-layers",
@@ -28,7 +28,7 @@ def _same_folder(first: object, second: object) -> bool:
     return first == second
 
 
-def fill_weights(draft: Draft) -> None:
+def fill_weights(draft: Migration) -> None:
     load, is_huggingface = draft.flag("load"), draft.flag("enable-hf2mg-convert")
     draft.account(
         "unneeded",
@@ -66,7 +66,7 @@ def fill_weights(draft: Draft) -> None:
     )
 
 
-def fill_shape(draft: Draft) -> None:
+def fill_shape(draft: Migration) -> None:
     values = draft.values
     if not any(key in values for key in _SHAPE_FLAGS):
         if "model.path" in values:
@@ -99,7 +99,7 @@ def fill_shape(draft: Draft) -> None:
         draft.account("unneeded", "--swiglu wins", "openai-gelu")
 
 
-def fill_positions(draft: Draft) -> None:
+def fill_positions(draft: Migration) -> None:
     if draft.flag("use-rotary-position-embeddings"):
         draft.set("model.position_embedding", "rope")
     kind = draft.flag("rope-scaling-type")
@@ -125,7 +125,7 @@ def fill_positions(draft: Draft) -> None:
         draft.drop("positions are learned", "model.rope_", "megatron.rotary_")
 
 
-def fill_experts(draft: Draft) -> None:
+def fill_experts(draft: Migration) -> None:
     balancing = "moe-router-load-balancing-type"
     weighting = ("moe-router-pre-softmax", "norm-topk-prob")
     if not draft.values.get("model.moe.num_experts"):
@@ -147,7 +147,7 @@ def fill_experts(draft: Draft) -> None:
         draft.account("unsupported", "the router has no such variant", balancing)
 
 
-def check_spec(draft: Draft) -> None:
+def check_spec(draft: Migration) -> None:
     spec = draft.flag("spec")
     if isinstance(spec, list) and spec[0].partition(" ")[0] in _STANDARD_SPECS:
         draft.account("unneeded", "this spec equals the built-in layer", "spec")

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from launcher.migrate.draft import Draft, Missing, first_missing
+from launcher.migrate.draft import Migration, Missing, first_missing
 from launcher.options.optimizer import optimizer_options_class
 
 _OPTIMIZERS = {
@@ -29,7 +29,7 @@ _WANDB = {
 }
 
 
-def fill_batch(draft: Draft) -> None:
+def fill_batch(draft: Migration) -> None:
     values = draft.values
     if "train.global_batch_size" not in values and "train.micro_batch_size" in values:
         micro = values["train.micro_batch_size"]
@@ -44,7 +44,7 @@ def fill_batch(draft: Draft) -> None:
         draft.set("train.steps", first_missing(steps) or int(steps), "train-samples")
 
 
-def _in_steps(draft: Draft, iterations: str, samples: str) -> Any:
+def _in_steps(draft: Migration, iterations: str, samples: str) -> Any:
     """A length that the script gives in either unit, or None."""
     if iterations in draft.flags or samples not in draft.flags:
         return draft.flag(iterations)
@@ -52,7 +52,7 @@ def _in_steps(draft: Draft, iterations: str, samples: str) -> Any:
     return first_missing(draft.flag(samples), batch) or draft.flag(samples) / batch
 
 
-def fill_optimizer(draft: Draft) -> None:
+def fill_optimizer(draft: Migration) -> None:
     kind, selection = draft.flag("optimizer", default="adam"), draft.flag("optimizer-selection")
     name = _OPTIMIZERS.get(str(kind).lower(), "adamw")
     if name == "adamw":
@@ -82,7 +82,7 @@ def fill_optimizer(draft: Draft) -> None:
         draft.notes.append("The script has no --lr, so the launcher picks the rate")
 
 
-def fill_schedule(draft: Draft) -> None:
+def fill_schedule(draft: Migration) -> None:
     style = draft.flag("lr-decay-style", default="linear")
     name = _SCHEDULES.get(str(style).lower(), "const")
     draft.pick("schedule", name, "lr-decay-style")
@@ -126,7 +126,7 @@ def fill_schedule(draft: Draft) -> None:
         draft.comments["schedule.decay_steps"] = "after the warm-up"
 
 
-def fill_embedding_rate(draft: Draft) -> None:
+def fill_embedding_rate(draft: Migration) -> None:
     rate, base = draft.flag("decoupled-lr"), draft.values.get("optimizer.lr")
     if rate is None or not base or first_missing(rate, base):
         return
@@ -142,7 +142,7 @@ def fill_embedding_rate(draft: Draft) -> None:
         draft.account("unsupported", reason, flag)
 
 
-def fill_precision_and_memory(draft: Draft) -> None:
+def fill_precision_and_memory(draft: Migration) -> None:
     values = draft.values
     if draft.flag("fp16") and draft.flag("bf16"):
         draft.report("unsupported", "--fp16 with --bf16", "give one of them")
@@ -159,7 +159,7 @@ def fill_precision_and_memory(draft: Draft) -> None:
         draft.drop("nothing is evaluated", "train.eval_every.")
 
 
-def fill_logging(draft: Draft) -> None:
+def fill_logging(draft: Migration) -> None:
     if "save-interval" in draft.flags:
         draft.values["checkpoint.keep"] = None
         draft.comments["checkpoint.keep"] = "all, as Megatron does"

@@ -17,7 +17,7 @@ from launcher.migrate.shell.expansion import (
 )
 from launcher.migrate.shell.scanning import split_once, split_words
 from launcher.migrate.shell.state import Context, State
-from launcher.migrate.shell.syntax import REDIRECTS, Source, standard_input, text_of
+from launcher.migrate.shell.syntax import REDIRECTS, ScriptText, standard_input, text_of
 
 Truth = bool | None
 Action = Callable[[], Truth]
@@ -45,7 +45,7 @@ def _succeed() -> Truth:
 class Walker(ABC):
     """Every method that runs something returns whether it succeeds, or None if that is unknown."""
 
-    source: Source
+    source: ScriptText
 
     def __init__(self, context: Context) -> None:
         self.context = context

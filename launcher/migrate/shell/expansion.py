@@ -22,14 +22,14 @@ _FLAG_LINE = re.compile(r"(?m)^[ \t#]{0,40}--[a-z]")
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", "'": "'", '"': '"'}
 
 
-class Piece(NamedTuple):
+class WordPart(NamedTuple):
     """Part of a word. Only `expanded` text is split, and a `break` lies between array items."""
 
     text: str
     kind: Literal["quoted", "literal", "expanded", "break"]
 
 
-_BREAK = Piece(" ", "break")
+_BREAK = WordPart(" ", "break")
 
 
 def expand_words(context: Context, words: list[str]) -> list[str]:
@@ -78,7 +78,7 @@ def separators(context: Context) -> str:
     return as_array(context.state.variables.get("IFS", " \t\n")).items.get("0", "")[:100]
 
 
-def _split_fields(context: Context, pieces: list[Piece]) -> list[str]:
+def _split_fields(context: Context, pieces: list[WordPart]) -> list[str]:
     ifs = separators(context)
     fields: list[str] = []
     current: list[str] = []
@@ -97,8 +97,8 @@ def _split_fields(context: Context, pieces: list[Piece]) -> list[str]:
     return [*fields, "".join(current)] if current else fields
 
 
-def _pieces(context: Context, text: str, quoted: bool, heredoc: bool = False) -> list[Piece]:
-    pieces: list[Piece] = []
+def _pieces(context: Context, text: str, quoted: bool, heredoc: bool = False) -> list[WordPart]:
+    pieces: list[WordPart] = []
     position = size = 0
     is_flag_block = quoted and "\n" in text and "#" in text and _FLAG_LINE.search(text)
     plain = re.compile(r"""[^\\$`"'#]+""")
@@ -125,22 +125,26 @@ def _pieces(context: Context, text: str, quoted: bool, heredoc: bool = False) ->
     return pieces
 
 
-def _part(context: Context, part: str, quoted: bool, heredoc: bool) -> list[Piece]:
+def _part(context: Context, part: str, quoted: bool, heredoc: bool) -> list[WordPart]:
     if len(part) == 1 or part[0] not in "\\$`\"'":
-        return [Piece(part, "quoted" if quoted else "literal")]
+        return [WordPart(part, "quoted" if quoted else "literal")]
     if part[0] == "\\":
         if part[1] == "\n":
             return []
         kept = quoted and part[1] not in ("\\$`" if heredoc else '\\$`"')
-        return [Piece(part if kept else part[1], "quoted")]
+        return [WordPart(part if kept else part[1], "quoted")]
     if part[0] == "'":
-        return [Piece(part[1:-1], "quoted")]
+        return [WordPart(part[1:-1], "quoted")]
     if part[0] == '"':
-        return _pieces(context, part[1:-1], quoted=True) if part != '""' else [Piece("", "quoted")]
+        return (
+            _pieces(context, part[1:-1], quoted=True) if part != '""' else [WordPart("", "quoted")]
+        )
     if part.startswith("$'"):
-        return [Piece(re.sub(r"\\(.)", lambda m: _ESCAPES.get(m[1], m[0]), part[2:-1]), "quoted")]
+        return [
+            WordPart(re.sub(r"\\(.)", lambda m: _ESCAPES.get(m[1], m[0]), part[2:-1]), "quoted")
+        ]
     if part[0] == "`" or part[1] in "([":
-        return [Piece(_substitute(context, part), "quoted" if quoted else "expanded")]
+        return [WordPart(_substitute(context, part), "quoted" if quoted else "expanded")]
     return _parameter(context, part[2:-1] if part[1] == "{" else part[1:], part, quoted)
 
 
@@ -157,10 +161,10 @@ def _substitute(context: Context, part: str) -> str:
     return context.computed(part)
 
 
-def _parameter(context: Context, body: str, source: str, quoted: bool) -> list[Piece]:
+def _parameter(context: Context, body: str, source: str, quoted: bool) -> list[WordPart]:
     """`${body}`."""
     kind: Literal["quoted", "expanded"] = "quoted" if quoted else "expanded"
-    unknown = [Piece(context.computed(source), kind)]
+    unknown = [WordPart(context.computed(source), kind)]
     match = _PARAMETER.match(body)
     if match is None:
         return unknown
@@ -197,7 +201,7 @@ def _parameter(context: Context, body: str, source: str, quoted: bool) -> list[P
             origin = "variable"
         elif name.isdigit():
             name = str(int(name) + context.state.shifted)
-        return [Piece(context.unknowns.mark(origin, f"${name}"), kind)]
+        return [WordPart(context.unknowns.mark(origin, f"${name}"), kind)]
     if prefix == "!" and many:
         values = list(as_array(context.state.variables.get(name)).items)
     elif prefix == "#" or sign[-1:] not in ("", "-", "=", "+", "?"):
@@ -214,15 +218,15 @@ def _parameter(context: Context, body: str, source: str, quoted: bool) -> list[P
         values = changed
     if many == "*" and quoted:
         values = [separators(context)[:1].join(values)]
-    return [piece for value in values for piece in (_BREAK, Piece(value, kind))][1:]
+    return [piece for value in values for piece in (_BREAK, WordPart(value, kind))][1:]
 
 
-def _alternative(context: Context, word: str, quoted: bool) -> list[Piece]:
+def _alternative(context: Context, word: str, quoted: bool) -> list[WordPart]:
     if quoted:
         word = re.sub(r'\\.|"', lambda match: match[0] * (match[0] != '"'), word)
-        return _pieces(context, word, quoted=True) or [Piece("", "quoted")]
+        return _pieces(context, word, quoted=True) or [WordPart("", "quoted")]
     return [
-        Piece(piece.text, "expanded") if piece.kind == "literal" else piece
+        WordPart(piece.text, "expanded") if piece.kind == "literal" else piece
         for piece in _pieces(context, word, quoted=False)
     ]
 

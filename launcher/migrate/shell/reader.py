@@ -23,7 +23,13 @@ from launcher.migrate.shell.state import (
     Value,
     is_known,
 )
-from launcher.migrate.shell.syntax import REDIRECTS, Source, command_lines, parse, standard_input
+from launcher.migrate.shell.syntax import (
+    REDIRECTS,
+    ScriptText,
+    command_lines,
+    parse,
+    standard_input,
+)
 
 # These start nothing, and are taken to succeed.
 _HARMLESS = (
@@ -104,7 +110,7 @@ class _Reader(Walker):
         super().__init__(context)
         self.folder = folder
         self.commands: list[Command] = []
-        self.functions: dict[str, tuple[Source, Node]] = {}
+        self.functions: dict[str, tuple[ScriptText, Node]] = {}
         self.locals: list[dict[str, Value | None]] = []
 
     def run_text(self, text: str, name: str | None = None) -> Truth:
@@ -113,7 +119,7 @@ class _Reader(Walker):
         source = parse(context, text, name or context.file_name, None if name else context.line)
         return self._run_in(source, source.root.children)
 
-    def _run_in(self, source: Source, nodes: list[Node]) -> Truth:
+    def _run_in(self, source: ScriptText, nodes: list[Node]) -> Truth:
         outer, self.source = getattr(self, "source", source), source
         try:
             return self.run_all(nodes)
@@ -215,7 +221,7 @@ class _Reader(Walker):
         self.commands.append(Command(tuple(fields), environment, self.context.place))
         return None
 
-    def _call(self, source: Source, body: Node, arguments: list[str]) -> Truth:
+    def _call(self, source: ScriptText, body: Node, arguments: list[str]) -> Truth:
         context = self.context
         outer = context.state.arguments, context.state.shifted
         context.state.arguments, context.state.shifted = tuple(arguments), 0

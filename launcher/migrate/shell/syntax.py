@@ -29,7 +29,7 @@ _ASSIGNMENT_LINE = re.compile(rf"(?m)^([ \t]*{NAME}=[\w./$]* +{NAME}=[\w./$= ]*)
 
 
 @dataclass(frozen=True)
-class Source:
+class ScriptText:
     """A parsed file, or the text of an `eval`, which keeps the line of the `eval`."""
 
     name: str
@@ -57,7 +57,7 @@ def text_of(node: Node | None, before: Node | None = None) -> str:
     )
 
 
-def parse(context: Context, text: str, name: str, fixed_line: int | None = None) -> Source:
+def parse(context: Context, text: str, name: str, fixed_line: int | None = None) -> ScriptText:
     context.spend(len(text) / 20)
     # Megatron's examples ship with lines such as DATA_PATH=<Specify path>.
     text = _PLACEHOLDER.sub(lambda match: match[1] + context.computed(match[2]), text)
@@ -66,11 +66,11 @@ def parse(context: Context, text: str, name: str, fixed_line: int | None = None)
     root = _tree(text, name)
     broken = _first_error(root)
     if broken is None:
-        return Source(name, root, fixed_line)
+        return ScriptText(name, root, fixed_line)
     # The grammar joins a line of several assignments to the next, which may be a keyword.
     retry = _tree(_ASSIGNMENT_LINE.sub(r"\1;", text), name)
     if _first_error(retry) is None:
-        return Source(name, retry, fixed_line)
+        return ScriptText(name, retry, fixed_line)
     lines = text.rstrip().split("\n")
     row = min(broken.start_point.row, len(lines) - 1)
     context.file_name, context.line = name, fixed_line or row + 1

@@ -13,7 +13,7 @@ from launcher.devices.hardware import look_for
 from launcher.errors import first_line
 from launcher.optim.adamw import AdamW
 from launcher.optim.algorithm import Algorithm, Step, load_algorithm
-from launcher.optim.kernels.base import Kernel, Layout, Piece, Slot, layout_of
+from launcher.optim.kernels.base import Kernel, Piece, PieceFormat, Slot, format_of
 from launcher.optim.kernels.multi_tensor import MultiTensorKernel, TensorByTensorKernel
 from launcher.optim.kernels.trace import trace
 from launcher.options.optimizer import parse_optimizer
@@ -21,7 +21,7 @@ from launcher.options.optimizer import parse_optimizer
 logger = logging.getLogger(__name__)
 
 
-class Candidate(NamedTuple):
+class UpdateCandidate(NamedTuple):
     title: str
     device_type: str
     # Text, because importing it may fail.
@@ -36,11 +36,11 @@ class Candidate(NamedTuple):
 # In order of preference. A vendor's AdamW needs two more passes, to scale the gradient and to
 # refresh the model's copy. Timing them here would let a resumed run pick another, with other bits.
 CANDIDATES = (
-    Candidate("compiled CPU update", "cpu", "cpu:CpuKernel"),
-    Candidate("Triton update", "cuda", "cuda:TritonKernel"),
-    Candidate("Transformer Engine AdamW", "cuda", "vendor:TransformerEngineKernel", "adamw"),
-    Candidate("Apex AdamW", "cuda", "vendor:ApexKernel", "adamw"),
-    Candidate("MindSpeed EMA AdamW", "npu", "vendor:MindSpeedKernel", "fused_ema_adamw"),
+    UpdateCandidate("compiled CPU update", "cpu", "cpu:CpuKernel"),
+    UpdateCandidate("Triton update", "cuda", "cuda:TritonKernel"),
+    UpdateCandidate("Transformer Engine AdamW", "cuda", "vendor:TransformerEngineKernel", "adamw"),
+    UpdateCandidate("Apex AdamW", "cuda", "vendor:ApexKernel", "adamw"),
+    UpdateCandidate("MindSpeed EMA AdamW", "npu", "vendor:MindSpeedKernel", "fused_ema_adamw"),
 )
 
 _chosen: dict[tuple[object, ...], type[Kernel]] = {}
@@ -48,10 +48,10 @@ _chosen: dict[tuple[object, ...], type[Kernel]] = {}
 
 def build_kernels(algorithm: Algorithm, pieces: Sequence[Piece]) -> list[Kernel]:
     """A kernel for each layout among the pieces."""
-    by_layout: dict[Layout, list[Piece]] = defaultdict(list)
+    by_layout: dict[PieceFormat, list[Piece]] = defaultdict(list)
     for piece in pieces:
         if piece.slot.weight.numel():
-            by_layout[layout_of(piece)].append(piece)
+            by_layout[format_of(piece)].append(piece)
     kernels = []
     for layout, alike in by_layout.items():
         key = (type(algorithm), algorithm.options.name, layout)
@@ -61,7 +61,7 @@ def build_kernels(algorithm: Algorithm, pieces: Sequence[Piece]) -> list[Kernel]
     return kernels
 
 
-def choose_kernel(algorithm: Algorithm, layout: Layout) -> type[Kernel]:
+def choose_kernel(algorithm: Algorithm, layout: PieceFormat) -> type[Kernel]:
     name = algorithm.options.name
     try:
         trace(algorithm)
@@ -87,7 +87,7 @@ def choose_kernel(algorithm: Algorithm, layout: Layout) -> type[Kernel]:
     return MultiTensorKernel
 
 
-def _why_not(candidate: Candidate, algorithm: Algorithm, layout: Layout) -> str | None:
+def _why_not(candidate: UpdateCandidate, algorithm: Algorithm, layout: PieceFormat) -> str | None:
     """Try one small update, and compare it with torch's. None: the kernel can be used."""
     if not layout.flat:
         return "a tensor is not contiguous"
@@ -106,7 +106,7 @@ def _why_not(candidate: Candidate, algorithm: Algorithm, layout: Layout) -> str 
 
 
 @torch.no_grad()
-def _trial(kernel: type[Kernel], algorithm: Algorithm, layout: Layout) -> list[torch.Tensor]:
+def _trial(kernel: type[Kernel], algorithm: Algorithm, layout: PieceFormat) -> list[torch.Tensor]:
     # Long enough for a whole block and a ragged end.
     weight = torch.linspace(0.5, 1.5, 1061, dtype=torch.float32, device=layout.device)
     copy = weight.to(layout.copy_type, copy=True) if layout.copy_type else None
@@ -125,7 +125,7 @@ def fast_paths() -> list[tuple[str, bool, str]]:
         if candidate.device_type == "cpu" or look_for(candidate.device_type).devices:
             options = parse_optimizer({"name": candidate.optimizer or "fused_ema_adamw"})
             device = torch.device(candidate.device_type)
-            layout = Layout(device, torch.float32, None, torch.float32, flat=True)
+            layout = PieceFormat(device, torch.float32, None, torch.float32, flat=True)
             reason = _why_not(candidate, load_algorithm(options, 1), layout)
         report.append((candidate.title, reason is None, reason or "a trial update equals torch's"))
     return report

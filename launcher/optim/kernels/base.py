@@ -40,7 +40,7 @@ class Piece(NamedTuple):
         return [slot.grad, slot.weight, *self.state.values(), *copy]
 
 
-class Layout(NamedTuple):
+class PieceFormat(NamedTuple):
     """What the pieces of one kernel have in common."""
 
     device: torch.device
@@ -51,7 +51,7 @@ class Layout(NamedTuple):
     flat: bool
 
 
-def layout_of(piece: Piece) -> Layout:
+def format_of(piece: Piece) -> PieceFormat:
     slot, weight = piece.slot, piece.slot.weight
     tensors = piece.tensors()
     shape, device = weight.shape, weight.device
@@ -67,7 +67,7 @@ def layout_of(piece: Piece) -> Layout:
         all(tensor.is_contiguous(memory_format=order) for tensor in tensors) for order in orders
     )
     copy_type = None if slot.model_weight is None else slot.model_weight.dtype
-    return Layout(device, slot.grad.dtype, copy_type, weight.dtype, flat)
+    return PieceFormat(device, slot.grad.dtype, copy_type, weight.dtype, flat)
 
 
 def sum_type(device: torch.device) -> torch.dtype:
@@ -83,7 +83,7 @@ def cut_into_blocks(sizes: np.ndarray, block_size: int) -> tuple[np.ndarray, np.
 class Kernel(ABC):
     """One way to run an algorithm, bound to pieces of one layout."""
 
-    def __init__(self, algorithm: Algorithm, pieces: Sequence[Piece], layout: Layout) -> None:
+    def __init__(self, algorithm: Algorithm, pieces: Sequence[Piece], layout: PieceFormat) -> None:
         self.algorithm = algorithm
         self.pieces = pieces
         self.layout = layout
@@ -115,7 +115,7 @@ class Kernel(ABC):
 class CompiledKernel(Kernel):
     """The base of kernels that compile the formula and work on raw addresses."""
 
-    def __init__(self, algorithm: Algorithm, pieces: Sequence[Piece], layout: Layout) -> None:
+    def __init__(self, algorithm: Algorithm, pieces: Sequence[Piece], layout: PieceFormat) -> None:
         super().__init__(algorithm, pieces, layout)
         # Holding the storage keeps the addresses valid, whatever becomes of a tensor's `.data`.
         self._tensors = rows = [[tensor.detach() for tensor in piece.tensors()] for piece in pieces]

@@ -11,8 +11,14 @@ import torch
 from torch import Tensor
 
 from launcher.optim.algorithm import Algorithm
-from launcher.optim.kernels.base import CompiledKernel, Layout, Piece, cut_into_blocks
-from launcher.optim.kernels.cpu_code import BLOCK_SIZE, Code, Job, compile_sums, compile_update
+from launcher.optim.kernels.base import CompiledKernel, Piece, PieceFormat, cut_into_blocks
+from launcher.optim.kernels.cpu_code import (
+    BLOCK_SIZE,
+    Code,
+    KernelCall,
+    compile_sums,
+    compile_update,
+)
 
 # Below this, waking another thread costs more than it saves.
 ELEMENTS_PER_THREAD = 1 << 17
@@ -21,7 +27,7 @@ ELEMENTS_PER_THREAD = 1 << 17
 class CpuKernel(CompiledKernel):
     """Blocks have fixed bounds and their sums a fixed order, so threads can't change a bit."""
 
-    def __init__(self, algorithm: Algorithm, pieces: Sequence[Piece], layout: Layout) -> None:
+    def __init__(self, algorithm: Algorithm, pieces: Sequence[Piece], layout: PieceFormat) -> None:
         super().__init__(algorithm, pieces, layout)
         self._update = compile_update(self.types, self.program)
 
@@ -33,7 +39,7 @@ class CpuKernel(CompiledKernel):
         self._coefficients = np.zeros(len(self.program.coefficient_names), np.float32)
         self._sums = np.zeros((len(owner), 3))
         tables = (self._blocks, self.addresses, self._factors, self._coefficients, self._sums)
-        self._job = Job(0, len(owner), *(table.ctypes.data for table in tables))
+        self._job = KernelCall(0, len(owner), *(table.ctypes.data for table in tables))
         self._most_threads = max(1, int(sizes.sum()) // ELEMENTS_PER_THREAD)
 
     def sums(self, with_weights: bool) -> Tensor:

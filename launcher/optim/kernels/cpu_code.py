@@ -24,7 +24,7 @@ _FLOAT, _DOUBLE, _POINTER = ir.FloatType(), ir.DoubleType(), ir.PointerType()
 _STORED_AS = {torch.float32: _FLOAT, torch.bfloat16: _INT16, torch.float16: ir.HalfType()}
 
 
-class Job(ctypes.Structure):
+class KernelCall(ctypes.Structure):
     """A kernel's one argument. Threads take blocks by counting `next_block` up."""
 
     _fields_ = [
@@ -48,7 +48,7 @@ class Code(NamedTuple):
 
 
 class _Writer:
-    """Writes `void run(Job*)`. Once made, it stands inside the loop over blocks."""
+    """Writes `void run(KernelCall*)`. Once made, it stands inside the loop over blocks."""
 
     def __init__(self, types: Sequence[torch.dtype]) -> None:
         self.types = types
@@ -70,7 +70,7 @@ class _Writer:
         return self.builder.gep(pointer, [index], source_etype=kind)
 
     def field(self, name: str) -> Any:
-        index = getattr(Job, name).offset // 8
+        index = getattr(KernelCall, name).offset // 8
         return self.builder.load(self.at(self.job, _INT(index), _INT), typ=_INT)
 
     def cells(self, table: str, row: Any, width: int, kind: Any) -> list[Any]:

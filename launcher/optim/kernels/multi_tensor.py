@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from launcher.optim.algorithm import Algorithm, Step
-from launcher.optim.kernels.base import Kernel, Layout, Piece
+from launcher.optim.kernels.base import Kernel, Piece, PieceFormat
 
 # The most elements worked on at once, which bounds the temporaries. On CPU they stay in cache.
 BUCKET_SIZE = 1 << 24
@@ -58,7 +58,7 @@ class Tensors:
 class MultiTensorKernel(Kernel):
     splits_tensors = True
 
-    def __init__(self, algorithm: Algorithm, pieces: Sequence[Piece], layout: Layout) -> None:
+    def __init__(self, algorithm: Algorithm, pieces: Sequence[Piece], layout: PieceFormat) -> None:
         super().__init__(algorithm, pieces, layout)
         self._buckets = list(self._fill_buckets())
 

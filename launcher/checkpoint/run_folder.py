@@ -1,0 +1,174 @@
+"""A run's folder and a sweep's: their files, their format version and their lock. No torch."""
+
+import fcntl
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any, TextIO
+
+import yaml
+
+from launcher.errors import ConfigError, UserError
+from launcher.files.atomic import write_atomically
+from launcher.files.manifest import checkpoint_folders
+from launcher.files.yaml_text import parse_yaml, read_yaml_text
+from launcher.schema import Config
+
+FORMAT_VERSION = 1
+CONFIG_NAME = "config.yaml"
+RUN_NAME = "run.json"
+SUMMARY_NAME = "summary.json"
+SWEEP_NAME = "sweep.json"
+LOCK_NAME = ".lock"
+
+log = logging.getLogger(__name__)
+_held_locks: set[TextIO] = set()
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """One of the folder's versioned JSON files, or None if it is not there."""
+    try:
+        record = dict(json.loads(path.read_bytes()))
+        version = int(record["format_version"])
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path}: it is damaged, or was not written by the launcher") from error
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path}: format {version} is newer than this release reads ({FORMAT_VERSION}). "
+            "Upgrade the launcher."
+        )
+    return record
+
+
+def write_record(path: Path, fields: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps({**fields, "format_version": FORMAT_VERSION}, indent=1))
+
+
+def is_run(path: Path) -> bool:
+    return read_record(path / RUN_NAME) is not None or bool(checkpoint_folders(path))
+
+
+def is_sweep(path: Path) -> bool:
+    return (path / SWEEP_NAME).is_file()
+
+
+def read_config_values(run_dir: Path) -> dict[str, Any]:
+    """The run's config.yaml as it is written, not yet validated."""
+    path = run_dir / CONFIG_NAME
+    if not path.is_file():
+        if is_sweep(run_dir):
+            raise UserError(f"{run_dir} is a sweep. Name one of its jobs, such as {run_dir / '0'}")
+        reason = f"not a run: it has no {CONFIG_NAME}" if run_dir.exists() else "no such folder"
+        raise UserError(f"{run_dir}: {reason}")
+    read_record(run_dir / RUN_NAME)
+    values = parse_yaml(read_yaml_text(path), path)
+    if not isinstance(values, dict) or not values or not all(isinstance(k, str) for k in values):
+        raise UserError(f"{path}: it does not hold a config")
+    return values
+
+
+def load_config(run_dir: Path | str) -> Config:
+    """The run's config, with `run_dir` where the folder is now."""
+    values = read_config_values(Path(run_dir))
+    try:
+        return Config(**{**values, "run_dir": os.path.abspath(run_dir)})
+    except ConfigError as error:
+        path = Path(run_dir, CONFIG_NAME)
+        raise ConfigError(f"{path}: {problem}" for problem in error.problems) from error
+
+
+def write_config(run_dir: Path, config: Config) -> None:
+    # run.json goes first: it is what marks the folder as ours.
+    if not (run_dir / RUN_NAME).exists():
+        write_record(run_dir / RUN_NAME, {"working_directory": os.getcwd()})
+    text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    write_atomically(run_dir / CONFIG_NAME, text)
+
+
+def read_summary(run_dir: Path | str) -> dict[str, Any] | None:
+    """None while the run is going on, and after it has failed."""
+    return read_record(Path(run_dir, SUMMARY_NAME))
+
+
+def sweep_jobs(path: Path | str) -> list[Path]:
+    """The folders of a sweep's jobs, by number. Empty when `path` is not a sweep."""
+    record = read_record(Path(path, SWEEP_NAME)) or {}
+    numbers = sorted(job["number"] for job in record.get("jobs", ()))
+    return [Path(path, str(n)) for n in numbers if Path(path, str(n), CONFIG_NAME).is_file()]
+
+
+def make_folder(run_dir: str | None) -> Path:
+    """The folder of that name, or a new one under runs/ that is named for the time."""
+    try:
+        if run_dir is not None:
+            Path(run_dir).mkdir(parents=True, exist_ok=True)
+            return Path(os.path.abspath(run_dir))
+        Path("runs").mkdir(exist_ok=True)
+        stamp, attempts = time.strftime("%Y-%m-%d_%H-%M-%S"), count(2)
+        folder = Path("runs", stamp)
+        while True:
+            try:
+                folder.mkdir()
+                return folder.absolute()
+            except FileExistsError:
+                folder = Path("runs", f"{stamp}_{next(attempts)}")
+    except OSError as error:
+        raise UserError(f"run_dir: cannot make {run_dir or 'runs'}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise UserError(f"run_dir: this locale cannot name {run_dir}. Set PYTHONUTF8=1") from error
+
+
+@contextmanager
+def locked(path: Path, wait_seconds: float = 1.0) -> Iterator[None]:
+    """Hold the lock file `path`. The kernel lets go of it however this process ends."""
+    try:
+        file = path.open("a+", encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"run_dir: cannot write in {path.parent}: {error.strerror}") from error
+    with file:
+        _acquire(file, path, time.monotonic() + wait_seconds)
+        _held_locks.add(file)
+        try:
+            file.truncate(0)
+            file.write(f"process {os.getpid()} on {os.uname().nodename}")
+            file.flush()
+            yield
+        finally:
+            _held_locks.discard(file)
+
+
+def _acquire(file: TextIO, path: Path, deadline: float) -> None:
+    while True:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                holder = path.read_text(errors="replace") or "another process"
+                raise UserError(
+                    f"run_dir: {path.parent} is in use by {holder}. "
+                    "Wait for that run, or pick another run_dir"
+                ) from None
+            time.sleep(0.05)
+        except OSError as error:
+            log.warning("%s cannot be locked (%s). Start one run in it at most.", path, error)
+            return
+
+
+def _drop_locks_in_fork() -> None:
+    # A loader worker that outlives a killed run must not keep its folder locked.
+    for file in _held_locks:
+        file.close()
+    _held_locks.clear()
+
+
+os.register_at_fork(after_in_child=_drop_locks_in_fork)

@@ -1,0 +1,1 @@
+"""Every use of Hydra's internals: composing, overrides, completion, help and sweeping."""

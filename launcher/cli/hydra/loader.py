@@ -1,0 +1,231 @@
+"""Hydra's config loader, changed so that the schema, not Hydra, decides which keys exist."""
+
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import CachingConfigRepository
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.override_parser.types import Override, OverrideType
+from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
+from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import BaseModel
+
+from launcher.cli.hydra.config_files import STILL_NEEDED, Repository, replace_values
+from launcher.errors import ConfigError, UserError, did_you_mean
+from launcher.launch.keys import section_class
+from launcher.options.optimizer import optimizer_names, optimizer_options_class
+from launcher.options.schedule import schedule_names, schedule_options_class
+from launcher.schema import Config
+
+GROUPS = ("optimizer", "schedule", "dataset", "finetune", "model", "experiment")
+# A plugin can add a choice to these without adding a file.
+OPEN_GROUPS = {
+    "optimizer": (optimizer_names, optimizer_options_class),
+    "schedule": (schedule_names, schedule_options_class),
+}
+PLUGIN_PACKAGES = {
+    "joblib": "hydra-joblib-launcher",
+    "optuna": "hydra-optuna-sweeper",
+    "submitit": "hydra-submitit-launcher",
+}
+
+log = logging.getLogger(__name__)
+
+
+class ConfigLoader(ConfigLoaderImpl):
+    def __init__(self, search_path: ConfigSearchPath) -> None:
+        self.config_search_path = search_path
+        self.repository = Repository(search_path)
+        self._problems: list[str] = []
+        self._choices_without_file: dict[str, tuple[str, str]] = {}
+        self._warned: set[str] = set()
+
+    def load_configuration(
+        self,
+        config_name: str | None,
+        overrides: list[str],
+        run_mode: RunMode,
+        from_shell: bool = True,
+        validate_sweep_overrides: bool = True,
+    ) -> DictConfig:
+        config, problems = self.compose(config_name, overrides, run_mode)
+        if problems:
+            raise ConfigError(problems)
+        fill_defaults(config)
+        return config
+
+    def compose(
+        self, config_name: str | None, overrides: list[str], run_mode: RunMode
+    ) -> tuple[DictConfig, list[str]]:
+        """The config without the overrides that are wrong, and what is wrong with those."""
+        self._problems, self._choices_without_file = [], {}
+        try:
+            config = super().load_configuration(config_name, overrides, run_mode)
+        except (HydraException, OmegaConfBaseException, UserError, ValueError) as error:
+            raise ConfigError([*self._problems, self._explain(error)]) from error
+        replace_values(config, STILL_NEEDED, MISSING)
+        for group, (name, problem) in self._choices_without_file.items():
+            if config.get("plugins"):
+                OmegaConf.update(config, f"{group}.name", name, force_add=True)
+            else:
+                self._problems.append(problem)
+        # The launcher makes the folders and the logs. Hydra would write into a run's folder
+        # before a resume is checked.
+        config.hydra.output_subdir = None
+        with open_dict(config.hydra):
+            config.hydra.job_logging = {"root": None}
+        return config, self._problems
+
+    def _parse_overrides_and_create_caching_repo(
+        self, config_name: str | None, overrides: list[str]
+    ) -> tuple[list[Override], CachingConfigRepository]:
+        parsed, repo = super()._parse_overrides_and_create_caching_repo(config_name, overrides)
+        primary = repo.load_config(config_name) if config_name else None
+        kept = []
+        for override in parsed:
+            key = override.key_or_group
+            if override.is_sweep_override() or override.is_delete() or override.package:
+                kept.append(override)
+            elif repo.group_exists(key) and not isinstance(override.value(), dict):
+                if self._adapt_choice(override, repo, primary):
+                    kept.append(override)
+            else:
+                if not override.is_hydra_override():
+                    override.type = OverrideType.FORCE_ADD
+                kept.append(override)
+        self._check_experiment(kept, repo)
+        return kept, repo
+
+    def _adapt_choice(
+        self, override: Override, repo: CachingConfigRepository, primary: ConfigResult | None
+    ) -> bool:
+        """Make `group=choice` and `+group=choice` both work. False drops the override."""
+        group, choice = override.key_or_group, override.value()
+        if group in ("finetune", "experiment") and _means_none(choice):
+            if group == "experiment":
+                return False
+            choice = override._value = "none"
+        elif isinstance(choice, int | float):
+            choice = override._value = override.get_value_string()
+        exists = True
+        for name in choice if isinstance(choice, list) else [choice]:
+            if not (isinstance(name, str) and name and repo.config_exists(f"{group}/{name}")):
+                exists, problem = False, _no_such_choice(group, name, repo.get_group_options(group))
+                if group in OPEN_GROUPS and isinstance(choice, str):
+                    self._choices_without_file[group] = (choice, problem)
+                else:
+                    self._problems.append(problem)
+        if primary is None or group not in GROUPS:
+            return exists
+        is_listed = group in _listed_groups(primary, repo)
+        if not is_listed and isinstance(primary.config, DictConfig):
+            # A file that stands alone, such as a saved config: the choice replaces its section.
+            with open_dict(primary.config):
+                primary.config.pop(group, None)
+        override.type = OverrideType.CHANGE if is_listed else OverrideType.ADD
+        if group in self._choices_without_file and is_listed:
+            override.type, override._value = OverrideType.DEL, None
+            return True
+        return exists
+
+    def _check_experiment(self, overrides: list[Override], repo: CachingConfigRepository) -> None:
+        """An experiment's own keys are merged last, so they outlive a switch of their group."""
+        picked = {o.key_or_group: o.value() for o in overrides if not o.is_delete()}
+        name = picked.get("experiment")
+        experiment = repo.load_config(f"experiment/{name}") if isinstance(name, str) else None
+        if experiment is None:
+            return
+        sections: Any = OmegaConf.to_container(experiment.config)
+        own = {getattr(d, "group", "").lstrip("/"): d for d in experiment.defaults_list or ()}
+        for group in GROUPS:
+            choice, section = picked.get(group), sections.get(group)
+            if not isinstance(choice, str) or not isinstance(section, dict):
+                continue
+            if section.get("name", choice) != choice and f"{group}.name" not in picked:
+                self._problems.append(
+                    f"{group}: experiment {name} sets {group}.name, which would undo "
+                    f"{group}={choice}. In its defaults write: override /{group}: {section['name']}"
+                )
+            elif group in OPEN_GROUPS and getattr(own.get(group), "value", None) != choice:
+                keys = [f"{group}.{key}" for key in section if f"{group}.{key}" not in picked]
+                warning = f"Experiment {name} sets {', '.join(keys)}, also under {group}={choice}."
+                if keys and warning not in self._warned:
+                    self._warned.add(warning)
+                    log.warning("%s", warning)
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+            group, _, name = error.missing_cfg_file.rpartition("/")
+            choices = self.repository.get_group_options(group)
+            origin = re.match(r"In '(.*?)'", str(error))
+            problem = _no_such_choice(group or "--config-name", name, choices)
+            return f"{problem} (in the defaults of {origin[1]})" if origin else problem
+        cause = error.__cause__ or error.__context__
+        texts = [str(error), str(cause) if isinstance(cause, OmegaConfBaseException) else ""]
+        if isinstance(error, UserError):
+            del texts[1]
+        lines = [line.strip() for text in texts for line in text.splitlines()]
+        noise = ("object_type", "reference_type", "To append to your")
+        return " ".join(line for line in lines if line and not line.startswith(noise))
+
+
+def _means_none(choice: Any) -> bool:
+    return choice is None or str(choice).lower() in ("none", "no", "off", "false")
+
+
+def _no_such_choice(group: str, name: Any, choices: list[str]) -> str:
+    choices = [choice for choice in choices if not choice.startswith("_")]
+    hint = did_you_mean(str(name).lower(), choices)
+    for word, package in PLUGIN_PACKAGES.items():
+        if group.startswith("hydra/") and word in str(name) and not any(word in c for c in choices):
+            hint = f" It needs: pip install {package}"
+    return f"{group}: there is no choice {name!r}. The choices are {', '.join(choices)}.{hint}"
+
+
+def _listed_groups(config: ConfigResult, repo: CachingConfigRepository) -> Iterator[str]:
+    """The groups in a file's defaults, and in those of the files that it includes."""
+    for default in config.defaults_list or ():
+        if (group := getattr(default, "group", None)) is not None:
+            yield group.lstrip("/")
+        elif (path := getattr(default, "path", "_self_").lstrip("/")) != "_self_":
+            included = repo.load_config(path)
+            if included is not None and included is not config:
+                yield from _listed_groups(included, repo)
+
+
+def _defaults(model: type[BaseModel]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, field in model.model_fields.items():
+        if (section := section_class(field.annotation)) is not None:
+            values[name] = {} if name in OPEN_GROUPS else _defaults(section)
+        elif not field.is_required():
+            default = field.get_default(call_default_factory=True)
+            values[name] = list(default) if isinstance(default, tuple) else default
+    return values
+
+
+def fill_defaults(config: DictConfig) -> None:
+    """Add the keys that no file sets, for --cfg, tab completion and interpolations to see."""
+    defaults = _defaults(Config)
+    for group, (names, options_class) in OPEN_GROUPS.items():
+        section = config._get_node(group, validate_access=False)
+        name = section._get_node("name", False) if isinstance(section, DictConfig) else None
+        if str(name) in names():
+            defaults[group] = _defaults(options_class(str(name)))
+    _fill(config, defaults)
+
+
+def _fill(node: DictConfig, defaults: dict[str, Any]) -> None:
+    present = set(node.keys())
+    with open_dict(node):
+        for key, default in defaults.items():
+            if key not in present:
+                node[key] = default
+            elif isinstance(default, dict) and isinstance(child := node._get_node(key), DictConfig):
+                _fill(child, default)

@@ -1,0 +1,141 @@
+"""A command line as Hydra parses and composes it, and the result as plain values."""
+
+import argparse
+import copy
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hydra import version
+from hydra._internal.utils import get_args_parser
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobRuntime, setup_globals
+from hydra.types import RunMode
+from omegaconf import Container, DictConfig, ListConfig
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from launcher.cli.hydra.config_files import search_path
+from launcher.cli.hydra.loader import ConfigLoader, fill_defaults
+from launcher.cli.hydra.overrides import override_key, quote_override
+from launcher.errors import ConfigError, UserError, did_you_mean
+from launcher.launch.keys import Values, get_key, with_keys
+
+COMPOSING_FLAGS = ("overrides", "config_dir", "config_name", "config_path")
+
+
+class Request:
+    """A parsed command line, and the loader that composes it."""
+
+    def __init__(self, arguments: list[str], base: Mapping[str, Any] | None = None) -> None:
+        """`base`, such as a run's saved config, takes the place of the shipped defaults."""
+        self.parser = get_args_parser()
+        self.parser.prog, self.parser.usage = "python -m launcher", "%(prog)s [overrides] | --help"
+        self.flags = _parse_flags(self.parser, arguments)
+        self.config_name: str = self.flags.config_name or "config"
+        first = self.flags.config_path
+        file = Path(self.config_name).expanduser()
+        if first is None and file.suffix in (".yaml", ".yml") and file.is_file():
+            first, self.config_name = str(file.parent), file.name
+        version.setbase("1.3")
+        setup_globals()
+        JobRuntime().set("name", "launcher")
+        if base is not None:
+            if self.flags.config_name is not None:
+                raise UserError("--config-name: this command starts from the run's own config")
+            self.config_name = "_saved_run_"
+            ConfigStore.instance().store(self.config_name, _as_literal(base))
+        self.loader = ConfigLoader(search_path(first, self.flags.config_dir))
+
+    def refuse_other_flags(self) -> None:
+        for name, value in vars(self.flags).items():
+            if value and name not in COMPOSING_FLAGS:
+                raise UserError(f"--{name.replace('_', '-')}: this command does not take it")
+
+    @property
+    def given_keys(self) -> list[str]:
+        return [override_key(line) for line in self.flags.overrides]
+
+    def quoted(self, sweep: bool = False) -> tuple[list[str], list[str]]:
+        """The overrides that can be read, and a problem for each of the others."""
+        overrides, problems = [], []
+        for line in self.flags.overrides:
+            try:
+                overrides.append(quote_override(line, sweep))
+            except UserError as error:
+                problems.append(str(error))
+        return overrides, problems
+
+    def compose(self, mode: RunMode = RunMode.RUN) -> tuple[DictConfig, list[str]]:
+        overrides, problems = self.quoted(sweep=mode == RunMode.MULTIRUN)
+        try:
+            composed, more = self.loader.compose(self.config_name, overrides, mode)
+        except ConfigError as error:
+            raise ConfigError([*problems, *error.problems]) from error
+        return composed, [*problems, *more]
+
+    def values(self) -> tuple[Values, list[str]]:
+        composed, problems = self.compose()
+        return resolve(composed, self.given_keys, problems), problems
+
+
+def _parse_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
+    flags, unknown = parser.parse_known_intermixed_args(arguments)
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        long_flags = [name[2:] for name in parser._option_string_actions if name[1] == "-"]
+        hint = did_you_mean(flag[2:], long_flags, prefix="--")
+        hint = hint or " Settings are written without dashes, as section.key=value."
+        raise UserError(f"{flag}: no such flag.{hint}")
+    if flags.experimental_rerun is not None:
+        raise UserError("--experimental-rerun: it unpickles a file. Use `resume RUN_DIR`")
+    return flags
+
+
+def _as_literal(value: Any) -> Any:
+    """A saved value is final: text that looks like an interpolation stays text."""
+    if isinstance(value, Mapping):
+        return {key: _as_literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_literal(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def resolve(composed: DictConfig, given_keys: list[str], problems: list[str]) -> Values:
+    """Plain values, less those that cannot be resolved, which are added to `problems`."""
+    try:
+        values = _plain(composed, "")
+    except OmegaConfBaseException:
+        # Only now pay for what interpolations may refer to: default values and ${hydra:...}.
+        composed = copy.deepcopy(composed)
+        fill_defaults(composed)
+        if "hydra" in composed:
+            HydraConfig.instance().set_config(composed)
+        values = _plain(composed, "", problems)
+    # A length on the command line replaces the other kind of length in a file.
+    for given, other in (("train.steps", "train.epochs"), ("train.epochs", "train.steps")):
+        if given in given_keys and other not in given_keys and get_key(values, given) is not None:
+            values = with_keys(values, {other: None})
+    return dict(values)
+
+
+def _plain(node: Any, prefix: str, problems: list[str] | None = None) -> Any:
+    if not isinstance(node, Container):
+        return node
+    assert isinstance(node, DictConfig | ListConfig)
+    values = {}
+    for name in range(len(node)) if isinstance(node, ListConfig) else node.keys():
+        key = f"{prefix}{name!s}"
+        if key == "hydra":
+            continue
+        try:
+            values[str(name)] = _plain(node[name], f"{key}.", problems)  # type: ignore[index]
+        except OmegaConfBaseException as error:
+            if problems is None:
+                raise
+            reason = str(error).splitlines()[0].rpartition("resolving interpolation: ")[2]
+            if isinstance(error, MissingMandatoryValue):
+                reason = f"a value is needed. Add {key}=..."
+            problems.append(f"{key}: {reason}")
+    return list(values.values()) if isinstance(node, ListConfig) else values

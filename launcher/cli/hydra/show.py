@@ -1,0 +1,33 @@
+"""Hydra's --help, --cfg and --info."""
+
+import os
+import sys
+
+from hydra._internal.hydra import Hydra
+from hydra.errors import HydraException
+from omegaconf.errors import OmegaConfBaseException
+
+from launcher.cli.hydra.request import Request
+from launcher.errors import ConfigError, UserError
+
+
+def show(request: Request) -> None:
+    flags, name = request.flags, request.config_name
+    overrides, problems = request.quoted()
+    if problems:
+        raise ConfigError(problems)
+    hydra = Hydra(task_name="launcher", config_loader=request.loader)
+    flags.overrides = overrides
+    # Hydra's help builds its examples from the program's name.
+    sys.argv[0] = "python -m launcher" if sys.argv[0].endswith(".py") else sys.argv[0]
+    try:
+        if flags.help:
+            hydra.app_help(name, request.parser, flags)
+        elif flags.hydra_help:
+            hydra.hydra_help(name, request.parser, flags)
+        elif flags.cfg:
+            hydra.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
+        else:
+            hydra.show_info(flags.info, name, overrides)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(str(error).split(os.linesep + "    object_type")[0]) from error

@@ -1,5 +1,0 @@
-"""Hugging Face safetensors, in and out, one tensor at a time."""
-
-from launcher.model.huggingface.reading import open_weights
-
-__all__ = ["open_weights"]

@@ -1,0 +1,1 @@
+"""The optimizers for any torch model, outside Megatron."""

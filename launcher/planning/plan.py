@@ -1,0 +1,114 @@
+"""Config to Plan: what a run would do, worked out without torch and without its cluster."""
+
+import glob
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from launcher.files.hub import HUB_ID
+from launcher.patches import Patch, select_patches
+from launcher.planning.memory import Memory, estimate_memory, micro_batches
+from launcher.schema import Config
+from launcher.shapes import is_adapter, mlp_shapes, parameter_shapes
+
+# Stands in when the tokenizer is on another machine.
+ASSUMED_VOCAB_SIZE = 32000
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    device: str
+    precision: str
+    patches: list[Patch]
+    micro_batches: int
+    tokens_per_step: int
+    peak_lr: float
+    # Those of the model itself: LoRA's adapters count as trainable only.
+    parameters: int
+    trainable_parameters: int
+    active_parameters: int
+    memory: Memory
+    warnings: list[str]
+
+
+def with_vocabulary(config: Config) -> Config:
+    """The config with a size for its vocabulary, assumed if need be."""
+    size = config.model.vocab_size or ASSUMED_VOCAB_SIZE
+    return config.model_copy(update={"model": config.model.model_copy(update={"vocab_size": size})})
+
+
+def make_plan(config: Config, device: str) -> Plan:
+    sized = with_vocabulary(config)
+    model, train = sized.model, config.train
+    precision = train.precision
+    if precision == "auto":
+        precision = "fp32" if device == "cpu" else "bf16"
+    shapes = parameter_shapes(model, config.finetune.lora)
+    adapters = sum(math.prod(shape) for name, shape in shapes.items() if is_adapter(name))
+    parameters = sum(map(math.prod, shapes.values())) - adapters
+    idle_experts = (model.moe.num_experts - model.moe.top_k) if model.moe else 0
+    expert_size = sum(map(math.prod, mlp_shapes(model).values()))
+    return Plan(
+        config=config,
+        device=device,
+        precision=precision,
+        patches=select_patches(config, device),
+        micro_batches=micro_batches(config),
+        tokens_per_step=(train.global_batch_size or 1) * (config.dataset.seq_length or 1),
+        peak_lr=peak_lr(config),
+        parameters=parameters,
+        trainable_parameters=adapters or parameters,
+        active_parameters=parameters - (model.num_layers or 0) * idle_experts * expert_size,
+        memory=estimate_memory(sized, device, precision),
+        warnings=[*config.warnings, *_absent_here(config)],
+    )
+
+
+def peak_lr(config: Config) -> float:
+    schedule = config.schedule
+    rate = float(config.optimizer.lr) * config.optimizer.lr_scale
+    # The stepped schedule has rates, or multiples of this one, of its own.
+    rate *= max(getattr(schedule, "factors", None) or [1.0])
+    rate = max(getattr(schedule, "values", None) or [rate])
+    return rate * (config.train.global_batch_size or 1) if schedule.scale_by_batch else rate
+
+
+def _absent_here(config: Config) -> Iterator[str]:
+    """What the run needs and this machine lacks. The machine that trains may well have it."""
+    if config.model.vocab_size is None:
+        yield (
+            f"The parameter count and the memory assume a vocabulary of {ASSUMED_VOCAB_SIZE}. "
+            "Give model.vocab_size to make them right."
+        )
+    for key, path in missing_paths(config):
+        if not any(path in warning for warning in config.warnings):
+            yield f"{key}: {path} is not on this machine."
+    for package in ("tensorboard", "wandb"):
+        if getattr(config.logging, package) and find_spec(package) is None:
+            yield f"logging.{package}: it needs pip install {package}."
+
+
+def missing_paths(config: Config) -> Iterator[tuple[str, str]]:
+    """Each key and path that the run reads and this machine lacks."""
+    dataset, tokenizer = config.dataset, config.tokenizer
+    endings = [""]
+    if dataset.name == "indexed":
+        endings += [".idx", "_text_document.idx", "_packed_input_ids_document.idx"]
+    for key, paths in (("dataset.path", dataset.paths), ("dataset.val_path", dataset.val_paths)):
+        for path in paths:
+            names = [path + ending for ending in endings]
+            if not any(
+                os.path.exists(name) or any(glob.iglob(name, recursive=True)) for name in names
+            ):
+                yield key, path
+    others = {"checkpoint.init_from": config.checkpoint.init_from}
+    if not HUB_ID.fullmatch(config.model.path or ""):
+        others["model.path"] = config.model.path
+    if tokenizer.path != config.model.path and not HUB_ID.fullmatch(tokenizer.path or ""):
+        others["tokenizer.path"] = tokenizer.path
+    if "{" not in (tokenizer.chat_template or ""):
+        others["tokenizer.chat_template"] = tokenizer.chat_template
+    yield from ((key, path) for key, path in others.items() if path and not os.path.exists(path))

@@ -1,0 +1,1 @@
+"""A sweep's folder, its jobs, their ranking, and what they ask of Slurm."""

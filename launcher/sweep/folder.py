@@ -1,0 +1,155 @@
+"""A sweep's folder: which job has which config, and how each one ended."""
+
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from launcher.checkpoint import run_folder
+from launcher.errors import UserError
+from launcher.launch.keys import Values, differences, flatten, is_under
+from launcher.launch.resuming import require_unused
+from launcher.launch.start import exit_status
+from launcher.schema import Config
+
+INDEX_LOCK_NAME = ".index.lock"
+STOP_NAME = ".stop"
+INDEX_WAIT_SECONDS = 120
+# A job is the same job when only these change, unless they are what the sweep varies.
+INCIDENTAL_KEYS = (
+    *("run_dir", "env", "logging", "train.stop_after_steps", "train.time_limit_minutes"),
+    *("checkpoint.every", "checkpoint.keep", "checkpoint.async_save", "checkpoint.allow_changes"),
+    *("parallel.node_rank", "parallel.master_addr", "parallel.master_port"),
+    *("parallel.timeout_minutes", "dataset.cache_dir", "dataset.workers"),
+)
+
+
+@dataclass
+class SweepJob:
+    number: int
+    overrides: list[str]
+    # Empty when the config was refused, which only a sweeper's own proposal can be.
+    config: Values
+    error: str | None = None
+    exit_status: int = 0
+    # The start of the sweep that last asked for this job.
+    start: str = ""
+
+
+@dataclass(frozen=True)
+class SweepFolder:
+    path: Path
+    swept_keys: tuple[str, ...] = ()
+    start: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        if not run_folder.is_sweep(self.path):
+            if run_folder.is_run(self.path):
+                raise UserError(
+                    f"run_dir: {self.path} is a single run. A sweep needs its own folder"
+                )
+            require_unused(self.path, "sweep")
+        with run_folder.locked(self.path / run_folder.LOCK_NAME):
+            with self._editing():
+                (self.path / STOP_NAME).unlink(missing_ok=True)
+            yield
+
+    def jobs(self) -> list[SweepJob]:
+        record = run_folder.read_record(self.path / run_folder.SWEEP_NAME) or {}
+        try:
+            return [SweepJob(**fields) for fields in record.get("jobs", ())]
+        except TypeError as error:
+            raise UserError(f"{self.path / run_folder.SWEEP_NAME}: it is damaged") from error
+
+    def folder_of(self, number: int) -> Path:
+        return self.path / str(number)
+
+    @contextmanager
+    def _editing(self) -> Iterator[list[SweepJob]]:
+        with run_folder.locked(self.path / INDEX_LOCK_NAME, INDEX_WAIT_SECONDS):
+            jobs = self.jobs()
+            yield jobs
+            record = {"jobs": [asdict(job) for job in jobs]}
+            run_folder.write_record(self.path / run_folder.SWEEP_NAME, record)
+
+    def known_folders(self, requests: Iterable[tuple[list[str], Config]]) -> list[Path | None]:
+        """The folder that each config already has in this sweep. Nothing is changed."""
+        jobs = self.jobs()
+        known = [self._identity(job.config, job.overrides) for job in jobs]
+        wanted = [self._identity(c.model_dump(mode="json"), overrides) for overrides, c in requests]
+        return [
+            self.folder_of(jobs[known.index(identity)].number) if identity in known else None
+            for identity in wanted
+        ]
+
+    def claim(
+        self, requests: Iterable[tuple[list[str], Config | None]], preferred: int = 0
+    ) -> list[int]:
+        """The number of the job that has each config. A new config gets the next free one."""
+        numbers = []
+        with self._editing() as jobs:
+            known = [self._identity(job.config, job.overrides) for job in jobs]
+            for overrides, config in requests:
+                values = {} if config is None else config.model_dump(mode="json")
+                identity = self._identity(values, overrides)
+                if identity not in known:
+                    taken = {job.number for job in jobs}
+                    free = (n for n in count(preferred) if n not in taken)
+                    number = next(n for n in free if not self.folder_of(n).exists())
+                    jobs.append(SweepJob(number, overrides, values))
+                    known.append(identity)
+                job = jobs[known.index(identity)]
+                job.overrides, job.error, job.exit_status = overrides, None, 0
+                job.start = self.start
+                folder = self.folder_of(job.number)
+                if config is not None and not run_folder.is_run(folder):
+                    folder.mkdir(exist_ok=True)
+                    own = config.model_copy(update={"run_dir": str(folder)})
+                    run_folder.write_config(folder, own)
+                numbers.append(job.number)
+        return numbers
+
+    def _identity(self, values: Values, overrides: list[str]) -> Any:
+        kept = {
+            key: value
+            for key, value in flatten(values).items()
+            if value is not None
+            and (is_under(key, self.swept_keys) or not is_under(key, INCIDENTAL_KEYS))
+        }
+        return kept or overrides
+
+    def record_failure(self, number: int, message: str, exit_status: int) -> None:
+        with self._editing() as jobs:
+            for job in jobs:
+                if job.number == number:
+                    job.error, job.exit_status = message, exit_status
+
+    def exit_status(self) -> int:
+        """That of the jobs of this start: a failure's before a refusal's, and then a signal's."""
+        statuses = []
+        for job in self.jobs():
+            if job.start == self.start:
+                statuses.append(job.exit_status)
+                with suppress(UserError):
+                    summary = run_folder.read_summary(self.folder_of(job.number)) or {}
+                    statuses.append(exit_status(summary))
+        return min(filter(None, statuses), default=0)
+
+    def ask_to_stop(self, number: int) -> None:
+        """Jobs in other processes, also on other hosts, look for this file."""
+        (self.path / STOP_NAME).write_text(str(number))
+
+    def asked_to_stop(self) -> int | None:
+        with suppress(OSError, ValueError):
+            return int((self.path / STOP_NAME).read_text())
+        return None
+
+
+def differing_keys(jobs: list[SweepJob]) -> list[str]:
+    configs = [job.config for job in jobs if job.config]
+    keys = (key for other in configs[1:] for key in differences(configs[0], other, ["run_dir"]))
+    return list(dict.fromkeys(keys))

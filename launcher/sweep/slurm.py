@@ -1,0 +1,86 @@
+"""What a Slurm job asks for, and the batch script that asks for it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from launcher.planning.host_memory import GIB, rank_host_bytes
+from launcher.planning.plan import Plan, make_plan
+from launcher.schema import Config
+
+# The rank's own thread, autograd's, the collectives' and the one that writes checkpoints.
+CORES_FOR_A_DEVICE = 4
+FEWEST_CORES_WITH_DEVICES = 8
+# On CPU a rank gets a core for each GiB of its plan, up to this many for the node.
+MOST_CORES_FOR_THREADS = 16
+# For the ranks' parent and for tokenising.
+NODE_BYTES = 2 * GIB
+MEMORY_MARGIN = 1.1
+
+Settings = Mapping[str, Any]
+
+
+def job_device(config: Config, settings: Settings) -> str:
+    """The device that the job will find, which the submitting machine need not have."""
+    if config.train.device != "auto":
+        return config.train.device
+    asked = {**settings, **_additional(settings)}
+    resources = str(asked.get("gres") or "").lower()
+    if "npu" in resources:
+        return "npu"
+    has_gpus = any(value for name, value in asked.items() if name.startswith("gpus"))
+    return "cuda" if has_gpus or "gpu" in resources else "cpu"
+
+
+def job_needs(configs: Sequence[Config], settings: Settings) -> dict[str, int | None]:
+    """`mem_gb` and `cpus_per_task` for the largest run, given the launcher's other settings.
+
+    Each is None where the user asks for it in another way, since Slurm takes only one.
+    """
+    plans = [make_plan(config, job_device(config, settings)) for config in configs]
+    memory = max((p.config.parallel.nproc or 1) * rank_host_bytes(p) for p in plans) + NODE_BYTES
+    cores = max(map(_node_cores, plans)) / max(1, settings.get("tasks_per_node") or 1)
+    asked = {
+        name for name, value in {**settings, **_additional(settings)}.items() if value is not None
+    }
+    has_memory = asked & {"mem", "mem_per_cpu", "mem_per_gpu"}
+    return {
+        "mem_gb": None if has_memory else math.ceil(MEMORY_MARGIN * memory / GIB),
+        "cpus_per_task": None if asked & {"cpus_per_gpu", "cpus_per_task"} else math.ceil(cores),
+    }
+
+
+def _additional(settings: Settings) -> dict[str, Any]:
+    parameters = settings.get("additional_parameters") or {}
+    return {name.replace("-", "_"): value for name, value in parameters.items()}
+
+
+def _node_cores(plan: Plan) -> int:
+    config = plan.config
+    ranks, workers = config.parallel.nproc or 1, config.dataset.workers
+    asked = config.env.get("OMP_NUM_THREADS", "")
+    threads = int(asked) if asked.isdigit() else 0
+    if plan.device != "cpu":
+        return max(FEWEST_CORES_WITH_DEVICES, ranks * (max(threads, CORES_FOR_A_DEVICE) + workers))
+    by_size = min(math.ceil(plan.memory.total / GIB), MOST_CORES_FOR_THREADS // ranks)
+    return ranks * ((threads or max(1, by_size)) + workers)
+
+
+def batch_script(settings: Settings, jobs: int) -> str:
+    """What submitit would hand to sbatch for these `hydra.launcher` settings."""
+    from submitit import SlurmExecutor
+
+    class Anywhere(SlurmExecutor):
+        """Needs no Slurm on this machine."""
+
+        @classmethod
+        def affinity(cls) -> int:
+            return 1
+
+    executor = Anywhere(settings["submitit_folder"])
+    not_for_sbatch = ("_target_", "submitit_folder", "max_num_timeout")
+    given = {k: v for k, v in settings.items() if v is not None and k not in not_for_sbatch}
+    executor.update_parameters(**executor._convert_parameters(given))
+    if jobs > 1:
+        executor.parameters["map_count"] = jobs
+    return executor._make_submission_file_text(executor._submitit_command_str, "")

@@ -1,0 +1,107 @@
+"""Writes each step's line to metrics.jsonl, and hands it to the terminal and the trackers."""
+
+import json
+import logging
+import math
+import mmap
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from launcher.train.monitor.terminal import ProgressDisplay
+from launcher.train.monitor.trackers import TensorBoard, WeightsAndBiases
+
+if TYPE_CHECKING:
+    from launcher.schema import Config
+
+log = logging.getLogger(__name__)
+
+_encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
+
+
+class Monitor:
+    """Call `record` after every step. `first_step` is the number of steps already done."""
+
+    def __init__(
+        self,
+        config: "Config",
+        run_dir: Path,
+        *,
+        first_step: int,
+        total_steps: int,
+        facts: dict[str, str],
+    ) -> None:
+        self._every = config.logging.every
+        self._total_steps = total_steps
+        width = max(map(len, facts), default=0)
+        for label, text in facts.items():
+            log.info("%-*s  %s", width, label, text)
+
+        run_dir.mkdir(parents=True, exist_ok=True)
+        path = run_dir / "metrics.jsonl"
+        furthest_step = _drop_lines_after(path, first_step)
+        self._trackers: list[TensorBoard | WeightsAndBiases] = []
+        with ExitStack() as opened:
+            self._file = opened.enter_context(path.open("ab"))
+            if config.logging.tensorboard:
+                self._trackers.append(TensorBoard(run_dir, first_step))
+                opened.callback(self._trackers[-1].close)
+            if config.logging.wandb:
+                settings = config.model_dump(mode="json")
+                self._trackers.append(
+                    WeightsAndBiases(run_dir, settings, first_step, furthest_step)
+                )
+                opened.callback(self._trackers[-1].close)
+            self._progress = ProgressDisplay(first_step, total_steps)
+            opened.callback(self._progress.close)
+            self._opened = opened.pop_all()
+
+    def record(self, line: dict[str, Any]) -> None:
+        step = line["step"]
+        if step % self._every == 0 or step == self._total_steps or "val_loss" in line:
+            try:
+                text = _encode(line)
+            except ValueError:  # JSON has no NaN or infinity
+                line = {key: _finite_or_none(value) for key, value in line.items()}
+                text = _encode(line)
+            self._file.write(f"{text}\n".encode())
+            self._file.flush()
+            for tracker in self._trackers:
+                tracker.record(line)
+        self._progress.show(line)
+
+    def flush(self) -> None:
+        """Put every line on disk, so that no checkpoint is ahead of the record."""
+        os.fsync(self._file.fileno())
+        for tracker in self._trackers:
+            tracker.flush()
+
+    def close(self) -> None:
+        self._opened.close()
+
+
+def _finite_or_none(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _drop_lines_after(path: Path, last_step: int) -> int:
+    """Cut the file back to a checkpoint's step. Returns the furthest step that it held."""
+    if not path.exists() or path.stat().st_size == 0:
+        return 0
+    furthest_step = 0
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        end = text.rfind(b"\n") + 1
+        while end:
+            start = text.rfind(b"\n", 0, end - 1) + 1
+            try:
+                step = int(json.loads(text[start:end])["step"])
+            except (ValueError, KeyError, TypeError):
+                pass  # torn by a crash
+            else:
+                furthest_step = max(furthest_step, step)
+                if last_step and step <= last_step:
+                    break
+            end = start
+    os.truncate(path, end)
+    return furthest_step

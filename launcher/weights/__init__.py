@@ -1,0 +1,1 @@
+"""Where a run's first weights come from, and how they leave as a Hugging Face model."""

@@ -1,0 +1,103 @@
+"""The config.json and generation_config.json of an export."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from launcher.errors import UserError
+from launcher.files.hub import model_folder, read_json
+from launcher.options.huggingface import Json, config_from_shape, read_config
+from launcher.options.model import ModelOptions
+from launcher.weights.huggingface.writing import write_json
+
+TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# Keys of the base model that describe its files or code, or that we write in another form.
+STALE_KEYS = (
+    *("_name_or_path", "_from_model_config", "auto_map", "transformers_version"),
+    *("transformers.js_config", "transformers_weights", "rope_parameters", "num_local_experts"),
+    "original_max_position_embeddings",
+)
+SAMPLE_TEXT = "It's 12345.6,  or\tso.\n\n  Cafe\u0301 中文 🙂"
+
+log = logging.getLogger(__name__)
+
+
+def read_base_settings(model: ModelOptions) -> tuple[Json, Json]:
+    """The config and generation config of the model that the run started from, if any."""
+    if model.path is None:
+        return {}, {}
+    try:
+        config = read_config(model.path)
+        folder = model_folder(model.path, "model.path", ["generation_config.json"])
+        file = folder / "generation_config.json"
+        return config, read_json(file, "model.path") if file.exists() else {}
+    except UserError as error:
+        log.warning("%s. Its generation settings are left out; --base gives its new place.", error)
+        return {}, {}
+
+
+def write_settings(
+    folder: Path,
+    model: ModelOptions,
+    dtype: torch.dtype,
+    base_settings: tuple[Json, Json],
+    *,
+    has_base_tokenizer: bool,
+    is_chat: bool,
+) -> None:
+    """Write both files beside the tokenizer that is already in `folder`."""
+    from transformers import AutoTokenizer
+
+    config, generation = (
+        {key: value for key, value in settings.items() if key not in STALE_KEYS}
+        for settings in base_settings
+    )
+    shape = config_from_shape(model)
+    if config.get("model_type") != shape["model_type"]:
+        config = {}
+    if shape.get("use_sliding_window") and not config:
+        config["max_window_layers"] = 0
+    # transformers 4 reads the second name.
+    config |= shape | dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
+
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    ids = {key: getattr(tokenizer, key) for key in TOKEN_KEYS}
+    if has_base_tokenizer:
+        config, generation = ids | config, ids | generation
+    else:
+        config, generation = config | ids, generation | ids
+    stops = [*_as_list(generation["eos_token_id"]), tokenizer.eos_token_id]
+    if is_chat:
+        stops.append(_end_of_turn(tokenizer))
+    stops = [token for token in dict.fromkeys(stops) if token is not None]
+    generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
+    write_json(folder / "config.json", config)
+    write_json(folder / "generation_config.json", generation)
+
+    # Now that config.json is there, transformers may impose the family's own tokenizer class.
+    reloaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if reloaded.encode(SAMPLE_TEXT) != tokenizer.encode(SAMPLE_TEXT):
+        log.warning(
+            "For a %s model AutoTokenizer picks %s, which splits some text unlike this run's "
+            "tokenizer. Load it with PreTrainedTokenizerFast.from_pretrained instead.",
+            shape["model_type"],
+            type(reloaded).__name__,
+        )
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _end_of_turn(tokenizer: Any) -> int | None:
+    """The special token that the template puts after an answer. Often it is not the end token."""
+    turns = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
+    try:
+        text = tokenizer.apply_chat_template(turns, tokenize=False)
+    except Exception:  # there is no template, or it rejects this conversation
+        return None
+    tail = tokenizer.encode(text.rpartition("Answer")[2], add_special_tokens=False)
+    added = tokenizer.added_tokens_decoder
+    return next((token for token in tail if token in added and added[token].special), None)

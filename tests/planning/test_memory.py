@@ -1,0 +1,188 @@
+import statistics
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from launcher.cli.compose import compose_config
+from launcher.planning.activation_memory import kernel_costs, layer_activations
+from launcher.planning.memory import estimate_memory, stage_memory
+from launcher.planning.plan import make_plan
+from launcher.schema import Config
+from tests.support.configs import small_config
+
+STATE = ("weights", "gradients", "master_weights", "optimizer", "ema")
+SHORT = "train.device=cpu train.steps=2 train.eval_batches=0 dataset.cache_dir={cache}"
+# A child starts with its parent's peak, so a small process stands between pytest and the run.
+PEAK_OF = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)"
+)
+SHAPES = {
+    "mostly weights and optimizer": "optimizer=fused_ema_adamw model.num_layers=4 "
+    "model.hidden_size=640 model.ffn_hidden_size=2048 train.global_batch_size=1",
+    "mostly activations": "model.num_layers=12 model.hidden_size=128 model.ffn_hidden_size=512 "
+    "dataset.seq_length=256 train.global_batch_size=16",
+    "a large vocabulary over two tensor ranks": "parallel.tensor=2 model.vocab_size=100000 "
+    "model.hidden_size=256 model.tie_embeddings=false train.global_batch_size=2",
+}
+
+
+def measured_peak(folder, overrides):
+    command = [sys.executable, "-m", "launcher", f"run_dir={folder}", *overrides]
+    result = subprocess.run(
+        [sys.executable, "-c", PEAK_OF, *command], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return int(result.stdout.split()[-1])
+
+
+@pytest.fixture(scope="module")
+def baseline(tmp_path_factory):
+    """Common overrides, and the interpreter's own peak: that of a run with next to no model."""
+    folder = tmp_path_factory.mktemp("baseline")
+    common = SHORT.format(cache=folder / "cache").split()
+    return common, measured_peak(folder / "run", [*common, "train.global_batch_size=1"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak in Linux's unit")
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
+def test_the_estimate_is_within_a_quarter_of_the_measured_peak(tmp_path, baseline, shape):
+    common, interpreter = baseline
+    overrides = [*common, *SHAPES[shape].split()]
+    estimate = make_plan(compose_config(overrides), "cpu").memory.total
+    assert estimate == pytest.approx(measured_peak(tmp_path, overrides) - interpreter, rel=0.25)
+
+
+def state_bytes(config, rank):
+    from launcher.train.local_model import LocalModel
+
+    state = LocalModel(config, rank)
+    updater, parameters = state.build_updater(), [entry.parameter for entry in state.table]
+    kept = [(key, value) for entry in updater.state.values() for key, value in entry.items()]
+    slots = [shard.slot for shard in state.shards]
+    tensors = {
+        "weights": parameters,
+        "gradients": [weight.main_grad for weight in parameters if weight.requires_grad],
+        "master_weights": [slot.weight for slot in slots if slot.model_weight is not None],
+        "optimizer": [value for key, value in kept if key != "ema_params"],
+        "ema": [value for key, value in kept if key == "ema_params"],
+    }
+    return {part: sum(tensor.nbytes for tensor in group) for part, group in tensors.items()}
+
+
+GPT = (
+    "model.normalization=layernorm model.activation=gelu model.bias=true "
+    "model.position_embedding=learned"
+)
+EXPERTS = "model.moe.num_experts=4"
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "parallel.nproc=2 optimizer.name=sgd model.tie_embeddings=false",
+        "parallel.nproc=2 parallel.distributed_optimizer=true train.precision=bf16",
+        "parallel.context=2 parallel.distributed_optimizer=true optimizer.name=fused_ema_adamw",
+        f"parallel.tensor=2 {GPT}",
+        "parallel.tensor=2 finetune.name=lora model.num_query_groups=2 train.precision=bf16",
+        "parallel.pipeline=2 parallel.layers_per_stage=[1,3]",
+        f"parallel.expert=2 parallel.distributed_optimizer=true {EXPERTS}",
+    ],
+)
+def test_the_counted_parts_are_those_that_the_fullest_rank_holds(two_ranks, tmp_path, overrides):
+    config = small_config(tmp_path, *overrides.split())
+    parts = make_plan(config, "cpu").memory.parts
+    fullest = max(two_ranks.call(state_bytes, config), key=lambda held: sum(held.values()))
+    # Megatron pads a sharded buffer, so its halves differ a little.
+    assert {part: parts[part] for part in STATE} == pytest.approx(fullest, rel=0.01)
+
+
+def saved_by_second_layer(config, rank):
+    """Bytes that autograd holds for it, beyond the weights and what all layers share."""
+    import torch
+
+    from launcher.train.local_model import LocalModel
+    from launcher.train.passes import Passes
+    from tests.support.probes import plain_batch
+
+    state = LocalModel(config, rank)
+    (model,), storages, totals = state.chunks, {}, []
+    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+
+    def note(tensor):
+        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            storages[storage.data_ptr()] = storage.nbytes()
+        return tensor
+
+    for layer in model.decoder.layers:
+        layer.register_forward_hook(lambda *_: totals.append(sum(storages.values())))
+    shape = (config.train.micro_batch_size, config.dataset.seq_length)
+    batch = Passes(state).arranger.arrange(plain_batch(torch.randint(256, shape)))
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model(batch)
+    return totals[1] - totals[0]
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "",
+        GPT,
+        "train.precision=bf16",
+        "model.num_query_groups=1 model.qk_norm=true model.head_size=32",
+        "model.num_query_groups=2 model.qk_norm=true",
+        "model.dropout=0.1",
+        "model.dropout=0.1 train.recompute=selective",
+        "finetune.name=lora",
+        "finetune.name=lora finetune.lora.dropout=0.1",
+        "finetune.name=lora finetune.lora.targets=[linear_qkv]",
+        "parallel.tensor=2",
+        "parallel.tensor=2 parallel.sequence=true",
+        "parallel.context=2 model.num_query_groups=2",
+        f"parallel.expert=2 {EXPERTS}",
+        f"parallel.tensor=2 {EXPERTS}",
+    ],
+)
+@pytest.mark.slow_after(5)
+def test_a_layer_keeps_what_the_estimate_says(two_ranks, tmp_path, overrides):
+    config = small_config(
+        tmp_path, "parallel.nproc=2", "dataset.seq_length=128", *overrides.split()
+    )
+    parts = layer_activations(config, "cpu", 2 if "bf16" in overrides else 4)
+    if config.train.recompute == "selective":
+        del parts["attention core"]
+    tokens = 2 * 128 / config.parallel.context
+    saved = statistics.mean(two_ranks.call(saved_by_second_layer, config)) / tokens
+    assert sum(parts.values()) == pytest.approx(saved, rel=0.1), (
+        "update launcher/planning/activation_memory.py"
+    )
+
+
+def test_the_chunk_of_logits_is_that_of_the_loss():
+    from launcher.model.loss import CHUNK_ELEMENTS
+
+    assert {
+        kind: kernel_costs(kind, 4).logits_in_chunk for kind in CHUNK_ELEMENTS
+    } == CHUNK_ELEMENTS
+
+
+@settings(max_examples=40)
+@given(
+    layers=st.lists(st.integers(1, 6), min_size=2, max_size=6),
+    micro_batches=st.integers(1, 8),
+    recompute=st.sampled_from(["none", "full"]),
+)
+def test_no_stage_needs_more_than_the_one_reported(layers, micro_batches, recompute):
+    config = Config(
+        model={"num_layers": sum(layers)},
+        parallel={"pipeline": len(layers), "layers_per_stage": layers},
+        train={"micro_batch_size": 1, "global_batch_size": micro_batches, "recompute": recompute},
+    )
+    totals = [stage_memory(config, stage, "cuda", "bf16").total for stage in range(len(layers))]
+    assert estimate_memory(config, "cuda", "bf16").total == max(totals)
