@@ -27,6 +27,7 @@ from launcher.options.optimizer import OptimizerOptions, optimizer_names, optimi
 from launcher.options.problems import describe_errors, full_keys, suggest_key
 from launcher.options.run import CheckpointOptions, LoggingOptions, ParallelOptions, TrainOptions
 from launcher.options.schedule import ScheduleOptions, schedule_names, schedule_options_class
+from launcher.options.traits import unfilled_keys
 from launcher.rules import RULES, Draft
 
 # Sections that are a union, told apart by `name`. Plugins can add to them.
@@ -102,6 +103,8 @@ class Config(Section):
         if draft.problems:
             raise ConfigError(dict.fromkeys(draft.problems))
         config = freeze({name: getattr(draft, name) for name in cls.model_fields})
+        if unfilled := list(unfilled_keys(config)):
+            raise RuntimeError(f"no rule has filled {', '.join(unfilled)}")
         config._warnings = tuple(draft.warnings)
         return config
 

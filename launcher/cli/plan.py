@@ -144,7 +144,7 @@ def _print_plan(plan: Plan) -> None:
     kind = "conversations" if config.finetune.is_instruction_dataset else "text"
     _say(
         "Data",
-        f"{', '.join(dataset.paths) or dataset.name} ({kind}{', packed' * bool(dataset.pack)})",
+        f"{', '.join(dataset.paths) or dataset.name} ({kind}{', packed' * dataset.pack})",
     )
     origin = "" if train.device != "auto" else " (assumed from this machine; set train.device)"
     _say("Device", f"{plan.device}{origin}, {plan.precision}")
@@ -152,9 +152,9 @@ def _print_plan(plan: Plan) -> None:
     at_most = "up to " if config.finetune.is_instruction_dataset else ""
     _say(
         "Batch",
-        f"{_counted(train.global_batch_size or 1, 'row')} = {config.parallel.data_parallel} data "
+        f"{_counted(train.global_batch_size, 'row')} = {config.parallel.data_parallel} data "
         f"x {_counted(plan.micro_batches, 'micro-batch', 'micro-batches')} "
-        f"x {_counted(train.micro_batch_size or 1, 'row')}",
+        f"x {_counted(train.micro_batch_size, 'row')}",
         f"{at_most}{dataset.seq_length:,} tokens a row, {at_most}{plan.tokens_per_step:,} a step",
     )
     if train.steps is None:
@@ -184,8 +184,8 @@ def _model_lines(plan: Plan) -> list[str]:
     source = config.checkpoint.init_from or model.path
     lines = [
         f"{model.name}, {f'weights from {source}' if source else 'new weights'}",
-        f"{_counted(model.num_layers or 1, 'layer')} of width {model.hidden_size}, "
-        f"{_counted(model.num_heads or 1, 'head')}, vocabulary {model.vocab_size or 'unknown'}",
+        f"{_counted(model.num_layers, 'layer')} of width {model.hidden_size}, "
+        f"{_counted(model.num_heads, 'head')}, vocabulary {model.vocab_size or 'unknown'}",
         f"{plan.parameters:,} parameters ({count_text(plan.parameters)})",
     ]
     if model.moe:

@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> int:
     words = ["dataset=indexed", f"dataset.path={prepared.path}"]
     if config.finetune.is_instruction_dataset:
         words += ["finetune=sft", f"dataset.seq_length={config.dataset.seq_length}"]
-        words += ["dataset.neat_pack=true"] * bool(config.dataset.neat_pack)
+        words += ["dataset.neat_pack=true"] * config.dataset.neat_pack
         words += ["finetune.no_cut_token=true"] * config.finetune.no_cut_token
         if keys := config.finetune.dataset_additional_keys:
             listed = json.dumps(keys, ensure_ascii=False, separators=(",", ":"))

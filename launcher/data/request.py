@@ -58,9 +58,8 @@ class DataRequest:
 
     @property
     def conversations(self) -> bool:
-        return bool(self.finetune.is_instruction_dataset)
+        return self.finetune.is_instruction_dataset
 
     @property
     def seq_length(self) -> int:
-        assert self.dataset.seq_length is not None, "validation fills dataset.seq_length"
         return self.dataset.seq_length

@@ -106,7 +106,7 @@ def usable_cores() -> int:
 
 def rank_variables(config: Config, environment: Mapping[str, str]) -> dict[str, str]:
     """What to add to `environment` for a rank. The user's own settings win."""
-    cores, local_ranks = usable_cores(), config.parallel.nproc or 1
+    cores, local_ranks = usable_cores(), config.parallel.nproc
     threads = max(1, cores // local_ranks)
     if "LOCAL_RANK" in environment and environment.get("SLURM_CPUS_PER_TASK", "").isdigit():
         # Each Slurm task is one rank, with cores of its own.

@@ -16,6 +16,7 @@ from launcher.options.base import (
     Positive,
     Section,
 )
+from launcher.options.traits import UNSET, Filled
 
 COLUMN_NAMES = (
     "text",
@@ -88,11 +89,11 @@ class DatasetOptions(Section):
     document: Annotated[Literal["line", "paragraph", "file"], AnyCase] = Field(
         "line", description="What makes one document in a plain-text file."
     )
-    seq_length: Count | None = Field(
-        None, description="Tokens in a row. null: chosen to suit the model."
+    seq_length: Filled[Count] = Field(
+        UNSET, description="Tokens in a row. null: chosen to suit the model."
     )
-    split: Annotated[Items[NonNegative], BeforeValidator(_split_weights)] | None = Field(
-        None,
+    split: Filled[Annotated[Items[NonNegative], BeforeValidator(_split_weights)]] = Field(
+        UNSET,
         description="Weights of the training, validation and test parts. "
         "null: [98,2,0], or [100,0,0] with `val_path`.",
     )
@@ -104,8 +105,8 @@ class DatasetOptions(Section):
     )
     workers: Index = Field(0, description="Loader workers on each rank. 0: the rank loads.")
     no_shuffle: bool = Field(False, description="File order, in every epoch.")
-    pack: bool | None = Field(
-        None, description="Fill rows with whole samples. null: on under `neat_pack`."
+    pack: Filled[bool] = Field(
+        UNSET, description="Fill rows with whole samples. null: on under `neat_pack`."
     )
     neat_pack: bool = Field(False, description="Pack, and keep the samples of a row apart.")
     padded_samples: bool = Field(
@@ -120,11 +121,11 @@ class DatasetOptions(Section):
     pad_to_multiple_of: Count | None = Field(
         None, description="Rows of variable length are padded to a multiple of this. null: 8."
     )
-    reset_attention_mask: bool | None = Field(
-        None, description="Documents in a row cannot see each other. null: on under `neat_pack`."
+    reset_attention_mask: Filled[bool] = Field(
+        UNSET, description="Documents in a row cannot see each other. null: on under `neat_pack`."
     )
-    reset_position_ids: bool | None = Field(
-        None, description="Positions restart with each document. null: on under `neat_pack`."
+    reset_position_ids: Filled[bool] = Field(
+        UNSET, description="Positions restart with each document. null: on under `neat_pack`."
     )
     return_document_ids: bool = Field(
         False, description="Record which documents each step trained on."

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from launcher.options.base import AnyCase, BelowOne, Count, Items, OffMeansNone, Positive, Section
+from launcher.options.traits import UNSET, Filled
 
 LoraTarget = Literal["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]
 # What a batch, or MindSpeed-LLM's files, hold already.
@@ -47,11 +48,11 @@ class FinetuneOptions(Section):
     name: Annotated[Literal["none", "sft", "lora"], OffMeansNone] = Field(
         "none", description="Pretraining, supervised fine-tuning, or the same with LoRA."
     )
-    is_instruction_dataset: bool | None = Field(
-        None, description="Read conversations and train on answers. null: on under sft and lora."
+    is_instruction_dataset: Filled[bool] = Field(
+        UNSET, description="Read conversations and train on answers. null: on under sft and lora."
     )
-    variable_seq_lengths: bool | None = Field(
-        None, description="Pipeline stages exchange shapes. null: on when lengths can vary."
+    variable_seq_lengths: Filled[bool] = Field(
+        UNSET, description="Pipeline stages exchange shapes. null: on when lengths can vary."
     )
     no_cut_token: bool = Field(False, description="Never cut a sample.")
     cut_max_seqlen: bool = Field(False, description="Cut a long sample by keeping its start.")
@@ -64,8 +65,8 @@ class FinetuneOptions(Section):
     additional_key_types: dict[str, Annotated[Literal["number", "text"], AnyCase]] = Field(
         default_factory=dict, description="For an additional key whose values leave it unclear."
     )
-    no_pad_to_seq_lengths: bool | None = Field(
-        None,
+    no_pad_to_seq_lengths: Filled[bool] = Field(
+        UNSET,
         description="Pad a micro-batch to its longest row only. "
         "null: on when a pretrained model trains on conversations that are not packed.",
     )

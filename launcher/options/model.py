@@ -15,6 +15,7 @@ from launcher.options.base import (
     Positive,
     Section,
 )
+from launcher.options.traits import UNSET, Filled
 
 BYTE_VOCAB_SIZE = 264  # 256 bytes and 8 special tokens
 
@@ -34,8 +35,8 @@ class MoeOptions(Section):
 
     num_experts: Count = Field(description="Experts in each layer.")
     top_k: Count = Field(2, description="Experts that see each token.")
-    ffn_hidden_size: Count | None = Field(
-        None, description="Inner width of an expert. null: the model's `ffn_hidden_size`."
+    ffn_hidden_size: Filled[Count] = Field(
+        UNSET, description="Inner width of an expert. null: the model's `ffn_hidden_size`."
     )
     normalize_top_k: bool = Field(True, description="The chosen experts' weights sum to 1.")
     aux_loss_coeff: NonNegative = Field(0.001, description="Weight of the load-balancing loss.")
@@ -54,17 +55,17 @@ class ModelOptions(Section):
     spec: FunctionReference | None = Field(
         None, description="package.module:function that returns the layer spec."
     )
-    num_layers: Count | None = Field(None, description="Transformer layers.")
-    hidden_size: Count | None = Field(None, description="Width of the residual stream.")
-    num_heads: Count | None = Field(None, description="Attention heads.")
-    num_query_groups: Count | None = Field(
-        None, description="Key and value heads. Default: `num_heads`."
+    num_layers: Filled[Count] = Field(UNSET, description="Transformer layers.")
+    hidden_size: Filled[Count] = Field(UNSET, description="Width of the residual stream.")
+    num_heads: Filled[Count] = Field(UNSET, description="Attention heads.")
+    num_query_groups: Filled[Count] = Field(
+        UNSET, description="Key and value heads. Default: `num_heads`."
     )
-    head_size: Count | None = Field(
-        None, description="Width of a head. Default: `hidden_size / num_heads`."
+    head_size: Filled[Count] = Field(
+        UNSET, description="Width of a head. Default: `hidden_size / num_heads`."
     )
-    ffn_hidden_size: Count | None = Field(
-        None, description="Inner width of the MLP. Default: 4 x `hidden_size`."
+    ffn_hidden_size: Filled[Count] = Field(
+        UNSET, description="Inner width of the MLP. Default: 4 x `hidden_size`."
     )
     vocab_size: Count | None = Field(
         None, description="Rows of the embedding, before any padding. Default: the tokenizer's."
@@ -75,34 +76,34 @@ class ModelOptions(Section):
     sliding_window: Count | None = Field(
         None, description="A pretrained model's attention window. Longer rows are refused."
     )
-    normalization: Annotated[Literal["rmsnorm", "layernorm"], AnyCase] | None = Field(
-        None, description="Default: rmsnorm."
+    normalization: Filled[Annotated[Literal["rmsnorm", "layernorm"], AnyCase]] = Field(
+        UNSET, description="Default: rmsnorm."
     )
-    norm_epsilon: Positive | None = Field(None, description="Default: 1e-5.")
-    activation: Annotated[Literal["swiglu", "gelu", "gelu_tanh"], AnyCase] | None = Field(
-        None, description="Default: swiglu."
+    norm_epsilon: Filled[Positive] = Field(UNSET, description="Default: 1e-5.")
+    activation: Filled[Annotated[Literal["swiglu", "gelu", "gelu_tanh"], AnyCase]] = Field(
+        UNSET, description="Default: swiglu."
     )
-    position_embedding: Annotated[Literal["rope", "learned"], AnyCase] | None = Field(
-        None, description="Default: rope."
+    position_embedding: Filled[Annotated[Literal["rope", "learned"], AnyCase]] = Field(
+        UNSET, description="Default: rope."
     )
     rope_theta: Positive | None = Field(None, description="Base of rope. Default: 10000.")
     rope_fraction: Fraction | None = Field(
         None, description="Share of each head that rope turns. Default: 1."
     )
     rope_scaling: RopeScaling | None = Field(None, description="Default: none.")
-    bias: bool | None = Field(None, description="Biases in all linear layers. Default: false.")
-    qkv_bias: bool | None = Field(None, description="Bias in the QKV layer. Default: `bias`.")
-    qk_norm: bool | None = Field(
-        None, description="Normalise each query and key head. Default: false."
+    bias: Filled[bool] = Field(UNSET, description="Biases in all linear layers. Default: false.")
+    qkv_bias: Filled[bool] = Field(UNSET, description="Bias in the QKV layer. Default: `bias`.")
+    qk_norm: Filled[bool] = Field(
+        UNSET, description="Normalise each query and key head. Default: false."
     )
-    tie_embeddings: bool | None = Field(
-        None, description="The output layer is the embedding. Default: true."
+    tie_embeddings: Filled[bool] = Field(
+        UNSET, description="The output layer is the embedding. Default: true."
     )
     moe: MoeOptions | None = Field(None, description="Default: a dense model.")
     init_std: Positive = Field(0.02, description="Standard deviation of new weights.")
     dropout: BelowOne = Field(0.0, description="Dropout on embeddings and residual branches.")
-    attention_dropout: BelowOne | None = Field(
-        None, description="Dropout on attention weights. Default: `dropout`."
+    attention_dropout: Filled[BelowOne] = Field(
+        UNSET, description="Dropout on attention weights. Default: `dropout`."
     )
 
 

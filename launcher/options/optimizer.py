@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 from pydantic import AfterValidator, Field, ValidationError, WrapValidator, model_validator
 
 from launcher.options.base import BelowOne, Fraction, Items, NonNegative, Number, Positive, Section
 from launcher.options.choices import Choices
+from launcher.options.traits import AlwaysFilled
 
 Weights = Literal["new", "pretrained", "lora"]
 
@@ -33,7 +34,16 @@ def _one_message_for_a_bad_rate(value: Any, validate: Any) -> Any:
 
 NamePattern = Annotated[str, Field(min_length=1), AfterValidator(_regular_expression)]
 Exponent = Annotated[float, Field(ge=-64, le=64), *get_args(Number)[1:]]
-Rate = Annotated[Literal["auto"] | NonNegative, WrapValidator(_one_message_for_a_bad_rate)]
+# Like `Filled`: the input may say auto, and a Config holds the number.
+if TYPE_CHECKING:
+    Rate = float
+else:
+    Rate = Annotated[
+        Literal["auto"] | NonNegative,
+        WrapValidator(_one_message_for_a_bad_rate),
+        AlwaysFilled(placeholder="auto"),
+    ]
+AUTO: Any = "auto"
 
 
 class ParameterGroup(Section):
@@ -56,7 +66,7 @@ class OptimizerOptions(Section):
 
     name: str = Field(description="The algorithm.")
     lr: Rate = Field(
-        "auto",
+        AUTO,
         description="Peak rate. auto: from the optimizer, the width, and whether the weights "
         "are new, pretrained or under LoRA.",
     )

@@ -15,6 +15,7 @@ from launcher.options.base import (
     Positive,
     Section,
 )
+from launcher.options.traits import UNSET, Filled
 
 
 class TrainOptions(Section):
@@ -22,11 +23,11 @@ class TrainOptions(Section):
 
     steps: Count | None = Field(None, description="Updates to run. Give this or `epochs`.")
     epochs: Positive | None = Field(None, description="Passes over the data.")
-    micro_batch_size: Count | None = Field(
-        None, description="Rows in one forward pass. null: chosen to divide the global batch."
+    micro_batch_size: Filled[Count] = Field(
+        UNSET, description="Rows in one forward pass. null: chosen to divide the global batch."
     )
-    global_batch_size: Count | None = Field(
-        None, description="Rows in one update, over all ranks. null: chosen to suit the model."
+    global_batch_size: Filled[Count] = Field(
+        UNSET, description="Rows in one update, over all ranks. null: chosen to suit the model."
     )
     seed: Index = Field(1234, description="Seeds the weights, the data order and dropout.")
     device: Annotated[Literal["auto", "cpu", "cuda", "npu"], AnyCase] = Field(
@@ -68,8 +69,8 @@ class TrainOptions(Section):
 class ParallelOptions(Section):
     """The ranks, and how the model and the batch are split over them."""
 
-    nproc: Count | None = Field(
-        None, description="Ranks on each node. null: the fewest that the layout needs."
+    nproc: Filled[Count] = Field(
+        UNSET, description="Ranks on each node. null: the fewest that the layout needs."
     )
     nnodes: Count = Field(1, description="Nodes.")
     node_rank: Index | None = Field(None, description="This node's number, from 0.")
@@ -82,8 +83,8 @@ class ParallelOptions(Section):
     virtual_pipeline: Count = Field(1, description="Model chunks on each stage, interleaved.")
     context: Count = Field(1, description="Ranks that split each row.")
     expert: Count = Field(1, description="Ranks that split the experts.")
-    sequence: bool | None = Field(
-        None,
+    sequence: Filled[bool] = Field(
+        UNSET,
         description="Split norms and dropout along the row over the tensor ranks. "
         "null: on for experts under tensor parallelism.",
     )
@@ -106,7 +107,7 @@ class ParallelOptions(Section):
 
     @property
     def world_size(self) -> int:
-        return (self.nproc or 1) * self.nnodes
+        return self.nproc * self.nnodes
 
     @property
     def data_parallel(self) -> int:

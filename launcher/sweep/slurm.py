@@ -38,7 +38,7 @@ def job_needs(configs: Sequence[Config], settings: Settings) -> dict[str, int | 
     Each is None where the user asks for it in another way, since Slurm takes only one.
     """
     plans = [make_plan(config, job_device(config, settings)) for config in configs]
-    memory = max((p.config.parallel.nproc or 1) * rank_host_bytes(p) for p in plans) + NODE_BYTES
+    memory = max(p.config.parallel.nproc * rank_host_bytes(p) for p in plans) + NODE_BYTES
     cores = max(map(_node_cores, plans)) / max(1, settings.get("tasks_per_node") or 1)
     asked = {
         name for name, value in {**settings, **_additional(settings)}.items() if value is not None
@@ -57,7 +57,7 @@ def _additional(settings: Settings) -> dict[str, Any]:
 
 def _node_cores(plan: Plan) -> int:
     config = plan.config
-    ranks, workers = config.parallel.nproc or 1, config.dataset.workers
+    ranks, workers = config.parallel.nproc, config.dataset.workers
     asked = config.env.get("OMP_NUM_THREADS", "")
     threads = int(asked) if asked.isdigit() else 0
     if plan.device != "cpu":

@@ -329,7 +329,7 @@ def _fit_launcher(master: DictConfig, configs: list[Config], is_grid: bool) -> N
             "hydra/launcher=slurm, the same number of nodes"
         )
     if configs:
-        sizes = {"nnodes": nodes.pop(), "nproc": max(c.parallel.nproc or 1 for c in configs)}
+        sizes = {"nnodes": nodes.pop(), "nproc": max(c.parallel.nproc for c in configs)}
         OmegaConf.update(master, "parallel", sizes, force_add=True)
     if configs and _goes_to_slurm(master):
         needs = job_needs(configs, _launcher_settings(master))
