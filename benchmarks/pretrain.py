@@ -107,11 +107,11 @@ def _share_of_peak(device: str, tokens_per_second: float) -> float:
     import torch
 
     from launcher import Config
-    from launcher.shapes import parameter_shapes
-    from launcher.train.throughput import flops_per_token, peak_teraflops
+    from launcher.planning.flops import flops_per_token
+    from launcher.train.throughput import peak_teraflops
 
     config = Config(**sections(device))
-    flops = tokens_per_second * flops_per_token(config, parameter_shapes(config.model, None))
+    flops = tokens_per_second * flops_per_token(config)
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     return flops / 1e12 / peak_teraflops(torch.device(device), dtype)
 

@@ -19,9 +19,11 @@ from pydantic import (
 )
 
 from launcher.errors import ConfigError, did_you_mean
+from launcher.families import Description, describe
 from launcher.options.base import Items, PathText, Section
 from launcher.options.dataset import DatasetOptions
 from launcher.options.finetune import FinetuneOptions
+from launcher.options.first_weights import WeightsSource, weights_source
 from launcher.options.model import ModelOptions, TokenizerOptions
 from launcher.options.optimizer import OptimizerOptions, optimizer_names, optimizer_options_class
 from launcher.options.problems import describe_errors, full_keys, suggest_key
@@ -89,6 +91,15 @@ class Config(Section):
         """What the rules changed or could not check."""
         return self._warnings
 
+    @property
+    def description(self) -> Description:
+        """The model's layers and tensors. Raises UserError while its vocabulary is unknown."""
+        return describe(self.model, self.finetune.lora, self.megatron)
+
+    @property
+    def first_weights(self) -> WeightsSource:
+        return weights_source(self.model, self.checkpoint)
+
     def __eq__(self, other: object) -> bool:
         # Warnings tell how a config came about, not what it is.
         return isinstance(other, Config) and vars(self) == vars(other)
@@ -125,7 +136,7 @@ def _validate_sections(given: Mapping[str, Any]) -> Draft:
             lines = describe_errors(error, name, model, _valid_keys(given))
             problems += [_with_other_choices(line, name, model) for line in lines]
         if name == "plugins":
-            problems += _import_plugins(sections.get(name, ()))
+            problems += import_plugins(sections.get(name, ()))
     for name in given:
         if name not in Config.model_fields:
             problems.append(f"{name}: unknown key.{suggest_key(str(name), _valid_keys(given))}")
@@ -178,7 +189,7 @@ def _with_other_choices(line: str, section: str, model: type[BaseModel] | None) 
     )
 
 
-def _import_plugins(modules: tuple[str, ...]) -> list[str]:
+def import_plugins(modules: tuple[str, ...]) -> list[str]:
     problems = []
     for module in modules:
         try:

@@ -7,8 +7,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from launcher.cli.compose import compose_config
 from launcher.errors import UserError
-from launcher.options import huggingface
-from launcher.shapes import parameter_shapes
+from launcher.families.config_json import config_from_shape
+from tests.support.configs import described_shapes
 
 CONF = Path(__file__).parents[1] / "conf"
 GROUPS = ("optimizer", "schedule", "dataset", "finetune", "model", "experiment")
@@ -46,7 +46,7 @@ def hub_with_one_small_model(monkeypatch):
             raise UserError(f"model.path: {path} can't be fetched")
         return {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4}
 
-    monkeypatch.setattr(huggingface, "read_config", read_config)
+    monkeypatch.setattr("launcher.families.config_json.read_config", read_config)
 
 
 @pytest.mark.parametrize("choice", CHOICES)
@@ -66,10 +66,8 @@ def test_a_recipe_takes_another_optimizer_and_length(choice):
 
 @pytest.mark.parametrize("name", sorted({f.stem for f in CONF.glob("model/*")} - {"tiny", "hf"}))
 def test_a_named_shape_has_the_published_size_here_and_in_transformers(name):
-    model = compose_config([f"model={name}"]).model
+    model = (config := compose_config([f"model={name}"])).model
     with torch.device("meta"):
-        theirs = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(**huggingface.config_from_shape(model))
-        )
-    ours = sum(map(math.prod, parameter_shapes(model).values()))
+        theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config_from_shape(model)))
+    ours = sum(map(math.prod, described_shapes(config).values()))
     assert ours == theirs.num_parameters() == PUBLISHED_PARAMETERS[name]

@@ -1,6 +1,5 @@
 """Finding the checkpoint to go on from, with all ranks together."""
 
-import logging
 import shutil
 from collections.abc import Sequence
 from functools import partial
@@ -8,45 +7,31 @@ from pathlib import Path
 
 from launcher.checkpoint.tensors import CheckpointReader, StoredBox, writer_of
 from launcher.engine.rank import Rank
-from launcher.errors import UserError
 from launcher.files.manifest import (
-    MANIFEST_NAME,
     DamagedCheckpointError,
     Manifest,
-    checkpoint_folders,
+    checkpoints_at,
+    first_whole,
     read_manifest,
     verify_files,
 )
-
-log = logging.getLogger(__name__)
 
 
 def newest_whole_checkpoint(
     candidates: Sequence[Path], rank: Rank
 ) -> tuple[CheckpointReader | None, list[Path]]:
     """The first of rank 0's candidates that is whole, and the damaged ones before it."""
-    damage: dict[Path, str] = {}
-    for folder in map(Path, rank.broadcast_json([str(folder) for folder in candidates])):
-        found = rank.together(partial(_damage_in_share, folder, rank))
-        if complaints := list(filter(None, rank.gather_json(found))):
-            damage[folder] = complaints[0]
-            continue
-        for complaint in damage.values() if rank.index == 0 else ():
-            log.warning("Damaged checkpoint %s. Using %s.", complaint, folder.name)
-        return _open_together(folder, rank), list(damage)
-    if damage:
-        advice = "Restore one, or use another run_dir to start again."
-        raise UserError("\n".join(["every checkpoint is damaged:", *damage.values(), advice]))
-    return None, []
+    folders = list(map(Path, rank.broadcast_json([str(folder) for folder in candidates])))
+    if not folders:
+        return None, []
+    reader = _open_together(folders, rank)
+    return reader, folders[: folders.index(reader.folder)]
 
 
 def open_checkpoint(path: Path, rank: Rank) -> CheckpointReader:
     """The checkpoint at `path`, or the newest whole one of the run there."""
-    candidates = [path] if (path / MANIFEST_NAME).exists() else checkpoint_folders(path)
-    checkpoint, _ = newest_whole_checkpoint(candidates, rank)
-    if checkpoint is None:
-        raise UserError(f"{path}: no checkpoint here.")
-    return checkpoint
+    names = rank.together(lambda: list(map(str, checkpoints_at(path))) if rank.index == 0 else None)
+    return _open_together(list(map(Path, rank.broadcast_json(names))), rank)
 
 
 def _own_files(manifest: Manifest, rank: Rank) -> list[str]:
@@ -54,8 +39,14 @@ def _own_files(manifest: Manifest, rank: Rank) -> list[str]:
     return [name for name in manifest.files if writer_of(name) % rank.world_size == rank.index]
 
 
-def _open_together(folder: Path, rank: Rank) -> CheckpointReader:
-    manifest = read_manifest(folder)
+def _open_together(folders: Sequence[Path], rank: Rank) -> CheckpointReader:
+    def check(folder: Path) -> Manifest:
+        found = rank.together(partial(_damage_in_share, folder, rank))
+        for complaint in filter(None, rank.gather_json(found)):
+            raise DamagedCheckpointError(complaint)
+        return read_manifest(folder)
+
+    folder, manifest = first_whole(folders, check, warns=rank.index == 0)
     lister = CheckpointReader(folder, manifest, boxes=())
     listed = rank.together(lambda: list(lister.list_boxes(_own_files(manifest, rank))))
     boxes = (StoredBox(*box) for share in rank.gather_json(listed) for box in share)

@@ -8,7 +8,6 @@ reads them. Its writer keeps one box a name in a rank's file, and a rank here ca
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -109,9 +108,6 @@ class CheckpointReader:
                     key, name, placing["saved_offsets"], file.get_slice(key).get_shape()
                 )
 
-    def open(self, key: str) -> "StoredTensor":
-        return StoredTensor(self, key, tuple(self.manifest.shapes[key]))
-
     def read(self, key: str) -> Tensor:
         return self.read_box(key, tuple(slice(0, size) for size in self.manifest.shapes[key]))
 
@@ -138,18 +134,6 @@ class CheckpointReader:
             except (OSError, SafetensorError) as error:
                 raise DamagedCheckpointError(f"{self.folder}: {name}: {error}") from error
         return self._files[name]
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    """A full tensor on disk. Indexing it with a box reads that box alone."""
-
-    reader: CheckpointReader
-    key: str
-    shape: tuple[int, ...]
-
-    def __getitem__(self, wanted: tuple[slice, ...]) -> Tensor:
-        return self.reader.read_box(self.key, wanted)
 
 
 def _shifted(ranges: Sequence[tuple[int, int]], origin: Sequence[int]) -> tuple[slice, ...]:

@@ -12,7 +12,6 @@ from typing import Any
 from launcher.checkpoint.run_folder import read_config_values
 from launcher.cli.saved_run import command_parser, find_plugins_of, override, validate_saved
 from launcher.devices import guess_device
-from launcher.errors import UserError
 from launcher.files.manifest import MANIFEST_NAME, Manifest, checkpoint_folders, find_checkpoint
 from launcher.launch.cluster import find_placement
 from launcher.launch.keys import Values, get_key, is_under, with_keys
@@ -58,11 +57,7 @@ def evaluation_config(path: Path, overrides: list[str], weights: str) -> Config:
     if not is_checkpoint and not checkpoint_folders(path):
         read_config_values(path)  # It says best what the folder is, if it is no run.
     checkpoint, manifest = find_checkpoint(path, verify=False)
-    if weights == "ema" and not manifest.names("ema_model"):
-        raise UserError(
-            f"--weights ema: {checkpoint} holds no EMA weights. It was trained with "
-            f"optimizer={manifest.config['optimizer']['name']}; fused_ema_adamw keeps them"
-        )
+    manifest.section_of(weights, "--weights", checkpoint)
     run_dir = checkpoint.parent.parent
     find_plugins_of(run_dir)
     values, given, problems = override(_saved_values(manifest, run_dir), overrides)

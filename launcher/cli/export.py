@@ -5,12 +5,21 @@ import logging
 import math
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from launcher.errors import UserError
+from launcher.cli.saved_run import find_plugins_of
+from launcher.errors import ConfigError, UserError
+from launcher.families import FAMILIES, choose_family, describe
+from launcher.families.tensors import TensorSpec
 from launcher.files.manifest import WEIGHT_SECTIONS, Manifest, find_checkpoint
 from launcher.options.finetune import FinetuneOptions
-from launcher.options.model import ModelOptions, TokenizerOptions
+from launcher.options.model import TokenizerOptions
+from launcher.schema import import_plugins
+from launcher.weights.origin import Origin
+
+if TYPE_CHECKING:
+    from launcher.checkpoint.tensors import CheckpointReader
+    from launcher.weights.source import RunWeights
 
 log = logging.getLogger(__name__)
 
@@ -60,14 +69,11 @@ def _gigabytes(text: str) -> float:
 def _check_request(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -> None:
     config = manifest.config
     model = config["model"]
-    if not manifest.names(WEIGHT_SECTIONS[options.weights]):
-        raise UserError(
-            f"--weights ema: this run's optimizer, {config['optimizer']['name']}, kept no EMA. "
-            "Train with optimizer=fused_ema_adamw"
-        )
+    manifest.section_of(options.weights, "--weights", checkpoint)
+    _load_family(manifest, checkpoint)
     if options.adapter and not config["finetune"]["lora"]:
         raise UserError("--adapter: this run did not use finetune=lora")
-    if options.adapter and not (model["path"] or config["checkpoint"]["init_from"]):
+    if options.adapter and not Origin.of_checkpoint(manifest).source.is_pretrained:
         raise UserError("--adapter: this run's base weights were random, so export it merged")
     if options.base is not None and not model["path"]:
         raise UserError("--base: this run did not start from a model.path")
@@ -82,6 +88,14 @@ def _check_request(options: argparse.Namespace, checkpoint: Path, manifest: Mani
         raise UserError(f"{options.output}: the run itself needs this folder. Choose another")
 
 
+def _load_family(manifest: Manifest, checkpoint: Path) -> None:
+    """The run's plugins are imported only if its family is not one of ours."""
+    if manifest.config["model"]["family"] not in (None, *FAMILIES):
+        find_plugins_of(checkpoint.resolve().parent.parent)
+        if problems := import_plugins(manifest.config["plugins"]):
+            raise ConfigError(problems)
+
+
 def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -> None:
     import torch
 
@@ -89,33 +103,36 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
     from launcher.devices.precision import DTYPES
     from launcher.weights.huggingface import export, settings, writing
 
-    # Only the sections needed, so that the run's plugins and data need not be here.
-    config, section = manifest.config, WEIGHT_SECTIONS[options.weights]
+    # Only the sections needed, so that the run's data need not be here.
+    config, origin = manifest.config, Origin.of_checkpoint(manifest, options.base)
     finetune = FinetuneOptions(**config["finetune"])
-    model_fields = config["model"] | {"path": options.base or config["model"]["path"]}
-    model_fields["max_positions"] = model_fields["max_positions"] or config["dataset"]["seq_length"]
-    model, lora = ModelOptions(**model_fields), finetune.lora
-    stored = {name: tuple(manifest.shapes[f"{section}/{name}"]) for name in manifest.names(section)}
-    export.check_exportable(model, lora, config["megatron"], stored)
+    longest = origin.model.max_positions or config["dataset"]["seq_length"]
+    model, lora = origin.model.model_copy(update={"max_positions": longest}), finetune.lora
+    description = describe(model, lora, origin.megatron)
+    export.check_exportable(model, config["megatron"])
+    export.check_standard_layers(description, manifest)
     reader = CheckpointReader(checkpoint, manifest)
-
-    def trained(name: str) -> torch.Tensor:
-        return reader.read(f"{section}/{name}")
 
     with writing.new_folder(options.output, options.overwrite) as folder:
         _copy_tokenizer(checkpoint, TokenizerOptions(**config["tokenizer"]), folder)
         dtype = DTYPES.get(options.dtype)
         if options.adapter and lora:
-            export.write_adapter(folder, model, lora, trained, dtype or torch.float32)
-            if source := config["checkpoint"]["init_from"]:
-                log.info("This adapter's base model is the export of %s.", source)
+            section = WEIGHT_SECTIONS[options.weights]
+
+            def adapters(tensor: TensorSpec) -> torch.Tensor:
+                return reader.read(f"{section}/{tensor.name}")
+
+            export.write_adapter(folder, model, lora, adapters, dtype or torch.float32)
+            if origin.source.kind == "run":
+                log.info("This adapter's base model is the export of %s.", origin.source.path)
             return
-        weights: export.Weights = trained
-        if lora:
-            weights = export.merge_adapters(model, lora, trained, _open_base(manifest, model.path))
-        base_settings = settings.read_base_settings(model)
-        dtype = dtype or export.lossless_dtype(model, weights, base_settings[0])
-        export.write_weights(folder, model, weights, dtype, int(options.shard_gb * 1e9))
+        weights, base_settings = (
+            _open_weights(reader, options).read,
+            settings.read_base_settings(model),
+        )
+        dtype = dtype or export.lossless_dtype(description, weights, base_settings[0])
+        shard_bytes = int(options.shard_gb * 1e9)
+        export.write_weights(folder, choose_family(model), description, weights, dtype, shard_bytes)
         settings.write_settings(
             folder,
             model,
@@ -126,15 +143,13 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
         )
 
 
-def _open_base(manifest: Manifest, path: str | None) -> Any:
-    from launcher.weights.source import BaseWeights, source_config
+def _open_weights(reader: "CheckpointReader", options: argparse.Namespace) -> "RunWeights":
+    from launcher.weights.source import RunWeights
 
-    config, digests = manifest.config, manifest.progress["frozen_digests"]
     try:
-        source = source_config(config | {"model": config["model"] | {"path": path}})
-        return BaseWeights(source, digests)
+        return RunWeights(reader, options.weights, "--weights", options.base)
     except UserError as error:
-        hint = " If it has moved, give --base." if path else ""
+        hint = " If it has moved, give --base." if reader.manifest.config["model"]["path"] else ""
         raise UserError(f"{error}\nMerging needs the run's base model.{hint}") from None
 
 

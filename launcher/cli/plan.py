@@ -181,7 +181,7 @@ def _print_plan(plan: Plan) -> None:
 
 def _model_lines(plan: Plan) -> list[str]:
     config, model = plan.config, plan.config.model
-    source = config.checkpoint.init_from or model.path
+    source = config.first_weights.path
     lines = [
         f"{model.name}, {f'weights from {source}' if source else 'new weights'}",
         f"{_counted(model.num_layers, 'layer')} of width {model.hidden_size}, "

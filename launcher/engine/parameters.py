@@ -1,7 +1,7 @@
 """The parameter table: where each local tensor lies in the whole model.
 
 Megatron has no global names: every stage has a `layers.0`, and a tied output layer has a name of
-its own. Initialisation, name patterns, LARS, LoRA, checkpoints and Hugging Face read this table.
+its own. The table joins each local tensor to its entry in the model's description.
 """
 
 import math
@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor, nn
+
+from launcher.families.tensors import TensorSpec
 
 
 class Span(NamedTuple):
@@ -36,16 +38,29 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    name: str
-    parameter: nn.Parameter
+    """One local tensor, and the part of the described one that it holds."""
+
+    tensor: TensorSpec
+    # Or a buffer.
+    parameter: Tensor
     module: nn.Module
-    # Without the vocabulary's padding, which is stored nowhere.
-    full_shape: tuple[int, ...]
-    # None when every tensor rank holds all of it.
-    split_dim: int | None = None
     spans: tuple[Span, ...] = ()
     # Another tensor rank, or for a tied weight the first stage, holds the same values.
     is_replica: bool = False
+    # Then it is shared over the experts' own tensor and data groups.
+    is_expert: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.tensor.name
+
+    @property
+    def full_shape(self) -> tuple[int, ...]:
+        return self.tensor.shape
+
+    @property
+    def is_saved(self) -> bool:
+        return self.parameter.requires_grad or self.tensor.is_buffer
 
     def pieces(self, values: Tensor, start: int = 0) -> Iterator[Box]:
         """Views of `values`, which are the local tensor's elements from flat index `start` on."""
@@ -53,9 +68,10 @@ class Entry:
         for offsets, sizes in flat_range_boxes(self.parameter.shape, start, start + len(flat)):
             box = flat[taken : taken + math.prod(sizes)].view(sizes)
             taken += box.numel()
-            if (dim := self.split_dim) is None:
+            if self.tensor.split is None:
                 yield Box(offsets, box)
                 continue
+            dim = self.tensor.split.dim
             for span in self.spans:
                 first = max(span.local_start, offsets[dim])
                 end = min(span.local_start + span.length, offsets[dim] + sizes[dim])

@@ -9,9 +9,17 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
-from torch import nn
+from torch import Tensor
 
+from launcher.engine.parameters import Entry
 from launcher.options.run import ParallelOptions
+
+
+def data_group_of(entry: Entry) -> Any:
+    """The ranks that hold the same part of this tensor."""
+    if entry.is_expert:
+        return parallel_state.get_expert_data_parallel_group()
+    return parallel_state.get_data_parallel_group(with_context_parallel=True)
 
 
 class _AloneDataParallel(DistributedDataParallel):
@@ -57,7 +65,7 @@ class Replicas:
             for model in self.models:
                 model.start_param_sync(force_sync=True)
 
-    def owned_ranges(self) -> Iterator[tuple[nn.Parameter, int, int, bool]]:
+    def owned_ranges(self) -> Iterator[tuple[Tensor, int, int, bool]]:
         """The flat ranges that this rank updates, and whether it is the first data rank to."""
         for model in self.models:
             for buffer in (*model.buffers, *model.expert_parallel_buffers):

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,15 @@ class Manifest:
         """Parameter names stored under "model", "ema_model" or "optimizer/STATE_KEY"."""
         prefix = f"{section}/"
         return [key.removeprefix(prefix) for key in self.shapes if key.startswith(prefix)]
+
+    def section_of(self, weights: str, key: str, folder: Path) -> str:
+        """Where the "raw" or "ema" weights are. `key` is the one by which the user chose them."""
+        if not self.names(WEIGHT_SECTIONS[weights]):
+            raise UserError(
+                f"{key}: {folder} has no EMA weights. It was trained with "
+                f"optimizer={self.config['optimizer']['name']}; fused_ema_adamw keeps them."
+            )
+        return WEIGHT_SECTIONS[weights]
 
 
 def _digest(fields: dict[str, Any]) -> str:
@@ -86,24 +95,41 @@ def checkpoint_folders(run_dir: Path) -> list[Path]:
     return sorted(published, key=lambda folder: -int(folder.name.removeprefix("step_")))
 
 
+def checkpoints_at(path: Path) -> list[Path]:
+    """The checkpoint at `path`, or those of the run there, newest first. There must be one."""
+    folders = [path] if (path / MANIFEST_NAME).exists() else checkpoint_folders(path)
+    if not folders:
+        raise UserError(f"{path}: {'no checkpoint here' if path.is_dir() else 'no such folder'}")
+    return folders
+
+
+def first_whole(
+    folders: Sequence[Path], check: Callable[[Path], Manifest], warns: bool = True
+) -> tuple[Path, Manifest]:
+    """The first folder for which `check` raises no DamagedCheckpointError."""
+    damage = []
+    for folder in folders:
+        try:
+            manifest = check(folder)
+        except DamagedCheckpointError as error:
+            damage.append(str(error))
+            continue
+        for message in damage if warns else ():
+            log.warning("Damaged checkpoint %s. Using %s.", message, folder.name)
+        return folder, manifest
+    advice = "Restore one, or use another run_dir to start again."
+    raise DamagedCheckpointError("\n".join(["every checkpoint is damaged:", *damage, advice]))
+
+
 def find_checkpoint(path: Path, verify: bool = True) -> tuple[Path, Manifest]:
     """The checkpoint at `path`, or the newest whole one of the run at `path`.
 
     With `verify` off only the manifest is checked, which is quick.
     """
-    folders = [path] if (path / MANIFEST_NAME).exists() else checkpoint_folders(path)
-    if not folders:
-        raise UserError(f"{path}: {'no checkpoint here' if path.is_dir() else 'no such folder'}")
-    damage = []
-    for folder in folders:
-        try:
-            manifest = read_manifest(folder)
-            if verify:
-                verify_files(folder, manifest)
-        except DamagedCheckpointError as error:
-            damage.append(str(error))
-            continue
-        for message in damage if verify else ():
-            log.warning("Damaged checkpoint %s. Using %s.", message, folder.name)
-        return folder, manifest
-    raise DamagedCheckpointError("\n".join(["every checkpoint is damaged:", *damage]))
+
+    def check(folder: Path) -> Manifest:
+        manifest = read_manifest(folder)
+        verify_files(folder, manifest, None if verify else ())
+        return manifest
+
+    return first_whole(checkpoints_at(path), check, warns=verify)

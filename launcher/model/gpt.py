@@ -9,6 +9,7 @@ from megatron.core.transformer.transformer_block import (
     TransformerBlockSubmodules,
     get_num_layers_to_build,
 )
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor
 
 from launcher.model.attention import RowLayout
@@ -17,26 +18,24 @@ from launcher.model.layers import Norm
 from launcher.model.loss import OutputLayer
 from launcher.model.micro_batch import MicroBatch
 from launcher.model.rope import rope_frequencies
-from launcher.options.model import ModelOptions
-
-# Each tensor rank's rows of the embedding are a multiple of this, which accelerators prefer.
-VOCAB_MULTIPLE = 8
+from launcher.schema import Config
 
 
 class Gpt(GPTModel):
-    """One pipeline stage, or one interleaved chunk of it."""
+    """One pipeline stage, or one interleaved chunk of it. `specs` are those of all layers."""
 
     def __init__(
-        self, config: Any, spec: Any, model: ModelOptions, device: torch.device, chunk: int | None
+        self, config: Any, specs: list[Any], run: Config, device: torch.device, chunk: int | None
     ) -> None:
-        assert model.vocab_size is not None
-        unit = VOCAB_MULTIPLE * config.tensor_model_parallel_size
+        model, description, tensor_ranks = run.model, run.description, run.parallel.tensor
+        first = get_transformer_layer_offset(config, chunk)
+        own_specs = specs[first : first + get_num_layers_to_build(config, chunk)]
         stage = {"ignore_virtual": False, "vp_stage": chunk}
         is_learned = model.position_embedding == "learned"
         super().__init__(
             config,
-            TransformerBlockSubmodules([spec] * get_num_layers_to_build(config, chunk), Norm),
-            vocab_size=model.vocab_size + -model.vocab_size % unit,
+            TransformerBlockSubmodules(own_specs, Norm),
+            vocab_size=tensor_ranks * description.embedding.local_shape(tensor_ranks)[0],
             max_sequence_length=model.max_positions,
             pre_process=parallel_state.is_pipeline_first_stage(**stage),
             post_process=parallel_state.is_pipeline_last_stage(**stage),
@@ -50,7 +49,7 @@ class Gpt(GPTModel):
             self.embedding.word_embeddings = WordEmbedding(self.embedding.word_embeddings)
         if self.post_process:
             weight = self.output_layer.weight  # type: ignore[has-type]
-            self.output_layer = OutputLayer(weight, model.vocab_size, self.tensor_group)
+            self.output_layer = OutputLayer(weight, description.vocab_size, self.tensor_group)
 
     def setup_embeddings_and_output_layer(self) -> None:
         """Megatron's also copies the tied weight between stages. The parameter table fills both."""

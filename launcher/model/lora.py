@@ -5,6 +5,7 @@ names. Under tensor parallelism the factor on the split side is split like the w
 is a replica; only the narrow product between them crosses ranks.
 """
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -20,11 +21,13 @@ from launcher.model.layers import own_random_stream
 from launcher.options.finetune import LoraOptions
 
 
-def add_adapters(model_chunk: nn.Module, options: LoraOptions) -> None:
+def add_adapters(
+    model_chunk: nn.Module, options: LoraOptions, is_target: Callable[[str], bool]
+) -> None:
     """Freeze the chunk and give each target layer `lora_a` and `lora_b`, not yet initialised."""
     model_chunk.requires_grad_(False)
     for name, layer in model_chunk.named_modules():
-        if name.rpartition(".")[2] not in options.targets:
+        if not is_target(name):
             continue
         if not isinstance(layer, ColumnParallelLinear | RowParallelLinear):
             raise UserError(

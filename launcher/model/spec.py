@@ -1,5 +1,6 @@
-"""The one layer spec. It is the same on every device, so parameter names never change."""
+"""Megatron's spec for a described layer. It is the same on every device, and so are its names."""
 
+from contextvars import ContextVar
 from pkgutil import resolve_name
 from typing import Any
 
@@ -13,35 +14,54 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 
 from launcher.engine.release_differences import experts_spec, mlp_spec
 from launcher.errors import UserError
+from launcher.families.blocks import Block
+from launcher.families.description import Layer
 from launcher.model.attention import Attention, CoreAttention
 from launcher.model.layers import FeedForward, Norm
 from launcher.model.linear import ColumnLinear, RowLinear
 
+# A user's `model.spec` is given the TransformerConfig alone, and calls `layer_spec` with it.
+_layer_being_built: ContextVar[Layer | None] = ContextVar("layer", default=None)
 
-def layer_spec(config: Any) -> Any:
-    """The spec of a layer, for a TransformerConfig. A `model.spec` function can start from it."""
+
+def norm_spec(config: Any, block: Block | None = None) -> Any:
+    return Norm
+
+
+def attention_spec(config: Any, block: Block | None = None) -> Any:
     head_norm = Norm if config.qk_layernorm else IdentityOp
-    attention = SelfAttentionSubmodules(
+    submodules = SelfAttentionSubmodules(
         linear_qkv=ColumnLinear,
         core_attention=CoreAttention,
         linear_proj=RowLinear,
         q_layernorm=head_norm,
         k_layernorm=head_norm,
     )
-    mlp = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
-    return ModuleSpec(
-        module=TransformerLayer,
-        submodules=TransformerLayerSubmodules(
-            input_layernorm=Norm,
-            self_attention=ModuleSpec(
-                Attention, params={"attn_mask_type": AttnMaskType.causal}, submodules=attention
-            ),
-            self_attn_bda=get_bias_dropout_add,
-            pre_mlp_layernorm=Norm,
-            mlp=(experts_spec(mlp) if config.num_moe_experts else mlp_spec(FeedForward, mlp)),
-            mlp_bda=get_bias_dropout_add,
-        ),
-    )
+    return ModuleSpec(Attention, {"attn_mask_type": AttnMaskType.causal}, submodules)
+
+
+def dense_mlp_spec(config: Any, block: Block | None = None) -> Any:
+    return mlp_spec(FeedForward, MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear))
+
+
+def mixture_spec(config: Any, block: Block | None = None) -> Any:
+    return experts_spec(MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear))
+
+
+def layer_spec(config: Any) -> Any:
+    """The spec of a layer, for a TransformerConfig. A `model.spec` function can start from it."""
+    if (layer := _layer_being_built.get()) is not None:
+        blocks = layer.blocks.items()
+        slots = {slot: resolve_name(block.builder)(config, block) for slot, block in blocks}
+    else:
+        slots = {
+            "input_layernorm": norm_spec(config),
+            "self_attention": attention_spec(config),
+            "pre_mlp_layernorm": norm_spec(config),
+            "mlp": mixture_spec(config) if config.num_moe_experts else dense_mlp_spec(config),
+        }
+    additions = dict.fromkeys(("self_attn_bda", "mlp_bda"), get_bias_dropout_add)
+    return ModuleSpec(TransformerLayer, submodules=TransformerLayerSubmodules(**slots, **additions))
 
 
 def user_function(reference: str, key: str) -> Any:
@@ -54,10 +74,14 @@ def user_function(reference: str, key: str) -> Any:
     return function
 
 
-def chosen_layer_spec(reference: str | None, config: Any) -> Any:
-    if reference is None:
-        return layer_spec(config)
-    spec = user_function(reference, "model.spec")(config)
+def chosen_layer_spec(reference: str | None, config: Any, layer: Layer) -> Any:
+    """`reference` is `model.spec`. It is called once for each kind of layer."""
+    build = layer_spec if reference is None else user_function(reference, "model.spec")
+    before = _layer_being_built.set(layer)
+    try:
+        spec = build(config)
+    finally:
+        _layer_being_built.reset(before)
     if not isinstance(spec, ModuleSpec):
         raise UserError(f"model.spec: {reference} must return a ModuleSpec, not {spec!r:.60}.")
     return spec

@@ -63,6 +63,17 @@ def _function_reference(value: str) -> str:
     return value
 
 
+def _regular_expression(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(
+            f"{pattern!r} is not a regular expression ({error}). "
+            "It is searched for in each name, so `bias` needs no `*`"
+        ) from None
+    return pattern
+
+
 def _lower_case(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
@@ -85,6 +96,7 @@ Index = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
 # The format tells the command line which overrides to quote, and `plan` which paths to look for.
 PathText = Annotated[str, Field(json_schema_extra={"format": "path"}), BeforeValidator(_path_text)]
 FunctionReference = Annotated[str, AfterValidator(_function_reference)]
+NamePattern = Annotated[str, Field(min_length=1), AfterValidator(_regular_expression)]
 # A list in YAML, a tuple once validated. One bare string counts as a list of one.
 Items = Annotated[tuple[Item, ...], BeforeValidator(_as_tuple)]
 # Markers for a Literal choice.

@@ -5,24 +5,22 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
-from pydantic import AfterValidator, Field, ValidationError, WrapValidator, model_validator
+from pydantic import Field, ValidationError, WrapValidator, model_validator
 
-from launcher.options.base import BelowOne, Fraction, Items, NonNegative, Number, Positive, Section
+from launcher.options.base import (
+    BelowOne,
+    Fraction,
+    Items,
+    NamePattern,
+    NonNegative,
+    Number,
+    Positive,
+    Section,
+)
 from launcher.options.choices import Choices
 from launcher.options.traits import AlwaysFilled
 
 Weights = Literal["new", "pretrained", "lora"]
-
-
-def _regular_expression(pattern: str) -> str:
-    try:
-        re.compile(pattern)
-    except re.error as error:
-        raise ValueError(
-            f"{pattern!r} is not a regular expression ({error}). "
-            "It is searched for in each name, so `bias` needs no `*`"
-        ) from None
-    return pattern
 
 
 def _one_message_for_a_bad_rate(value: Any, validate: Any) -> Any:
@@ -32,7 +30,6 @@ def _one_message_for_a_bad_rate(value: Any, validate: Any) -> Any:
         raise ValueError(f"{value!r} is not a rate. Give a number from 0, or auto") from None
 
 
-NamePattern = Annotated[str, Field(min_length=1), AfterValidator(_regular_expression)]
 Exponent = Annotated[float, Field(ge=-64, le=64), *get_args(Number)[1:]]
 # Like `Filled`: the input may say auto, and a Config holds the number.
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ from launcher.options.base import (
     FunctionReference,
     Index,
     Items,
+    NamePattern,
     OffMeansNone,
     PathText,
     Positive,
@@ -139,6 +140,11 @@ class CheckpointOptions(Section):
     )
     init_weights: Annotated[Literal["raw", "ema"], AnyCase] = Field(
         "raw", description="Which weights `init_from` takes."
+    )
+    allow_unused: Items[NamePattern] | None = Field(
+        None,
+        description="Regular expressions for trained tensors that the model may leave out, as "
+        "under a `model.spec`.",
     )
     load_optimizer: bool = Field(True, description="false resumes with new optimizer state.")
 

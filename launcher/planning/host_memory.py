@@ -1,15 +1,13 @@
 """The host's memory: how much this process may use, and how much a rank needs. No torch."""
 
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from launcher.planning.activation_memory import FP32
+from launcher.families.blocks.base import FP32
 from launcher.planning.plan import Plan, with_vocabulary
-from launcher.shapes import parameter_shapes
 
 GIB = 1 << 30
 # Python, torch and Megatron, and on an accelerator its libraries and their buffers.
@@ -49,8 +47,8 @@ def _cgroup_limits(root: Path) -> Iterator[int]:
 def rank_host_bytes(plan: Plan) -> int:
     """About the most host memory that one rank holds, with its loader workers."""
     config, parts = plan.config, plan.memory.parts
-    shapes = parameter_shapes(with_vocabulary(config).model)
-    loading = COPIES_WHILE_LOADING * FP32 * max(map(math.prod, shapes.values()))
+    tensors = with_vocabulary(config).description.repeated_tensors()
+    loading = COPIES_WHILE_LOADING * FP32 * max(each.tensor.size for each in tensors)
     # Without master weights, the trained weights are in fp32 and as large as their gradients.
     saved = (parts["master_weights"] or parts["gradients"]) + parts["optimizer"] + parts["ema"]
     if plan.device == "cpu":

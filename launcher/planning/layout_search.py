@@ -9,7 +9,6 @@ from typing import Any
 from launcher.planning.memory import estimate_memory, micro_batches
 from launcher.rules import RULES, Draft
 from launcher.schema import Config
-from launcher.shapes import inner_width, known_size
 
 # The rest is left to the driver, communication buffers and fragmentation.
 USABLE_SHARE = 0.9
@@ -76,10 +75,10 @@ def _divisors(number: int) -> list[int]:
 
 def _splits(config: Config) -> Iterator[dict[str, Any]]:
     model, parallel = config.model, config.parallel
-    layers, ranks = known_size(model, "num_layers"), parallel.world_size
+    layers, ranks = model.num_layers, parallel.world_size
     # Tensor ranks talk at every layer, so they stay on one node.
-    groups = known_size(model, "num_query_groups")
-    tensors = _divisors(math.gcd(groups, inner_width(model), parallel.nproc or 1))
+    sizes = [size for block in config.description.blocks() for size in block.split_sizes().values()]
+    tensors = _divisors(math.gcd(*sizes, parallel.nproc or 1))
     experts = _divisors(model.moe.num_experts) if model.moe else [1]
     for tensor, pipeline, context, expert in product(
         tensors, _divisors(ranks), _divisors(ranks), experts

@@ -1,27 +1,26 @@
 """The memory of the fullest rank, from the config alone. No torch.
 
-Weights, gradients and optimizer state are counted. Activations are modelled, in activations.py.
+Weights, gradients and optimizer state are counted. The rest is modelled.
 """
 
 import math
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
+from launcher.families.blocks.base import FP32
+from launcher.families.description import Layer, Repeated
+from launcher.families.standard import StandardBlocks
 from launcher.planning.activation_memory import (
-    FP32,
+    keeping_for,
     kernel_costs,
     layer_activations,
-    local_vocabulary,
     loss_workspace,
     table_gradient,
 )
 from launcher.schema import Config
-from launcher.shapes import Shapes, is_adapter, known_size, layer_shapes, mlp_shapes
 
-SPLIT_OVER_TENSOR_RANKS = (
-    *("linear_qkv.weight", "linear_qkv.bias", "linear_qkv.lora_b"),
-    *("linear_fc1.weight", "linear_fc1.bias", "linear_fc1.lora_b"),
-    *("linear_proj.weight", "linear_proj.lora_a", "linear_fc2.weight", "linear_fc2.lora_a"),
-)
 # As BUCKET_SIZE in optim/kernels/multi_tensor.py.
 UPDATE_BUCKET_SIZE = 1 << 24
 
@@ -45,14 +44,25 @@ def micro_batches(config: Config) -> int:
 
 def stage_layers(config: Config) -> tuple[int, ...]:
     stages = config.parallel.pipeline
-    share = known_size(config.model, "num_layers") // stages
+    share = config.model.num_layers // stages
     return config.parallel.layers_per_stage or (share,) * stages
 
 
+def _layers_of_stages(config: Config) -> list[Counter[Layer]]:
+    """How many layers of each kind each stage has. Interleaved chunks take turns."""
+    shares, chunks = stage_layers(config), config.parallel.virtual_pipeline
+    stages: list[Counter[Layer]] = [Counter() for _ in shares]
+    remaining = iter(config.description.layers)
+    for chunk in range(chunks):
+        for stage, share in zip(stages, shares, strict=True):
+            stage.update(islice(remaining, share // chunks + (chunk < share % chunks)))
+    return stages
+
+
 def estimate_memory(config: Config, device: str, precision: str) -> Memory:
-    layers = stage_layers(config)
-    # Of the middle stages with as many layers, the earliest holds the most micro-batches.
-    middle = {count: stage for stage, count in reversed(list(enumerate(layers))[1:])}
+    layers = [frozenset(each.items()) for each in _layers_of_stages(config)]
+    # Of the middle stages with the same layers, the earliest holds the most micro-batches.
+    middle = {held: stage for stage, held in reversed(list(enumerate(layers))[1:])}
     stages = sorted({0, *middle.values(), len(layers) - 1})
     estimates = [stage_memory(config, stage, device, precision) for stage in stages]
     return max(estimates, key=lambda memory: memory.total)
@@ -69,43 +79,33 @@ def stage_memory(config: Config, stage: int, device: str, precision: str) -> Mem
     return Memory(stage, lasting | passing)
 
 
-def _local_elements(config: Config, shapes: Shapes) -> tuple[float, float]:
-    """All elements, and the trainable ones, on one tensor rank."""
-    sizes = {
-        name: math.prod(shape)
-        / (config.parallel.tensor if name.endswith(SPLIT_OVER_TENSOR_RANKS) else 1)
-        for name, shape in shapes.items()
-    }
-    lora = config.finetune.lora
-    return sum(sizes.values()), sum(n for name, n in sizes.items() if not lora or is_adapter(name))
+def _stage_tensors(config: Config, stage: int) -> Iterator[Repeated]:
+    description = config.description
+    if stage == 0:
+        yield from map(Repeated, description.before_layers)
+    for layer, times in _layers_of_stages(config)[stage].items():
+        yield from (each._replace(total=times * each.total) for each in layer.repeated_tensors)
+    if stage == config.parallel.pipeline - 1:
+        yield from map(Repeated, description.after_layers)
+        if description.is_tied and stage > 0:  # its own copy of the embedding
+            yield Repeated(description.embedding)
 
 
 def _state(config: Config, stage: int, value_bytes: int) -> dict[str, int]:
-    model, parallel, lora = config.model, config.parallel, config.finetune.lora
-    hidden, layers = known_size(model, "hidden_size"), stage_layers(config)[stage]
-    first, last = stage == 0, stage == parallel.pipeline - 1
-
-    # The last stage keeps its own copy of a tied embedding.
-    tables = 1 if first and last and model.tie_embeddings else first + last
-    ends = tables * local_vocabulary(config) * hidden
-    if first and model.position_embedding == "learned":
-        ends += known_size(model, "max_positions") * hidden
-    if last:
-        ends += hidden * (2 if model.normalization == "layernorm" else 1)
-
-    layer_all, layer_trained = _local_elements(config, layer_shapes(model, lora))
-    mlp_all, mlp_trained = _local_elements(config, mlp_shapes(model, lora))
-    mlps = layers * (model.moe.num_experts // parallel.expert if model.moe else 1)
-    elements = ends + layers * layer_all + mlps * mlp_all
-    trained_outside_mlps = (0 if lora else ends) + layers * layer_trained
-    trained = updated = trained_outside_mlps + mlps * mlp_trained
-    if parallel.distributed_optimizer:
-        replicas = parallel.data_parallel * parallel.context
-        updated = (trained_outside_mlps + mlps * mlp_trained * parallel.expert) / replicas
+    parallel = config.parallel
+    weight_bytes = trained = updated = 0.0
+    for tensor, total, _, is_expert in _stage_tensors(config, stage):
+        expert_ranks = parallel.expert if is_expert else 1
+        elements = math.prod(tensor.local_shape(parallel.tensor)) * total / expert_ranks
+        weight_bytes += elements * (FP32 if tensor.is_buffer else value_bytes)
+        if tensor.is_trained(config.finetune.lora):
+            replicas = parallel.data_parallel * parallel.context / expert_ranks
+            trained += elements
+            updated += elements / replicas if parallel.distributed_optimizer else elements
 
     has_ema = config.optimizer.has_ema
     parts = {
-        "weights": elements * value_bytes,
+        "weights": weight_bytes,
         "gradients": trained * FP32,
         "master_weights": updated * FP32 * (value_bytes != FP32),
         "optimizer": updated * FP32 * (len(config.optimizer.state_keys()) - has_ema),
@@ -125,24 +125,25 @@ def _micro_batches_in_flight(config: Config, stage: int) -> float:
 
 def _passing(config: Config, stage: int, device: str, value_bytes: int) -> dict[str, int]:
     """What lives only during a step."""
-    parallel, hidden = config.parallel, known_size(config.model, "hidden_size")
-    rows, width = config.train.micro_batch_size or 1, config.dataset.seq_length or 1
-    tokens = rows * width / parallel.context
-    layer = layer_activations(config, device, value_bytes)
-    whole_layer = kept = sum(layer.values())
-    if config.train.recompute == "full":
-        kept = hidden * value_bytes / (parallel.tensor if parallel.sequence else 1)
-    elif config.train.recompute == "selective":
-        kept -= layer["attention core"]
-    layers = stage_layers(config)[stage] * _micro_batches_in_flight(config, stage)
-    activations = tokens * kept * layers
-
-    # A layer's backward needs what it dropped, and gradients as large as its largest part.
-    workspace = tokens * (max(0, whole_layer - kept) + max(layer.values()))
+    parallel, hidden = config.parallel, config.model.hidden_size
+    tokens = config.train.micro_batch_size * config.dataset.seq_length / parallel.context
+    keeping = keeping_for(config, device, value_bytes)
+    activations = workspace = 0.0
+    for layer, times in _layers_of_stages(config)[stage].items():
+        by_part = layer_activations(config, layer, keeping)
+        whole_layer = kept = sum(by_part.values())
+        if config.train.recompute == "full":
+            kept = keeping.stream_width(hidden) * value_bytes
+        elif config.train.recompute == "selective":
+            kept -= by_part["attention core"]
+        activations += tokens * kept * times * _micro_batches_in_flight(config, stage)
+        # A layer's backward needs what it dropped, and gradients as large as its largest part.
+        workspace = max(workspace, tokens * (max(0, whole_layer - kept) + max(by_part.values())))
     if stage == 0:
         workspace = max(workspace, table_gradient(config, value_bytes))
     if stage == parallel.pipeline - 1:
-        activations += tokens * (layer["norms"] / 2 + 2 * hidden * value_bytes)
+        final_norm = StandardBlocks(config.model, config.megatron).norm().kept_bytes(keeping)
+        activations += tokens * (sum(final_norm.values()) + 2 * hidden * value_bytes)
         workspace = max(workspace, loss_workspace(config, device, value_bytes, tokens))
     costs = kernel_costs(device, value_bytes)
     holes = costs.holes_in_activations * activations + costs.holes_in_workspace * workspace

@@ -1,17 +1,16 @@
 """Config to Plan: what a run would do, worked out without torch and without its cluster."""
 
 import glob
-import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from launcher.families.tensors import Role
 from launcher.files.hub import HUB_ID
 from launcher.patches import Patch, select_patches
 from launcher.planning.memory import Memory, estimate_memory, micro_batches
 from launcher.schema import Config
-from launcher.shapes import is_adapter, mlp_shapes, parameter_shapes
 
 # Stands in when the tokenizer is on another machine.
 ASSUMED_VOCAB_SIZE = 32000
@@ -42,15 +41,16 @@ def with_vocabulary(config: Config) -> Config:
 
 def make_plan(config: Config, device: str) -> Plan:
     sized = with_vocabulary(config)
-    model, train = sized.model, config.train
+    train = config.train
     precision = train.precision
     if precision == "auto":
         precision = "fp32" if device == "cpu" else "bf16"
-    shapes = parameter_shapes(model, config.finetune.lora)
-    adapters = sum(math.prod(shape) for name, shape in shapes.items() if is_adapter(name))
-    parameters = sum(map(math.prod, shapes.values())) - adapters
-    idle_experts = (model.moe.num_experts - model.moe.top_k) if model.moe else 0
-    expert_size = sum(map(math.prod, mlp_shapes(model).values()))
+    parameters = active = adapters = 0
+    for tensor, total, in_use, _ in sized.description.repeated_tensors():
+        if tensor.role is Role.ADAPTER:
+            adapters += tensor.size * total
+        elif not tensor.is_buffer:
+            parameters, active = parameters + tensor.size * total, active + tensor.size * in_use
     return Plan(
         config=config,
         device=device,
@@ -61,7 +61,7 @@ def make_plan(config: Config, device: str) -> Plan:
         peak_lr=peak_lr(config),
         parameters=parameters,
         trainable_parameters=adapters or parameters,
-        active_parameters=parameters - (model.num_layers or 0) * idle_experts * expert_size,
+        active_parameters=active,
         memory=estimate_memory(sized, device, precision),
         warnings=[*config.warnings, *_absent_here(config)],
     )

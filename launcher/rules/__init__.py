@@ -6,6 +6,7 @@ from launcher.rules.draft import Draft
 # In order: a rule may read what an earlier one filled.
 RULES = (
     model.fill_shape,
+    model.check_family,
     model.check_shape,
     data.fill_finetune,
     data.check_sources,

@@ -6,6 +6,7 @@ from typing import Any
 
 from launcher.options.dataset import DatasetOptions
 from launcher.options.finetune import FinetuneOptions
+from launcher.options.first_weights import weights_source
 from launcher.options.model import ModelOptions, TokenizerOptions
 from launcher.options.optimizer import OptimizerOptions
 from launcher.options.run import CheckpointOptions, LoggingOptions, ParallelOptions, TrainOptions
@@ -80,7 +81,7 @@ class Draft:
 
     @property
     def is_pretrained(self) -> bool:
-        return self.model.path is not None or self.checkpoint.init_from is not None
+        return weights_source(self.model, self.checkpoint).is_pretrained
 
     @property
     def is_tiny(self) -> bool:

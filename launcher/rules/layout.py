@@ -3,6 +3,7 @@
 import math
 
 from launcher.rules.draft import Draft, UndecidedError
+from launcher.rules.model import described_blocks
 
 # The default micro-batch holds at most this many tokens.
 MICRO_BATCH_TOKENS = 4096
@@ -56,11 +57,9 @@ def check_model_split(draft: Draft) -> None:
             f"{parallel.expert} does not divide model.moe.num_experts ({moe.num_experts}). "
             f"Use {_nearest_divisors(moe.num_experts, parallel.expert)}",
         )
-    sizes = {key: draft.known(key) for key in ("model.num_heads", "model.num_query_groups")}
-    if moe is None:
-        sizes["model.ffn_hidden_size"] = draft.known("model.ffn_hidden_size")
-    else:
-        sizes["model.moe.ffn_hidden_size"] = moe.ffn_hidden_size
+    sizes = {
+        key: size for block in described_blocks(draft) for key, size in block.split_sizes().items()
+    }
     if uneven := [f"{key} ({size})" for key, size in sizes.items() if size % parallel.tensor]:
         draft.refuse(
             "parallel.tensor",

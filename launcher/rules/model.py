@@ -5,8 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import UserError
+from launcher.families.blocks import Block
+from launcher.families.config_json import read_shape
+from launcher.families.describing import describe_layers
+from launcher.families.registry import FAMILIES, family_named
+from launcher.families.standard import StandardBlocks
 from launcher.files.manifest import find_checkpoint
-from launcher.options import huggingface
+from launcher.files.vocabulary import tokenizer_size
 from launcher.options.model import BYTE_VOCAB_SIZE, ModelOptions
 from launcher.rules.draft import Draft, UndecidedError
 from launcher.rules.megatron import EXECUTION_FIELDS
@@ -77,7 +82,7 @@ def _inherit_from_run(draft: Draft, run: str) -> None:
 
 def _inherit_from_huggingface(draft: Draft, path: str) -> None:
     try:
-        shape = huggingface.read_shape(path)
+        shape = read_shape(path)
     except UserError as error:
         message = str(error).removeprefix("model.path: ").rstrip(".")
         if any(getattr(draft.model, key) is None for key in REQUIRED_KEYS):
@@ -123,11 +128,30 @@ def _fill_defaults(draft: Draft) -> None:
 def _fill_vocab_size(draft: Draft) -> None:
     path = draft.tokenizer.path
     try:
-        size = BYTE_VOCAB_SIZE if path is None else huggingface.tokenizer_size(path)
+        size = BYTE_VOCAB_SIZE if path is None else tokenizer_size(path)
     except UserError as error:
         draft.warnings.append(f"model.vocab_size is unknown. {error}")
     else:
         draft.set("model.vocab_size", size)
+
+
+def described_blocks(draft: Draft) -> list[Block]:
+    """The blocks of the model's layers. An unknown family is reported by `check_family`."""
+    for key in ("model.num_layers", "model.num_query_groups", "model.ffn_hidden_size"):
+        draft.known(key)
+    is_known = draft.model.family in FAMILIES
+    model = draft.model if is_known else draft.model.model_copy(update={"family": None})
+    layers = dict.fromkeys(describe_layers(StandardBlocks(model, {})))
+    return [block for layer in layers for block in layer.blocks.values()]
+
+
+def check_family(draft: Draft) -> None:
+    """A family can have layers of its own, so a run must not go on without it."""
+    try:
+        if draft.model.family is not None:
+            family_named(draft.model.family)
+    except UserError as error:
+        draft.problems.append(str(error))
 
 
 def check_shape(draft: Draft) -> None:

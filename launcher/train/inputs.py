@@ -1,12 +1,11 @@
 """What a run reads and may first have to fetch or build: pretrained weights and the data cache."""
 
 from pathlib import Path
-from typing import Any
 
 from launcher.errors import UserError
 from launcher.files.manifest import Manifest, checkpoint_folders, find_checkpoint
-from launcher.options.model import ModelOptions
 from launcher.schema import Config
+from launcher.weights.origin import Origin
 
 
 def require_vocabulary(config: Config) -> None:
@@ -24,12 +23,12 @@ def build_data_cache(config: Config) -> None:
     open_corpus(DataRequest.from_config(config), warn=False)
 
 
-def fetch_weights(model: ModelOptions | None) -> None:
+def fetch_weights(origin: Origin | None) -> None:
     """Download a Hugging Face model's weights, and check their names, shapes and types."""
-    if model is not None:
-        from launcher.weights.huggingface import open_weights
+    if origin is not None:
+        from launcher.weights.huggingface.reading import HuggingFaceWeights
 
-        open_weights(model)
+        HuggingFaceWeights(origin.model, origin.description)
 
 
 def starting_manifest(config: Config, evaluated: str | None = None) -> Manifest | None:
@@ -40,23 +39,11 @@ def starting_manifest(config: Config, evaluated: str | None = None) -> Manifest 
     return find_checkpoint(Path(path), verify=False)[1]
 
 
-def pretrained_model(config: Config, start: Manifest | None) -> ModelOptions | None:
+def pretrained_model(config: Config, start: Manifest | None) -> Origin | None:
     """The Hugging Face model whose weights the ranks will read, if any.
 
-    A checkpoint replaces it, unless that holds only adapters, which need their base.
+    A checkpoint replaces it, unless that leaves frozen weights out.
     """
-    if start is not None and config.finetune.lora is None:
+    if start is not None and not start.progress["frozen_digests"] and config.finetune.lora is None:
         return None
-    model, source = config.model, config.checkpoint.init_from
-    if start is not None and "model" not in config.checkpoint.allow_changes:
-        earlier = start.config["checkpoint"]["init_from"]
-        if earlier is not None and (source is None or Path(earlier).is_dir()):
-            source = earlier
-    seen = set()
-    while source is not None and source not in seen:
-        seen.add(source)
-        saved: dict[str, Any] = find_checkpoint(Path(source), verify=False)[1].config
-        if not saved["finetune"]["lora"]:
-            return None
-        model, source = ModelOptions(**saved["model"]), saved["checkpoint"]["init_from"]
-    return model if model.path is not None else None
+    return Origin.of(config, start).huggingface_root()

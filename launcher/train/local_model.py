@@ -1,7 +1,9 @@
-"""The model and the optimizer's state on this rank."""
+"""This rank's part of the model, with its weights filled in."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,21 +16,23 @@ from launcher.devices.precision import compute_dtype
 from launcher.engine.parameters import Entry
 from launcher.engine.rank import Rank
 from launcher.engine.replicas import Replicas
-from launcher.model.build import build_chunks, parameter_table
+from launcher.errors import first_few
+from launcher.families.tensors import is_adapter
+from launcher.files.manifest import WEIGHT_SECTIONS
+from launcher.model.build import build_chunks
+from launcher.model.table import parameter_table, unsaved_buffers
 from launcher.optim.update import Updater
 from launcher.schema import Config
+from launcher.train.accounting import check_nothing_is_missing, check_nothing_is_unused
 from launcher.train.shards import Shard, make_shard
+from launcher.weights.origin import Origin
 from launcher.weights.seeded import derived_seed
 from launcher.weights.sharing import make_once_and_share
-from launcher.weights.source import BaseWeights, check_shape
+from launcher.weights.source import FirstWeights, saved_key
 
 PARALLEL_LINEAR = (tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear)
 
-
-def _initialises_itself(entry: Entry, base: BaseWeights) -> bool:
-    """True of a new, unsplit parameter of a user's own layer."""
-    is_ours = base.knows(entry.name) or isinstance(entry.module, PARALLEL_LINEAR)
-    return not is_ours and entry.split_dim is None
+log = logging.getLogger(__name__)
 
 
 class LocalModel:
@@ -39,9 +43,8 @@ class LocalModel:
         config: Config,
         rank: Rank,
         checkpoint: CheckpointReader | None = None,
-        section: str = "model",
+        section: str = WEIGHT_SECTIONS["raw"],
     ) -> None:
-        assert config.model.vocab_size is not None
         self.config, self.rank = config, rank
         self.dtype = compute_dtype(config.train.precision, rank.device)
         # Layers of a user's spec may draw numbers as they are built.
@@ -49,84 +52,109 @@ class LocalModel:
         torch.manual_seed(config.train.seed)
         self.chunks = build_chunks(config, rank.device, self.dtype)
         self.replicas = Replicas(self.chunks, config.parallel)
-        self.table = parameter_table(self.chunks, config.model.vocab_size)
-        # The exact step that `init_from` gave, because that run may go on.
-        self.base_checkpoint = config.checkpoint.init_from
-        base = self._open_base(checkpoint)
-        self.shards = rank.together(lambda: self._fill_weights(checkpoint, section, base))
+        self.table = rank.together(lambda: parameter_table(self.chunks, config))
+        self._list_whole_model()
+        self.origin = Origin.of(config, None if checkpoint is None else checkpoint.manifest)
+        needs_first = checkpoint is None or len(self.saved_names) < len(self.full_shapes)
+        first = self._open_first_weights() if needs_first else None
+        self._check_accounts(checkpoint, first)
+
+        self._owned = {owned[0]: owned[1:] for owned in self.replicas.owned_ranges()}
+        self._shards: dict[Entry, Shard] = {}
+        if first is not None:
+            unsaved = [entry for entry in self.table if checkpoint is None or not entry.is_saved]
+            rank.together(lambda: self._fill_first(unsaved, first))
         if checkpoint is not None:
+            rank.together(lambda: self._fill_saved(checkpoint, section))
             self.replicas.gather_weights()
-        local = {e.name: (e.full_shape, e.parameter.requires_grad) for e in self.table}
-        everywhere = {
-            name: facts for part in rank.gather_json(local) for name, facts in part.items()
-        }
-        self.full_shapes = {name: shape for name, (shape, _) in sorted(everywhere.items())}
-        self.trained_names = [name for name in self.full_shapes if everywhere[name][1]]
-        digests = rank.gather_json({} if base is None else base.digests)
+        self.shards = [self._shards[entry] for entry in self.table if entry in self._shards]
+        digests = rank.gather_json({} if first is None else first.digests)
         self.frozen_digests = {name: digest for part in digests for name, digest in part.items()}
 
-    def _open_base(self, checkpoint: CheckpointReader | None) -> BaseWeights | None:
-        config, expected, source = self.config, None, None
-        if checkpoint is not None and "model" not in config.checkpoint.allow_changes:
-            expected = checkpoint.manifest.progress["frozen_digests"]
-            earlier = checkpoint.manifest.config["checkpoint"]["init_from"]
-            if earlier is not None and (self.base_checkpoint is None or Path(earlier).is_dir()):
-                self.base_checkpoint = earlier
-        if checkpoint is not None and config.finetune.lora is None:
-            return None
-        if self.base_checkpoint is not None:
-            source = open_checkpoint(Path(self.base_checkpoint), self.rank)
-            self.base_checkpoint = str(source.folder.absolute())
-        return self.rank.together(lambda: BaseWeights(config, expected, source))
+    def _list_whole_model(self) -> None:
+        """What all ranks have built. Under a `model.spec` that can differ from the description."""
+        local = {e.name: (e.full_shape, e.parameter.requires_grad, e.is_saved) for e in self.table}
+        parts = self.rank.gather_json(local)
+        whole = dict(
+            sorted({name: facts for part in parts for name, facts in part.items()}.items())
+        )
+        self.full_shapes = {name: shape for name, (shape, _, _) in whole.items()}
+        self.trained_names = [name for name, (_, is_trained, _) in whole.items() if is_trained]
+        self.saved_names = [name for name, (_, _, is_saved) in whole.items() if is_saved]
+
+    def _open_first_weights(self) -> FirstWeights:
+        source, reader = self.origin.source, None
+        if source.kind == "run":
+            reader = open_checkpoint(Path(source.path), self.rank)
+            # The exact step, because that run may go on.
+            exact = source._replace(path=str(reader.folder.absolute()))
+            self.origin = replace(self.origin, source=exact)
+        return self.rank.together(lambda: FirstWeights(self.origin, reader))
+
+    def _check_accounts(
+        self, checkpoint: CheckpointReader | None, first: FirstWeights | None
+    ) -> None:
+        config, built = self.config, self.full_shapes
+        check_nothing_is_missing(config, built)
+        if checkpoint is not None:
+            saved = checkpoint.manifest.names(WEIGHT_SECTIONS["raw"])
+            check_nothing_is_unused(config, built, saved, str(checkpoint.folder))
+        if first is not None and (source := self.origin.source).is_pretrained:
+            check_nothing_is_unused(config, built, first.trained_names, source.path)
+            new = [name for name in built if not first.knows(name) and not is_adapter(name)]
+            if new and checkpoint is None:
+                log.warning(
+                    "%s has no %s. They start from new values.", source.path, first_few(new)
+                )
+        if unsaved := unsaved_buffers(self.chunks, config):
+            log.warning("Checkpoints will not hold the buffers %s.", first_few(unsaved))
+
+    def _fill_first(self, entries: list[Entry], first: FirstWeights) -> None:
+        shared = []
+        for entry in entries:
+            is_ours = first.knows(entry.name) or isinstance(entry.module, PARALLEL_LINEAR)
+            if is_ours or entry.tensor.split is not None:
+                shared.append(entry)
+                continue
+            # A user's own layer initialises itself, under a seed that no layout changes.
+            if hasattr(entry.module, "reset_parameters"):
+                module_name = entry.name.rpartition(".")[0]
+                torch.manual_seed(derived_seed(self.config.train.seed, module_name))
+                entry.module.reset_parameters()  # type: ignore[operator]
+            self._fill(entry, entry.parameter.data.float())
+
+        def read(entry: Entry) -> Tensor:
+            return first.read(entry.tensor, is_frozen=not entry.is_saved)
+
+        for entry, values in make_once_and_share(shared, read):
+            self._fill(entry, values)
+
+    def _fill_saved(self, checkpoint: CheckpointReader, section: str) -> None:
+        for entry in (entry for entry in self.table if entry.is_saved):
+            key = saved_key(checkpoint, section, entry.tensor)
+            if entry.tensor.is_buffer:
+                start, end = 0, entry.parameter.numel()
+            else:
+                # With a sharded optimizer the other data ranks read the rest, or all of it.
+                start, end, _ = self._owned.get(entry.parameter, (0, 0, False))
+            values = torch.zeros(end - start)
+            for piece in entry.pieces(values, start):
+                piece.values.copy_(checkpoint.read_box(key, piece.box))
+            self._fill(entry, values, start)
 
     @torch.no_grad()
-    def _fill_weights(
-        self, checkpoint: CheckpointReader | None, section: str, base: BaseWeights | None
-    ) -> list[Shard]:
-        owned = {parameter: share for parameter, *share in self.replicas.owned_ranges()}
-        shards: dict[Entry, Shard] = {}
-
-        def fill(entry: Entry, values: Tensor, start: int = 0) -> None:
-            """`values` are the local tensor's, in fp32, from flat index `start` on."""
-            entry.parameter.view(-1)[start : start + values.numel()].copy_(values.view(-1))
-            if entry.parameter in owned:
-                first, end, is_first = owned[entry.parameter]
-                own_values = values.view(-1)[first - start : end - start]
-                shards[entry] = make_shard(entry, own_values, first, bool(is_first))
-
-        saved = [e for e in self.table if checkpoint is not None and e.parameter.requires_grad]
-        if base is not None:
-            first = [e for e in self.table if checkpoint is None or not e.parameter.requires_grad]
-            own_layers = [entry for entry in first if _initialises_itself(entry, base)]
-            for entry in own_layers:
-                self._reset(entry)
-                fill(entry, entry.parameter.data.float())
-            shared = [entry for entry in first if not _initialises_itself(entry, base)]
-            for entry, values in make_once_and_share(shared, base):
-                fill(entry, values)
-        for entry in saved:
-            assert checkpoint is not None
-            check_shape(checkpoint, f"{section}/{entry.name}", entry.full_shape)
-            # With a sharded optimizer, the other data ranks read the rest.
-            if entry.parameter in owned:
-                start, end, _ = owned[entry.parameter]
-                values, stored = (
-                    torch.zeros(end - start),
-                    checkpoint.open(f"{section}/{entry.name}"),
-                )
-                for piece in entry.pieces(values, start):
-                    piece.values.copy_(stored[piece.box])
-                fill(entry, values, start)
-        return [shards[entry] for entry in self.table if entry in shards]
-
-    def _reset(self, entry: Entry) -> None:
-        """Under a seed that no layout changes."""
-        if hasattr(entry.module, "reset_parameters"):
-            torch.manual_seed(derived_seed(self.config.train.seed, entry.name.rpartition(".")[0]))
-            entry.module.reset_parameters()  # type: ignore[operator]
+    def _fill(self, entry: Entry, values: Tensor, start: int = 0) -> None:
+        """`values` are the local tensor's, in fp32, from flat index `start` on."""
+        values = values.view(-1)
+        entry.parameter.view(-1)[start : start + len(values)].copy_(
+            values.to(entry.parameter.dtype)
+        )
+        if entry.parameter in self._owned:
+            first, end, is_first_data_rank = self._owned[entry.parameter]
+            own_values = values[first - start : end - start]
+            self._shards[entry] = make_shard(entry, own_values, first, is_first_data_rank)
 
     def build_updater(self) -> Updater:
-        assert self.config.train.global_batch_size is not None
         return Updater(
             [shard.slot for shard in self.shards],
             self.config.optimizer,

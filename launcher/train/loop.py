@@ -10,6 +10,7 @@ from typing import Any
 from launcher.data import Batch, Data
 from launcher.errors import TrainingError
 from launcher.optim import LossScaler, build_schedule
+from launcher.planning.flops import flops_per_token
 from launcher.train.documents import DocumentLog
 from launcher.train.evaluation import measure
 from launcher.train.local_model import LocalModel
@@ -17,7 +18,7 @@ from launcher.train.monitor.record import Monitor
 from launcher.train.passes import Passes, Totals
 from launcher.train.saving import Saver
 from launcher.train.stopping import StopRequest
-from launcher.train.throughput import flops_per_token, peak_teraflops
+from launcher.train.throughput import peak_teraflops
 
 # The summary's training loss is the mean of this many steps.
 RECENT_STEPS = 10
@@ -68,7 +69,7 @@ class Loop:
         if self.eval_every is None:
             self.eval_every = max(10, math.ceil(data.total_steps / EVALUATIONS_PER_RUN))
         if config.logging.log_throughput:
-            self.flops_per_token = flops_per_token(config, state.full_shapes)
+            self.flops_per_token = flops_per_token(config)
             self.peak_teraflops = peak_teraflops(state.rank.device, state.dtype)
 
     def run(self, stop: StopRequest, monitor: Monitor | None) -> None:
@@ -77,7 +78,7 @@ class Loop:
         documents = None
         if self.config.dataset.return_document_ids:
             documents = DocumentLog(self.run_dir, self.state.rank, progress.step)
-        if progress.step == 0 and (self.config.model.path or self.config.checkpoint.init_from):
+        if progress.step == 0 and self.config.first_weights.is_pretrained:
             progress.evaluations |= measure(self.passes, self.validation, "initial_val_loss")
 
         def flags() -> tuple[bool, bool]:

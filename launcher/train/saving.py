@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 
 from launcher.checkpoint.tensors import CheckpointReader, write_pieces
 from launcher.engine.parameters import Box
+from launcher.engine.replicas import data_group_of
 from launcher.errors import TrainingError
 from launcher.files.atomic import flush_to_disk
 from launcher.files.manifest import Manifest, checkpoint_folders, write_manifest
@@ -50,10 +51,11 @@ class Saver:
         shapes = {
             f"{section}/{name}": self.state.full_shapes[name]
             for section in sections
-            for name in self.state.trained_names
+            for name in (self.state.saved_names if section == "model" else self.state.trained_names)
         }
         config = self.state.config.model_dump(mode="json")
-        config["checkpoint"]["init_from"] = self.state.base_checkpoint
+        if (source := self.state.origin.source).kind == "run":
+            config["checkpoint"]["init_from"] = source.path
         manifest = Manifest(step, total_steps, config, progress, shapes, {})
         if self.options.async_save:
             writing = self._writer.submit(write_pieces, partial, self.rank.index, pieces)
@@ -96,10 +98,15 @@ class Saver:
             states = self.updater.state[shard.slot.name].items()
             tensors = {"model": shard.slot.weight} | {state_section(k): v for k, v in states}
             for section, values in tensors.items():
-                # Training goes on under a background write, so that needs a copy.
-                held = values.to("cpu", copy=True) if self.options.async_save else values
-                pieces[f"{section}/{shard.slot.name}"] = shard.pieces(held)
+                pieces[f"{section}/{shard.slot.name}"] = shard.pieces(self._held(values))
+        for entry in self.state.table:
+            if entry.tensor.is_buffer and not entry.is_replica and data_group_of(entry).rank() == 0:
+                pieces[f"model/{entry.name}"] = list(entry.pieces(self._held(entry.parameter)))
         return pieces
+
+    def _held(self, values: torch.Tensor) -> torch.Tensor:
+        """Training goes on under a background write, so that needs a copy."""
+        return values.to("cpu", copy=True) if self.options.async_save else values
 
     def _partial_folder(self, step: int) -> Path:
         return self.root / f".step_{step}.partial"
@@ -143,7 +150,6 @@ def load_optimizer_state(reader: CheckpointReader, state: LocalModel, updater: U
         return
     for shard in state.shards:
         for key, values in updater.state[shard.slot.name].items():
-            stored = reader.open(f"{sections[key]}/{shard.slot.name}")
             for piece in shard.pieces(values):
-                piece.values.copy_(stored[piece.box])
+                piece.values.copy_(reader.read_box(f"{sections[key]}/{shard.slot.name}", piece.box))
     updater.update_count = reader.manifest.progress["updates"]

@@ -19,6 +19,7 @@ from launcher.checkpoint.tensors import CheckpointReader
 from launcher.data import Data, DataRequest, open_corpus
 from launcher.engine.rank import Rank
 from launcher.errors import UserError
+from launcher.families.tensors import is_adapter
 from launcher.files.atomic import write_atomically
 from launcher.files.manifest import checkpoint_folders
 from launcher.planning.plan import peak_lr
@@ -34,7 +35,6 @@ from launcher.train.passes import Passes
 from launcher.train.saving import load_optimizer_state
 from launcher.train.stopping import StopRequest
 from launcher.train.waiting import patiently
-from launcher.weights.source import weights_section
 
 SUMMARY_VERSION = 1
 # Allowing one of these to change allows other tokens.
@@ -96,7 +96,7 @@ def train(
 def evaluate(config: Config, rank: Rank, path: Path | str, weights: str = "raw") -> dict[str, Any]:
     """`path` is a checkpoint, or a run whose newest whole checkpoint is taken."""
     checkpoint = open_checkpoint(Path(path), rank)
-    section = weights_section(checkpoint.folder, checkpoint.manifest, weights, "--weights")
+    section = checkpoint.manifest.section_of(weights, "--weights", checkpoint.folder)
     with closing(open_rank_data(config, rank)) as data:
         sources = data.evaluation_steps("validation")
         warn_if_too_large(config, rank, trains=False)
@@ -162,7 +162,7 @@ def _starting_point(config: Config, data: Data, checkpoint: CheckpointReader | N
 
 
 def _base_names(state: LocalModel) -> list[str]:
-    return [name for name in state.full_shapes if ".lora_" not in name]
+    return [name for name in state.full_shapes if not is_adapter(name)]
 
 
 def _parameter_count(state: LocalModel, names: list[str]) -> int:

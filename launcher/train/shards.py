@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from launcher.engine.parameters import Box, Entry
+from launcher.families.tensors import Role
 from launcher.optim.update import Slot
 
 
@@ -30,7 +31,8 @@ def make_shard(entry: Entry, values: Tensor, start: int, is_first: bool) -> Shar
         weight=values.to(own.device, copy=True) if needs_master else own,
         grad=vars(entry.parameter)["main_grad"].view(-1)[start:end],
         model_weight=own if needs_master else None,
-        full_ndim=len(entry.full_shape),
+        # The optimizers exempt biases and norms as tensors of one dimension.
+        full_ndim=1 if entry.tensor.role in (Role.BIAS, Role.NORM) else len(entry.full_shape),
         counted=is_first and not entry.is_replica,
     )
     return Shard(entry, start, slot)

@@ -12,26 +12,25 @@ from torch import Tensor
 from launcher.engine.parameters import Entry
 from launcher.errors import UserError
 
-WeightSource = Callable[[str, Sequence[int]], Tensor]
+BLOCK_ELEMENTS = 1 << 22
 
 
 def make_once_and_share(
-    entries: Sequence[Entry], source: WeightSource
+    entries: Sequence[Entry], read: Callable[[Entry], Tensor]
 ) -> Iterator[tuple[Entry, Tensor]]:
-    """Each entry's local tensor, in fp32 on its device. All ranks call it together."""
+    """Each entry's local tensor, in fp32 on the host. All ranks call it together."""
     failures: list[UserError] = []
 
     def make(entry: Entry) -> Tensor:
         try:
-            return source(entry.name, entry.full_shape)
+            return read(entry).float().contiguous()
         except UserError as error:
             # The other ranks are waiting for this tensor, so the error must wait for the last.
             failures.append(error)
             return torch.zeros(entry.full_shape)
 
-    # Megatron marks the experts' parameters, which fewer ranks share, with allreduce=False.
-    dense = [entry for entry in entries if getattr(entry.parameter, "allreduce", True)]
-    experts = [entry for entry in entries if not getattr(entry.parameter, "allreduce", True)]
+    dense = [entry for entry in entries if not entry.is_expert]
+    experts = [entry for entry in entries if entry.is_expert]
     tensor_group = parallel_state.get_tensor_model_parallel_group()
     data_group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     yield from _share(dense, make, tensor_group, data_group)
@@ -50,23 +49,25 @@ def _share(
     by_size = sorted(entries, key=lambda entry: -math.prod(entry.full_shape))
     for first in range(0, len(by_size), ranks):
         turns = by_size[first : first + ranks]
-        made = make(turns[own_turn]) if own_turn < len(turns) else None
+        made = [make(entry) for entry in turns[own_turn : own_turn + 1]]
         for turn, entry in enumerate(turns):
             data_rank, tensor_rank = divmod(turn, tensor_group.size())
-            local = torch.zeros_like(entry.parameter, dtype=torch.float32)
+            local, device = torch.zeros(entry.parameter.shape), entry.parameter.device
             if data_rank == data_group.rank():
-                if made is not None and turn == own_turn:
-                    whole = made.to(local.device, torch.float32).contiguous()
-                else:
-                    whole = local.new_empty(entry.full_shape)
-                _broadcast(whole, tensor_rank, tensor_group)
+                whole = made[0] if turn == own_turn else torch.empty(entry.full_shape)
+                _broadcast(whole, tensor_rank, tensor_group, device)
                 for piece in entry.pieces(local):
                     piece.values.copy_(whole[piece.box])
                 del whole
-            _broadcast(local, data_rank, data_group)
+            _broadcast(local, data_rank, data_group, device)
             yield entry, local
 
 
-def _broadcast(tensor: Tensor, sender: int, group: Any) -> None:
-    if group.size() > 1:
-        dist.broadcast(tensor, dist.get_global_rank(group, sender), group)
+def _broadcast(on_host: Tensor, sender: int, group: Any, device: torch.device) -> None:
+    """It passes through the device in blocks, as a whole tensor in fp32 might not fit there."""
+    for block in on_host.view(-1).split(BLOCK_ELEMENTS) if group.size() > 1 else ():
+        sends = group.rank() == sender
+        on_device = block.to(device) if sends else torch.empty_like(block, device=device)
+        dist.broadcast(on_device, dist.get_global_rank(group, sender), group)
+        if not sends:
+            block.copy_(on_device)

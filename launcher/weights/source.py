@@ -1,120 +1,112 @@
-"""Where a run's first weights come from: a seed, Hugging Face, or another run."""
+"""A run's first weights, one tensor at a time: from a seed, from Hugging Face or from a run."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import xxhash
 from torch import Tensor
 
 from launcher.checkpoint.tensors import CheckpointReader
 from launcher.errors import UserError
-from launcher.files.manifest import WEIGHT_SECTIONS, Manifest, find_checkpoint
-from launcher.schema import Config
-from launcher.shapes import parameter_shapes
-from launcher.weights.seeded import INIT_FIELDS, initial_weight
-
-# A whole tensor, by global name and full shape.
-WeightSource = Callable[[str, Sequence[int]], Tensor]
-
-
-def weights_section(folder: Path, manifest: Manifest, weights: str, key: str) -> str:
-    if not manifest.names(WEIGHT_SECTIONS[weights]):
-        raise UserError(
-            f"{key}: {folder} has no EMA weights. It was trained with "
-            f"optimizer={manifest.config['optimizer']['name']}; fused_ema_adamw keeps them."
-        )
-    return WEIGHT_SECTIONS[weights]
+from launcher.families.tensors import TensorSpec, adapter_names, is_adapter
+from launcher.files.manifest import WEIGHT_SECTIONS, find_checkpoint
+from launcher.options.finetune import LoraOptions
+from launcher.weights.huggingface.reading import HuggingFaceWeights
+from launcher.weights.origin import Origin
+from launcher.weights.seeded import draw
 
 
-def check_shape(reader: CheckpointReader, key: str, shape: Sequence[int]) -> None:
-    if key not in reader:
-        raise UserError(f"model: {reader.folder} has no {key}.")
-    if (stored := reader.manifest.shapes[key]) != list(shape):
-        raise UserError(f"model: {key} is {stored} in {reader.folder}, but {list(shape)} here.")
+class TrainedWeights(Protocol):
+    """Weights that someone has trained, by our global names."""
+
+    @property
+    def names(self) -> Collection[str]: ...
+
+    def read(self, tensor: TensorSpec) -> Tensor: ...
 
 
-class BaseWeights:
-    """Calling it gives a tensor that the run starts from.
+class FirstWeights:
+    """Reads what the source has trained, and draws the rest, such as adapters.
 
-    A LoRA checkpoint holds only `digests` of its frozen weights, which are then the `expected`.
-    `source` is the checkpoint of `init_from`, where the ranks have already found and verified it.
+    `checkpoint` is the source run's, where the ranks have already found and verified it.
+    """
+
+    def __init__(self, origin: Origin, checkpoint: CheckpointReader | None = None) -> None:
+        self.origin, self._described = origin, origin.description.tensors
+        self.digests: dict[str, str] = {}
+        self._trained: TrainedWeights | None = None
+        if origin.source.kind == "run":
+            reader = checkpoint or CheckpointReader(*find_checkpoint(Path(origin.source.path)))
+            self._trained = RunWeights(reader, origin.run_weights, "checkpoint.init_weights")
+        elif origin.source.kind == "huggingface":
+            self._trained = HuggingFaceWeights(origin.model, origin.description)
+
+    @property
+    def trained_names(self) -> Collection[str]:
+        return () if self._trained is None else self._trained.names
+
+    def knows(self, name: str) -> bool:
+        """False for an adapter, and for a new parameter of a user's layer spec."""
+        return name in self._described or name in self.trained_names
+
+    def read(self, tensor: TensorSpec, is_frozen: bool = False) -> Tensor:
+        """Of a frozen tensor a checksum is kept, and compared with the one that is expected."""
+        if self._trained is not None and self.knows(tensor.name):
+            values = self._trained.read(tensor)
+        else:
+            values = draw(tensor, self.origin.seed)
+        if is_frozen:
+            digest = xxhash.xxh3_64_hexdigest(values.float().contiguous().numpy().data)
+            if self.origin.expected_digests.get(tensor.name, digest) != digest:
+                source = self.origin.source
+                raise UserError(
+                    f"model: {tensor.name} from {source.path or source.key} is no longer what the "
+                    "adapters were trained on. Restore that base model."
+                )
+            self.digests[tensor.name] = digest
+        return values
+
+
+class RunWeights:
+    """A checkpoint's raw or EMA weights. A LoRA run's adapters are merged into their base.
+
+    `key` is what a user changes to choose other weights, and `base_path` is for a base that moved.
     """
 
     def __init__(
-        self,
-        config: Config,
-        expected: Mapping[str, str] | None = None,
-        source: CheckpointReader | None = None,
+        self, reader: CheckpointReader, weights: str, key: str, base_path: str | None = None
     ) -> None:
-        self.digests: dict[str, str] = {}
-        self._takes_digests, self._expected = config.finetune.lora is not None, expected or {}
-        self._origin = config.checkpoint.init_from or config.model.path or "train.seed"
-        self._new = partial(initial_weight, config)
-        self._built_in = set(parameter_shapes(config.model, None))
-        self._stored: set[str] = set()
-        self._read: WeightSource = self._new
-        if source is None and config.checkpoint.init_from is not None:
-            source = CheckpointReader(*find_checkpoint(Path(config.checkpoint.init_from)))
-        if source is not None:
-            self._open_run(source, config.checkpoint.init_weights)
-        elif config.model.path is not None:
-            from launcher.weights.huggingface import open_weights
-
-            self._read, self._stored = open_weights(config.model), self._built_in
-
-    def __call__(self, name: str, shape: Sequence[int]) -> Tensor:
-        values = (self._read if name in self._stored else self._new)(name, shape)
-        if name in self._expected or (self._takes_digests and ".lora_" not in name):
-            digest = xxhash.xxh3_64_hexdigest(values.float().contiguous().numpy().data)
-            if self._expected.get(name, digest) != digest:
-                raise UserError(
-                    f"model: {name} from {self._origin} is no longer what the adapters were "
-                    "trained on. Restore that base model."
-                )
-            self.digests[name] = digest
-        return values
-
-    def knows(self, name: str) -> bool:
-        """False for a new parameter of a user's layer spec."""
-        return name in self._stored or name in self._built_in
-
-    def _open_run(self, reader: CheckpointReader, weights: str) -> None:
-        manifest = reader.manifest
-        section = weights_section(reader.folder, manifest, weights, "checkpoint.init_weights")
-
-        def read(name: str, shape: Sequence[int]) -> Tensor:
-            check_shape(reader, f"{section}/{name}", shape)
-            return reader.read(f"{section}/{name}")
-
-        self._read, self._stored = read, self._built_in | set(manifest.names(section))
+        manifest, self._reader = reader.manifest, reader
+        self._section = manifest.section_of(weights, key, reader.folder)
+        # Buffers have no moving average, so they are among the raw weights alone.
+        self.names = set(manifest.names(WEIGHT_SECTIONS["raw"]))
+        self._adapted: tuple[FirstWeights, LoraOptions] | None = None
         if lora := manifest.config["finetune"]["lora"]:
-            # That run stored only its adapters. This one starts from them, merged into their base.
-            base = BaseWeights(source_config(manifest.config), manifest.progress["frozen_digests"])
-            self._stored = {name for name in self._stored if ".lora_" not in name}
+            base = FirstWeights(Origin.of_checkpoint(manifest, base_path))
+            self._adapted = base, LoraOptions(**lora)
+            # Without the base's tensors that this run left out, it has a checksum of each.
+            frozen = set(manifest.progress["frozen_digests"])
+            self.names = frozen | {name for name in self.names if not is_adapter(name)}
 
-            def read_merged(name: str, shape: Sequence[int]) -> Tensor:
-                layer = f"{section}/{name.removesuffix('.weight')}"
-                if f"{layer}.lora_a" not in reader:
-                    return base(name, shape)
-                change = reader.read(f"{layer}.lora_b") @ reader.read(f"{layer}.lora_a")
-                return base(name, shape) + change * (lora["alpha"] / lora["rank"])
+    def read(self, tensor: TensorSpec) -> Tensor:
+        if self._adapted is None or tensor.is_buffer:
+            return self._reader.read(saved_key(self._reader, self._section, tensor))
+        base, lora = self._adapted
+        values = base.read(tensor, is_frozen=True).float()
+        down, up = (f"{self._section}/{name}" for name in adapter_names(tensor.name))
+        if down not in self._reader:
+            return values
+        return values + (self._reader.read(up) @ self._reader.read(down)) * (lora.alpha / lora.rank)
 
-            self._read = read_merged
 
-
-def source_config(saved: dict[str, Any]) -> Config:
-    """What decides a saved run's first weights, without the plugins that the rest may need."""
-    checkpoint = {key: saved["checkpoint"][key] for key in ("init_from", "init_weights")}
-    return Config.model_validate(
-        {
-            "model": saved["model"],
-            "dataset": {"seq_length": saved["dataset"]["seq_length"]},
-            "train": {"seed": saved["train"]["seed"]},
-            "checkpoint": checkpoint,
-            "megatron": {
-                key: saved["megatron"][key] for key in INIT_FIELDS & set(saved["megatron"])
-            },
-        }
-    )
+def saved_key(reader: CheckpointReader, section: str, tensor: TensorSpec) -> str:
+    """The tensor's key in a checkpoint that has it, in the right shape."""
+    key = f"{WEIGHT_SECTIONS['raw'] if tensor.is_buffer else section}/{tensor.name}"
+    if key not in reader:
+        raise UserError(f"model: {reader.folder} has no {key}.")
+    if (stored := reader.manifest.shapes[key]) != list(tensor.shape):
+        raise UserError(
+            f"model: {key} is {stored} in {reader.folder}, but {list(tensor.shape)} here."
+        )
+    return key

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from launcher.checkpoint.tensors import CheckpointReader, write_pieces
 from launcher.engine.parameters import Entry, split_spans
+from launcher.families.tensors import Constant, Role, Split, TensorSpec
 from launcher.files.manifest import Manifest
 
 
@@ -21,8 +22,9 @@ def split_tensors(draw):
     full = padded.narrow(dim, 0, size)
     chunks = padded.chunk(ranks * stride, dim)
     locals_ = [torch.cat(chunks[rank::ranks], dim) for rank in range(ranks)]
+    tensor = TensorSpec("w", tuple(full.shape), Role.OTHER, Constant(0), Split(dim, stride))
     return full, [
-        Entry("w", own, None, full.shape, dim, split_spans(own.shape[dim], size, rank, stride))
+        Entry(tensor, own, None, split_spans(own.shape[dim], size, rank, stride))
         for rank, own in enumerate(locals_)
     ]
 

@@ -100,7 +100,7 @@ def replicas_after_a_step(config, rank):
             entry.parameter.data.fill_(0.1)
     Passes(state).train(batches_of(config)[0], step=0, loss_scale=1.0)
     adapters = [entry for entry in state.table if entry.parameter.requires_grad]
-    return {e.name: e.parameter.main_grad.clone() for e in adapters if e.split_dim is None}
+    return {e.name: e.parameter.main_grad.clone() for e in adapters if e.tensor.split is None}
 
 
 @pytest.mark.engine

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from launcher.errors import UserError
-from launcher.shapes import parameter_shapes
 from tests.support import probes
-from tests.support.configs import losses, saved_tensors, small_config
+from tests.support.configs import described_shapes, losses, saved_tensors, small_config
 from tests.support.ranks import ROOT
 
 pytestmark = pytest.mark.engine
@@ -78,7 +77,7 @@ def built_shapes(config, rank):
 )
 def test_the_built_model_has_the_planned_shapes(two_ranks, settings, layout):
     config = small_config(None, layout, *settings.split())
-    planned = parameter_shapes(config.model, config.finetune.lora)
+    planned = described_shapes(config)
     assert two_ranks.call(built_shapes, config) == [planned, planned]
 
 

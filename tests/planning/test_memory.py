@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.cli.compose import compose_config
-from launcher.planning.activation_memory import kernel_costs, layer_activations
+from launcher.planning.activation_memory import keeping_for, kernel_costs, layer_activations
 from launcher.planning.memory import estimate_memory, stage_memory
 from launcher.planning.plan import make_plan
 from launcher.schema import Config
@@ -154,14 +154,13 @@ def test_a_layer_keeps_what_the_estimate_says(two_ranks, tmp_path, overrides):
     config = small_config(
         tmp_path, "parallel.nproc=2", "dataset.seq_length=128", *overrides.split()
     )
-    parts = layer_activations(config, "cpu", 2 if "bf16" in overrides else 4)
+    keeping = keeping_for(config, "cpu", 2 if "bf16" in overrides else 4)
+    parts = layer_activations(config, config.description.layers[1], keeping)
     if config.train.recompute == "selective":
         del parts["attention core"]
     tokens = 2 * 128 / config.parallel.context
     saved = statistics.mean(two_ranks.call(saved_by_second_layer, config)) / tokens
-    assert sum(parts.values()) == pytest.approx(saved, rel=0.1), (
-        "update launcher/planning/activation_memory.py"
-    )
+    assert sum(parts.values()) == pytest.approx(saved, rel=0.1), "update the blocks' kept_bytes"
 
 
 def test_the_chunk_of_logits_is_that_of_the_loss():

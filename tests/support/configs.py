@@ -39,3 +39,7 @@ def saved_tensors(path):
 
     reader = CheckpointReader(*find_checkpoint(Path(path)))
     return {key: reader.read(key) for key in reader.manifest.shapes}
+
+
+def described_shapes(config):
+    return {name: tensor.shape for name, tensor in config.description.tensors.items()}

@@ -1,7 +1,5 @@
 """Starting, loading and saving must not cost each rank more as the ranks get more."""
 
-import math
-
 import pytest
 import torch
 
@@ -17,19 +15,19 @@ SHARDED = "parallel.nproc=4 parallel.distributed_optimizer=true"
 
 def drawn_here(config, rank):
     from launcher.train.local_model import LocalModel
-    from launcher.weights import source as weights
+    from launcher.weights import source
 
-    drawn, plain = {}, weights.initial_weight
+    drawn, plain = {}, source.draw
 
-    def counted(config, name, shape):
-        drawn[name] = math.prod(shape)
-        return plain(config, name, shape)
+    def counted(tensor, seed):
+        drawn[tensor.name] = tensor.size
+        return plain(tensor, seed)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(weights, "initial_weight", counted)
+        patch.setattr(source, "draw", counted)
         state = LocalModel(config, rank)
     for entry in state.table:
-        whole = plain(config, entry.name, entry.full_shape)
+        whole = plain(entry.tensor, config.train.seed)
         assert all(piece.values.equal(whole[piece.box]) for piece in entry.pieces(entry.parameter))
     return drawn
 
@@ -107,3 +105,22 @@ def test_a_save_brings_one_file_to_the_host_at_a_time(one_npu, tmp_path):
     torch.testing.assert_close(
         saved_tensors(tmp_path / "small"), saved_tensors(tmp_path / "plain"), rtol=0, atol=0
     )
+
+
+def memory_beyond_the_model(config, rank):
+    from launcher.train.local_model import LocalModel
+    from launcher.weights import sharing
+
+    torch.npu.reset_peak_memory_stats()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sharing, "BLOCK_ELEMENTS", 50_000)
+        model = LocalModel(config, rank)
+    embedding = next(entry.parameter for entry in model.table)
+    return (torch.npu.max_memory_allocated() - torch.npu.memory_allocated()) / embedding.nbytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["parallel.nproc=2", "parallel.tensor=2"])
+def test_filling_the_weights_takes_little_of_the_device(two_npus, tmp_path, layout):
+    settings = "train.device=npu", "finetune.name=lora", "model.vocab_size=32000", layout
+    assert max(two_npus.call(memory_beyond_the_model, small_config(tmp_path, *settings))) < 0.5

@@ -2,8 +2,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from launcher.shapes import parameter_shapes
-from launcher.train.throughput import flops_per_token
+from launcher.planning.flops import flops_per_token
 from tests.support.configs import metrics, small_config
 
 
@@ -19,7 +18,7 @@ def test_flops_are_what_torch_counts_in_transformers():
     counts = {str(name): flops for name, flops in counter.get_flop_counts()["Global"].items()}
     # Eager attention computes the whole square, of which half is causal.
     expected = (counts["aten.mm"] + counts["aten.bmm"] / 2) / 32
-    found = flops_per_token(config, parameter_shapes(config.model, None))
+    found = flops_per_token(config)
     assert found == pytest.approx(expected, rel=1e-3)
 
 
@@ -29,6 +28,6 @@ def test_throughput_is_logged_only_when_asked(train, tmp_path):
     train(config)
     train(small_config(tmp_path / "off", "train.steps=1"))
     (line,), (plain,) = metrics(tmp_path / "on"), metrics(tmp_path / "off")
-    per_token = flops_per_token(config, parameter_shapes(config.model, None))
+    per_token = flops_per_token(config)
     assert line["tflops"] == pytest.approx(line["tokens_per_s"] * per_token / 1e12)
     assert line.keys() - plain.keys() == {"tflops", "mfu"}

@@ -13,13 +13,13 @@ from launcher.checkpoint.tensors import CheckpointReader
 from launcher.engine.rank import Rank
 from launcher.files.manifest import find_checkpoint
 from launcher.model.micro_batch import IGNORED_LABEL
+from launcher.planning.flops import flops_per_token
 from launcher.schema import Config
 from launcher.train import session
 from launcher.train.local_model import LocalModel
 from launcher.train.loop import Loop, Progress
 from launcher.train.passes import Passes
 from launcher.train.stopping import StopRequest
-from launcher.train.throughput import flops_per_token
 
 # They fill a row of the packed run, and end where no kernel's block does.
 SAMPLE_LENGTHS = (101, 37, 118)
@@ -47,7 +47,7 @@ def take_steps(config: Config, rank: Rank) -> dict[str, Any]:
                 totals, line = loop.train_step(step, next(stream))
                 synchronize()
                 lines.append(line | loop.advance(totals, time.perf_counter() - started))
-    return {"lines": lines, "flops_per_token": flops_per_token(config, state.full_shapes)}
+    return {"lines": lines, "flops_per_token": flops_per_token(config)}
 
 
 def checkpoint_difference(config: Config, rank: Rank, first_run: str, second_run: str) -> float:

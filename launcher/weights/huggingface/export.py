@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.errors import UserError
+from launcher.errors import UserError, first_few
+from launcher.families import Description, Family, choose_family, describe
+from launcher.families.stored import StoredAs
+from launcher.families.tensors import TensorSpec, adapters_of
+from launcher.files.manifest import Manifest
 from launcher.options.finetune import LoraOptions
-from launcher.options.huggingface import choose_family
 from launcher.options.model import ModelOptions
-from launcher.shapes import Shapes, is_adapter, parameter_shapes
-from launcher.weights.huggingface.mapping import Mapping
-from launcher.weights.huggingface.reading import first_few
 from launcher.weights.huggingface.writing import write_json, write_shards, write_tensors
 
-Weights = Callable[[str], Tensor]
+Weights = Callable[[TensorSpec], Tensor]
 
 # Fields of TransformerConfig that change what the weights compute, and their neutral values.
 NEUTRAL_MEGATRON_FIELDS: dict[str, Any] = {
@@ -46,10 +46,8 @@ NEUTRAL_MEGATRON_FIELDS: dict[str, Any] = {
 log = logging.getLogger(__name__)
 
 
-def check_exportable(
-    model: ModelOptions, lora: LoraOptions | None, megatron: dict[str, Any], stored: Shapes
-) -> None:
-    """Refuse a run whose logits transformers would not reproduce from `stored` tensors."""
+def check_exportable(model: ModelOptions, megatron: dict[str, Any]) -> None:
+    """Refuse a run whose logits transformers would not reproduce."""
     choose_family(model)
     changed = [
         f"megatron.{name}={value}"
@@ -60,33 +58,31 @@ def check_exportable(
         changed.append("megatron.moe_router_load_balancing_type=sinkhorn")
     if changed:
         raise UserError(f"{', '.join(changed)}: no Hugging Face family computes this")
-    shapes = parameter_shapes(model, lora)
-    trained = {name: shape for name, shape in shapes.items() if not lora or is_adapter(name)}
-    if odd := [name for name in trained | stored if trained.get(name) != stored.get(name)]:
+
+
+def check_standard_layers(description: Description, manifest: Manifest) -> None:
+    """Refuse a checkpoint that holds other tensors than the family has names for."""
+    tensors = description.tensors
+    saved = {
+        name: each
+        for name, each in tensors.items()
+        if each.is_buffer or each.is_trained(description.lora)
+    }
+    expected = {name: list(each.shape) for name, each in saved.items()}
+    stored = {name: manifest.shapes[f"model/{name}"] for name in manifest.names("model")}
+    odd = [name for name in expected | stored if expected.get(name) != stored.get(name)]
+    # Under LoRA, the checksums show which frozen tensors the layers had.
+    odd += [
+        name
+        for name in tensors
+        if name not in saved and name not in manifest.progress["frozen_digests"]
+    ]
+    if odd:
         raise UserError(f"the checkpoint differs from the standard layers in {first_few(odd)}")
 
 
-def merge_adapters(
-    model: ModelOptions,
-    lora: LoraOptions,
-    adapters: Weights,
-    base: Callable[[str, tuple[int, ...]], Tensor],
-) -> Weights:
-    shapes = parameter_shapes(model, lora)
-
-    def read(name: str) -> Tensor:
-        weight = base(name, shapes[name]).float()
-        layer, _, kind = name.rpartition(".")
-        if kind != "weight" or f"{layer}.lora_a" not in shapes:
-            return weight
-        down, up = adapters(f"{layer}.lora_a"), adapters(f"{layer}.lora_b")
-        return torch.addmm(weight, up, down, alpha=lora.alpha / lora.rank)
-
-    return read
-
-
 def lossless_dtype(
-    model: ModelOptions, weights: Weights, base_config: dict[str, Any]
+    description: Description, weights: Weights, base_config: dict[str, Any]
 ) -> torch.dtype:
     """The base model's type if it holds every weight exactly, else fp32.
 
@@ -96,7 +92,7 @@ def lossless_dtype(
     if name not in ("bfloat16", "float16"):
         return torch.float32
     dtype: torch.dtype = getattr(torch, name)
-    tensors = map(weights, parameter_shapes(model))
+    tensors = map(weights, description.base_tensors.values())
     if all(torch.equal(tensor.to(dtype).float(), tensor) for tensor in tensors):
         return dtype
     log.info("Writing fp32, as %s would round the trained weights. --dtype chooses.", name)
@@ -115,33 +111,39 @@ def _converted(
 
 
 def write_weights(
-    folder: Path, model: ModelOptions, weights: Weights, dtype: torch.dtype, shard_bytes: int
+    folder: Path,
+    family: Family,
+    description: Description,
+    weights: Weights,
+    dtype: torch.dtype,
+    shard_bytes: int,
 ) -> None:
-    mapping = Mapping(model)
-    tensors = (
-        pair
-        for name in parameter_shapes(model)
-        for pair in zip(mapping.their_names(name), mapping.split(name, weights(name)), strict=True)
-    )
-    write_shards(folder, _converted(tensors, dtype), shard_bytes)
+    def stored(tensor: TensorSpec) -> Iterator[tuple[str, Tensor]]:
+        stored_as = family.stored_as(tensor)
+        pieces = zip(stored_as.names, stored_as.split(weights(tensor)), strict=True)
+        return _converted(pieces, torch.float32 if tensor.is_buffer else dtype)
+
+    tensors = (pair for tensor in description.base_tensors.values() for pair in stored(tensor))
+    write_shards(folder, tensors, shard_bytes)
 
 
 def write_adapter(
     folder: Path, model: ModelOptions, lora: LoraOptions, adapters: Weights, dtype: torch.dtype
 ) -> None:
     """Each of their layers that we fuse gets the same A, and its own rows of B."""
-    mapping = Mapping(model)
-    tensors, targets = {}, set()
-    for name in parameter_shapes(model, lora):
-        if not name.endswith(".lora_b"):
-            continue
-        down = adapters(name.removesuffix("b") + "a")
-        pieces = mapping.split(name, adapters(name))
-        for module, up in zip(mapping.modules(name), pieces, strict=True):
-            tensors[f"base_model.model.{module}.lora_A.weight"] = down
-            tensors[f"base_model.model.{module}.lora_B.weight"] = up
-            # GPT-2 has a c_proj in both attention and MLP, so there the parent is named too.
-            targets.add(".".join(module.split(".")[-2 if module.endswith(".c_proj") else -1 :]))
+    family, tensors, modules = choose_family(model), {}, []
+    described = describe(model).tensors.values()
+    for weight in (tensor for tensor in described if adapters_of(tensor, lora)):
+        (down, up), names = adapters_of(weight, lora), family.stored_as(weight).names
+        pieces = StoredAs(up, names).split(adapters(up))
+        for name, piece in zip(names, pieces, strict=True):
+            modules.append(name.removesuffix(".weight"))
+            tensors[f"base_model.model.{modules[-1]}.lora_A.weight"] = adapters(down)
+            tensors[f"base_model.model.{modules[-1]}.lora_B.weight"] = piece
+    others = {
+        name.removesuffix(".weight") for each in described for name in family.stored_as(each).names
+    }
+    targets = _shortest_endings(modules, others - set(modules))
     write_tensors(folder / "adapter_model.safetensors", dict(_converted(tensors.items(), dtype)))
     write_json(
         folder / "adapter_config.json",
@@ -153,8 +155,19 @@ def write_adapter(
             "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
             "lora_dropout": lora.dropout,
             "target_modules": sorted(targets),
-            "fan_in_fan_out": mapping.table.transposed,
+            "fan_in_fan_out": family.is_transposed,
             "bias": "none",
             "inference_mode": True,
         },
     )
+
+
+def _shortest_endings(modules: Iterable[str], others: Iterable[str]) -> set[str]:
+    """PEFT picks modules by the end of their name. GPT-2 has two that end in c_proj."""
+
+    def endings(module: str) -> list[str]:
+        parts = module.split(".")
+        return [".".join(parts[start:]) for start in reversed(range(len(parts)))]
+
+    taken = {ending for module in others for ending in endings(module)}
+    return {next(ending for ending in endings(module) if ending not in taken) for module in modules}

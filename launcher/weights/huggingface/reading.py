@@ -5,7 +5,6 @@ Fetching the files and checking their headers needs no torch.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,11 +12,12 @@ from typing import TYPE_CHECKING
 from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
 
-from launcher.errors import UserError
+from launcher.errors import UserError, first_few
+from launcher.families.description import EMBEDDING, OUTPUT, Description
+from launcher.families.registry import choose_family, family_named
+from launcher.families.tensors import TensorSpec
 from launcher.files.hub import model_folder, read_json
 from launcher.options.model import ModelOptions
-from launcher.shapes import parameter_shapes
-from launcher.weights.huggingface.mapping import EMBEDDING, OUTPUT, Mapping
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,44 +43,48 @@ class SafetensorsEntry:
             return file.get_slice(self.key)[self.part] if self.part else file.get_tensor(self.key)
 
 
-def open_weights(model: ModelOptions) -> Callable[[str, Sequence[int]], Tensor]:
-    """A function from our global name and full shape to that tensor of `model.path`.
+class HuggingFaceWeights:
+    """The tensors of `model.path` by our global names.
 
-    Names, shapes and types of all tensors are checked here, from the files' headers alone.
+    Names, shapes and types of all of them are checked at once, from the files' headers alone.
     """
-    assert model.path is not None
-    mapping, shapes = Mapping(model), parameter_shapes(model)
-    expected = {
-        theirs: their_shape
-        for name, shape in shapes.items()
-        for theirs, their_shape in mapping.their_shapes(name, shape).items()
-    }
-    stored = {
-        mapping.table.prefix + key if mapping.table.prefix + key in expected else key: tensor
-        for key, tensor in _unstack_experts(_read_headers(weight_files(model.path))).items()
-        if not key.endswith(mapping.table.buffers)
-    }
-    # A tied weight may be stored under either name, or under both.
-    (embedding,), (output,) = mapping.their_names(EMBEDDING), mapping.their_names(OUTPUT)
-    tied_copy = stored.pop(output, None) if model.tie_embeddings else None
-    if tied_copy and embedding not in stored:
-        stored[embedding], tied_copy = tied_copy, None
-    _check_headers(model.path, stored, expected)
 
-    def read(name: str, shape: Sequence[int]) -> Tensor:
-        if tuple(shape) != shapes.get(name):
-            raise UserError(
-                f"{KEY}: {model.path} has nothing for the parameter {name} of shape {list(shape)}"
-            )
-        tensor = mapping.join(name, [stored[key].read() for key in mapping.their_names(name)])
-        if name == EMBEDDING and tied_copy and not tensor.equal(tied_copy.read()):
-            raise UserError(
-                f"{KEY}: {model.path} sets tie_word_embeddings, but its {output} differs from "
-                f"{embedding}. Set it to false in config.json"
-            )
-        return tensor
+    def __init__(self, model: ModelOptions, description: Description) -> None:
+        self._path = path = str(model.path)
+        family = choose_family(model) if model.family is None else family_named(model.family)
+        self.names = {name: family.stored_as(each) for name, each in description.tensors.items()}
+        expected = {
+            theirs: shape for each in self.names.values() for theirs, shape in each.shapes().items()
+        }
+        self._stored = stored = {
+            family.prefix + key if family.prefix + key in expected else key: entry
+            for key, entry in _unstack_experts(_read_headers(weight_files(path))).items()
+            if not key.endswith(family.ignored_names)
+        }
+        # A tied weight may be stored under either name, or under both.
+        (embedding,), self._tied_copy = self.names[EMBEDDING].names, None
+        if description.is_tied:
+            (output,) = family.stored_as(replace(description.embedding, name=OUTPUT)).names
+            self._tied_copy = stored.pop(output, None)
+        if self._tied_copy and embedding not in stored:
+            stored[embedding], self._tied_copy = self._tied_copy, None
+        _check_headers(path, stored, expected)
 
-    return read
+    def read(self, tensor: TensorSpec) -> Tensor:
+        stored_as = self.names.get(tensor.name)
+        if stored_as is None or stored_as.tensor.shape != tensor.shape:
+            raise UserError(
+                f"{KEY}: {self._path} has nothing for the parameter {tensor.name} of shape "
+                f"{list(tensor.shape)}"
+            )
+        values = stored_as.join([self._stored[key].read() for key in stored_as.names])
+        copy = self._tied_copy
+        if tensor.name == EMBEDDING and copy and not values.equal(copy.read()):
+            raise UserError(
+                f"{KEY}: {self._path} sets tie_word_embeddings, but its {copy.key} differs from "
+                f"{stored_as.names[0]}. Set it to false in config.json"
+            )
+        return values
 
 
 def weight_files(path_or_id: str) -> list[Path]:
@@ -144,11 +148,6 @@ def _unstack_experts(stored: dict[str, SafetensorsEntry]) -> dict[str, Safetenso
                     part=(expert, slice(index * rows, (index + 1) * rows)),
                 )
     return result
-
-
-def first_few(items: Iterable[str]) -> str:
-    items = list(items)
-    return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
 
 
 def _check_headers(

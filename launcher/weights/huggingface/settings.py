@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from launcher.errors import UserError
+from launcher.families.config_json import config_from_shape, read_config
+from launcher.families.family import Json
 from launcher.files.hub import model_folder, read_json
-from launcher.options.huggingface import Json, config_from_shape, read_config
 from launcher.options.model import ModelOptions
 from launcher.weights.huggingface.writing import write_json
 

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from launcher.errors import TrainingError, UserError
 from launcher.files.atomic import flush_to_disk
-from launcher.options.huggingface import TOKENIZER_FILES
 from launcher.weights.huggingface.reading import INDEX_FILE, SINGLE_FILE
 
 # Without one of these no loader takes a folder for a model.
@@ -25,6 +24,17 @@ MODEL_FILE = re.compile(
     r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
     r"|generation_config\.json|chat_template\.json|additional_chat_templates"
 )
+REPLACED_TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "chat_template.jinja",
+    "config.json",
+]
 PARTIAL = re.compile(r"\..*\.\d+\.partial")
 
 
@@ -114,7 +124,7 @@ def _replace_model_files(staging: Path, folder: Path) -> None:
     for name in CONFIG_FILES:
         (folder / name).unlink(missing_ok=True)
     for path in folder.iterdir():
-        if MODEL_FILE.fullmatch(path.name) or path.name in TOKENIZER_FILES:
+        if MODEL_FILE.fullmatch(path.name) or path.name in REPLACED_TOKENIZER_FILES:
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
             else:

@@ -8,9 +8,8 @@ from safetensors.torch import save_file
 
 from launcher import Config
 from launcher.errors import UserError
-from launcher.shapes import parameter_shapes
-from launcher.weights.huggingface import open_weights
-from launcher.weights.huggingface.mapping import Mapping
+from launcher.families import FAMILIES
+from launcher.weights.huggingface.reading import HuggingFaceWeights
 from tests.weights.huggingface.models import (
     assert_same_tensors,
     make_model,
@@ -22,9 +21,9 @@ NORM = "model.norm.weight"
 
 
 def read_all(folder):
-    model = Config(model={"name": "hf", "path": str(folder)}).model
-    read = open_weights(model)
-    return {name: read(name, shape) for name, shape in parameter_shapes(model).items()}
+    config = Config(model={"name": "hf", "path": str(folder)})
+    weights = HuggingFaceWeights(config.model, config.description)
+    return {name: weights.read(tensor) for name, tensor in config.description.tensors.items()}
 
 
 def rewrite(folder, change):
@@ -38,19 +37,19 @@ def rewrite(folder, change):
 @given(st.integers(1, 3), st.integers(1, 3), st.sampled_from([2, 4]))
 def test_each_query_group_holds_its_queries_then_its_key_and_value(groups, per_group, head):
     fields = {"num_heads": groups * per_group, "num_query_groups": groups, "head_size": head}
-    mapping = Mapping(Config(model=fields).model)
-    name = "decoder.layers.1.self_attention.linear_qkv.bias"
+    tensors = Config(model=fields | {"qkv_bias": True}).description.tensors
+    stored = FAMILIES["qwen2"].stored_as(tensors["decoder.layers.1.self_attention.linear_qkv.bias"])
     query, key, value = (
         (start + torch.arange(heads)).repeat_interleave(head)
         for start, heads in ((0, groups * per_group), (100, groups), (200, groups))
     )
-    joined = mapping.join(name, [query, key, value])
+    joined = stored.join([query, key, value])
     assert joined[::head].tolist() == [
         number
         for group in range(groups)
         for number in (*range(group * per_group, (group + 1) * per_group), 100 + group, 200 + group)
     ]
-    torch.testing.assert_close(mapping.split(name, joined), [query, key, value])
+    torch.testing.assert_close(stored.split(joined), [query, key, value])
 
 
 @pytest.mark.parametrize(

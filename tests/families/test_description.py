@@ -3,8 +3,9 @@ import math
 import pytest
 
 from launcher.cli.compose import compose_config
+from launcher.families.tensors import is_adapter
 from launcher.schema import Config
-from launcher.shapes import is_adapter, parameter_shapes
+from tests.support.configs import described_shapes
 
 OURS = {
     "num_layers": 3,
@@ -42,7 +43,7 @@ def test_the_count_equals_that_of_transformers(family):
 
     ours, theirs = FAMILIES[family]
     peer = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **THEIRS, **theirs))
-    assert count(parameter_shapes(Config(model=OURS | ours).model)) == peer.num_parameters()
+    assert count(described_shapes(Config(model=OURS | ours))) == peer.num_parameters()
 
 
 @pytest.mark.parametrize(
@@ -50,13 +51,13 @@ def test_the_count_equals_that_of_transformers(family):
     [("gpt2_124m", 124_439_808), ("smollm2_135m", 134_515_008), ("llama3_70b", 70_553_706_496)],
 )
 def test_named_shapes_have_their_published_sizes(name, published):
-    assert count(parameter_shapes(compose_config([f"model={name}"]).model)) == published
+    assert count(described_shapes(compose_config([f"model={name}"]))) == published
 
 
 def test_adapters_sit_beside_their_targets_only():
     lora = {"rank": 4, "targets": ["linear_fc1"]}
     config = Config(model=OURS | {"num_layers": 1}, finetune={"name": "lora", "lora": lora})
-    shapes = parameter_shapes(config.model, config.finetune.lora)
+    shapes = described_shapes(config)
     assert {name: shape for name, shape in shapes.items() if is_adapter(name)} == {
         "decoder.layers.0.mlp.linear_fc1.lora_a": (4, 48),
         "decoder.layers.0.mlp.linear_fc1.lora_b": (160, 4),

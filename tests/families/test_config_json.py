@@ -9,14 +9,9 @@ from transformers import AutoConfig, AutoTokenizer
 
 from launcher import Config
 from launcher.errors import UserError
-from launcher.options.huggingface import (
-    FAMILIES,
-    choose_family,
-    config_from_shape,
-    read_shape,
-    shape_from_config,
-    tokenizer_size,
-)
+from launcher.families import FAMILIES, choose_family
+from launcher.families.config_json import config_from_shape, read_shape, shape_from_config
+from launcher.files.vocabulary import tokenizer_size
 from tests.weights.huggingface.models import LLAMA3_ROPE, VARIANTS, make_config, save_tokenizer
 
 CLASSIC = {
@@ -139,7 +134,7 @@ def test_any_config_gives_a_whole_shape_or_a_short_error(family, fields):
     ],
 )
 def test_a_new_model_takes_the_first_family_that_holds_it(fields, family):
-    assert choose_family(Config(model=fields).model) == family
+    assert choose_family(Config(model=fields).model).model_type == family
 
 
 @pytest.mark.parametrize(
@@ -170,7 +165,8 @@ def test_reading_a_shape_imports_nothing_slow(tmp_path):
     make_config("qwen3").save_pretrained(tmp_path)
     save_tokenizer(tmp_path)
     code = (
-        "import sys; from launcher.options.huggingface import read_shape, tokenizer_size;"
+        "import sys; from launcher.families.config_json import read_shape;"
+        "from launcher.files.vocabulary import tokenizer_size;"
         "read_shape(sys.argv[1]); tokenizer_size(sys.argv[1]);"
         "assert not {'torch', 'transformers', 'huggingface_hub.hf_api'} & set(sys.modules)"
     )

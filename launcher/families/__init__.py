@@ -1,0 +1,17 @@
+"""What a model is made of, and the Hugging Face families that hold one. Nothing imports torch.
+
+`describe` gives the one description that plans, weights, checkpoints and exports all read.
+"""
+
+from importlib import import_module
+
+from launcher.families.describing import describe
+from launcher.families.description import Description
+from launcher.families.family import Family
+from launcher.families.registry import FAMILIES, choose_family, register_family
+
+__all__ = ["FAMILIES", "Description", "Family", "choose_family", "describe", "register_family"]
+
+# In the order in which an export tries them.
+for _model_type in ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt2"):
+    import_module(f"{__name__}.{_model_type}")

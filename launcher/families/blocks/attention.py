@@ -1,0 +1,82 @@
+"""Causal self-attention with grouped queries."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from launcher.families.blocks.base import FP32, Block, Keeping, linear
+from launcher.families.blocks.norm import NormBlock
+from launcher.families.tensors import Fusion, Split, TensorSpec
+
+
+@dataclass(frozen=True)
+class AttentionBlock(Block):
+    builder = "launcher.model.spec:attention_spec"
+
+    hidden_size: int
+    num_heads: int
+    num_query_groups: int
+    head_size: int
+    has_qkv_bias: bool
+    has_output_bias: bool
+    # For each query head and key head.
+    head_norm: NormBlock | None
+    has_rope: bool
+    has_dropout: bool
+    std: float
+    output_std: float
+
+    def tensors(self) -> Iterator[TensorSpec]:
+        hidden, size, groups = self.hidden_size, self.head_size, self.num_query_groups
+        queries = self.num_heads * size
+        # Megatron keeps each group's queries, key and value together, so a rank gets whole groups.
+        fusion = Fusion((queries // groups, size, size), groups)
+        shape = (queries + 2 * groups * size, hidden)
+        yield from linear("linear_qkv", shape, Split(0), self.std, self.has_qkv_bias, fusion)
+        if self.head_norm is not None:
+            for name in ("q_layernorm", "k_layernorm"):
+                yield from (tensor.under(name) for tensor in self.head_norm.tensors())
+        yield from linear(
+            "linear_proj", (hidden, queries), Split(1), self.output_std, self.has_output_bias
+        )
+
+    def split_sizes(self) -> dict[str, int]:
+        return {"model.num_heads": self.num_heads, "model.num_query_groups": self.num_query_groups}
+
+    def flops_without_weights(self, seq_length: int) -> float:
+        # Two matmuls forward and four backward, each over half of the row on average.
+        return 6.0 * self.num_heads * self.head_size * seq_length
+
+    def kept_bytes(self, keeping: Keeping) -> dict[str, float]:
+        parallel, value_bytes = keeping.parallel, keeping.value_bytes
+        query = self.num_heads * self.head_size / parallel.tensor
+        key = self.num_query_groups * self.head_size / parallel.tensor
+        # The values are a view that holds the whole QKV output. Rope and QK norms make new Q and K.
+        size = (2 * query + 2 * key) * value_bytes
+        size += keeping.linear_input("linear_qkv", keeping.stream_width(self.hidden_size))
+        size += keeping.linear_input("linear_proj", query, is_kept_anyway=True)
+        if self.has_rope or self.head_norm:
+            size += (query + key) * value_bytes
+            if parallel.context > 1:  # K and V are gathered, so only the new Q stays
+                size -= (query + 3 * key) * value_bytes
+        if self.head_norm:
+            size += self.head_norm.kept_for(query + key, keeping)
+            # A norm's input is a view of the QKV output too, but grouped queries are copied.
+            is_copied = self.num_query_groups not in (parallel.tensor, self.num_heads)
+            if keeping.has_fused_rms_norm:
+                size -= (key + (0 if is_copied else query)) * value_bytes
+        return {"attention": size, "attention core": self._kept_in_core(keeping, query, key)}
+
+    def _kept_in_core(self, keeping: Keeping, query: float, key: float) -> float:
+        """Beyond Q, K, V and the output. Selective recompute drops this part."""
+        context, length = keeping.parallel.context, keeping.seq_length
+        # A context rank's two chunks see 2N + 1 of the row's 2N chunks between them.
+        keys_seen = length if context == 1 else length * (2 * context + 1) / (4 * context)
+        size = 0.0
+        if context > 1:
+            # The whole row's keys and values, and the output's two pieces.
+            size += (2 * context * key + query) * keeping.value_bytes
+        if not keeping.has_full_flash_attention and self.has_dropout:
+            size += 3 * FP32 * keys_seen * query / self.head_size
+        elif not keeping.has_full_flash_attention and context > 1:
+            size += keys_seen * keeping.value_bytes / keeping.micro_batch_size
+        return size

@@ -1,0 +1,41 @@
+"""The MLP: two linear layers, with a gate or a plain activation between them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from launcher.families.blocks.base import Block, Keeping, linear
+from launcher.families.tensors import Fusion, Split, TensorSpec
+
+
+@dataclass(frozen=True)
+class MlpBlock(Block):
+    builder = "launcher.model.spec:dense_mlp_spec"
+
+    hidden_size: int
+    inner_size: int
+    is_gated: bool
+    has_bias: bool
+    std: float
+    output_std: float
+
+    def tensors(self) -> Iterator[TensorSpec]:
+        hidden, inner, sections = self.hidden_size, self.inner_size, 2 if self.is_gated else 1
+        fusion = Fusion((inner, inner)) if self.is_gated else None
+        shape, split = (sections * inner, hidden), Split(0, sections)
+        yield from linear("linear_fc1", shape, split, self.std, self.has_bias, fusion)
+        yield from linear("linear_fc2", (hidden, inner), Split(1), self.output_std, self.has_bias)
+
+    def split_sizes(self) -> dict[str, int]:
+        return {"model.ffn_hidden_size": self.inner_size}
+
+    def kept_bytes(self, keeping: Keeping) -> dict[str, float]:
+        before = keeping.linear_input("linear_fc1", keeping.stream_width(self.hidden_size))
+        return {"mlp": before + self.kept_inside(keeping, keeping.has_fused_swiglu)}
+
+    def kept_inside(self, keeping: Keeping, has_fused_swiglu: bool) -> float:
+        """Bytes that it keeps of what lies between the two linear layers."""
+        inner = self.inner_size / keeping.parallel.tensor
+        copies = 1
+        if self.is_gated:
+            copies = 2 if has_fused_swiglu else 3
+        return copies * inner * keeping.value_bytes + keeping.linear_input("linear_fc2", inner)

@@ -1,0 +1,62 @@
+"""From the config to the model's description."""
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from launcher.errors import UserError
+from launcher.families.description import EMBEDDING, OUTPUT, Description, Layer
+from launcher.families.family import Family
+from launcher.families.registry import FAMILIES, family_named
+from launcher.families.standard import StandardBlocks
+from launcher.families.tensors import Normal, Role, Split, TensorSpec
+from launcher.options.finetune import LoraOptions
+from launcher.options.model import ModelOptions
+
+BY_VOCABULARY = Split(0, is_vocabulary=True)
+
+
+def describe_layers(blocks: StandardBlocks, lora: LoraOptions | None = None) -> tuple[Layer, ...]:
+    """Unlike the whole model, they can be described before the vocabulary is known."""
+    family = Family() if blocks.model.family is None else family_named(blocks.model.family)
+    distinct: dict[object, Layer] = {}
+    layers = (family.layer(blocks, number) for number in range(blocks.model.num_layers))
+    return tuple(distinct.setdefault(tuple(each.items()), Layer(each, lora)) for each in layers)
+
+
+def describe(
+    model: ModelOptions, lora: LoraOptions | None = None, megatron: Mapping[str, Any] | None = None
+) -> Description:
+    """`model` is that of a Config, or of a checkpoint's."""
+    return _describe(model, lora, json.dumps(megatron or {}), FAMILIES.get(model.family or ""))
+
+
+@lru_cache(maxsize=16)
+def _describe(
+    model: ModelOptions, lora: LoraOptions | None, megatron: str, family: Family | None
+) -> Description:
+    """`family` is only a key of the cache, since a plugin can replace one."""
+    if model.vocab_size is None:
+        raise UserError(
+            "model.vocab_size: not known, because the model or its tokenizer can't be read here. "
+            "Give model.vocab_size=N."
+        )
+    blocks = StandardBlocks(model, json.loads(megatron))
+    table, drawn = (model.vocab_size, model.hidden_size), Normal(blocks.embedding_std)
+    before = [TensorSpec(EMBEDDING, table, Role.EMBEDDING, drawn, BY_VOCABULARY)]
+    if model.position_embedding == "learned" and model.max_positions is not None:
+        name, shape = "embedding.position_embeddings.weight", (model.max_positions, table[1])
+        before.append(TensorSpec(name, shape, Role.EMBEDDING, drawn))
+    after = [tensor.under("decoder.final_layernorm") for tensor in blocks.norm().tensors()]
+    if not model.tie_embeddings:
+        after.append(TensorSpec(OUTPUT, table, Role.OUTPUT, Normal(model.init_std), BY_VOCABULARY))
+    return Description(
+        hidden_size=model.hidden_size,
+        vocab_size=model.vocab_size,
+        before_layers=tuple(before),
+        layers=describe_layers(blocks, lora),
+        after_layers=tuple(after),
+        is_tied=model.tie_embeddings,
+        lora=lora,
+    )

@@ -1,0 +1,104 @@
+"""A model's structure, said once: its layers, their blocks, and every tensor. No torch."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from launcher.families.blocks import Block
+from launcher.families.tensors import Role, TensorSpec, adapters_of
+from launcher.options.finetune import LoraOptions
+
+EMBEDDING = "embedding.word_embeddings.weight"
+OUTPUT = "output_layer.weight"
+LAYERS = "decoder.layers"
+
+# Blocks by the slot of Megatron's layer that each fills, in the order that a token meets them.
+Blocks = Mapping[str, Block]
+
+
+class Repeated(NamedTuple):
+    """A tensor, and how many like it there are. Counting by these never lists every expert."""
+
+    tensor: TensorSpec
+    total: int = 1
+    # How many of them one token passes through.
+    active: int = 1
+    is_expert: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """Layers that are alike are one object."""
+
+    blocks: Blocks
+    lora: LoraOptions | None
+
+    def _with_adapters(self, tensors: Iterable[TensorSpec]) -> list[TensorSpec]:
+        return [each for tensor in tensors for each in (tensor, *adapters_of(tensor, self.lora))]
+
+    @cached_property
+    def repeated_tensors(self) -> list[Repeated]:
+        repeated = []
+        for block in self.blocks.values():
+            repeated += [Repeated(tensor) for tensor in self._with_adapters(block.tensors())]
+            if experts := block.experts():
+                repeated += [
+                    Repeated(tensor, experts.total, experts.active, is_expert=True)
+                    for tensor in self._with_adapters(experts.tensors)
+                ]
+        return repeated
+
+    def tensors(self, prefix: str) -> Iterator[TensorSpec]:
+        for slot, block in self.blocks.items():
+            for tensor in self._with_adapters(block.tensors()):
+                yield tensor.under(f"{prefix}.{slot}")
+            if experts := block.experts():
+                of_one = self._with_adapters(experts.tensors)
+                for number in range(experts.total):
+                    place = f"{prefix}.{slot}.{experts.prefix}.{number}"
+                    yield from (tensor.under(place) for tensor in of_one)
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    """The whole model: a tied weight once, and no rows of vocabulary padding."""
+
+    hidden_size: int
+    vocab_size: int
+    before_layers: tuple[TensorSpec, ...]
+    layers: tuple[Layer, ...]
+    after_layers: tuple[TensorSpec, ...]
+    # The output layer is the embedding.
+    is_tied: bool
+    lora: LoraOptions | None
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorSpec]:
+        """All of them by global name, in the order that a token meets them."""
+        inside = (
+            tensor
+            for number, layer in enumerate(self.layers)
+            for tensor in layer.tensors(f"{LAYERS}.{number}")
+        )
+        return {each.name: each for each in (*self.before_layers, *inside, *self.after_layers)}
+
+    @cached_property
+    def base_tensors(self) -> dict[str, TensorSpec]:
+        """Without LoRA's adapters."""
+        return {name: each for name, each in self.tensors.items() if each.role is not Role.ADAPTER}
+
+    @property
+    def embedding(self) -> TensorSpec:
+        return self.before_layers[0]
+
+    def repeated_tensors(self) -> Iterator[Repeated]:
+        yield from map(Repeated, (*self.before_layers, *self.after_layers))
+        for layer, times in Counter(self.layers).items():
+            for each in layer.repeated_tensors:
+                yield each._replace(total=times * each.total, active=times * each.active)
+
+    def blocks(self) -> Iterator[Block]:
+        """Each block of each distinct layer."""
+        return (block for layer in dict.fromkeys(self.layers) for block in layer.blocks.values())

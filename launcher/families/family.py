@@ -1,0 +1,92 @@
+"""A family of Hugging Face models: its config.json, its layers, and its tensors' names."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from launcher.errors import UserError
+from launcher.families.description import LAYERS, Blocks
+from launcher.families.standard import StandardBlocks
+from launcher.families.stored import StoredAs
+from launcher.families.tensors import Role, TensorSpec
+from launcher.options.model import ModelOptions
+
+Json = dict[str, Any]
+# Our field to the key in config.json, and the value that transformers takes when it is absent.
+ConfigKeys = Mapping[str, tuple[str, Any]]
+# Our module or tensor to theirs, or to one of theirs for each matrix that we fuse.
+StoredNames = Mapping[str, str | tuple[str, ...]]
+
+
+class Family:
+    """Subclass it, or the nearest family, and decorate the class with `register_family`."""
+
+    model_type: ClassVar[str]
+    architecture: ClassVar[str]
+
+    keys: ClassVar[ConfigKeys]
+    # The same for `model.moe`.
+    expert_keys: ClassVar[ConfigKeys] = {}
+    # Other names under which a release of transformers saves a key, and the usual name of each.
+    other_spellings: ClassVar[Mapping[str, str]] = {}
+    # Our fields that have one value in this family. They win over `keys`, which may be inherited.
+    fixed: ClassVar[Mapping[str, Any]]
+    # Their names for our activations. The first that fits is written.
+    activations: ClassVar[Mapping[str, str]]
+    # Their keys that we can honour only at this value, which is also their default.
+    required: ClassVar[Mapping[str, Any]] = {}
+
+    # What the names of the model without its head start with. Older files leave it out.
+    prefix: ClassVar[str]
+    layers_name: ClassVar[str]
+    names_outside_layers: ClassVar[StoredNames]
+    # {} stands for an expert's number.
+    names_in_layer: ClassVar[StoredNames]
+    # Endings of constants that older releases of transformers saved beside the weights.
+    ignored_names: ClassVar[tuple[str, ...]] = ()
+    # The weights of the layers' linear modules are stored as [inputs, outputs].
+    is_transposed: ClassVar[bool] = False
+
+    def layer(self, blocks: StandardBlocks, number: int) -> Blocks:
+        """The blocks of the layer with this number, from 0."""
+        return blocks.layer()
+
+    def read_config(self, config: Json, shape: Json) -> Json:
+        """Changes to the `shape` that the tables gave. Raise UserError to refuse it."""
+        return {}
+
+    def write_config(self, model: ModelOptions) -> Json:
+        """The keys of config.json that the tables do not give."""
+        return {}
+
+    def needs(self, model: ModelOptions) -> Json:
+        """The values that our fields must have, for this family to hold the model."""
+        return dict(self.fixed)
+
+    def other_misfits(self, model: ModelOptions) -> list[str]:
+        """Why it cannot hold the model, beyond `needs`, the activation and the experts."""
+        return []
+
+    def stored_as(self, tensor: TensorSpec) -> StoredAs:
+        in_layer = re.fullmatch(rf"{LAYERS}\.(\d+)\.(.+)", tensor.name)
+        table, place, name = self.names_outside_layers, "", tensor.name
+        if in_layer:
+            table, place, name = (
+                self.names_in_layer,
+                f"{self.layers_name}.{in_layer[1]}.",
+                in_layer[2],
+            )
+        numbers, pattern = re.findall(r"\.(\d+)\.", name), re.sub(r"\.\d+\.", ".{}.", name)
+        module, _, attribute = pattern.rpartition(".")
+        theirs, ending = table.get(pattern), ""
+        if theirs is None:
+            theirs, ending = table.get(module), f".{attribute}"
+        if theirs is None:
+            raise UserError(f"model.family: {self.model_type} has no name for {tensor.name}")
+        parts = [theirs] if isinstance(theirs, str) else theirs
+        names = tuple(place + part.format(*numbers) + ending for part in parts)
+        return StoredAs(tensor, names, self.is_transposed and tensor.role is Role.MATRIX)
+
+    @property
+    def variable_keys(self) -> ConfigKeys:
+        return {ours: theirs for ours, theirs in self.keys.items() if ours not in self.fixed}

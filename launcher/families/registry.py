@@ -1,0 +1,71 @@
+"""The families by `model_type`, and which of them can hold a model."""
+
+from typing import TypeVar
+
+from launcher.errors import UserError, did_you_mean
+from launcher.families.family import Family
+from launcher.options.model import ModelOptions
+
+# A model without `model.family` is exported as the first of these that can hold it.
+FAMILIES: dict[str, Family] = {}
+
+Registered = TypeVar("Registered", bound=type[Family])
+
+
+def register_family(family_class: Registered) -> Registered:
+    """Class decorator: import, train and export Hugging Face models of its `model_type`."""
+    if "model_type" not in vars(family_class) or "architecture" not in vars(family_class):
+        raise TypeError(
+            f"{family_class.__name__} needs a model_type and an architecture of its own"
+        )
+    family = family_class()
+    # A plugin may replace a built-in family, so that it outlives our adding one of that name.
+    FAMILIES[family.model_type] = family
+    return family_class
+
+
+def family_named(name: str) -> Family:
+    if name not in FAMILIES:
+        suggestion = did_you_mean(name, FAMILIES) or f" Choose from {', '.join(FAMILIES)}."
+        raise UserError(
+            f"model.family: {name!r} is not known.{suggestion} A family of your own needs its "
+            "module in plugins."
+        )
+    return FAMILIES[name]
+
+
+def misfits(model: ModelOptions, family: Family) -> list[str]:
+    """Why the family can't hold this model, field by field."""
+    reasons = [
+        f"model.{ours}={getattr(model, ours)} (needs {value})"
+        for ours, value in family.needs(model).items()
+        if getattr(model, ours) != value
+    ]
+    if model.activation not in family.activations.values():
+        choices = " or ".join(dict.fromkeys(family.activations.values()))
+        reasons.append(f"model.activation={model.activation} (needs {choices})")
+    if bool(model.moe) != bool(family.expert_keys):
+        reasons.append(f"model.moe (needs {'a dense model' if model.moe else 'experts'})")
+    return reasons + family.other_misfits(model)
+
+
+def choose_family(model: ModelOptions) -> Family:
+    """`model.family`, or the first family that can hold the model."""
+    if model.family is not None:
+        family = family_named(model.family)
+        if reasons := misfits(model, family):
+            raise UserError(f"model.family: {model.family} can't hold {', '.join(reasons)}")
+        return family
+    # Without a family the model has the standard layers.
+    candidates = [each for each in FAMILIES.values() if type(each).layer is Family.layer]
+    # Advice to drop the experts is no help, so a family of the same kind comes first.
+    nearest = min(
+        candidates,
+        key=lambda each: (bool(model.moe) != bool(each.expert_keys), len(misfits(model, each))),
+    )
+    if reasons := misfits(model, nearest):
+        raise UserError(
+            "no Hugging Face family can hold this model. "
+            f"The nearest, {nearest.model_type}, can't hold {', '.join(reasons)}"
+        )
+    return nearest

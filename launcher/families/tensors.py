@@ -1,0 +1,121 @@
+"""One tensor of a model, as the whole model has it: no layout, and no torch."""
+
+import math
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import NamedTuple, Self
+
+from launcher.options.finetune import LoraOptions
+
+# Each tensor rank's rows of the vocabulary are a multiple of this, which accelerators prefer.
+VOCAB_MULTIPLE = 8
+
+
+class Role(StrEnum):
+    """What a tensor is for. FLOP counts and the optimizers' exemptions go by it."""
+
+    EMBEDDING = "embedding"
+    OUTPUT = "output"
+    MATRIX = "matrix"
+    ROUTER = "router"
+    ADAPTER = "adapter"
+    BIAS = "bias"
+    NORM = "norm"
+    OTHER = "other"
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: float
+
+
+@dataclass(frozen=True)
+class Normal:
+    std: float
+
+
+@dataclass(frozen=True)
+class Uniform:
+    bound: float
+
+
+Initialisation = Constant | Normal | Uniform
+
+
+class Split(NamedTuple):
+    """How the tensor ranks share a tensor."""
+
+    dim: int
+    # Each rank has a share of each of this many equal sections, such as SwiGLU's gate and up.
+    sections: int = 1
+    # Then the shares are padded to VOCAB_MULTIPLE. The padding is stored nowhere.
+    is_vocabulary: bool = False
+
+    def local_size(self, full_size: int, ranks: int) -> int:
+        if self.is_vocabulary:
+            return VOCAB_MULTIPLE * math.ceil(full_size / ranks / VOCAB_MULTIPLE)
+        return full_size // ranks
+
+
+class Fusion(NamedTuple):
+    """How one tensor's rows hold several matrices: for each group, so many rows of each."""
+
+    rows: tuple[int, ...]
+    groups: int = 1
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A parameter or a buffer. Inside a block its name is relative, and in a model it is global."""
+
+    name: str
+    shape: tuple[int, ...]
+    role: Role
+    initialisation: Initialisation
+    # None: every tensor rank holds all of it.
+    split: Split | None = None
+    fusion: Fusion | None = None
+    # The entry of `finetune.lora.targets` that gives this weight an adapter.
+    lora_target: str | None = None
+    # A buffer gets no gradient. It stays in fp32, is the same on all data ranks, and is saved.
+    is_buffer: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def under(self, prefix: str) -> Self:
+        return replace(self, name=f"{prefix}.{self.name}")
+
+    def local_shape(self, tensor_ranks: int) -> tuple[int, ...]:
+        if self.split is None:
+            return self.shape
+        shape = list(self.shape)
+        shape[self.split.dim] = self.split.local_size(shape[self.split.dim], tensor_ranks)
+        return tuple(shape)
+
+    def is_trained(self, lora: LoraOptions | None) -> bool:
+        return not self.is_buffer and (lora is None or self.role is Role.ADAPTER)
+
+
+def adapter_names(weight_name: str) -> tuple[str, str]:
+    """The names of the factors A and B, whose matmul B @ A is added to this weight."""
+    module = weight_name.removesuffix(".weight")
+    return f"{module}.lora_a", f"{module}.lora_b"
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((".lora_a", ".lora_b"))
+
+
+def adapters_of(weight: TensorSpec, lora: LoraOptions | None) -> tuple[TensorSpec, ...]:
+    """The factor on the weight's split side is split like it, and the other is a replica."""
+    if lora is None or weight.lora_target not in lora.targets:
+        return ()
+    (rows, columns), (down, up) = weight.shape, adapter_names(weight.name)
+    by_rows = weight.split is not None and weight.split.dim == 0
+    down_split, up_split = (None, weight.split) if by_rows else (weight.split, None)
+    return (
+        TensorSpec(down, (lora.rank, columns), Role.ADAPTER, Uniform(columns**-0.5), down_split),
+        TensorSpec(up, (rows, lora.rank), Role.ADAPTER, Constant(0), up_split, weight.fusion),
+    )

@@ -1,0 +1,69 @@
+"""All that decides a run's first weights, from its config or from a checkpoint of it. No torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from launcher.families import Description, describe
+from launcher.files.manifest import Manifest, find_checkpoint
+from launcher.options.first_weights import WeightsSource, weights_source
+from launcher.options.model import ModelOptions
+from launcher.options.run import CheckpointOptions
+from launcher.schema import Config
+
+
+@dataclass(frozen=True)
+class Origin:
+    source: WeightsSource
+    model: ModelOptions
+    megatron: Mapping[str, Any]
+    seed: int
+    # "raw" or "ema", when the source is a run.
+    run_weights: str
+    # A checkpoint holds only checksums of the weights that it does not train.
+    expected_digests: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, config: Config, resumed: Manifest | None = None) -> Self:
+        """A resumed run keeps the very checkpoint that it started from, as that run may go on."""
+        source, checkpoint = config.first_weights, config.checkpoint
+        origin = cls(
+            source, config.model, config.megatron, config.train.seed, checkpoint.init_weights
+        )
+        if resumed is None or "model" in checkpoint.allow_changes:
+            return origin
+        earlier = resumed.config["checkpoint"]["init_from"]
+        if earlier is not None and (source.kind != "run" or Path(earlier).is_dir()):
+            source = WeightsSource("run", earlier)
+        return replace(origin, source=source, expected_digests=resumed.progress["frozen_digests"])
+
+    @classmethod
+    def of_checkpoint(cls, manifest: Manifest, model_path: str | None = None) -> Self:
+        """Needs neither the run's data nor its optimizer. `model_path` is for a base that moved."""
+        saved = manifest.config
+        model = ModelOptions(**saved["model"] | {"path": model_path or saved["model"]["path"]})
+        checkpoint = CheckpointOptions(**saved["checkpoint"])
+        return cls(
+            weights_source(model, checkpoint),
+            model,
+            saved["megatron"],
+            saved["train"]["seed"],
+            checkpoint.init_weights,
+            manifest.progress["frozen_digests"],
+        )
+
+    @property
+    def description(self) -> Description:
+        return describe(self.model, None, self.megatron)
+
+    def huggingface_root(self) -> Self | None:
+        """The Hugging Face model that is read, directly or beneath the adapters of other runs."""
+        origin, seen = self, set()
+        while origin.source.kind == "run" and origin.source not in seen:
+            seen.add(origin.source)
+            manifest = find_checkpoint(Path(origin.source.path), verify=False)[1]
+            if not manifest.config["finetune"]["lora"]:
+                return None
+            origin = self.of_checkpoint(manifest)
+        return origin if origin.source.kind == "huggingface" else None

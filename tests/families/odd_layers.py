@@ -1,0 +1,78 @@
+"""Families whose layers differ, and one with a block of its own that has a buffer."""
+
+from dataclasses import dataclass
+
+import torch
+
+from launcher.families import register_family
+from launcher.families.blocks import Block
+from launcher.families.mistral import Mistral
+from launcher.families.qwen3_moe import Qwen3Moe
+from launcher.families.tensors import Constant, Role, TensorSpec
+
+
+@register_family
+class DenseFirst(Qwen3Moe):
+    model_type, architecture = "dense_first", "Qwen3MoeForCausalLM"
+    required = Qwen3Moe.required | {"mlp_only_layers": [0]}
+
+    def layer(self, blocks, number):
+        return blocks.layer() | ({"mlp": blocks.mlp()} if number == 0 else {})
+
+
+class DriftingNorm(torch.nn.Module):
+    """Its gain grows with each training pass, by less than bf16 can show."""
+
+    def __init__(self, config, hidden_size, **unused):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.empty(2, hidden_size // 2))
+        self.register_buffer("drift", torch.empty(1))
+
+    def forward(self, hidden):
+        if self.training:
+            self.drift += 1e-3
+        gain = (self.weight.flatten() * self.drift).to(hidden.dtype)
+        return torch.nn.functional.rms_norm(hidden, gain.shape, gain)
+
+
+def drifting_norm_spec(config, block):
+    return DriftingNorm
+
+
+@dataclass(frozen=True)
+class DriftingNormBlock(Block):
+    builder = f"{__name__}:drifting_norm_spec"
+    width: int
+    described: tuple = ("weight", "drift")
+
+    def tensors(self):
+        specs = [
+            TensorSpec("weight", (2, self.width // 2), Role.NORM, Constant(1)),
+            TensorSpec("drift", (1,), Role.OTHER, Constant(1), is_buffer=True),
+            TensorSpec("absent", (1,), Role.OTHER, Constant(0)),
+        ]
+        return (tensor for tensor in specs if tensor.name in self.described)
+
+    def kept_bytes(self, keeping):
+        return {"norms": self.width * keeping.value_bytes}
+
+
+@register_family
+class Drifting(Mistral):
+    model_type, architecture = "drifting", "DriftingForCausalLM"
+    names_in_layer = Mistral.names_in_layer | {"pre_mlp_layernorm.drift": "drift"}
+    described = ("weight", "drift")
+
+    def layer(self, blocks, number):
+        norm = DriftingNormBlock(blocks.model.hidden_size, self.described)
+        return blocks.layer() | ({"pre_mlp_layernorm": norm} if number % 2 else {})
+
+
+@register_family
+class DescribesTooLittle(Drifting):
+    model_type, architecture, described = "too_little", "None", ("drift",)
+
+
+@register_family
+class DescribesTooMuch(Drifting):
+    model_type, architecture, described = "too_much", "None", ("weight", "drift", "absent")

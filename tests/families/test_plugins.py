@@ -1,0 +1,190 @@
+"""A family that a plugin adds is as good as a built-in one."""
+
+import json
+import re
+import shlex
+import sys
+
+import pytest
+import torch
+
+from launcher import Config
+from launcher.errors import ConfigError, UserError
+from launcher.families import FAMILIES
+from launcher.planning.plan import make_plan
+from tests.launch.commands import ROOT, launch
+from tests.support import probes
+from tests.support.configs import losses, saved_tensors, small_config
+from tests.weights.huggingface import models
+from tests.weights.huggingface.runs import (
+    batches_of,
+    export,
+    plain_adamw_losses,
+    pretrained_config,
+)
+
+pytestmark = pytest.mark.engine
+
+MODULE = "tests.families.odd_layers"
+PLUGIN = f"plugins=[{MODULE}]"
+
+
+@pytest.fixture(autouse=True)
+def _only_built_in_families_afterwards(monkeypatch):
+    before = dict(FAMILIES)
+    monkeypatch.delitem(sys.modules, MODULE, raising=False)
+    yield
+    FAMILIES.clear()
+    FAMILIES.update(before)
+
+
+@pytest.mark.slow
+def test_the_manuals_family_imports_plans_trains_and_exports(tmp_path, monkeypatch):
+    manual = (ROOT / "docs/families.md").read_text()
+    plugin = re.search(r"```python\n# starcoder2.py\n(.*?)```", manual, re.DOTALL)[1]
+    (tmp_path / "starcoder2.py").write_text(plugin)
+    monkeypatch.setitem(models.VARIANTS, "starcoder2", ("starcoder2", {"norm_epsilon": 1e-3}))
+    base = models.save_model(tmp_path / "base", "starcoder2")
+    settings = "plugins=[starcoder2] model=hf model.path=base finetune=sft dataset.seq_length=128 "
+    settings += "train.steps=3 train.global_batch_size=4 train.eval_batches=0 schedule=const "
+    settings += "schedule.warmup_steps=0 optimizer.lr=0.001 train.device=cpu"
+    layout = "parallel.tensor=2", "run_dir=out"
+
+    plan = json.loads(launch(tmp_path, "plan", "--json", *settings.split(), *layout).stdout)
+    assert plan["parameters"] == base.num_parameters()
+    launch(tmp_path, *settings.split(), *layout)
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    launch(elsewhere, "export", tmp_path / "out", tmp_path / "tuned")
+
+    monkeypatch.chdir(tmp_path)
+    exec(plugin, {})
+    config = Config(**plan["config"] | {"plugins": [], "parallel": {}})
+    assert losses("out") == pytest.approx(
+        plain_adamw_losses(base, config, batches_of(config)), abs=1e-4
+    )
+    ids, tuned = models.sample_ids(), models.load_model("tuned")
+    assert type(tuned) is type(base)
+    torch.testing.assert_close(tuned(ids).logits, base(ids).logits, atol=2e-3, rtol=0)
+
+
+def test_a_dense_layer_among_sparse_ones_computes_what_transformers_does(two_ranks, tmp_path):
+    base = models.save_model(tmp_path, "qwen3_moe", mlp_only_layers=[0])
+    models.edit_config(tmp_path, model_type="dense_first")
+    ids = models.sample_ids()
+    for layout in ("parallel.pipeline=2", "parallel.expert=2"):
+        config = pretrained_config(None, tmp_path, PLUGIN, layout, "finetune.name=none")
+        logits = two_ranks.call(probes.logits, config, ids)[-1]
+        torch.testing.assert_close(logits, models.logits_of(base, ids), atol=1e-4, rtol=0)
+    assert make_plan(config, "cpu").parameters == base.num_parameters()
+
+
+def test_the_fullest_stage_is_the_one_with_the_experts():
+    sections = {"plugins": [MODULE], "parallel": {"pipeline": 2}, "train": {"global_batch_size": 1}}
+    model = {"num_layers": 2, "moe": {"num_experts": 8}}
+    alike, unlike = (
+        make_plan(Config(model=model | {"family": family}, **sections), "cpu").memory
+        for family in (None, "dense_first")
+    )
+    assert unlike.stage == 1
+    assert unlike.parts["weights"] == pytest.approx(alike.parts["weights"], rel=1e-3)
+
+
+def drifting(folder, *overrides):
+    settings = PLUGIN, "model.family=drifting", "optimizer.name=fused_ema_adamw", "train.steps=4"
+    return small_config(folder, *settings, "train.micro_batch_size=8", *overrides)
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "train.precision=bf16 checkpoint.async_save=true",
+        "parallel.tensor=2",
+        "parallel.nproc=2 train.micro_batch_size=4 parallel.distributed_optimizer=true",
+        "finetune.name=lora finetune.is_instruction_dataset=false",
+    ],
+)
+def test_a_buffer_is_saved_resumed_and_exported_in_fp32(train, tmp_path, settings):
+    train(drifting(tmp_path / "whole", *settings.split()))
+    train(drifting(tmp_path / "parts", *settings.split(), "train.stop_after_steps=2"))
+    train(drifting(tmp_path / "parts", *settings.split()))
+    whole = saved_tensors(tmp_path / "whole")
+    torch.testing.assert_close(saved_tensors(tmp_path / "parts"), whole, atol=0, rtol=0)
+    drift = whole["model/decoder.layers.3.pre_mlp_layernorm.drift"]
+    assert drift.item() == pytest.approx(1.004, abs=1e-6)
+    export(tmp_path / "whole", tmp_path / "out", "--weights", "ema", "--dtype", "bf16")
+    assert models.read_tensors(tmp_path / "out")["model.layers.3.drift"].equal(drift)
+
+
+def test_a_norm_of_two_dimensions_is_exempt_from_decay_by_its_role(train, tmp_path):
+    decay = "optimizer.weight_decay=500", "optimizer.decay_biases_and_norms=false"
+    train(drifting(tmp_path, *decay, "optimizer.lr=0.001", "train.steps=2"))
+    tensors = saved_tensors(tmp_path)
+    assert tensors["model/decoder.layers.1.pre_mlp_layernorm.weight"].min() > 0.99
+    assert tensors["model/decoder.layers.1.mlp.linear_fc1.weight"].std() < 0.015
+
+
+@pytest.mark.parametrize(
+    ("family", "complaint"),
+    [
+        ("too_little", r"a parameter decoder.layers.1.pre_mlp_layernorm.weight .* no such tensor"),
+        ("too_much", r"description has decoder.layers.1.pre_mlp_layernorm.absent"),
+    ],
+)
+def test_the_built_model_must_be_the_described_one(train, tmp_path, family, complaint):
+    with pytest.raises(UserError, match=complaint):
+        train(drifting(tmp_path, f"model.family={family}"))
+
+
+def test_a_family_without_its_plugin_is_refused():
+    with pytest.raises(ConfigError, match=r"model.family: 'drifting' is not known.* plugins"):
+        Config(model={"family": "drifting"})
+
+
+def without_head_norms(config):
+    from megatron.core.transformer.identity_op import IdentityOp
+
+    from launcher.model.spec import layer_spec
+
+    spec = layer_spec(config)
+    attention = spec.submodules.self_attention.submodules
+    attention.q_layernorm = attention.k_layernorm = IdentityOp
+    return spec
+
+
+@pytest.mark.parametrize("source", ["model.path", "checkpoint.init_from"])
+def test_a_spec_drops_no_trained_tensor_until_that_is_allowed(train, tmp_path, source):
+    if source == "model.path":
+        models.save_model(tmp_path / "base", "qwen3")
+    else:
+        train(small_config(tmp_path / "base", "model.qk_norm=true", "train.steps=1"))
+    settings = f"{source}={tmp_path / 'base'}", f"model.spec={__name__}:without_head_norms"
+    settings += ("finetune.name=sft", "dataset.seq_length=128", "train.steps=1")
+    with pytest.raises(
+        UserError, match=r"no place for decoder.layers.0.self_attention.k_"
+    ) as error:
+        train(small_config(tmp_path / "run", *settings))
+    advice = shlex.split(str(error.value).rpartition(" add ")[2])
+    assert train(small_config(tmp_path / "run", *settings, *advice))["status"] == "finished"
+
+
+def with_frozen_attention(config):
+    from launcher.model.linear import RowLinear
+    from launcher.model.spec import layer_spec
+
+    class Frozen(RowLinear):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.requires_grad_(False)
+
+    spec = layer_spec(config)
+    spec.submodules.self_attention.submodules.linear_proj = Frozen
+    return spec
+
+
+def test_weights_that_a_spec_freezes_come_back_on_resume(train, tmp_path):
+    settings = f"model.spec={__name__}:with_frozen_attention", "train.steps=4"
+    train(small_config(tmp_path / "whole", *settings))
+    train(small_config(tmp_path / "parts", *settings, "train.stop_after_steps=2"))
+    train(small_config(tmp_path / "parts", *settings))
+    assert losses(tmp_path / "parts") == losses(tmp_path / "whole")
