@@ -8,10 +8,9 @@ import signal
 import sys
 from types import ModuleType
 
+from launcher.cli import COMMANDS
 from launcher.errors import TrainingError, UserError
 from launcher.launch.messages import log_to_terminal, show_error
-
-COMMANDS = ("resume", "plan", "prepare", "preview", "eval", "export", "report", "migrate", "doctor")
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -1,4 +1,4 @@
-"""The two kinds of failure that are shown as a short message, without a traceback."""
+"""The kinds of failure that are shown as a short message, without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -10,6 +10,14 @@ class UserError(Exception):
 
 class TrainingError(Exception):
     """A run failed for a known reason, such as a loss that is not finite. Exit status 1."""
+
+
+class StoppedError(Exception):
+    """A signal ended the ranks with nothing saved: before they trained, or on a second Ctrl-C."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number = number
 
 
 class ConfigError(UserError):

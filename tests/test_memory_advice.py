@@ -8,11 +8,11 @@ import torch
 
 from launcher.cli.compose import compose_config
 from launcher.launch.job import Failure
+from launcher.out_of_memory import exhausted_memory
 from launcher.planning.host_memory import usable_memory
 from launcher.planning.memory_advice import (
     Capacity,
     advice_after_failure,
-    exhausted_memory,
     host_advice,
     warning_before_start,
 )
@@ -92,6 +92,10 @@ def wrapped(cause):
         (torch.OutOfMemoryError("Tried to allocate 2.00 GiB"), "device"),
         (RuntimeError("NPU out of memory. Tried to allocate 2.00 GiB (NPU 0; ..."), "device"),
         (RuntimeError("CUDA error: out of memory\nCUDA kernel errors might be ..."), "device"),
+        (RuntimeError("NCCL error in: ...\nLast error:\nCuda failure 2 'out of memory'"), "device"),
+        (RuntimeError("Triton Error [CUDA]: out of memory"), "device"),
+        (RuntimeError("CUDA driver error: out of memory"), "device"),
+        (RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"), "device"),
         (wrapped(torch.OutOfMemoryError()), "device"),
         (RuntimeError("CUDA error: an illegal memory access was encountered"), None),
         (ValueError("a row says: NPU out of memory"), None),

@@ -1,1 +1,3 @@
 """The commands. Each module has `main(arguments) -> exit status`."""
+
+COMMANDS = ("resume", "plan", "prepare", "preview", "eval", "export", "report", "migrate", "doctor")

@@ -12,10 +12,10 @@ from typing import Any
 from launcher.checkpoint.run_folder import read_config_values
 from launcher.cli.saved_run import command_parser, find_plugins_of, override, validate_saved
 from launcher.devices import guess_device
+from launcher.errors import StoppedError
 from launcher.files.manifest import MANIFEST_NAME, Manifest, checkpoint_folders, find_checkpoint
 from launcher.launch.cluster import find_placement
 from launcher.launch.keys import Values, get_key, is_under, with_keys
-from launcher.launch.processes import StoppedError
 from launcher.launch.start import evaluate
 from launcher.options.run import ParallelOptions, TrainOptions
 from launcher.schema import Config

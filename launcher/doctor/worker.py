@@ -37,6 +37,8 @@ def answer(
 
     Under a config for one rank, each process works alone on its own device.
     """
+    from launcher.devices.kernels.fallback import without_fallbacks
+
     config = Config(**values)
     size = config.parallel.world_size
     place = {"RANK": index % size, "LOCAL_RANK": index, "WORLD_SIZE": size}
@@ -47,7 +49,8 @@ def answer(
     if as_rank:
         arguments = [_join(stack, config, index, store), *arguments]
     # Only now, because a probe may import Megatron, which must be patched first.
-    return pkgutil.resolve_name(probe)(config, *arguments)
+    with without_fallbacks():
+        return pkgutil.resolve_name(probe)(config, *arguments)
 
 
 def _turn_off_fast_kernels() -> None:

@@ -26,6 +26,7 @@ from launcher.units import bytes_text
 
 # Longer than the client's default timeout, so that it gets one retry.
 SILENCE_SECONDS = 15.0
+LONGEST_STALL_SECONDS = 300.0
 TIMEOUT_VARIABLE = "LAUNCHER_HUB_TIMEOUT"
 POLL_SECONDS = 0.25
 # The client reports 10 MiB at a time, which on a slow line would look like silence.
@@ -83,6 +84,11 @@ def _patience() -> float:
     raise UserError(f"{TIMEOUT_VARIABLE}: {text!r} is not a number of seconds above 0")
 
 
+def _wait_for(seconds_so_far: float, patience: float) -> float:
+    """Giving up discards the partial files, so a long download may stall for longer."""
+    return max(patience, min(seconds_so_far / 2, LONGEST_STALL_SECONDS))
+
+
 def _messages(request: Message) -> Generator[Message, None, None]:
     """What the download's process reports, until it ends or falls silent."""
     patience = _patience()
@@ -90,7 +96,8 @@ def _messages(request: Message) -> Generator[Message, None, None]:
     heard_at, partial_files, unread, complaint = time.monotonic(), _partial_files(blobs), b"", ""
     with _start(request) as process:
         assert process.stdout is not None
-        while time.monotonic() - heard_at < patience:
+        started_at = heard_at
+        while time.monotonic() - heard_at < (wait := _wait_for(heard_at - started_at, patience)):
             if select.select([process.stdout], [], [], POLL_SECONDS)[0]:
                 if not (received := os.read(process.stdout.fileno(), 1 << 20)):
                     return
@@ -106,7 +113,7 @@ def _messages(request: Message) -> Generator[Message, None, None]:
                 if any(size > partial_files.get(name, 0) for name, size in now.items()):
                     heard_at = time.monotonic()
                 partial_files = now
-    reason = f"no data came for {patience:g} s{complaint}. {TIMEOUT_VARIABLE} sets that wait"
+    reason = f"no data came for {round(wait, 1):g} s{complaint}. {TIMEOUT_VARIABLE} sets that wait"
     raise DownloadError("silent", reason)
 
 

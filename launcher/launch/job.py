@@ -9,7 +9,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from launcher.errors import ConfigError, TrainingError, UserError
+from launcher.errors import ConfigError, StoppedError, TrainingError, UserError
+from launcher.out_of_memory import exhausted_memory
 
 # How gloo, NCCL, HCCL and the rendezvous store say that the other side is gone.
 LOST_CONTACT = re.compile(
@@ -45,7 +46,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Failure:
-    # "user", "training", or "contact" for what is only the echo of another rank's failure.
+    # "user", "training", "stopped", or "contact" for the mere echo of another rank's failure.
     kind: str
     lines: list[str]
     time: float = field(default_factory=time.time)
@@ -59,12 +60,12 @@ class Failure:
     ) -> Self:
         """`rank` is None in a run of one rank. `advise` is told which memory has run out."""
         who = "the run" if rank is None else f"rank {rank}"
+        if isinstance(error, StoppedError):
+            return cls("stopped", [str(error.number)])
         if isinstance(error, ConfigError):
             return cls("user", error.problems)
         if isinstance(error, UserError | TrainingError):
             return cls("user" if isinstance(error, UserError) else "training", [str(error)])
-        from launcher.planning.memory_advice import exhausted_memory
-
         if memory := exhausted_memory(error):
             said = str(error).strip().partition("\n")[0][:300] or type(error).__name__
             message = f"{who} ran out of {memory} memory ({said}).\n{advise(memory)}"
@@ -81,7 +82,9 @@ class Failure:
             return cls("contact", [message])
         return cls("training", [f"{who} failed:\n{details}"])
 
-    def as_error(self) -> UserError | TrainingError:
+    def as_error(self) -> UserError | TrainingError | StoppedError:
+        if self.kind == "stopped":
+            return StoppedError(int(self.lines[0]))
         if self.kind != "user":
             return TrainingError(self.lines[0])
         return ConfigError(self.lines) if len(self.lines) > 1 else UserError(self.lines[0])

@@ -20,14 +20,6 @@ PARENT_VARIABLE = "LAUNCHER_PARENT_PID"
 PR_SET_PDEATHSIG = 1
 
 
-class StoppedError(Exception):
-    """A signal ended the ranks with nothing saved: before they trained, or on a second Ctrl-C."""
-
-    def __init__(self, number: int) -> None:
-        super().__init__(number)
-        self.number = number
-
-
 class StopSignals:
     """Records signals in place of dying of them, so that the ranks have time to save."""
 

@@ -46,7 +46,7 @@ def run_rank(job: Job, stop: StopRequest, fail: Callable[[Failure], NoReturn]) -
 
         if config is None or rank is None:
             return ""
-        return out_of_memory_advice(config, rank.device, memory)
+        return out_of_memory_advice(config, rank.device, memory, trains=job.checkpoint is None)
 
     with ExitStack() as connection:
         try:

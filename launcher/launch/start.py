@@ -10,7 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
-from launcher.errors import TrainingError, UserError
+from launcher.errors import StoppedError, TrainingError, UserError
 from launcher.files import hub
 from launcher.launch.cluster import find_placement, placed_config
 from launcher.launch.job import Failure, Job
@@ -19,7 +19,6 @@ from launcher.launch.messages import STOPPING_NOTICE, note_in_log, show_error
 from launcher.launch.preflight import preflight
 from launcher.launch.processes import (
     STOP_SIGNALS,
-    StoppedError,
     StopSignals,
     end_with_parent,
     rank_variables,
@@ -141,10 +140,13 @@ def _in_this_process(job: Job) -> dict[str, Any]:
     def fail(failure: Failure) -> NoReturn:
         if not job.rank_opens_folder and os.environ.get("WORLD_SIZE", "1") == "1":
             raise failure.as_error() from None
+        if isinstance(error := failure.as_error(), StoppedError):
+            log.warning("Stopped without saving.")
+            exit_now(128 + error.number)
         if failure.kind == "contact":
             # Let the rank that caused it speak first.
             time.sleep(1)
-        show_error(failure.as_error())
+        show_error(error)
         exit_now(2 if failure.kind == "user" else 1)
 
     return run_rank(job, stop, fail)

@@ -15,9 +15,10 @@ from typing import Any
 import psutil
 
 from launcher.devices import guess_device
+from launcher.errors import StoppedError
 from launcher.launch.job import Failure, Job, published
 from launcher.launch.messages import STOPPING_NOTICE
-from launcher.launch.processes import PARENT_VARIABLE, STOP_SIGNALS, StoppedError, StopSignals
+from launcher.launch.processes import PARENT_VARIABLE, STOP_SIGNALS, StopSignals
 from launcher.schema import Config
 
 POLL_SECONDS = 0.05

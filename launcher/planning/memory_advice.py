@@ -1,10 +1,7 @@
 """What to tell a user whose run is too large for its device, before it starts or after it fails."""
 
-import errno
-import re
 import shlex
 from dataclasses import dataclass
-from typing import Literal
 
 from launcher.planning.host_memory import rank_host_bytes, usable_memory
 from launcher.planning.layout_search import USABLE_SHARE, fitting_layouts
@@ -12,14 +9,13 @@ from launcher.planning.plan import Plan, make_plan, with_vocabulary
 from launcher.schema import Config
 from launcher.units import bytes_text
 
-# The words of torch's CPU allocator, of C++, and of torch_npu's allocator of pinned memory.
-HOST_EXHAUSTED = re.compile(
-    r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|host out of memory"
-)
-# Not all of these come as torch.OutOfMemoryError: the driver and cuBLAS allocate too.
-DEVICE_EXHAUSTED = re.compile(r"(CUDA|NPU)( error:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 # After a layout has failed, the estimate for the next must be at most this share of its own.
 SHARE_AFTER_FAILURE = 0.8
+# `eval` builds the model as training does, but no optimizer, and keeps no activations.
+PARTS_IN_EVAL = ("weights", "gradients", "master_weights")
+EVAL_ADVICE = (
+    "Split the model further (parallel.tensor, parallel.pipeline), or use train.device=cpu."
+)
 
 
 @dataclass(frozen=True)
@@ -41,39 +37,25 @@ class Capacity:
         return make_plan(config.model_copy(update={"train": train}), self.device)
 
 
-def exhausted_memory(error: BaseException | None) -> Literal["host", "device"] | None:
-    """Which memory ran out, if that is what caused `error`."""
-    while error is not None:
-        text = str(error) if isinstance(error, RuntimeError) else ""
-        is_refused = isinstance(error, OSError) and error.errno == errno.ENOMEM
-        if isinstance(error, MemoryError) or is_refused or HOST_EXHAUSTED.search(text):
-            return "host"
-        if type(error).__name__ == "OutOfMemoryError" or DEVICE_EXHAUSTED.search(text):
-            return "device"
-        error = error.__cause__
-    return None
-
-
 def warning_before_start(config: Config, capacity: Capacity, trains: bool = True) -> str | None:
-    """None when the plan fits. Without training, only the weights are counted."""
-    memory = capacity.plan(config).memory
-    needed = memory.total if trains else memory.parts["weights"]
+    """None when the plan fits."""
+    needed = _needed(config, capacity, trains)
     if needed <= USABLE_SHARE * capacity.memory_bytes:
         return None
     return (
         f"The run may run out of memory. {_comparison(needed, capacity)} "
-        f"{_layout_advice(config, capacity, capacity.memory_bytes)}"
+        f"{_layout_advice(config, capacity, capacity.memory_bytes) if trains else EVAL_ADVICE}"
     )
 
 
-def advice_after_failure(config: Config, capacity: Capacity) -> str:
+def advice_after_failure(config: Config, capacity: Capacity, trains: bool = True) -> str:
     """For a device whose memory ran out, even though the estimate may have fitted."""
-    needed = capacity.plan(config).memory.total
+    needed = _needed(config, capacity, trains)
     advice = _comparison(needed, capacity)
     if needed <= USABLE_SHARE * capacity.memory_bytes:
         advice += " So the estimate is too low, or another process holds some of it."
     budget = min(capacity.memory_bytes, int(SHARE_AFTER_FAILURE * needed / USABLE_SHARE))
-    return f"{advice} {_layout_advice(config, capacity, budget)}"
+    return f"{advice} {_layout_advice(config, capacity, budget) if trains else EVAL_ADVICE}"
 
 
 def host_advice(config: Config, device: str) -> str:
@@ -89,6 +71,11 @@ def host_advice(config: Config, device: str) -> str:
         f"The node's {ranks} rank(s) need about {bytes_text(needed)} of host memory, and may use "
         f"{bytes_text(usable_memory())}. Try {', or '.join(remedies)}."
     )
+
+
+def _needed(config: Config, capacity: Capacity, trains: bool) -> int:
+    memory = capacity.plan(config).memory
+    return memory.total if trains else sum(memory.parts[part] for part in PARTS_IN_EVAL)
 
 
 def _comparison(needed: int, capacity: Capacity) -> str:

@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from launcher.checkpoint.run_folder import locked
-from launcher.errors import TrainingError, UserError
+from launcher.errors import StoppedError, TrainingError, UserError
 from launcher.launch.cluster import find_placement, placed_config
-from launcher.launch.processes import STOP_SIGNALS, StoppedError, StopSignals
+from launcher.launch.processes import STOP_SIGNALS, StopSignals
 from launcher.launch.start import train
 from launcher.schema import Config
 from launcher.sweep.folder import SweepFolder

@@ -1,5 +1,6 @@
 """What a Slurm job asks for, and the batch script that asks for it."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,13 +18,25 @@ MOST_CORES_FOR_THREADS = 16
 NODE_BYTES = 2 * GIB
 MEMORY_MARGIN = 1.1
 
+HOW_TO_ASK = {
+    "cpu": "The job asks for accelerators too. hydra/launcher=slurm_cpu asks for none.",
+    "cuda": "The job asks for no GPUs. Use hydra/launcher=slurm.",
+    "npu": "The job asks for none. Use hydra/launcher=slurm_cpu hydra.launcher.gres=npu:N.",
+}
+
 Settings = Mapping[str, Any]
+
+log = logging.getLogger(__name__)
 
 
 def job_device(config: Config, settings: Settings) -> str:
     """The device that the job will find, which the submitting machine need not have."""
     if config.train.device != "auto":
         return config.train.device
+    return _asked_device(settings)
+
+
+def _asked_device(settings: Settings) -> str:
     asked = {**settings, **_additional(settings)}
     resources = str(asked.get("gres") or "").lower()
     if "npu" in resources:
@@ -38,6 +51,8 @@ def job_needs(configs: Sequence[Config], settings: Settings) -> dict[str, int | 
     Each is None where the user asks for it in another way, since Slurm takes only one.
     """
     plans = [make_plan(config, job_device(config, settings)) for config in configs]
+    for device in {plan.device for plan in plans} - {_asked_device(settings)}:
+        log.warning("train.device: the run uses %s. %s", device.upper(), HOW_TO_ASK[device])
     memory = max(p.config.parallel.nproc * rank_host_bytes(p) for p in plans) + NODE_BYTES
     cores = max(map(_node_cores, plans)) / max(1, settings.get("tasks_per_node") or 1)
     asked = {

@@ -34,8 +34,8 @@ def warn_if_too_large(config: Config, rank: Rank, trains: bool = True) -> None:
         log.warning("%s", warning)
 
 
-def out_of_memory_advice(config: Config, device: torch.device, memory: str) -> str:
+def out_of_memory_advice(config: Config, device: torch.device, memory: str, trains: bool) -> str:
     """`memory` is the one that ran out: "host" or "device"."""
     if memory == "host":
         return host_advice(config, device.type)
-    return advice_after_failure(config, device_capacity(config, device))
+    return advice_after_failure(config, device_capacity(config, device), trains)

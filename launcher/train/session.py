@@ -61,10 +61,10 @@ def train(
     require_vocabulary(config)
     warn_if_too_large(config, rank)
     with ExitStack() as stack:
-        data = stack.enter_context(closing(open_rank_data(config, rank)))
+        data = stack.enter_context(closing(open_rank_data(config, rank, stop)))
         checkpoint, damaged = newest_whole_checkpoint(checkpoint_folders(run_dir), rank)
         progress = _starting_point(config, data, checkpoint)
-        _fetch_on_each_node(config, rank, checkpoint)
+        _fetch_on_each_node(config, rank, checkpoint, stop)
         loop = Loop(LocalModel(config, rank, checkpoint), data, progress, run_dir)
         stack.callback(loop.saver.close)
         if checkpoint is not None and config.checkpoint.load_optimizer:
@@ -111,7 +111,7 @@ def evaluate(config: Config, rank: Rank, path: Path | str, weights: str = "raw")
     return {"step": checkpoint.manifest.step, "weights": weights, "perplexity": perplexity} | losses
 
 
-def open_rank_data(config: Config, rank: Rank) -> Data:
+def open_rank_data(config: Config, rank: Rank, stop: StopRequest | None = None) -> Data:
     """One rank builds the caches, or one on each node, while the others wait."""
     require_vocabulary(config)
     request = DataRequest.from_config(
@@ -120,7 +120,7 @@ def open_rank_data(config: Config, rank: Rank) -> Data:
         data_ranks=config.parallel.data_parallel,
         width_multiple=config.parallel.width_multiple,
     )
-    wait_for = partial(patiently, rank, config.parallel.timeout_minutes * 60)
+    wait_for = partial(patiently, rank, config.parallel.timeout_minutes * 60, stop)
     builds = (rank.local_index if config.dataset.no_shared_storage else rank.index) == 0
     built = wait_for(lambda: open_corpus(request) if builds else None)
     corpus = wait_for(lambda: built or open_corpus(request, build=False))
@@ -130,14 +130,16 @@ def open_rank_data(config: Config, rank: Rank) -> Data:
     return data
 
 
-def _fetch_on_each_node(config: Config, rank: Rank, checkpoint: CheckpointReader | None) -> None:
+def _fetch_on_each_node(
+    config: Config, rank: Rank, checkpoint: CheckpointReader | None, stop: StopRequest | None = None
+) -> None:
     """Where no parent has fetched the weights, a node's first rank does while the others wait."""
     if config.parallel.world_size == 1:
         return
     start = None if checkpoint is None else checkpoint.manifest
     if (model := rank.together(lambda: pretrained_model(config, start))) is None:
         return
-    wait_for = partial(patiently, rank, config.parallel.timeout_minutes * 60)
+    wait_for = partial(patiently, rank, config.parallel.timeout_minutes * 60, stop)
     if config.parallel.nnodes > 1 and not config.dataset.no_shared_storage:
         # The nodes probably share the hub's cache too, so one download will serve them all.
         wait_for(lambda: fetch_weights(model if rank.index == 0 else None))

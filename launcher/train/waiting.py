@@ -6,17 +6,22 @@ from concurrent.futures import Future, wait
 from typing import TypeVar
 
 from launcher.engine.rank import Rank
+from launcher.errors import StoppedError
+from launcher.train.stopping import StopRequest
 
 LONGEST_PAUSE_SECONDS = 1.0
 
 Result = TypeVar("Result")
 
 
-def patiently(rank: Rank, timeout_seconds: float, work: Callable[[], Result]) -> Result:
+def patiently(
+    rank: Rank, timeout_seconds: float, stop: StopRequest | None, work: Callable[[], Result]
+) -> Result:
     """`rank.together` for work on the host that may take hours. `work` must use no collective.
 
     It runs in a thread, while the ranks keep asking each other whether they are done. So no
-    collective is long, and a rank that dies is missed as soon as in training.
+    collective is long, and a rank that dies is missed as soon as in training. A stop signal to
+    any rank raises StoppedError on all.
     """
     if rank.world_size == 1:
         return work()
@@ -38,6 +43,7 @@ def patiently(rank: Rank, timeout_seconds: float, work: Callable[[], Result]) ->
     worker = threading.Thread(target=run, name="slow work", daemon=True)
     worker.start()
     while not all(rank.gather_json(rank.together(is_done))):
-        pass
+        for number in filter(None, rank.gather_json(None if stop is None else stop.signal)):
+            raise StoppedError(number)
     worker.join()
     return outcome.result()

@@ -70,14 +70,14 @@ def test_packed_rows_go_to_transformer_engine_from_hopper_on(monkeypatch, capabi
     assert calls == [used]
 
 
-def test_a_shape_that_transformer_engine_has_no_kernel_for_goes_to_flash(monkeypatch, caplog):
+def test_a_shape_that_transformer_engine_has_no_kernel_for_goes_to_torch(monkeypatch, caplog):
     calls = install_mocks(monkeypatch, (9, 0), engine_takes=lambda query: query.shape[-1] == 64)
     kernels = choose(ATTENTION, CPU, torch.bfloat16, with_trial=True)
     heads, segments = torch.randn(3, 9, 1, 2, 24).bfloat16(), portable.Segments((4, 5), CPU)
     for _ in range(2):
         found = kernels.packed_attention(*heads, segments, 0.2, 0.0)
         assert found.equal(portable.packed_attention(*heads, segments, 0.2, 0.0))
-    assert calls == ["engine", "flash", "flash"]
+    assert calls == ["engine"]
     assert len(caplog.messages) == 1
     assert cuda.os.environ["NVTE_UNFUSED_ATTN"] == "0"
 

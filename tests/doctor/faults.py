@@ -28,13 +28,15 @@ def wrong_norm_when_wide():
 
 def swiglu_raises_when_wide():
     from launcher.devices.kernels import portable
+    from launcher.devices.kernels.fallback import with_fallback
 
     def swiglu(values):
         if values.shape[-1] > 20_000:
             raise RuntimeError(f"no tiling, with {os.environ['SITE_TOKEN']}")
         return portable.swiglu(values)
 
-    replace_kernel("swiglu", swiglu)
+    # As CUDA's compiled kernels are wrapped, so that training would go on without it.
+    replace_kernel("swiglu", with_fallback("faulty swiglu", swiglu, portable.swiglu))
 
 
 def rejected_kernel():

@@ -30,12 +30,13 @@ def hub(tmp_path):
         yield hub
 
 
-def as_two_ranks(folder, *arguments, variables):
+def as_two_ranks(folder, *arguments, variables, meanwhile=lambda ranks: None):
     """With torchrun's variables, but with no torchrun to end one rank when the other dies."""
     shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     places = [{**shared, **variables, "RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
     with ExitStack() as stack:
         ranks = [stack.enter_context(started(folder, *arguments, variables=v)) for v in places]
+        meanwhile(ranks)
         return [rank.ended() for rank in ranks]
 
 
@@ -93,6 +94,18 @@ def test_ranks_wait_for_a_build_and_a_download_that_outlast_their_timeout(tmp_pa
     launch(tmp_path, *arguments, "run_dir=alone", variables=variables)
     assert metrics(tmp_path / "alone") == pytest.approx(metrics(tmp_path / "run"), abs=1e-5)
     assert not hub.requests
+
+
+@pytest.mark.slow
+def test_a_stop_signal_to_one_rank_ends_the_wait_of_all(tmp_path):
+    def stop_the_waiting_rank(ranks):
+        ranks[0].wait_for(lambda: list(tmp_path.glob("built-by-*")))
+        ranks[1].process.terminate()
+
+    variables = {"BUILD_SECONDS": "3600"}
+    ends = as_two_ranks(tmp_path, *SLOW_BUILD, variables=variables, meanwhile=stop_the_waiting_rank)
+    assert [ended.status for ended in ends] == [143, 143]
+    assert "Stopped without saving" in ends[0].stderr
 
 
 @pytest.mark.slow

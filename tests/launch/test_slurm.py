@@ -1,5 +1,6 @@
 """What is done and asked for before a job is submitted, to an sbatch that only keeps the script."""
 
+import logging
 import os
 import re
 import shutil
@@ -129,3 +130,10 @@ def test_what_the_submitting_machine_cannot_prepare_is_left_to_the_job(tmp_path,
     assert "queue closed" in submit(*TEXT, *SUBMIT, "dataset.no_shared_storage=true")
     assert "queue closed" in submit(*TEXT, *SUBMIT, LAUNCHER_PREPARE_IN_JOB="1")
     assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+def test_a_run_without_gpus_asks_for_none(script, caplog, device):
+    logging.getLogger("launcher").addHandler(caplog.handler)
+    assert "gpus-per-node" not in flags(script(f"train.device={device}"))
+    assert ("hydra.launcher.gres=npu" in caplog.text) == (device == "npu")

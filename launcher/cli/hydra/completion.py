@@ -10,7 +10,7 @@ from hydra._internal.hydra import Hydra
 from hydra.errors import HydraException
 from hydra.plugins.completion_plugin import DefaultCompletionPlugin
 
-from launcher.__main__ import COMMANDS
+from launcher.cli import COMMANDS
 from launcher.cli.hydra.request import Request
 from launcher.errors import UserError
 

@@ -8,6 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from launcher.cli import COMMANDS
 from launcher.errors import UserError, did_you_mean
 from launcher.launch.keys import path_keys
 
@@ -56,8 +57,6 @@ def quote_override(line: str, sweep: bool) -> str:
 
 
 def _not_an_override(word: str) -> str:
-    from launcher.__main__ import COMMANDS
-
     hint = did_you_mean(word, COMMANDS)
     if word in COMMANDS:
         hint = " A command comes first on the line."

@@ -177,9 +177,11 @@ def sbatch_script(arguments: list[str]) -> str:
         for line in request.flags.overrides
         if not override_key(line).startswith("hydra.launcher.")
     ]
-    chosen = request.compose(RunMode.MULTIRUN)[0].hydra.launcher._target_
+    composed = request.compose(RunMode.MULTIRUN)[0]
+    chosen = composed.hydra.launcher._target_
     if chosen.endswith(".BasicLauncher") and "hydra/launcher" not in request.given_keys:
-        arguments = [*arguments, "hydra/launcher=slurm"]
+        wants_gpus = OmegaConf.select(composed, "train.device") not in ("cpu", "npu")
+        arguments = [*arguments, f"hydra/launcher={'slurm' if wants_gpus else 'slurm_cpu'}"]
     validated = _validated_sweep(Request(arguments))
     master = validated.master
     if not _goes_to_slurm(master):

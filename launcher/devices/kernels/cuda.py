@@ -98,7 +98,7 @@ def _transformer_engine_attention(dtype: torch.dtype) -> Callable[..., Tensor]:
         )
 
     return with_fallback(
-        "Transformer Engine attention", _on_one_row(attend), _flash_attention(dtype)
+        "Transformer Engine attention", _on_one_row(attend), portable.packed_attention
     )
 
 

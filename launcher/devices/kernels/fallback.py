@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from launcher.errors import first_line
+from launcher.out_of_memory import exhausted_memory
 
 log = logging.getLogger(__name__)
 _falls_back = True
@@ -15,7 +14,7 @@ _falls_back = True
 
 @contextmanager
 def without_fallbacks() -> Iterator[None]:
-    """A trial is of the kernel itself, so there its failure is raised."""
+    """A trial or a check is of the kernel itself, so there its failure is raised."""
     global _falls_back
     before, _falls_back = _falls_back, False
     try:
@@ -35,10 +34,8 @@ def with_fallback(
         if not has_failed:
             try:
                 return kernel(*arguments)
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:
-                if not _falls_back:
+                if not _falls_back or exhausted_memory(error):
                     raise
                 has_failed = True
                 log.warning("Going on without %s, which failed: %s", name, first_line(error))
