@@ -76,6 +76,8 @@ def _cut_to_fit(piece: Box) -> Iterator[Box]:
 
 
 class StoredBox(NamedTuple):
+    """Where one box of a tensor lies: in which file, and at which offsets of the full tensor."""
+
     key: str
     file_name: str
     offsets: Sequence[int]

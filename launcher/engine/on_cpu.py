@@ -54,6 +54,7 @@ def _allocating_on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., to
 
 @cache
 def torch_without_cuda(real_torch: ModuleType) -> ModuleType:
+    """A torch for Megatron's modules, whose CUDA calls answer with the CPU."""
     if real_torch is not torch:
         return real_torch  # a submodule of Megatron's that has the same name
 
@@ -78,6 +79,8 @@ def torch_without_cuda(real_torch: ModuleType) -> ModuleType:
 
 
 def host_copy(original: Any) -> Callable[..., Any]:
+    """Stands in for Megatron's copy to the host, which converts only CUDA tensors to arrays."""
+
     def on_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
         return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
@@ -85,6 +88,8 @@ def host_copy(original: Any) -> Callable[..., Any]:
 
 
 def gathering_uneven_parts(gather: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """An all-gather that pads unequal parts, which gloo would refuse."""
+
     def gather_padded(
         part: torch.Tensor, group: Any, sizes: Any = None, *arguments: Any, **options: Any
     ) -> torch.Tensor:
@@ -99,6 +104,7 @@ def gathering_uneven_parts(gather: Callable[..., torch.Tensor]) -> Callable[...,
 
 
 def sharing_equal_groups(create_group: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes one process group for each set of ranks, however often Megatron asks for it."""
     made: dict[tuple[int, ...], Any] = {}
 
     def create_once(ranks: list[int], *arguments: Any, **options: Any) -> Any:

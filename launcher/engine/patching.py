@@ -82,6 +82,7 @@ def apply_patches(patches: Iterable[Patch]) -> None:
 
 
 def undo_patches(patches: Iterable[Patch]) -> None:
+    """Puts the originals back. A patch that is not applied is passed over."""
     for patch in patches:
         for place, original in _applied.pop(patch.name, ()):
             place.write(original)

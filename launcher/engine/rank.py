@@ -28,6 +28,8 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Rank:
+    """This process among the run's ranks, and the small collectives that keep them in step."""
+
     index: int
     local_index: int
     world_size: int

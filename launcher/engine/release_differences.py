@@ -16,6 +16,7 @@ def mlp_spec(mlp_class: Any, submodules: Any) -> Any:
 
 
 def experts_spec(submodules: Any) -> Any:
+    """A mixture of experts that run one after another, in the form that this release builds."""
     from megatron.core.transformer.moe.experts import SequentialMLP
     from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
     from megatron.core.transformer.spec_utils import ModuleSpec

@@ -18,6 +18,7 @@ LLAMA3_KEYS = {
 
 
 def read_config(path_or_id: str) -> Json:
+    """The model's config.json, fetched if need be."""
     folder = model_folder(path_or_id, "model.path", ["config.json"])
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise UserError(f"model.path: {path_or_id} is a PEFT adapter. Merge it into its base first")
@@ -34,6 +35,7 @@ def read_shape(path_or_id: str) -> Json:
 
 
 def shape_from_config(config: Json) -> Json:
+    """The fields of ModelOptions that a config.json decides. What we cannot honour is refused."""
     name = config.get("model_type")
     if not isinstance(name, str) or name not in FAMILIES:
         raise UserError(

@@ -26,6 +26,7 @@ def own_tensor(
     model: ModelOptions,
     megatron: Mapping[str, Any],
 ) -> TensorSpec:
+    """Its role and first values, which follow from the end of its name."""
     blocks = StandardBlocks(model, megatron)
     role = Role.MATRIX if len(shape) == 2 else Role.OTHER
     drawn: Initialisation = Normal(model.init_std)

@@ -26,16 +26,22 @@ class Role(StrEnum):
 
 @dataclass(frozen=True)
 class Constant:
+    """Every value starts as this one."""
+
     value: float
 
 
 @dataclass(frozen=True)
 class Normal:
+    """Values are drawn from a normal distribution around 0."""
+
     std: float
 
 
 @dataclass(frozen=True)
 class Uniform:
+    """Values are drawn evenly between `-bound` and `bound`."""
+
     bound: float
 
 

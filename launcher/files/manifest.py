@@ -27,6 +27,8 @@ class DamagedCheckpointError(UserError):
 
 @dataclass(frozen=True)
 class Manifest:
+    """A checkpoint's table of contents, with the config and progress of its run."""
+
     step: int
     total_steps: int
     config: dict[str, Any]
@@ -63,6 +65,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """The folder's manifest, checked against its own checksum and format version."""
     try:
         fields = dict(json.loads((folder / MANIFEST_NAME).read_bytes()))
         version, digest = int(fields.pop("format_version")), fields.pop("xxh3_128")

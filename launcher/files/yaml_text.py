@@ -19,6 +19,7 @@ BYTE_ORDER_MARKS = {
 
 
 def read_yaml_text(path: Path) -> str:
+    """A YAML file's text, in any Unicode encoding, with plain line ends."""
     try:
         raw = path.read_bytes()
     except OSError as error:

@@ -84,8 +84,8 @@ class _AccumulatesInPlace:
 
 
 class ColumnLinear(_AccumulatesInPlace, tensor_parallel.ColumnParallelLinear):
-    pass
+    """A linear layer whose outputs are split over the tensor ranks."""
 
 
 class RowLinear(_AccumulatesInPlace, tensor_parallel.RowParallelLinear):
-    pass
+    """A linear layer whose inputs are split over the tensor ranks."""

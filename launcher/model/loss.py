@@ -18,6 +18,8 @@ CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28, "npu": 1 << 28}
 
 
 class OutputLayer(nn.Module):
+    """The output layer, which gives each labelled position's loss in place of its logits."""
+
     def __init__(self, weight: nn.Parameter | None, vocab_size: int, group: Any) -> None:
         """`weight` is None when it is this stage's embedding. `vocab_size` excludes padding."""
         super().__init__()

@@ -65,6 +65,7 @@ def layer_spec(config: Any) -> Any:
 
 
 def user_function(reference: str, key: str) -> Any:
+    """The function that "package.module:function" names. An error names `key`."""
     try:
         function = resolve_name(reference)
     except (ImportError, AttributeError) as error:

@@ -18,6 +18,7 @@ from launcher.schema import Config
 
 
 def parameter_table(chunks: Sequence[Gpt], config: Config) -> list[Entry]:
+    """An entry for each parameter and described buffer. One that fits no description is an error."""
     return [entry for chunk in chunks for entry in _entries(chunk, config)]
 
 

@@ -13,6 +13,8 @@ from launcher.schema import Config
 
 
 class KernelCosts(NamedTuple):
+    """How a device's kernels differ in the memory that they keep."""
+
     # These three are explained in Keeping.
     fused_rms_norm: bool
     fused_swiglu: bool

@@ -16,6 +16,8 @@ USABLE_SHARE = 0.9
 
 @dataclass(frozen=True)
 class FittingLayout:
+    """A config in a layout that fits, and the memory of its fullest rank."""
+
     config: Config
     memory_bytes: int
 

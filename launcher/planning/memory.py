@@ -27,6 +27,8 @@ UPDATE_BUCKET_SIZE = 1 << 24
 
 @dataclass(frozen=True)
 class Memory:
+    """The memory of one rank of a pipeline stage."""
+
     stage: int
     # In bytes. docs/planning.md says what each part is.
     parts: dict[str, int]
@@ -43,6 +45,7 @@ def micro_batches(config: Config) -> int:
 
 
 def stage_layers(config: Config) -> tuple[int, ...]:
+    """How many layers each pipeline stage has."""
     stages = config.parallel.pipeline
     share = config.model.num_layers // stages
     return config.parallel.layers_per_stage or (share,) * stages
@@ -60,6 +63,7 @@ def _layers_of_stages(config: Config) -> list[Counter[Layer]]:
 
 
 def estimate_memory(config: Config, device: str, precision: str) -> Memory:
+    """The memory of the fullest rank."""
     layers = [frozenset(each.items()) for each in _layers_of_stages(config)]
     # Of the middle stages with the same layers, the earliest holds the most micro-batches.
     middle = {held: stage for stage, held in reversed(list(enumerate(layers))[1:])}

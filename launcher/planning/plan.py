@@ -18,6 +18,8 @@ ASSUMED_VOCAB_SIZE = 32000
 
 @dataclass(frozen=True)
 class Plan:
+    """What a config would run: its size, batch, patches and memory."""
+
     config: Config
     device: str
     precision: str

@@ -11,6 +11,8 @@ from launcher.engine.rank import Rank
 
 
 class DocumentLog:
+    """Appends a line for each step. All ranks call it, and rank 0 writes."""
+
     def __init__(self, run_dir: Path, rank: Rank, steps_done: int) -> None:
         self.path, self.rank = run_dir / "documents.jsonl", rank
         if rank.index == 0:

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def state_section(state_key: str) -> str:
+    """The section of a checkpoint that holds this key of the optimizer's state."""
     return "ema_model" if state_key == "ema_params" else f"optimizer/{state_key}"
 
 
@@ -140,6 +141,7 @@ class Saver:
 
 
 def load_optimizer_state(reader: CheckpointReader, state: LocalModel, updater: Updater) -> None:
+    """Reads this rank's shards of it, unless the checkpoint is of another optimizer."""
     saved_name, options = reader.manifest.config["optimizer"]["name"], updater.options
     sections = {key: state_section(key) for key in options.state_keys()}
     is_complete = all(reader.manifest.names(section) for section in sections.values())

@@ -11,6 +11,8 @@ from launcher.optim.update import Slot
 
 @dataclass(frozen=True)
 class Shard:
+    """The flat range of one parameter that this rank updates, and its slot in the optimizer."""
+
     entry: Entry
     # Flat index, in the local tensor, of the slot's first element.
     start: int

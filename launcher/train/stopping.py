@@ -8,6 +8,8 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 class StopRequest:
+    """Whether a signal or the time limit has asked this rank to stop."""
+
     def __init__(self) -> None:
         self.signal: int | None = None
         # The wall-time limit counts from here.

@@ -15,6 +15,8 @@ from launcher.schema import Config
 
 @dataclass(frozen=True)
 class Origin:
+    """The source of first weights, with the shape and seed that are needed to read or draw them."""
+
     source: WeightsSource
     model: ModelOptions
     megatron: Mapping[str, Any]

@@ -8,10 +8,12 @@ from launcher.families.tensors import Constant, Normal, TensorSpec, Uniform
 
 
 def derived_seed(*parts: object) -> int:
+    """A seed that depends on all the parts, and is the same in every process."""
     return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 2
 
 
 def draw(tensor: TensorSpec, seed: int) -> Tensor:
+    """The tensor's first values, in fp32 on the host."""
     values = torch.empty(tensor.shape, dtype=torch.float32)
     generator = torch.Generator().manual_seed(derived_seed(seed, tensor.name))
     match tensor.initialisation:

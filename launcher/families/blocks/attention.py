@@ -10,6 +10,8 @@ from launcher.families.tensors import Fusion, Split, TensorSpec
 
 @dataclass(frozen=True)
 class AttentionBlock(Block):
+    """The fused QKV layer, any norms of the heads, and the output projection."""
+
     builder = "launcher.model.spec:attention_spec"
 
     hidden_size: int

@@ -10,6 +10,8 @@ from launcher.families.tensors import Normal, Role, TensorSpec
 
 @dataclass(frozen=True)
 class ExpertsBlock(Block):
+    """A router, and `num_experts` copies of one MLP."""
+
     builder = "launcher.model.spec:mixture_spec"
 
     expert: MlpBlock

@@ -9,6 +9,8 @@ from launcher.families.tensors import Fusion, Split, TensorSpec
 
 @dataclass(frozen=True)
 class MlpBlock(Block):
+    """A dense MLP, or one expert. With a gate, the first layer holds the gate and up matrices."""
+
     builder = "launcher.model.spec:dense_mlp_spec"
 
     hidden_size: int

@@ -9,6 +9,8 @@ from launcher.families.tensors import Constant, Role, TensorSpec
 
 @dataclass(frozen=True)
 class NormBlock(Block):
+    """A norm over the last `width` values."""
+
     builder = "launcher.model.spec:norm_spec"
 
     width: int

@@ -118,6 +118,8 @@ def write_weights(
     dtype: torch.dtype,
     shard_bytes: int,
 ) -> None:
+    """Writes the model's safetensors under the family's names. Buffers stay in fp32."""
+
     def stored(tensor: TensorSpec) -> Iterator[tuple[str, Tensor]]:
         stored_as = family.stored_as(tensor)
         pieces = zip(stored_as.names, stored_as.split(weights(tensor)), strict=True)

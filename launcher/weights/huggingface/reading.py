@@ -30,6 +30,8 @@ FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 @dataclass(frozen=True)
 class SafetensorsEntry:
+    """A tensor in a safetensors file, known from the file's header."""
+
     file: Path
     key: str
     shape: tuple[int, ...]
