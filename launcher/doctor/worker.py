@@ -12,6 +12,7 @@ from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any
 
+from launcher.devices.choosing import turn_off_fast_kernels
 from launcher.devices.variables import device_variables
 from launcher.doctor.pool import STACK_SIGNAL
 from launcher.errors import TrainingError, UserError
@@ -45,19 +46,12 @@ def answer(
     os.environ.update({name: str(value) for name, value in place.items()})
     os.environ.update(device_variables(config))
     if plain_torch:
-        _turn_off_fast_kernels()
+        turn_off_fast_kernels()
     if as_rank:
         arguments = [_join(stack, config, index, store), *arguments]
     # Only now, because a probe may import Megatron, which must be patched first.
     with without_fallbacks():
         return pkgutil.resolve_name(probe)(config, *arguments)
-
-
-def _turn_off_fast_kernels() -> None:
-    from launcher.devices.kernels import cpu
-    from launcher.optim import kernels
-
-    vars(cpu)["CANDIDATES"] = vars(kernels)["CANDIDATES"] = ()
 
 
 def _join(stack: ExitStack, config: Config, index: int, store: str) -> Any:

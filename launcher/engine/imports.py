@@ -12,6 +12,7 @@ from io import StringIO
 from types import ModuleType
 from typing import Any
 
+from launcher.devices.extensions import broken_extensions
 from launcher.engine.patching import apply_patches, undo_patches
 from launcher.errors import first_line
 from launcher.patches import Patch
@@ -30,8 +31,6 @@ EXTENSION_ENTRY_POINTS = {
 }
 
 log = logging.getLogger(__name__)
-# Why each hidden package failed to import.
-broken_extensions: dict[str, str] = {}
 
 
 def import_megatron(patches: Sequence[Patch]) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from launcher.errors import ConfigError
 from launcher.optim.algorithm import Algorithm, Step, load_algorithm
 from launcher.optim.kernels import build_kernels
-from launcher.optim.kernels.base import Kernel, Piece, Slot, sum_type
+from launcher.optim.kernels.base import Kernel, Slot, SlotWithState, sum_type
 from launcher.options.optimizer import OptimizerOptions
 
 __all__ = ["Slot", "Updater"]
@@ -134,10 +134,10 @@ class Updater:
         }
         self._sum_over_ranks = sum_over_ranks
 
-        alike: dict[Treatment, list[Piece]] = defaultdict(list)
+        alike: dict[Treatment, list[SlotWithState]] = defaultdict(list)
         for slot in slots:
             treatment = treatment_of(options, slot.name, slot.full_ndim)
-            alike[treatment].append(Piece(slot, self.state[slot.name]))
+            alike[treatment].append(SlotWithState(slot, self.state[slot.name]))
         row_of = {name: row for row, name in enumerate(names)}
         self._kernels = [
             (kernel, treatment, np.array([row_of[piece.slot.name] for piece in kernel.pieces]))

@@ -25,7 +25,7 @@ def test_doctor_names_versions_devices_and_each_fast_path_with_its_reason():
     assert f"megatron-core {version('megatron-core')}" in text
     assert "train.device=auto takes" in text and "Ready to train." in text
     assert report() and fast_paths()
-    for name, is_active, why in (*report(), *fast_paths()):
+    for name, is_active, why, *_ in (*report(), *fast_paths()):
         assert " ".join(f"{name} {'on' if is_active else 'off'} {why}".split()) in text
 
 

@@ -6,13 +6,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from launcher.devices.extensions import optional_module
 from launcher.devices.kernels import (
     Candidate,
     blocked_attention,
     choose,
     cpu,
     kernels_for,
-    optional_module,
     portable,
 )
 from launcher.devices.kernels.trial import results_of, trial_arguments
@@ -193,5 +193,5 @@ def test_a_broken_package_is_not_called_absent(tmp_path, monkeypatch, caplog, so
     monkeypatch.syspath_prepend(tmp_path)
     candidates = [Candidate("swiglu", "theirs", lambda dtype: optional_module("vendor_kernels"))]
     (outcome,) = choose(candidates, CPU, torch.float32, with_trial=True).outcomes
-    assert outcome.why.startswith(why)
+    assert outcome.why.startswith(why) and outcome.broken == (source is not None)
     assert len(caplog.messages) == (source is not None)

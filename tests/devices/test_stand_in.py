@@ -115,5 +115,5 @@ def kernels_at_the_operators_limits(config, rank):
 def test_every_kernel_passes_its_trial_and_keeps_to_the_operators_limits(one_npu, tmp_path):
     config = small_config(tmp_path, "train.device=npu")
     (outcomes,) = one_npu.call(kernels_at_the_operators_limits, config)
-    assert [(name, why) for name, is_active, why in outcomes if not is_active] == []
+    assert [outcome for outcome in outcomes if not outcome.active] == []
     assert len(outcomes) == 15

@@ -8,10 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from launcher.devices import choosing
+from launcher.devices.kernels import Kernels, kernels_for
 from launcher.optim import fast_paths, kernels
 from launcher.optim.algorithm import load_algorithm
 from launcher.optim.kernels import UpdateCandidate, cpu, multi_tensor, vendor
-from launcher.optim.kernels.base import PieceFormat
+from launcher.optim.kernels.base import StorageFormat
 from launcher.optim.kernels.cpu import CpuKernel
 from launcher.optim.kernels.multi_tensor import MultiTensorKernel, TensorByTensorKernel
 from launcher.optim.update import Slot
@@ -27,7 +29,7 @@ from tests.optim.formulas import (
 
 SHAPES = [(3,), (37, 5), (), (257, 259), (16,)]
 EXTRAS = {"clip_grad": 30, "l2_regularization": 0.02}
-ON_CPU = PieceFormat(torch.device("cpu"), torch.float32, None, torch.float32, flat=True)
+ON_CPU = StorageFormat(torch.device("cpu"), torch.float32, None, torch.float32, flat=True)
 
 
 @pytest.mark.parametrize("kernel", [CpuKernel, MultiTensorKernel, TensorByTensorKernel])
@@ -188,4 +190,14 @@ def test_a_vendor_kernel_with_wrong_numbers_is_passed_over(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "amp_C", SimpleNamespace(multi_tensor_adam=lambda *_: None))
     assert kernels.choose_kernel(adamw, ON_CPU) is CpuKernel
     [line] = caplog.messages
-    assert "Apex AdamW: its trial update differs" in line
+    assert line == "Not using Apex AdamW: it failed its trial: its update differs from torch's"
+    assert [outcome.broken for outcome in kernels.update_outcomes("cpu")] == [True, False]
+
+
+def test_one_switch_turns_off_the_layers_kernels_and_the_updates(monkeypatch):
+    monkeypatch.setattr(choosing, "_uses_fast_kernels", True)  # restored afterwards
+    choosing.turn_off_fast_kernels()
+    adamw = load_algorithm(parse_optimizer({"name": "adamw"}), 1)
+    assert kernels.choose_kernel(adamw, ON_CPU) is MultiTensorKernel
+    layers = kernels_for.__wrapped__(torch.device("cpu"), torch.float32)
+    assert layers == Kernels(outcomes=layers.outcomes)

@@ -14,7 +14,7 @@ import yaml
 
 from launcher.optim import Algorithm, kernels
 from launcher.optim.algorithm import load_algorithm
-from launcher.optim.kernels.base import PieceFormat
+from launcher.optim.kernels.base import StorageFormat
 from launcher.optim.kernels.cpu import CpuKernel
 from launcher.options import optimizer as optimizer_options
 from launcher.options.optimizer import parse_optimizer
@@ -24,7 +24,7 @@ from tests.support.configs import losses, saved_tensors
 ROOT = Path(__file__).parents[2]
 MANUAL = (ROOT / "docs" / "optimizers.md").read_text()
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", MANUAL, re.DOTALL)
-ON_CPU = PieceFormat(torch.device("cpu"), torch.float32, None, torch.float32, flat=True)
+ON_CPU = StorageFormat(torch.device("cpu"), torch.float32, None, torch.float32, flat=True)
 
 
 def test_lars_trains_the_conv_net():

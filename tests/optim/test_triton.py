@@ -11,7 +11,7 @@ import torch
 
 from launcher.optim import kernels
 from launcher.optim.algorithm import load_algorithm
-from launcher.optim.kernels.base import PieceFormat
+from launcher.optim.kernels.base import StorageFormat
 from launcher.optim.kernels.trace import trace
 from launcher.options.optimizer import parse_optimizer
 from tests.optim.formulas import NAMES, VARIANTS, check_against_formulas, make_slots
@@ -81,5 +81,5 @@ def test_the_kernels_follow_the_formulas_on_a_gpu(values, copy_type):
 @pytest.mark.gpu
 def test_triton_is_chosen_on_a_gpu():
     algorithm = load_algorithm(parse_optimizer({"name": "fused_ema_adamw"}), 1)
-    layout = PieceFormat(torch.device("cuda"), torch.float32, torch.bfloat16, torch.float32, True)
+    layout = StorageFormat(torch.device("cuda"), torch.float32, torch.bfloat16, torch.float32, True)
     assert kernels.choose_kernel(algorithm, layout).__name__ == "TritonKernel"

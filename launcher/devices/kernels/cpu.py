@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.devices.kernels import Candidate, UnavailableError, portable
+from launcher.devices.extensions import UnavailableError
+from launcher.devices.kernels import Candidate, portable
 from launcher.devices.kernels.blocked_attention import BlockedAttention
 
 # With a side shorter than this, oneDNN's set-up costs more than it gains.

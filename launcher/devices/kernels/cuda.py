@@ -9,13 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.devices.kernels import (
-    Candidate,
-    UnavailableError,
-    compiled,
-    optional_module,
-    portable,
-)
+from launcher.devices.extensions import UnavailableError, optional_module
+from launcher.devices.kernels import Candidate, compiled, portable
 from launcher.devices.kernels.fallback import with_fallback
 from launcher.devices.kernels.portable import Segments
 

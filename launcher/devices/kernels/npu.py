@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.devices.kernels import Candidate, optional_module, portable
+from launcher.devices.extensions import optional_module
+from launcher.devices.kernels import Candidate, portable
 from launcher.devices.kernels.portable import Segments
 
 # npu_fusion_attention's causal mode, aligned at the last position, and the one mask size it takes.

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import re
 from typing import Any
 
 import psutil
@@ -15,13 +14,9 @@ from launcher.devices.precision import DTYPES, compute_dtype
 from launcher.engine.rank import Rank
 from launcher.errors import UserError
 from launcher.launch.processes import usable_cores
-from launcher.optim.kernels import CANDIDATES, fast_paths
+from launcher.optim.kernels import update_outcomes
 from launcher.schema import Config
 from launcher.train.throughput import peak_teraflops
-
-# How a kernel's reason for being off shows that it is there, but does not work.
-BROKEN_LAYER_KERNEL = re.compile(r"trial|fail")
-ABSENT_UPDATE_KERNEL = re.compile(r"No module named|not installed|None in sys\.modules|there is no")
 
 
 def describe(config: Config, ranks: int) -> dict[str, Any]:
@@ -71,26 +66,9 @@ def kernel_outcomes(
     config: Config, rank: Rank, precisions: list[str]
 ) -> dict[str, list[dict[str, Any]]]:
     """The layers' fast kernels in each precision, and the optimizers' under "update"."""
-
-    def outcome(name: str, active: bool, why: str, is_broken: object) -> dict[str, Any]:
-        return {
-            "name": name,
-            "active": active,
-            "why": why,
-            "broken": not active and bool(is_broken),
-        }
-
     found = {
-        precision: [
-            outcome(name, active, why, BROKEN_LAYER_KERNEL.search(why))
-            for name, active, why in kernels_for(rank.device, DTYPES[precision]).outcomes
-        ]
+        precision: list(kernels_for(rank.device, DTYPES[precision]).outcomes)
         for precision in precisions
     }
-    titles = [each.title for each in CANDIDATES if each.device_type == rank.device.type]
-    found["update"] = [
-        outcome(name, active, why, not ABSENT_UPDATE_KERNEL.search(why))
-        for name, active, why in fast_paths()
-        if name in titles
-    ]
-    return found
+    found["update"] = update_outcomes(rank.device.type)
+    return {use: [outcome._asdict() for outcome in outcomes] for use, outcomes in found.items()}

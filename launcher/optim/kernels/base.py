@@ -29,7 +29,9 @@ class Slot:
     counted: bool
 
 
-class Piece(NamedTuple):
+class SlotWithState(NamedTuple):
+    """All that one update reads and writes: a slot, and the optimizer's state for it."""
+
     slot: Slot
     state: dict[str, Tensor]
 
@@ -40,7 +42,7 @@ class Piece(NamedTuple):
         return [slot.grad, slot.weight, *self.state.values(), *copy]
 
 
-class PieceFormat(NamedTuple):
+class StorageFormat(NamedTuple):
     """What the pieces of one kernel have in common."""
 
     device: torch.device
@@ -51,7 +53,7 @@ class PieceFormat(NamedTuple):
     flat: bool
 
 
-def format_of(piece: Piece) -> PieceFormat:
+def format_of(piece: SlotWithState) -> StorageFormat:
     slot, weight = piece.slot, piece.slot.weight
     tensors = piece.tensors()
     shape, device = weight.shape, weight.device
@@ -67,7 +69,7 @@ def format_of(piece: Piece) -> PieceFormat:
         all(tensor.is_contiguous(memory_format=order) for tensor in tensors) for order in orders
     )
     copy_type = None if slot.model_weight is None else slot.model_weight.dtype
-    return PieceFormat(device, slot.grad.dtype, copy_type, weight.dtype, flat)
+    return StorageFormat(device, slot.grad.dtype, copy_type, weight.dtype, flat)
 
 
 def sum_type(device: torch.device) -> torch.dtype:
@@ -83,7 +85,9 @@ def cut_into_blocks(sizes: np.ndarray, block_size: int) -> tuple[np.ndarray, np.
 class Kernel(ABC):
     """One way to run an algorithm, bound to pieces of one layout."""
 
-    def __init__(self, algorithm: Algorithm, pieces: Sequence[Piece], layout: PieceFormat) -> None:
+    def __init__(
+        self, algorithm: Algorithm, pieces: Sequence[SlotWithState], layout: StorageFormat
+    ) -> None:
         self.algorithm = algorithm
         self.pieces = pieces
         self.layout = layout
@@ -115,7 +119,9 @@ class Kernel(ABC):
 class CompiledKernel(Kernel):
     """The base of kernels that compile the formula and work on raw addresses."""
 
-    def __init__(self, algorithm: Algorithm, pieces: Sequence[Piece], layout: PieceFormat) -> None:
+    def __init__(
+        self, algorithm: Algorithm, pieces: Sequence[SlotWithState], layout: StorageFormat
+    ) -> None:
         super().__init__(algorithm, pieces, layout)
         # Holding the storage keeps the addresses valid, whatever becomes of a tensor's `.data`.
         self._tensors = rows = [[tensor.detach() for tensor in piece.tensors()] for piece in pieces]

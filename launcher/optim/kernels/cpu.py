@@ -11,7 +11,12 @@ import torch
 from torch import Tensor
 
 from launcher.optim.algorithm import Algorithm
-from launcher.optim.kernels.base import CompiledKernel, Piece, PieceFormat, cut_into_blocks
+from launcher.optim.kernels.base import (
+    CompiledKernel,
+    SlotWithState,
+    StorageFormat,
+    cut_into_blocks,
+)
 from launcher.optim.kernels.cpu_code import (
     BLOCK_SIZE,
     Code,
@@ -27,7 +32,9 @@ ELEMENTS_PER_THREAD = 1 << 17
 class CpuKernel(CompiledKernel):
     """Blocks have fixed bounds and their sums a fixed order, so threads can't change a bit."""
 
-    def __init__(self, algorithm: Algorithm, pieces: Sequence[Piece], layout: PieceFormat) -> None:
+    def __init__(
+        self, algorithm: Algorithm, pieces: Sequence[SlotWithState], layout: StorageFormat
+    ) -> None:
         super().__init__(algorithm, pieces, layout)
         self._update = compile_update(self.types, self.program)
 

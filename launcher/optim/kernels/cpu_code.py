@@ -33,7 +33,7 @@ class KernelCall(ctypes.Structure):
             "next_block",
             "block_count",
             "blocks",  # address of int64 [blocks, 3]: piece, first element, elements
-            "addresses",  # of int64 [pieces, tensors], in the order of Piece.tensors
+            "addresses",  # of int64 [pieces, tensors], in the order of SlotWithState.tensors
             "factors",  # of float32 [pieces, 2]
             "coefficients",  # of float32 [coefficients]
             "sums",  # of float64 [blocks, 3]

@@ -15,7 +15,12 @@ import triton
 import triton.language as tl
 
 from launcher.optim.algorithm import Algorithm
-from launcher.optim.kernels.base import CompiledKernel, Piece, PieceFormat, cut_into_blocks
+from launcher.optim.kernels.base import (
+    CompiledKernel,
+    SlotWithState,
+    StorageFormat,
+    cut_into_blocks,
+)
 from launcher.optim.kernels.trace import Program
 
 BLOCK_SIZE = 1024
@@ -111,7 +116,9 @@ def build_kernel(types: tuple[torch.dtype, ...], program: Program) -> Any:
 
 
 class TritonKernel(CompiledKernel):
-    def __init__(self, algorithm: Algorithm, pieces: Sequence[Piece], layout: PieceFormat) -> None:
+    def __init__(
+        self, algorithm: Algorithm, pieces: Sequence[SlotWithState], layout: StorageFormat
+    ) -> None:
         super().__init__(algorithm, pieces, layout)
         self._kernel = build_kernel(self.types, self.program)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from launcher.optim.algorithm import Algorithm, Step
-from launcher.optim.kernels.base import Kernel, Piece, PieceFormat
+from launcher.optim.kernels.base import Kernel, SlotWithState, StorageFormat
 
 # The most elements worked on at once, which bounds the temporaries. On CPU they stay in cache.
 BUCKET_SIZE = 1 << 24
@@ -58,12 +58,14 @@ class Tensors:
 class MultiTensorKernel(Kernel):
     splits_tensors = True
 
-    def __init__(self, algorithm: Algorithm, pieces: Sequence[Piece], layout: PieceFormat) -> None:
+    def __init__(
+        self, algorithm: Algorithm, pieces: Sequence[SlotWithState], layout: StorageFormat
+    ) -> None:
         super().__init__(algorithm, pieces, layout)
         self._buckets = list(self._fill_buckets())
 
     def _fill_buckets(self) -> Iterator[tuple[list[int], list[tuple[Tensor, ...]]]]:
-        """Each bucket's piece numbers, and its tensors in the columns of Piece.tensors."""
+        """Each bucket's piece numbers, and its tensors in the columns of SlotWithState.tensors."""
         limit = CPU_BUCKET_SIZE if self.layout.device.type == "cpu" else BUCKET_SIZE
         rows: list[int] = []
         parts: list[Sequence[Tensor]] = []

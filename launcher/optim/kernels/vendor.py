@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import torch
 
-from launcher.devices.kernels import optional_module
+from launcher.devices.extensions import optional_module
 from launcher.optim.adamw import AdamW
 from launcher.optim.algorithm import Step
 from launcher.optim.kernels.multi_tensor import Column, MultiTensorKernel

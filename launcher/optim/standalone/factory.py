@@ -14,7 +14,7 @@ from torch import Tensor
 from launcher.errors import ConfigError, did_you_mean
 from launcher.optim.algorithm import Algorithm, Step, load_algorithm
 from launcher.optim.kernels import build_kernels
-from launcher.optim.kernels.base import Piece, Slot
+from launcher.optim.kernels.base import Slot, SlotWithState
 from launcher.optim.standalone.named import NamedParameters, NamedState, Names
 from launcher.optim.update import (
     Treatment,
@@ -142,10 +142,10 @@ class Optimizer(NamedState):
 
     def _work_of(self, group: dict[str, Any]) -> Iterator[Work]:
         algorithm = self._algorithm_of(group)
-        alike: dict[tuple[Treatment, int], list[Piece]] = defaultdict(list)
+        alike: dict[tuple[Treatment, int], list[SlotWithState]] = defaultdict(list)
         for parameter in group["params"]:
             if parameter.grad is not None:
-                piece = self._piece_of(parameter, algorithm)
+                piece = self._with_state(parameter, algorithm)
                 treatment = treatment_of(algorithm.options, piece.slot.name, parameter.ndim)
                 alike[treatment, self.state.get(parameter, {}).get("step", 0) + 1].append(piece)
         for (treatment, number), pieces in alike.items():
@@ -153,7 +153,7 @@ class Optimizer(NamedState):
             for kernel in build_kernels(algorithm, pieces):
                 yield Work(kernel, step, treatment.layer_adapted)
 
-    def _piece_of(self, parameter: Tensor, algorithm: Algorithm) -> Piece:
+    def _with_state(self, parameter: Tensor, algorithm: Algorithm) -> SlotWithState:
         stored = self.state.get(parameter, {})
         weight, model_weight = parameter.detach(), None
         if parameter.dtype != _state_type(parameter):
@@ -164,7 +164,7 @@ class Optimizer(NamedState):
         }
         assert parameter.grad is not None
         name, grad = self.names.of_tensor[parameter], parameter.grad.to_dense()
-        return Piece(Slot(name, weight, grad, model_weight, parameter.ndim, True), state)
+        return SlotWithState(Slot(name, weight, grad, model_weight, parameter.ndim, True), state)
 
     def _master_of(self, parameter: Tensor) -> Tensor:
         """The fp32 weight behind a bf16 or fp16 one, which keeps updates too small for those."""
