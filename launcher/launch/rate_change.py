@@ -22,7 +22,8 @@ def describe_rate_change(
     def rate(values: dict[str, Any], length: int, step: int) -> float:
         return build_schedule(
             values["schedule"],
-            lr=values["optimizer"]["lr"] * values["optimizer"]["lr_scale"],
+            lr=values["optimizer"]["lr"],
+            lr_scale=values["optimizer"]["lr_scale"],
             total_steps=length,
             steps_per_epoch=steps_per_epoch,
             global_batch_size=values["train"]["global_batch_size"],

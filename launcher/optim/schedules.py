@@ -35,24 +35,26 @@ def build_schedule(
     total_steps: int,
     steps_per_epoch: float | None = None,
     global_batch_size: int = 1,
+    lr_scale: float = 1.0,
 ) -> Schedule:
     """The rate of update t, from 0. It keeps no state, so a resumed run needs only t."""
     section = parse_schedule(options)
     _check_epochs_are_known(section, steps_per_epoch)
-    if problems := section.rate_problems(lr, 1.0, global_batch_size):
+    if problems := section.rate_problems(lr, lr_scale, global_batch_size):
         raise ConfigError(problems)
     epoch = steps_per_epoch or 0.0
-    scale = global_batch_size if section.scale_by_batch else 1
+    peak = section.peak_rate(lr, lr_scale, global_batch_size)
     warmup = _warmup_steps(section, total_steps, epoch)
     shift = 0 if section.warmup_mode == "mask" else warmup
     last_step = total_steps - 1 - shift
 
     if isinstance(section, SteppedOptions):
-        shape = _stepped(section, lr, scale, last_step, epoch)
+        rates = section.stretch_rates(lr, lr_scale, global_batch_size)
+        shape = _stepped(section, rates, last_step, epoch)
     elif isinstance(section, DecayingOptions):
-        shape = _decaying(section, lr * scale, total_steps, last_step, epoch)
+        shape = _decaying(section, peak, total_steps, last_step, epoch)
     else:
-        shape = lambda _: lr * scale  # noqa: E731
+        shape = lambda _: peak  # noqa: E731
 
     def rate(step: int) -> float:
         if section.staircase:
@@ -117,16 +119,11 @@ def _decaying(
     return rate
 
 
-def _stepped(
-    options: SteppedOptions, lr: float, scale: int, last_step: int, epoch: float
-) -> Schedule:
+def _stepped(options: SteppedOptions, rates: list[float], last_step: int, epoch: float) -> Schedule:
     if options.boundary_epochs is not None:
         boundaries = [_whole(epochs * epoch) for epochs in options.boundary_epochs]
     elif options.boundaries is not None:
         boundaries = list(options.boundaries)
     else:
-        stretches = len(options.values or options.factors or ()) or 3
-        boundaries = [max(last_step, 0) * (1 - 0.5**index) for index in range(1, stretches)]
-    factors = options.factors or [0.1**index for index in range(len(boundaries) + 1)]
-    values = options.values or [lr * factor for factor in factors]
-    return lambda step: scale * values[bisect_left(boundaries, step)]
+        boundaries = [max(last_step, 0) * (1 - 0.5**index) for index in range(1, len(rates))]
+    return lambda step: rates[bisect_left(boundaries, step)]

@@ -20,6 +20,7 @@ from launcher.options.choices import Choices
 
 DEFAULT_WARMUP_FRACTION = 0.03
 DEFAULT_WSD_DECAY_FRACTION = 0.2
+DEFAULT_STRETCHES = 3
 
 
 class ScheduleOptions(Section):
@@ -57,6 +58,13 @@ class ScheduleOptions(Section):
             raise ValueError("a warm-up length is given, but warmup_mode is none")
         return self
 
+    def peak_rate(self, lr: float, lr_scale: float, global_batch_size: int) -> float:
+        """The highest rate that the schedule reaches, from the optimizer's `lr` and `lr_scale`."""
+        return self.batch_scaled(lr * lr_scale, global_batch_size)
+
+    def batch_scaled(self, rate: float, global_batch_size: int) -> float:
+        return rate * global_batch_size if self.scale_by_batch else rate
+
     def rate_problems(self, lr: float, lr_scale: float, global_batch_size: int) -> list[str]:
         """What does not fit the optimizer's `lr` and `lr_scale`."""
         return []
@@ -79,7 +87,7 @@ class DecayingOptions(ScheduleOptions):
     final_lr_ratio: Fraction | None = Field(None, description="The same as a share of the peak.")
 
     def rate_problems(self, lr: float, lr_scale: float, global_batch_size: int) -> list[str]:
-        peak = lr * lr_scale * (global_batch_size if self.scale_by_batch else 1)
+        peak = self.peak_rate(lr, lr_scale, global_batch_size)
         if self.final_lr is not None and self.final_lr > peak:
             return [f"schedule.final_lr: {self.final_lr:g} is above the peak rate, {peak:g}."]
         return []
@@ -143,6 +151,21 @@ class SteppedOptions(ScheduleOptions):
                 f"{'values' if self.values else 'factors'}, but there are {len(rates)}"
             )
         return self
+
+    @property
+    def stretches(self) -> int:
+        boundaries = self.boundary_epochs if self.boundaries is None else self.boundaries
+        if boundaries is not None:
+            return len(boundaries) + 1
+        return len(self.values or self.factors or ()) or DEFAULT_STRETCHES
+
+    def stretch_rates(self, lr: float, lr_scale: float, global_batch_size: int) -> list[float]:
+        factors = self.factors or [0.1**index for index in range(self.stretches)]
+        rates = self.values or [lr * lr_scale * factor for factor in factors]
+        return [self.batch_scaled(rate, global_batch_size) for rate in rates]
+
+    def peak_rate(self, lr: float, lr_scale: float, global_batch_size: int) -> float:
+        return max(self.stretch_rates(lr, lr_scale, global_batch_size))
 
     def rate_problems(self, lr: float, lr_scale: float, global_batch_size: int) -> list[str]:
         if self.values and lr_scale != 1:

@@ -70,12 +70,8 @@ def make_plan(config: Config, device: str) -> Plan:
 
 
 def peak_lr(config: Config) -> float:
-    schedule = config.schedule
-    rate = float(config.optimizer.lr) * config.optimizer.lr_scale
-    # The stepped schedule has rates, or multiples of this one, of its own.
-    rate *= max(getattr(schedule, "factors", None) or [1.0])
-    rate = max(getattr(schedule, "values", None) or [rate])
-    return rate * (config.train.global_batch_size or 1) if schedule.scale_by_batch else rate
+    optimizer, batch_size = config.optimizer, config.train.global_batch_size
+    return config.schedule.peak_rate(float(optimizer.lr), optimizer.lr_scale, batch_size)
 
 
 def _absent_here(config: Config) -> Iterator[str]:

@@ -13,6 +13,7 @@ from markupsafe import Markup
 from launcher.checkpoint.run_folder import is_sweep
 from launcher.errors import UserError
 from launcher.files.atomic import write_atomically
+from launcher.files.metrics import is_metric_name
 from launcher.report import charts
 from launcher.report.charts import Chart, Line, make_chart
 from launcher.report.runs import Run, differing_keys, read_run, read_sweep
@@ -103,6 +104,11 @@ def _charts(groups: list[tuple[str, list[Line], bool]], runs: list[Run]) -> list
     ]
 
 
+def _metric_names(runs: list[Run]) -> list[str]:
+    """The objective's own metrics."""
+    return list(dict.fromkeys(key for run in runs for key in run.curves if is_metric_name(key)))
+
+
 def _run_content(run: Run) -> dict[str, Any]:
     def lines(*choices: tuple[str, str]) -> list[Line]:
         return [
@@ -111,15 +117,18 @@ def _run_content(run: Run) -> dict[str, Any]:
             if key in run.curves
         ]
 
-    losses = lines(
-        ("loss", "training"),
-        ("val_loss", "validation"),
-        ("val_loss_ema", "validation, EMA"),
-        ("test_loss", "test"),
-        ("test_loss_ema", "test, EMA"),
-    )
+    def forms(name: str) -> list[Line]:
+        return lines(
+            (name, "training"),
+            (f"val_{name}", "validation"),
+            (f"val_{name}_ema", "validation, EMA"),
+            (f"test_{name}", "test"),
+            (f"test_{name}_ema", "test, EMA"),
+        )
+
     sources = [(key, key.partition("/")[2]) for key in run.curves if key.startswith("val_loss/")]
-    groups = [("Loss", losses, False), ("Validation loss by source", lines(*sources), False)]
+    groups = [("Loss", forms("loss"), False), ("Validation loss by source", lines(*sources), False)]
+    groups += [(name, forms(name), False) for name in _metric_names([run])]
     groups += [(title, lines((key, key)), from_zero) for key, title, from_zero in PLAIN_CHARTS]
     figures = [(label, _figure(run, key, as_text)) for key, label, as_text in FIGURES]
     figures += [("Steps", _steps_text(run)), ("Parameters", _figure(run, "parameters", count_text))]
@@ -179,6 +188,11 @@ def _sweep_content(runs: list[Run]) -> dict[str, Any]:
     groups = [
         ("Validation loss", lines("val_loss") + lines("val_loss_ema", ", EMA"), False),
         ("Training loss", lines("loss"), False),
+        *(
+            (key, lines(key), False)
+            for name in _metric_names(runs)
+            for key in (f"val_{name}", name)
+        ),
         *((title, lines(key), from_zero) for key, title, from_zero in PLAIN_CHARTS),
     ]
     finished = sum(run.status == "finished" for run in runs)

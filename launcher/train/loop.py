@@ -15,19 +15,25 @@ from launcher.train.documents import DocumentLog
 from launcher.train.evaluation import measure
 from launcher.train.local_model import LocalModel
 from launcher.train.monitor.record import Monitor
-from launcher.train.passes import Passes, Totals
+from launcher.train.passes import Passes
 from launcher.train.saving import Saver
 from launcher.train.stopping import StopRequest
 from launcher.train.throughput import peak_teraflops
+from launcher.train.totals import Totals
 
 # The summary's training loss is the mean of this many steps.
 RECENT_STEPS = 10
 EVALUATIONS_PER_RUN = 5
+FEWEST_STEPS_BETWEEN_EVALUATIONS = 10
+INITIAL_LOSS_SCALE = 2.0**16
 
 
 @dataclass
 class Progress:
-    """With the tensors, all that a resumed run needs. Dropout and data order follow from it."""
+    """How far a run has come.
+
+    With the tensors, it is all that a resumed run needs. Dropout and data order follow from it.
+    """
 
     data_fingerprint: str
     step: int = 0
@@ -39,14 +45,15 @@ class Progress:
     tokens: int = 0
     seconds: float = 0.0
     recent_losses: list[float] = field(default_factory=list)
-    # The latest of each kind of held-out loss.
+    # The latest of each kind of held-out loss and metric.
     evaluations: dict[str, float] = field(default_factory=dict)
 
 
 class Loop:
+    """One rank's training run: it steps, evaluates, records and saves until the run ends."""
+
     def __init__(self, state: LocalModel, data: Data, progress: Progress, run_dir: Path) -> None:
         config = state.config
-        assert config.optimizer.lr != "auto" and config.train.global_batch_size is not None
         self.config, self.state, self.data, self.progress = config, state, data, progress
         self.run_dir, self.batch_size = run_dir, config.train.global_batch_size
         self.passes = Passes(state)
@@ -54,25 +61,29 @@ class Loop:
         self.saver = Saver(run_dir, state, self.updater)
         self.learning_rate = build_schedule(
             config.schedule,
-            lr=config.optimizer.lr * config.optimizer.lr_scale,
+            lr=float(config.optimizer.lr),
+            lr_scale=config.optimizer.lr_scale,
             total_steps=data.total_steps,
             steps_per_epoch=data.steps_per_epoch,
             global_batch_size=self.batch_size,
         )
         self.scaler = None
         if (loss_scale := config.train.effective_loss_scale) is not None:
-            self.scaler = LossScaler(loss_scale, config.train.initial_loss_scale or 2.0**16)
+            initial_scale = config.train.initial_loss_scale or INITIAL_LOSS_SCALE
+            self.scaler = LossScaler(loss_scale, initial_scale)
             if progress.loss_scaler is not None:
                 self.scaler.load_state_dict(progress.loss_scaler)
         self.validation = data.evaluation_steps("validation")
         self.eval_every = config.train.eval_every
         if self.eval_every is None:
-            self.eval_every = max(10, math.ceil(data.total_steps / EVALUATIONS_PER_RUN))
+            evenly = math.ceil(data.total_steps / EVALUATIONS_PER_RUN)
+            self.eval_every = max(evenly, FEWEST_STEPS_BETWEEN_EVALUATIONS)
         if config.logging.log_throughput:
             self.flops_per_token = flops_per_token(config)
             self.peak_teraflops = peak_teraflops(state.rank.device, state.dtype)
 
     def run(self, stop: StopRequest, monitor: Monitor | None) -> None:
+        """Train to the last step, or until asked to stop. Only rank 0 has a `monitor`."""
         options, progress, last_step = self.config.train, self.progress, self.data.total_steps
         stream = self.data.train_steps(progress.samples)
         documents = None
@@ -81,16 +92,18 @@ class Loop:
         if progress.step == 0 and self.config.first_weights.is_pretrained:
             progress.evaluations |= measure(self.passes, self.validation, "initial_val_loss")
 
+        # They ride on the step's one collective, so all ranks act on them at the same step.
         def flags() -> tuple[bool, bool]:
             return stop.is_due(options.time_limit_minutes), self.saver.is_writing
 
         is_stopping = False
         while progress.step < last_step and not is_stopping:
             started = time.perf_counter()
-            step, batches = progress.step + 1, next(stream)
+            step = progress.step + 1
+            batches = next(stream)
             totals, line = self.train_step(step, batches, flags)
             line |= self.advance(totals, time.perf_counter() - started)
-            is_asked_to_stop, is_writing = totals.flags
+            is_asked_to_stop, is_any_rank_writing = totals.flags
             is_stopping = is_asked_to_stop or step == options.stop_after_steps
 
             if step == last_step or _is_multiple(step, self.eval_every):
@@ -100,7 +113,7 @@ class Loop:
             if monitor is not None:
                 monitor.record(line)
 
-            if not is_writing:
+            if not is_any_rank_writing:
                 self.saver.publish()
             if math.isfinite(totals.loss):
                 self.saver.prune()
@@ -114,21 +127,26 @@ class Loop:
     def train_step(
         self, step: int, batches: Sequence[Batch], flags: Callable[[], Sequence[bool]] = tuple
     ) -> tuple[Totals, dict[str, Any]]:
+        """One update. Gives its totals, and the start of its line in metrics.jsonl."""
         loss_scale = 1.0 if self.scaler is None else self.scaler.scale
         totals = self.passes.train(batches, step, loss_scale, flags)
         rate = self.learning_rate(step - 1)
         norm = math.nan
         if math.isfinite(totals.loss):
-            norm = self.updater.step(rate, totals.divisor / (totals.count or 1) / loss_scale)
+            # The buffers hold the gradient of `loss_scale * loss_sum / divisor`.
+            to_mean_gradient = totals.divisor / (totals.count or 1) / loss_scale
+            norm = self.updater.step(rate, to_mean_gradient)
         elif self.config.train.precision != "fp16":
             raise _not_finite(step, "the loss", totals.loss)
         if not self.state.replicas.gathers_in_forward:
             self.state.replicas.gather_weights()
 
         line: dict[str, Any] = {"step": step, "loss": totals.loss, "lr": rate, "grad_norm": norm}
+        line |= totals.metrics
         if self.scaler is not None:
             line["loss_scale"] = loss_scale
-            if overflowed := not math.isfinite(norm):
+            overflowed = not math.isfinite(norm)
+            if overflowed:
                 loss = totals.loss if math.isfinite(totals.loss) else None
                 line |= {"loss": loss, "grad_norm": None, "skipped": True}
             try:
@@ -140,6 +158,7 @@ class Loop:
         return totals, line
 
     def advance(self, totals: Totals, seconds: float) -> dict[str, float]:
+        """Count a finished step in the progress. Gives its speed."""
         progress = self.progress
         progress.step += 1
         progress.samples += self.batch_size
@@ -149,27 +168,29 @@ class Loop:
             progress.recent_losses = [*progress.recent_losses, totals.loss][-RECENT_STEPS:]
         speed = {"tokens": totals.tokens, "tokens_per_s": totals.tokens / seconds}
         if self.config.logging.log_throughput:
-            flops = speed["tokens_per_s"] * self.flops_per_token / self.state.rank.world_size
-            speed |= {"tflops": flops / 1e12, "mfu": flops / 1e12 / self.peak_teraflops}
+            flops_per_second = speed["tokens_per_s"] * self.flops_per_token
+            teraflops_per_rank = flops_per_second / self.state.rank.world_size / 1e12
+            speed |= {"tflops": teraflops_per_rank, "mfu": teraflops_per_rank / self.peak_teraflops}
         return speed
 
     def evaluate(self, step: int, with_test: bool) -> dict[str, float]:
+        """The held-out losses and metrics, of the raw weights and of the EMA's."""
         parts = {"val_loss": self.validation}
         if with_test:
             parts["test_loss"] = self.data.evaluation_steps("test")
         if self.state.replicas.gathers_in_forward:
             self.state.replicas.gather_weights()
-        losses: dict[str, float] = {}
+        means: dict[str, float] = {}
         for key, sources in parts.items():
-            losses |= measure(self.passes, sources, key)
+            means |= measure(self.passes, sources, key)
             if sources and self.config.optimizer.has_ema:
                 with self.state.ema_weights(self.updater):
-                    losses |= measure(self.passes, sources, f"{key}_ema")
-        for key, loss in losses.items():
-            if not math.isfinite(loss):
-                raise _not_finite(step, key, loss)
-        self.progress.evaluations |= losses
-        return losses
+                    means |= measure(self.passes, sources, f"{key}_ema")
+        for key, mean in means.items():
+            if not math.isfinite(mean):
+                raise _not_finite(step, key, mean)
+        self.progress.evaluations |= means
+        return means
 
     def save(self) -> None:
         self.progress.frozen_digests = self.state.frozen_digests

@@ -1,7 +1,6 @@
 """Forward and backward over one step's micro-batches, on Megatron's pipeline schedules."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,33 +14,21 @@ from launcher.data import Batch
 from launcher.devices.kernels import kernels_for
 from launcher.model.micro_batch import Arranger, MicroBatch
 from launcher.train.local_model import LocalModel
-from launcher.train.objective import UserObjective
+from launcher.train.objectives import choose_objective
+from launcher.train.objectives.base import Score
+from launcher.train.totals import Adder, Totals, on_device
 from launcher.weights.seeded import derived_seed
 
 
-@dataclass(frozen=True)
-class Totals:
-    """Sums over the global batch, the same on every rank."""
-
-    loss_sum: float
-    count: float
-    tokens: int
-    # What the gradients were divided by. Under `train.loss` it can differ from `count`.
-    divisor: float
-    # For each flag, read after backward, whether any rank raised it.
-    flags: tuple[bool, ...]
-
-    @property
-    def loss(self) -> float:
-        return self.loss_sum / self.count if self.count else self.loss_sum
-
-
 class Passes:
+    """Runs this rank's part of the model and the objective over a step's batches."""
+
     def __init__(self, state: LocalModel) -> None:
         config, parallel = state.config, state.config.parallel
         self.state, self.device = state, state.rank.device
         self.schedule = get_forward_backward_func()
-        self.objective = UserObjective(config.train.loss) if config.train.loss else None
+        self.objective = choose_objective(config)
+        self.adder = Adder(state.rank, self.objective, parallel.context)
         self.arranger = Arranger(
             self.device,
             drops_padding=bool(config.finetune.variable_seq_lengths),
@@ -52,8 +39,7 @@ class Passes:
             needs_equal_lengths=parallel.virtual_pipeline > 1,
         )
         self.batch_group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-        # One rank of each model replica speaks for it.
-        self.reports = (
+        self.speaks_for_replica = (
             parallel_state.get_tensor_model_parallel_rank() == 0
             and parallel_state.get_pipeline_model_parallel_rank() == parallel.pipeline - 1
         )
@@ -74,28 +60,36 @@ class Passes:
         micro_batches = self.arranger.arrange_step(batches)
         self._set_training(True)
         self.loss_scale = loss_scale
-        if self.objective is not None and self.state.config.model.moe is not None:
-            # The experts' balancing loss joins in backward, so the count must be exact by then.
-            self._reseed(step)
-            divisor = self._on_device([self._forward_only(micro_batches).count or 1.0])
-        else:
-            divisor = self._on_device([sum(len(batch.labels) for batch in micro_batches)])
-            if self.batch_group.size() > 1:
-                dist.all_reduce(divisor, group=self.batch_group)
-            divisor.clamp_(min=1)
+        divisor = self._divisor(micro_batches, step)
         self._reseed(step)
         self.state.replicas.zero_gradients()
         # Megatron averages gradients over the ranks, and we want their sum.
-        sums = self._run(micro_batches, self.batch_group.size() / divisor)
-        return self._totals(sums, micro_batches, divisor, flags())
+        loss_weight = self.batch_group.size() / divisor
+        scores = self._run(micro_batches, loss_weight)
+        return self._totals(scores, micro_batches, divisor, flags())
 
     def evaluate(self, batches: Sequence[Batch]) -> Totals:
+        """Forward alone, without dropout."""
         self._set_training(False)
         return self._forward_only(self.arranger.arrange_step(batches))
 
+    def _divisor(self, micro_batches: Sequence[MicroBatch], step: int) -> Tensor:
+        """The loss's count over the global batch, as well as it can be known before backward."""
+        if not self.objective.knows_count and self.state.config.model.moe is not None:
+            # The experts' balancing loss joins in backward, so the count must be exact by then.
+            self._reseed(step)
+            exact_count = self._forward_only(micro_batches).count
+            return on_device([exact_count or 1.0], self.device)
+        own_count = sum(self.objective.expected_count(batch) for batch in micro_batches)
+        count = on_device([own_count], self.device)
+        if self.batch_group.size() > 1:
+            dist.all_reduce(count, group=self.batch_group)
+        return count.clamp_(min=1)
+
     @torch.no_grad()
     def _forward_only(self, micro_batches: Sequence[MicroBatch]) -> Totals:
-        return self._totals(self._run(micro_batches, None), micro_batches, self._on_device([1]), ())
+        scores = self._run(micro_batches, loss_weight=None)
+        return self._totals(scores, micro_batches, on_device([1], self.device), flags=())
 
     def _set_training(self, is_training: bool) -> None:
         if is_training != self._is_training:
@@ -110,58 +104,51 @@ class Passes:
         torch.default_generator.manual_seed(seed)
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
-    def _on_device(self, values: Sequence[float]) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32).to(self.device, non_blocking=True)
-
-    def _run(self, micro_batches: Sequence[MicroBatch], weight: Tensor | None) -> list[Tensor]:
-        """Backward too, if the loss sum's `weight` is given. Gives each [sum, count]."""
+    def _run(self, micro_batches: Sequence[MicroBatch], loss_weight: Tensor | None) -> list[Score]:
+        """Forward, and backward from `loss_weight` times the loss sum if that is given."""
         models = self.state.replicas.models
         rows, width = micro_batches[0].input_ids.shape
         streams = [iter(micro_batches) for _ in models]
         return self.schedule(
-            forward_step_func=partial(self._forward, weight, len(micro_batches)),
+            forward_step_func=partial(self._forward, loss_weight, len(micro_batches)),
             data_iterator=streams if len(models) > 1 else streams[0],
             model=models,
             num_microbatches=len(micro_batches),
             seq_length=width * self.arranger.context_ranks,
             micro_batch_size=rows,
-            forward_only=weight is None,
+            forward_only=loss_weight is None,
         )
 
     def _forward(
-        self, weight: Tensor | None, micro_batches: int, stream: Iterator[MicroBatch], model: Any
+        self,
+        loss_weight: Tensor | None,
+        micro_batch_count: int,
+        stream: Iterator[MicroBatch],
+        model: Any,
     ) -> tuple[Tensor, Any]:
+        """Megatron's forward step: the output, and what the last stage makes a loss of it with."""
         batch = next(stream)
 
-        def loss_of(hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            if self.objective is None:
-                scale = None if weight is None else weight * self.loss_scale
-                total = model.module.token_losses(hidden, batch, scale).sum()
-                report = torch.stack([total.detach(), total.new_full((), len(batch.labels))])
-            else:
-                total, count = self.objective(model.module, hidden, batch)
-                report = torch.stack([total.detach(), count]) / self.arranger.context_ranks
-            # Megatron divides by the second value, and by the number of micro-batches.
-            factor = 1 if weight is None else weight[0] * micro_batches
-            return total * factor, torch.tensor(1, dtype=torch.int), report
+        def loss_of(hidden: Tensor) -> tuple[Tensor, Tensor, Score]:
+            # Megatron divides the loss by the second value, and by the number of micro-batches.
+            one = torch.tensor(1, dtype=torch.int)
+            if loss_weight is None:
+                score = self.objective.score(model.module, hidden, batch, None)
+                return score.loss.total.clone(), one, score  # a copy, as it divides in place
+            score = self.objective.score(model.module, hidden, batch, loss_weight * self.loss_scale)
+            loss = score.loss.total * (loss_weight[0] * micro_batch_count)
+            return loss, one, score.detached()
 
         return model(batch), loss_of
 
     def _totals(
         self,
-        sums: list[Tensor],
+        scores: list[Score],
         micro_batches: Sequence[MicroBatch],
         divisor: Tensor,
         flags: Sequence[bool],
     ) -> Totals:
-        """One collective and one wait for the device."""
         tokens = 0
-        if self.reports and self.arranger.context_rank == 0:
-            tokens = sum(sum(batch.batch["lengths"].tolist()) for batch in micro_batches)
-        # In two parts, because fp32 counts exactly only up to 16 million.
-        totals = self._on_device([0, 0, *divmod(tokens, 4096), *flags])
-        if self.reports:
-            totals[:2] = torch.stack(sums).sum(0)
-        self.state.rank.sum_over_ranks(totals)
-        loss_sum, count, high, low, *raised, divided_by = torch.cat([totals, divisor]).tolist()
-        return Totals(loss_sum, count, int(high * 4096 + low), divided_by, tuple(map(bool, raised)))
+        if self.speaks_for_replica and self.arranger.context_rank == 0:
+            tokens = sum(int(batch.batch["lengths"].sum()) for batch in micro_batches)
+        return self.adder.add_up(scores if self.speaks_for_replica else [], tokens, divisor, flags)

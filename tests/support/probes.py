@@ -16,7 +16,7 @@ def plain_batch(input_ids, **more):
 def logits(config, rank, input_ids, more=None):
     """[rows, width, vocabulary] on the last stage's ranks, and None on the others."""
     from launcher.train.local_model import LocalModel
-    from launcher.train.objective import _as_loaded
+    from launcher.train.objectives.whole_rows import as_loaded
     from launcher.train.passes import Passes
 
     state = LocalModel(config, rank)
@@ -37,4 +37,4 @@ def logits(config, rank, input_ids, more=None):
         forward_only=True,
         collect_non_loss_data=True,
     )
-    return _as_loaded(found[0], batch).cpu() if found else None
+    return as_loaded(found[0], batch).cpu() if found else None

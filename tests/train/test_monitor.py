@@ -15,6 +15,7 @@ from launcher.errors import UserError
 from launcher.schema import Config
 from launcher.train.monitor import terminal as monitor_progress
 from launcher.train.monitor.record import Monitor
+from launcher.train.monitor.terminal import ProgressDisplay
 
 
 def line(step, **more):
@@ -229,3 +230,12 @@ def test_a_missing_tracker_says_what_to_install(tmp_path, monkeypatch, package):
         monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(UserError, match=rf"logging.{package}: .*pip install {package}"):
         start(tmp_path, **{package: True})
+
+
+def test_the_terminal_shows_an_objectives_metrics(caplog):
+    caplog.set_level("INFO", "launcher")
+    line = {"step": 1, "loss": 2.0, "accuracy": 0.25, "val_loss": 3.0, "val_accuracy": 0.5}
+    ProgressDisplay(0, 1).show(line)
+    training, held_out = caplog.messages
+    assert "loss 2.0000  accuracy 0.2500" in training
+    assert held_out.endswith("val_loss 3.0000  val_accuracy 0.5000")

@@ -61,7 +61,16 @@ CASES = {
 
 def with_logit_penalty(losses, batch, logits):
     count = (batch["labels"] >= 0).sum()
-    return losses.sum() + 1e-3 * (logits.square().mean(-1) * (batch["labels"] >= 0)).sum(), count
+    penalty = 1e-3 * (logits.square().mean(-1) * (batch["labels"] >= 0)).sum()
+    return losses.sum() + penalty, count, {"penalty_loss": penalty}
+
+
+def without_metrics(losses, batch):
+    return losses.sum(), (batch["labels"] >= 0).sum()
+
+
+def with_metrics(losses, batch):
+    return *without_metrics(losses, batch), {"worst": (losses.amax(1).sum(), len(losses)), "one": 1}
 
 
 def config_for(folder, device, *settings):
@@ -166,6 +175,18 @@ def test_host_syncs_in_a_step(one_npu, two_npus, tmp_path, settings, syncs):
     pool = one_npu if config.parallel.world_size == 1 else two_npus
     for _, second_step in pool.call(syncs_in_each_step, config):
         assert 2 <= len(second_step) <= syncs, second_step
+
+
+@pytest.mark.parametrize("layout", ["", pytest.param(LAYOUTS["pipeline"], marks=pytest.mark.slow)])
+def test_metrics_cost_no_host_sync(one_npu, two_npus, tmp_path, layout):
+    def syncs(function):
+        own = f"train.loss={__name__}:{function} train.steps=2 train.eval_batches=0"
+        config = config_for(tmp_path / function, "npu", own, layout)
+        ranks = (two_npus if layout else one_npu).call(syncs_in_each_step, config)
+        return [len(second_step) for _, second_step in ranks]
+
+    assert syncs("with_metrics") == syncs("without_metrics")
+    assert all(line["worst"] > line["loss"] for line in metrics(tmp_path / "with_metrics"))
 
 
 @pytest.mark.slow

@@ -1,11 +1,15 @@
 """The loss is a true mean over tokens, and `train.loss` can replace it."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
 
 from launcher.errors import UserError
+from launcher.report.page import write_page
+from tests.support import probes
 from tests.support.configs import losses, metrics, saved_tensors, small_config
 
 pytestmark = pytest.mark.engine
@@ -17,6 +21,7 @@ ROWS = [
     {"instruction": "Add 2 and 2.", "output": "Four", "weight": 1.0},
     {"instruction": "Hi", "output": "Hello there!", "weight": 0.0},
 ]
+PAIRS = torch.arange(4 * 8).view(4, 8) * 7
 
 
 def weighted(losses, batch):
@@ -41,6 +46,32 @@ def doubled(losses, batch):
 
 def no_count(losses, batch):
     return losses.sum()
+
+
+def with_metrics(losses, batch):
+    labelled = batch["labels"] != -100
+    rows = labelled.any(1).sum()
+    found = {"twice": 2 * losses.sum(), "length": (labelled.sum(), rows), "never": (0, 0)}
+    return losses.sum(), labelled.sum(), found
+
+
+def manuals_metrics(losses, batch, logits):
+    page = (Path(__file__).parents[2] / "docs/conversations.md").read_text()
+    names = {}
+    exec(re.search(r"def with_accuracy.*?(?=```)", page, re.DOTALL)[0], names)
+    return names["with_accuracy"](losses, batch, logits)
+
+
+def taken_name(losses, batch):
+    return losses.sum(), 1, {"lr": 1}
+
+
+def not_a_sum(losses, batch):
+    return losses.sum(), 1, {"each": losses}
+
+
+def changing_names(losses, batch):
+    return losses.sum(), 1, {f"length_{int(batch['lengths'][0])}": 1}
 
 
 @pytest.fixture
@@ -129,10 +160,73 @@ def test_a_users_count_does_not_rescale_the_balancing_loss(step):
 
 
 @pytest.mark.parametrize(
+    "layout",
+    ["", "parallel.nproc=2", "parallel.tensor=2", "parallel.pipeline=2", "parallel.context=2"],
+)
+def test_metrics_are_means_over_the_global_batch(step, layout):
+    (line,) = metrics(step(f"train.loss={__name__}:with_metrics train.micro_batch_size=1 {layout}"))
+    assert line["twice"] == pytest.approx(2 * line["loss"])
+    assert line["length"] == (1 + 30 + 5 + 13) / 4
+    assert "never" not in line
+
+
+def test_metrics_reach_evaluation_the_summary_and_the_report(train, tmp_path):
+    own = (f"train.loss={__name__}:manuals_metrics", "optimizer.name=fused_ema_adamw")
+    summary = train(small_config(tmp_path, *own, "train.steps=3"))
+    line = metrics(tmp_path)[-1]
+    for form in ("{}", "val_{}", "val_{}_ema"):
+        # A row has 32 positions, of which nearly all have a label.
+        labels_in_a_row = line[form.format("loss_per_answer")] / line[form.format("loss")]
+        assert 31 < labels_in_a_row < 32.001
+        assert 0 <= line[form.format("accuracy")] <= 1
+    assert summary["val_accuracy"] == line["val_accuracy"]
+    assert ">loss_per_answer<" in write_page(tmp_path, tmp_path / "report.html").read_text()
+
+
+def one_step_on_pairs(config, rank):
+    """A loss on pairs of rows needs nothing but the interface."""
+    from launcher.train import passes
+    from launcher.train.local_model import LocalModel
+    from launcher.train.objectives.base import Mean, Objective, Score
+    from launcher.train.objectives.whole_rows import row_losses
+
+    class Pairs(Objective):
+        metric_names, scores_whole_rows = ("margin",), True
+
+        def expected_count(self, batch):
+            return len(batch.batch["lengths"]) / 2 / config.parallel.context
+
+        def score(self, chunk, hidden, batch, gradient_scale):
+            chosen, rejected = -row_losses(chunk, hidden, batch).sum(1).view(-1, 2).t()
+            margins, pairs = chosen - rejected, chosen.new_full((), len(chosen))
+            loss = -torch.nn.functional.logsigmoid(margins).sum()
+            return Score(Mean(loss, pairs), {"margin": Mean(margins.sum(), pairs)})
+
+    state = LocalModel(config, rank)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(passes, "choose_objective", lambda config: Pairs())
+        batch = probes.plain_batch(PAIRS, labels=PAIRS.roll(-1))
+        totals = passes.Passes(state).train([batch], 1, 1.0)
+    return totals.loss, totals.metrics["margin"], totals.count, totals.divisor
+
+
+def test_an_objective_can_count_pairs(one_rank, two_ranks, tmp_path):
+    (logits,) = one_rank.call(probes.logits, small_config(tmp_path), PAIRS)
+    sums = logits.log_softmax(-1).gather(2, PAIRS.roll(-1)[..., None]).sum((1, 2))
+    margins = sums[::2] - sums[1::2]
+    expected = (-margins.sigmoid().log().mean().item(), margins.mean().item(), 2, 2)
+    for found in two_ranks.call(one_step_on_pairs, small_config(tmp_path, "parallel.context=2")):
+        assert found == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
     ("reference", "message"),
     [
         (f"{__name__}:no_count", r"must return \(sum, count\)"),
         (f"{__name__}:missing", "cannot load"),
+        (f"{__name__}:taken_name", "cannot name a metric 'lr'"),
+        (f"{__name__}:not_a_sum", "the metric each as one sum"),
+        (f"{__name__}:changing_names train.micro_batch_size=1", "the same names each time"),
         ("os:getcwd", r"must take \(losses, batch\)"),
     ],
 )

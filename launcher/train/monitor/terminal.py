@@ -9,6 +9,7 @@ from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from time import monotonic
 from typing import Any, TextIO, cast
 
+from launcher.files.metrics import HELD_OUT_PREFIXES, is_metric_name
 from launcher.units import count_text, duration_text
 
 log = logging.getLogger(__name__)
@@ -47,9 +48,9 @@ class ProgressDisplay:
                 level = logging.DEBUG if self._bar else logging.INFO
                 log.log(level, "%s  %s", self._step_text(step), self._status(now, detailed=True))
         if "val_loss" in line or "test_loss" in line:
-            keys = [key for key in line if key.startswith(("val_loss", "test_loss"))]
-            losses = "  ".join(f"{key} {_loss_text(line[key])}" for key in keys)
-            log.info("%s  %s", self._step_text(step), losses)
+            keys = [key for key in line if key.startswith(HELD_OUT_PREFIXES)]
+            means = "  ".join(f"{key} {_mean_text(line[key])}" for key in keys)
+            log.info("%s  %s", self._step_text(step), means)
 
     def close(self) -> None:
         if self._bar:
@@ -65,7 +66,8 @@ class ProgressDisplay:
 
     def _status(self, now: float, detailed: bool = False) -> str:
         line = self._latest
-        parts = [f"loss {_loss_text(line['loss'])}"]
+        parts = [f"loss {_mean_text(line['loss'])}"]
+        parts += [f"{key} {_mean_text(line[key])}" for key in line if is_metric_name(key)]
         if detailed and line.get("lr") is not None:
             parts.append(f"lr {line['lr']:.2e}")
         if detailed and line.get("grad_norm") is not None:
@@ -89,8 +91,8 @@ class ProgressDisplay:
         return "  ".join(parts)
 
 
-def _loss_text(loss: float | None) -> str:
-    return "-" if loss is None else f"{loss:.4f}"
+def _mean_text(mean: float | None) -> str:
+    return "-" if mean is None else f"{mean:.4f}"
 
 
 def _is_terminal() -> bool:

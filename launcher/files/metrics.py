@@ -1,0 +1,21 @@
+"""The keys of metrics.jsonl: which are the loop's own, and which are an objective's metrics."""
+
+import re
+
+# What the loop writes about a step. An objective's metrics stand beside them.
+LOOP_KEYS = (
+    *("step", "loss", "lr", "grad_norm", "loss_scale", "skipped"),
+    *("tokens", "tokens_per_s", "tflops", "mfu"),
+)
+HELD_OUT_PREFIXES = ("val_", "test_", "initial_val_")
+
+
+def is_metric_name(name: object) -> bool:
+    """Whether an objective may use it: neither it nor its held-out forms can be another key."""
+    return (
+        isinstance(name, str)
+        and re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) is not None
+        and name not in LOOP_KEYS
+        and not name.startswith(HELD_OUT_PREFIXES)
+        and not name.endswith("_ema")
+    )

@@ -1,0 +1,66 @@
+"""The interface of an objective."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from launcher.model.gpt import Gpt
+from launcher.model.micro_batch import MicroBatch
+
+
+class Mean(NamedTuple):
+    """A micro-batch's part of a mean. Both are fp32 scalars on the model's device."""
+
+    total: Tensor
+    count: Tensor
+
+    def detached(self) -> "Mean":
+        return Mean(self.total.detach(), self.count.detach())
+
+
+@dataclass(frozen=True)
+class Score:
+    """What an objective makes of one micro-batch.
+
+    A step's loss, and each metric, is the sum of the totals over the sum of the counts in the
+    global batch. Only the loss's total needs a gradient.
+    """
+
+    loss: Mean
+    metrics: Mapping[str, Mean] = field(default_factory=dict)
+
+    def detached(self) -> "Score":
+        """The same values, without the graph that would keep activations alive."""
+        metrics = {name: mean.detached() for name, mean in self.metrics.items()}
+        return Score(self.loss.detached(), metrics)
+
+
+class Objective(ABC):
+    """Turns the last stage's hidden states into a loss and named metrics."""
+
+    # The names in each Score's `metrics`. None: they are known only from the first Score.
+    metric_names: tuple[str, ...] | None = ()
+    # Whether each context rank gives the Score of the whole rows, and not that of its share.
+    scores_whole_rows: bool = False
+    # Whether the ranks' `expected_count` add up to exactly the loss's count.
+    knows_count: bool = True
+
+    @abstractmethod
+    def expected_count(self, batch: MicroBatch) -> float:
+        """This context rank's share of the loss's count, from what the host knows before forward.
+
+        Gradients are divided by its sum as they are made. If the real count turns out to be
+        another, the update corrects for that.
+        """
+
+    @abstractmethod
+    def score(
+        self, chunk: Gpt, hidden: Tensor, batch: MicroBatch, gradient_scale: Tensor | None
+    ) -> Score:
+        """It should not make the host wait for the device.
+
+        `gradient_scale` is what backward will multiply the loss's total by. None: no backward.
+        """

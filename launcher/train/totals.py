@@ -1,0 +1,103 @@
+"""Adds a step's scores up over micro-batches and ranks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from launcher.engine.rank import Rank
+from launcher.errors import UserError
+from launcher.train.objectives.base import Objective, Score
+
+# Tokens are summed in two parts, because fp32 counts exactly only up to 16 million.
+TOKENS_IN_HIGH_PART = 4096
+
+
+class Summed(NamedTuple):
+    """The two sums of a mean, on the host."""
+
+    total: float
+    count: float
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Sums over the global batch, the same on every rank."""
+
+    loss_sum: float
+    count: float
+    metric_sums: Mapping[str, Summed]
+    tokens: int
+    # What the gradients were divided by. It is `count` if the objective knows that beforehand.
+    divisor: float
+    # For each flag, read after backward, whether any rank raised it.
+    flags: tuple[bool, ...]
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / self.count if self.count else self.loss_sum
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The mean of each metric that counted anything."""
+        return {name: total / count for name, (total, count) in self.metric_sums.items() if count}
+
+
+class Adder:
+    """Makes Totals with one collective and one wait for the device, however many metrics."""
+
+    def __init__(self, rank: Rank, objective: Objective, context_ranks: int) -> None:
+        self.rank = rank
+        self.metric_names = objective.metric_names
+        # This many ranks report the same score.
+        self.copies = context_ranks if objective.scores_whole_rows else 1
+
+    @torch.no_grad()
+    def add_up(
+        self, scores: Sequence[Score], tokens: int, divisor: Tensor, flags: Sequence[bool]
+    ) -> Totals:
+        """Every rank calls it. One that does not speak for its replica gives no `scores`."""
+        names = self._agreed_names(scores)
+        size = 2 * (1 + len(names))
+        from_host = [*[0] * size, *divmod(tokens, TOKENS_IN_HIGH_PART), *flags]
+        sums = on_device(from_host, self.rank.device)
+        if scores:
+            sums[:size] = torch.stack([self._as_row(score, names) for score in scores]).sum(0)
+        self.rank.sum_over_ranks(sums)
+
+        values = torch.cat([sums, divisor]).tolist()
+        loss, *metrics = (Summed(*values[start : start + 2]) for start in range(0, size, 2))
+        high_part, low_part, *raised, divided_by = values[size:]
+        return Totals(
+            loss_sum=loss.total,
+            count=loss.count,
+            metric_sums=dict(zip(names, metrics, strict=True)),
+            tokens=int(high_part * TOKENS_IN_HIGH_PART + low_part),
+            divisor=divided_by,
+            flags=tuple(map(bool, raised)),
+        )
+
+    def _as_row(self, score: Score, names: Sequence[str]) -> Tensor:
+        means = [score.loss, *(score.metrics[name] for name in names)]
+        return torch.stack([part for mean in means for part in mean]) / self.copies
+
+    def _agreed_names(self, scores: Sequence[Score]) -> tuple[str, ...]:
+        """Only the last stage sees scores, so names that were not declared are sent round once."""
+        seen = [list(score.metrics) for score in scores]
+        if self.metric_names is None:
+            seen = [names for of_rank in self.rank.gather_json(seen) for names in of_rank]
+            self.metric_names = tuple(seen[0])
+        for names in seen:
+            if set(names) != set(self.metric_names):
+                raise UserError(
+                    f"train.loss: the metrics were {list(self.metric_names)}, and then {names}. "
+                    "Return the same names each time, with (0, 0) where there is nothing to count."
+                )
+        return self.metric_names
+
+
+def on_device(values: Sequence[float], device: torch.device) -> Tensor:
+    """The values in fp32, sent without waiting for the device."""
+    return torch.tensor(values, dtype=torch.float32).to(device, non_blocking=True)
