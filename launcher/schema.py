@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -15,6 +15,7 @@ from pydantic import (
     SerializeAsAny,
     TypeAdapter,
     ValidationError,
+    ValidationInfo,
     model_validator,
 )
 
@@ -24,19 +25,31 @@ from launcher.options.base import Items, PathText, Section
 from launcher.options.dataset import DatasetOptions
 from launcher.options.finetune import FinetuneOptions
 from launcher.options.first_weights import WeightsSource, weights_source
+from launcher.options.keys import Key, dotted_keys, own_keys, unfilled_keys
 from launcher.options.model import ModelOptions, TokenizerOptions
 from launcher.options.optimizer import OptimizerOptions, optimizer_names, optimizer_options_class
-from launcher.options.problems import describe_errors, full_keys, suggest_key
+from launcher.options.problems import describe_errors, suggest_key
 from launcher.options.run import CheckpointOptions, LoggingOptions, ParallelOptions, TrainOptions
 from launcher.options.schedule import ScheduleOptions, schedule_names, schedule_options_class
-from launcher.options.traits import unfilled_keys
+from launcher.options.traits import (
+    FREE_ON_RESUME,
+    INCIDENTAL,
+    NOT_AN_INPUT,
+    PER_NODE,
+    TRAINING_ONLY,
+    Trait,
+)
+from launcher.options.values import Values, flatten, still_held
 from launcher.rules import RULES, Draft
+from launcher.rules.draft import RuleError
 
 # Sections that are a union, told apart by `name`. Plugins can add to them.
 UNIONS: dict[str, tuple[str, Callable[[], Any], Callable[[str], type[BaseModel]]]] = {
     "optimizer": ("adamw", optimizer_names, optimizer_options_class),
     "schedule": ("cosine", schedule_names, schedule_options_class),
 }
+# The validation context for a config that a run has stored. See `Draft.is_stored`.
+STORED = "stored"
 
 
 def _variable_text(value: Any) -> Any:
@@ -65,26 +78,59 @@ def _section(description: str) -> Any:
 class Config(Section):
     """A whole run. Building one raises ConfigError with every problem that it has."""
 
-    run_dir: PathText | None = Field(
+    run_dir: Annotated[PathText | None, PER_NODE] = Field(
         None, description="The run's folder; the same one again resumes. null: new, under runs/."
     )
-    env: Variables = Field(default_factory=dict, description="Variables set in every rank.")
-    plugins: Items[str] = Field((), description="Modules that every process imports.")
-    optimizer: SerializeAsAny[OptimizerOptions] = _section("The algorithm and its rate.")
-    schedule: SerializeAsAny[ScheduleOptions] = _section("How the rate changes over the run.")
+    env: Annotated[Variables, PER_NODE] = Field(
+        default_factory=dict, description="Variables set in every rank."
+    )
+    plugins: Annotated[Items[str], FREE_ON_RESUME, NOT_AN_INPUT] = Field(
+        (), description="Modules that every process imports."
+    )
+    optimizer: Annotated[SerializeAsAny[OptimizerOptions], TRAINING_ONLY, NOT_AN_INPUT] = _section(
+        "The algorithm and its rate."
+    )
+    schedule: Annotated[SerializeAsAny[ScheduleOptions], TRAINING_ONLY, NOT_AN_INPUT] = _section(
+        "How the rate changes over the run."
+    )
     dataset: DatasetOptions = _section("The data.")
     finetune: FinetuneOptions = _section("Training on conversations, and LoRA.")
     model: ModelOptions = _section("The model.")
     tokenizer: TokenizerOptions = _section("The tokenizer.")
-    train: TrainOptions = _section("Length, batch, device and evaluation.")
-    parallel: ParallelOptions = _section("Ranks and layout.")
-    checkpoint: CheckpointOptions = _section("Saving and resuming.")
-    logging: LoggingOptions = _section("What is recorded.")
-    megatron: dict[str, JsonValue] = Field(
+    train: Annotated[TrainOptions, NOT_AN_INPUT] = _section("Length, batch, device and evaluation.")
+    parallel: Annotated[ParallelOptions, FREE_ON_RESUME, NOT_AN_INPUT] = _section(
+        "Ranks and layout."
+    )
+    checkpoint: Annotated[CheckpointOptions, TRAINING_ONLY] = _section("Saving and resuming.")
+    logging: Annotated[LoggingOptions, INCIDENTAL, TRAINING_ONLY, NOT_AN_INPUT] = _section(
+        "What is recorded."
+    )
+    megatron: Annotated[dict[str, JsonValue], NOT_AN_INPUT] = Field(
         default_factory=dict, description="Other fields of Megatron's TransformerConfig."
     )
 
     _warnings: tuple[str, ...] = PrivateAttr(())
+    _implied: Values = PrivateAttr(default_factory=dict)
+
+    @classmethod
+    def restore(cls, values: Mapping[str, Any], implied: Mapping[str, Any]) -> Self:
+        """A Config from another one's values, which alone would all count as typed."""
+        config = cls(**values)
+        config._implied = {**implied, **config._implied}
+        return config
+
+    @property
+    def implied(self) -> Values:
+        """The keys that nobody typed, with the values that their defaults or the rules gave.
+
+        A key that has been given another value since, as by `model_copy`, counts as typed.
+        """
+        return still_held(self._implied, self.model_dump(mode="json"))
+
+    def with_warnings(self, warnings: Iterable[str]) -> Self:
+        config = self.model_copy()
+        config._warnings = (*self._warnings, *warnings)
+        return config
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -101,23 +147,68 @@ class Config(Section):
         return weights_source(self.model, self.checkpoint)
 
     def __eq__(self, other: object) -> bool:
-        # Warnings tell how a config came about, not what it is.
+        # Warnings and implied keys tell how a config came about, not what it is.
         return isinstance(other, Config) and vars(self) == vars(other)
 
     @model_validator(mode="wrap")
     @classmethod
-    def _complete(cls, given: Any, freeze: Callable[[Any], Self]) -> Self:
+    def _complete(cls, given: Any, freeze: Callable[[Any], Self], info: ValidationInfo) -> Self:
         if not isinstance(given, Mapping):
             return freeze(given)
         draft = _validate_sections(given)
+        draft.is_stored = info.context == STORED
         draft.apply(RULES)
         if draft.problems:
             raise ConfigError(dict.fromkeys(draft.problems))
         config = freeze({name: getattr(draft, name) for name in cls.model_fields})
         if unfilled := list(unfilled_keys(config)):
-            raise RuntimeError(f"no rule has filled {', '.join(unfilled)}")
+            raise RuleError(f"no rule has filled {', '.join(unfilled)}")
         config._warnings = tuple(draft.warnings)
+        config._implied = _implied_keys(given, config)
         return config
+
+
+def section_class(name: str, values: Any = None) -> type[BaseModel] | None:
+    """The class of a top-level key's `values`. None if it is no section, or an unknown choice."""
+    if name not in UNIONS:
+        return own_keys(Config)[name].section
+    _, names, options_class = UNIONS[name]
+    choice = _choice(name, values)
+    return options_class(choice) if choice in list(names()) else None
+
+
+def config_keys(values: Mapping[str, Any] | None = None) -> dict[str, Key]:
+    """Every key by its dotted name, with those of the optimizer and schedule that `values` pick."""
+    keys = dict(own_keys(Config))
+    for name in Config.model_fields:
+        if (section := section_class(name, (values or {}).get(name))) is not None:
+            keys.update(dotted_keys(section, f"{name}."))
+    return keys
+
+
+def keys_with(trait: Trait, values: Mapping[str, Any] | None = None) -> list[str]:
+    """The keys and sections that have `trait`. Test a key against them with `is_under`."""
+    return [name for name, key in config_keys(values).items() if key.has(trait)]
+
+
+def _choice(union: str, values: Any) -> Any:
+    default = UNIONS[union][0]
+    return values.get("name", default) if isinstance(values, Mapping) else default
+
+
+def _implied_keys(given: Mapping[str, Any], config: Config) -> Values:
+    sections = {
+        name: value.model_dump(exclude_unset=True) if isinstance(value, BaseModel) else value
+        for name, value in given.items()
+    }
+    typed, values = flatten(sections), config.model_dump(mode="json")
+    keys = config_keys(values)
+    return {
+        name: value
+        for name, value in flatten(values).items()
+        if name not in typed
+        or (typed[name] != value and name in keys and keys[name].is_open(typed[name]))
+    }
 
 
 def _validate_sections(given: Mapping[str, Any]) -> Draft:
@@ -127,19 +218,24 @@ def _validate_sections(given: Mapping[str, Any]) -> Draft:
         value = given.get(name)
         if isinstance(value, BaseModel):
             value = value.model_dump()
-        model = _section_model(name, value, problems)
+        model = section_class(name, value)
         if name in UNIONS and model is None:
+            choice, names = _choice(name, value), UNIONS[name][1]()
+            hint = did_you_mean(str(choice), names)
+            problems.append(f"{name}.name: {choice!r} is not one of {', '.join(names)}.{hint}")
             continue
         try:
             sections[name] = _validate(name, model, value)
         except ValidationError as error:
-            lines = describe_errors(error, name, model, _valid_keys(given))
+            lines = describe_errors(error, name, model, list(config_keys(given)))
             problems += [_with_other_choices(line, name, model) for line in lines]
         if name == "plugins":
             problems += import_plugins(sections.get(name, ()))
     for name in given:
         if name not in Config.model_fields:
-            problems.append(f"{name}: unknown key.{suggest_key(str(name), _valid_keys(given))}")
+            problems.append(
+                f"{name}: unknown key.{suggest_key(str(name), list(config_keys(given)))}"
+            )
     return Draft(sections, problems)
 
 
@@ -151,27 +247,6 @@ def _validate(name: str, model: type[BaseModel] | None, value: Any) -> Any:
         return field.get_default(call_default_factory=True)
     adapter: TypeAdapter[Any] = TypeAdapter(field.rebuild_annotation(), config={"strict": True})
     return adapter.validate_python(value)
-
-
-def _section_model(name: str, value: Any, problems: list[str]) -> type[BaseModel] | None:
-    if name not in UNIONS:
-        model = Config.model_fields[name].annotation
-        return model if isinstance(model, type) and issubclass(model, BaseModel) else None
-    default, names, options_class = UNIONS[name]
-    choice = value.get("name", default) if isinstance(value, Mapping) else default
-    if choice in list(names()):
-        return options_class(choice)
-    hint = did_you_mean(str(choice), names())
-    problems.append(f"{name}.name: {choice!r} is not one of {', '.join(names())}.{hint}")
-    return None
-
-
-def _valid_keys(given: Mapping[str, Any]) -> list[str]:
-    keys = list(Config.model_fields)
-    for name in Config.model_fields:
-        if (model := _section_model(name, given.get(name), [])) is not None:
-            keys += full_keys(model, f"{name}.")
-    return keys
 
 
 def _with_other_choices(line: str, section: str, model: type[BaseModel] | None) -> str:

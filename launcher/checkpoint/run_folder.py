@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 import yaml
 
+from launcher.checkpoint.stored_config import StoredConfig
 from launcher.errors import ConfigError, UserError
 from launcher.files.atomic import write_atomically
 from launcher.files.manifest import checkpoint_folders
@@ -21,6 +22,7 @@ from launcher.schema import Config
 
 FORMAT_VERSION = 1
 CONFIG_NAME = "config.yaml"
+IMPLIED_NAME = "implied.json"
 RUN_NAME = "run.json"
 SUMMARY_NAME = "summary.json"
 SWEEP_NAME = "sweep.json"
@@ -76,11 +78,26 @@ def read_config_values(run_dir: Path) -> dict[str, Any]:
     return values
 
 
+def read_implied(run_dir: Path) -> dict[str, Any] | None:
+    """The run's record of the keys that nobody typed. Release 0.1 kept none."""
+    path = run_dir / IMPLIED_NAME
+    if (record := read_record(path)) is None:
+        return None
+    if not isinstance(record.get("keys"), dict):
+        raise UserError(f"{path}: it is damaged, or was not written by the launcher")
+    return dict(record["keys"])
+
+
+def read_stored_config(run_dir: Path) -> StoredConfig:
+    """The run's config.yaml with this release's keys, not yet validated."""
+    return StoredConfig.of(read_config_values(run_dir), read_implied(run_dir))
+
+
 def load_config(run_dir: Path | str) -> Config:
     """The run's config, with `run_dir` where the folder is now."""
-    values = read_config_values(Path(run_dir))
+    stored = read_stored_config(Path(run_dir))
     try:
-        return Config(**{**values, "run_dir": os.path.abspath(run_dir)})
+        return Config.restore(stored.values | {"run_dir": os.path.abspath(run_dir)}, stored.implied)
     except ConfigError as error:
         path = Path(run_dir, CONFIG_NAME)
         raise ConfigError(f"{path}: {problem}" for problem in error.problems) from error
@@ -92,6 +109,8 @@ def write_config(run_dir: Path, config: Config) -> None:
         write_record(run_dir / RUN_NAME, {"working_directory": os.getcwd()})
     text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
     write_atomically(run_dir / CONFIG_NAME, text)
+    # With their values, so that a key that is later edited in config.yaml counts as typed.
+    write_record(run_dir / IMPLIED_NAME, {"keys": config.implied})
 
 
 def read_summary(run_dir: Path | str) -> dict[str, Any] | None:

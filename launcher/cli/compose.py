@@ -2,7 +2,7 @@
 
 from launcher.cli.hydra.request import Request
 from launcher.errors import ConfigError
-from launcher.launch.keys import Values, is_under
+from launcher.options.values import Values, is_under
 from launcher.schema import Config
 
 

@@ -9,28 +9,20 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint.run_folder import read_config_values
+from launcher.checkpoint.run_folder import read_config_values, read_implied
+from launcher.checkpoint.stored_config import StoredConfig
 from launcher.cli.saved_run import command_parser, find_plugins_of, override, validate_saved
 from launcher.devices import guess_device
 from launcher.errors import StoppedError
-from launcher.files.manifest import MANIFEST_NAME, Manifest, checkpoint_folders, find_checkpoint
+from launcher.files.manifest import MANIFEST_NAME, checkpoint_folders, find_checkpoint
 from launcher.launch.cluster import find_placement
-from launcher.launch.keys import Values, get_key, is_under, with_keys
 from launcher.launch.start import evaluate
+from launcher.options.dataset import DatasetOptions
+from launcher.options.keys import own_keys
 from launcher.options.run import ParallelOptions, TrainOptions
-from launcher.schema import Config
-
-# On an accelerator the model may only fit when it is split as it was in training.
-MODEL_SPLIT = ("tensor", "pipeline", "context", "expert", "sequence", "layers_per_stage")
-ROW_KEYS = (
-    *("seq_length", "pack", "neat_pack", "reset_attention_mask", "reset_position_ids"),
-    *("pad_to_multiple_of", "enable_thinking", "cache_dir"),
-)
-# These shape an update, and `eval` makes none.
-TRAINING_KEYS = (
-    *("optimizer", "schedule", "checkpoint", "logging", "train.steps", "train.epochs"),
-    *("train.stop_after_steps", "train.time_limit_minutes", "train.eval_every"),
-)
+from launcher.options.traits import DATA_SOURCE, SPLITS_MODEL, TRAINING_ONLY
+from launcher.options.values import Values, get_key, is_under, with_keys
+from launcher.schema import Config, keys_with
 
 log = logging.getLogger(__name__)
 
@@ -57,23 +49,26 @@ def evaluation_config(path: Path, overrides: list[str], weights: str) -> Config:
     if not is_checkpoint and not checkpoint_folders(path):
         read_config_values(path)  # It says best what the folder is, if it is no run.
     checkpoint, manifest = find_checkpoint(path, verify=False)
-    manifest.section_of(weights, "--weights", checkpoint)
+    if weights == "ema":
+        manifest.section_of(weights, "--weights", checkpoint)  # It refuses a run without them.
     run_dir = checkpoint.parent.parent
     find_plugins_of(run_dir)
-    values, given, problems = override(_saved_values(manifest, run_dir), overrides)
-    problems += [f"{key}: eval does not train." for key in given if is_under(key, TRAINING_KEYS)]
+    stored = StoredConfig.of(manifest.config, read_implied(run_dir))
+    values, given, problems = override(_saved_values(stored.values, run_dir), overrides)
+    for_training = keys_with(TRAINING_ONLY, values)
+    problems += [f"{key}: eval does not train." for key in given if is_under(key, for_training)]
     if "dataset" in given:
         # Picking the group resets its keys, and the loss would not be comparable with the run's.
-        kept = (f"dataset.{name}" for name in ROW_KEYS if f"dataset.{name}" not in given)
-        values = with_keys(values, {key: get_key(manifest.config, key) for key in kept})
-    return validate_saved(_with_data(values, given), given, problems)
+        keys = {f"dataset.{name}": key for name, key in own_keys(DatasetOptions).items()}
+        kept = [
+            name for name, key in keys.items() if not key.has(DATA_SOURCE) and name not in given
+        ]
+        values = with_keys(values, {name: get_key(stored.values, name) for name in kept})
+    return validate_saved(_with_data(values, given), stored.implied, given, problems)
 
 
-def _saved_values(manifest: Manifest, run_dir: Path) -> Values:
-    saved = manifest.config
+def _saved_values(saved: Values, run_dir: Path) -> Values:
     parallel = ParallelOptions(timeout_minutes=saved["parallel"]["timeout_minutes"]).model_dump()
-    if guess_device("auto") != "cpu" and saved["train"]["device"] != "cpu":
-        parallel.update({key: saved["parallel"][key] for key in MODEL_SPLIT})
     changes: Values = {
         "run_dir": str(run_dir),
         "parallel": parallel,
@@ -82,6 +77,8 @@ def _saved_values(manifest: Manifest, run_dir: Path) -> Values:
         "train.eval_every": None,
         "checkpoint.allow_changes": [],
     }
+    if guess_device("auto") != "cpu" and saved["train"]["device"] != "cpu":
+        changes |= {key: get_key(saved, key) for key in keys_with(SPLITS_MODEL)}
     return with_keys(saved, changes)
 
 

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from launcher.checkpoint.stored_config import StoredConfig
 from launcher.cli.saved_run import find_plugins_of
 from launcher.errors import ConfigError, UserError
 from launcher.families import FAMILIES, choose_family, describe
@@ -104,7 +105,8 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
     from launcher.weights.huggingface import export, settings, writing
 
     # Only the sections needed, so that the run's data need not be here.
-    config, origin = manifest.config, Origin.of_checkpoint(manifest, options.base)
+    config = StoredConfig.of(manifest.config).values
+    origin = Origin.of_checkpoint(manifest, options.base)
     finetune = FinetuneOptions(**config["finetune"])
     longest = origin.model.max_positions or config["dataset"]["seq_length"]
     model, lora = origin.model.model_copy(update={"max_positions": longest}), finetune.lora

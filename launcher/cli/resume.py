@@ -7,21 +7,15 @@ A change to what is learned must be listed in checkpoint.allow_changes.
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint.run_folder import read_config_values
+from launcher.checkpoint.run_folder import read_stored_config
+from launcher.checkpoint.stored_config import StoredConfig
 from launcher.cli.saved_run import command_parser, find_plugins_of, override, validate_saved
 from launcher.files.manifest import checkpoint_folders, find_checkpoint
-from launcher.launch.keys import Values, get_key, with_keys
 from launcher.launch.resuming import learning_changes
 from launcher.launch.start import train_from_command
-from launcher.schema import Config
-
-# A saved config holds these filled in from another key. When that one changes, they follow it.
-FOLLOWS = {
-    "dataset.pack": "dataset.neat_pack",
-    "dataset.reset_attention_mask": "dataset.neat_pack",
-    "dataset.reset_position_ids": "dataset.neat_pack",
-    "model.attention_dropout": "model.dropout",
-}
+from launcher.options.traits import ONE_START, Follows
+from launcher.options.values import Values, get_key, with_keys
+from launcher.schema import Config, config_keys
 
 
 def main(arguments: list[str]) -> int:
@@ -31,17 +25,20 @@ def main(arguments: list[str]) -> int:
 
 
 def resumed_config(run_dir: Path, overrides: list[str]) -> Config:
-    saved = read_config_values(run_dir)
+    stored = read_stored_config(run_dir)
+    saved = stored.values
     find_plugins_of(run_dir)
     # The saved node_rank is node 0's. Without one, the rendezvous numbers the nodes.
     changes = {"run_dir": str(run_dir), "parallel.node_rank": None, **_spent(saved, run_dir)}
     values, given, problems = override(with_keys(saved, changes), overrides)
     followers = [
-        key
-        for key, cause in FOLLOWS.items()
-        if cause in given and key not in given and get_key(saved, key) == get_key(saved, cause)
+        name
+        for name, key in config_keys(values).items()
+        if name in stored.implied and name not in given
+        if (follows := key.trait(Follows)) and follows.cause in given
     ]
-    return validate_saved(with_keys(values, dict.fromkeys(followers)), given, problems)
+    values = with_keys(values, dict.fromkeys(followers))
+    return validate_saved(values, stored.implied, given, problems)
 
 
 def _spent(saved: Values, run_dir: Path) -> dict[str, Any]:
@@ -53,8 +50,9 @@ def _spent(saved: Values, run_dir: Path) -> dict[str, Any]:
     stop_step = get_key(saved, "train.stop_after_steps")
     if isinstance(stop_step, int) and stop_step <= manifest.step:
         changes["train.stop_after_steps"] = None
-    if not learning_changes(manifest.config, saved):
-        for key, default in (("checkpoint.allow_changes", []), ("checkpoint.load_optimizer", True)):
-            if get_key(manifest.config, key) == get_key(saved, key):
-                changes[key] = default
+    checkpointed = StoredConfig.of(manifest.config).values
+    if not learning_changes(checkpointed, saved):
+        for name, key in config_keys(saved).items():
+            if key.has(ONE_START) and get_key(checkpointed, name) == get_key(saved, name):
+                changes[name] = key.default
     return changes

@@ -11,7 +11,8 @@ from launcher.cli.compose import join_problems
 from launcher.cli.hydra.request import Request
 from launcher.errors import ConfigError
 from launcher.launch.cluster import find_placement, place
-from launcher.launch.keys import Values, validate_refilling
+from launcher.launch.refilling import validate_refilling
+from launcher.options.values import Values
 from launcher.schema import Config
 
 log = logging.getLogger(__name__)
@@ -52,10 +53,15 @@ def override(saved: Values, arguments: list[str]) -> tuple[Values, list[str], li
     return place(values, given, problems), given, problems
 
 
-def validate_saved(values: Values, given: list[str], problems: list[str]) -> Config:
+def validate_saved(
+    values: Values, implied: Values, given: list[str], problems: list[str]
+) -> Config:
+    """The Config for a run's `values` after the overrides, which set the keys `given`."""
     placement = find_placement()
     try:
-        config = validate_refilling(values, [*given, *(placement.keys if placement else ())])
+        config = validate_refilling(
+            values, implied, [*given, *(placement.keys if placement else ())]
+        )
     except ConfigError as error:
         raise ConfigError(join_problems(problems, error.problems)) from None
     if problems:

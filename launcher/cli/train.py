@@ -12,7 +12,8 @@ from launcher.cli.hydra.request import Request, resolve
 from launcher.cli.hydra.show import show
 from launcher.errors import ConfigError, UserError
 from launcher.launch.cluster import place
-from launcher.launch.keys import get_key
+from launcher.options.values import get_key
+from launcher.schema import config_keys
 
 HYDRA_DEFAULT_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 
@@ -71,14 +72,7 @@ def _train(request: Request, composed: DictConfig, problems: list[str]) -> int:
             problems.append("hydra.run.dir: run_dir is given too. Give one of them.")
         OmegaConf.update(composed, "run_dir", "${hydra:run.dir}", force_add=True)
     values = resolve(composed, request.given_keys, problems)
-    unset = {
-        "nproc": None,
-        "nnodes": 1,
-        "node_rank": None,
-        "master_addr": None,
-        "master_port": None,
-    }
-    given = [f"parallel.{k}" for k, v in unset.items() if get_key(values, f"parallel.{k}") != v]
+    given = [name for name, key in config_keys().items() if get_key(values, name) != key.default]
     config = validate(place(values, given, problems), problems)
     if hydra.verbose:
         logging.getLogger("launcher").setLevel(logging.DEBUG)

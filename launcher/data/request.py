@@ -1,7 +1,7 @@
 """What the data side needs to know of a run."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from launcher.errors import UserError
 from launcher.options.dataset import DatasetOptions
@@ -36,8 +36,7 @@ class DataRequest:
     ) -> Self:
         if config.model.vocab_size is None:
             raise UserError(f"tokenizer.path: {config.tokenizer.path} could not be read.")
-        # Validation has filled the nulls of this section.
-        train: Any = config.train
+        train = config.train
         limits = (config.model.max_positions, config.model.sliding_window)
         return cls(
             dataset=config.dataset,

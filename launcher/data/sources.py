@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from launcher.data import demo
 from launcher.data.cache import Cache, CacheEntry, Facts, digest
+from launcher.data.cache_keys import cutting_options, later_options, reading_options
 from launcher.data.documents import write_documents
 from launcher.data.indexed import TEXT_SUFFIX, IndexedFile, column_prefix
 from launcher.data.instruction_files import InstructionFiles
@@ -16,7 +17,6 @@ from launcher.data.request import DataRequest
 from launcher.data.source import Source
 from launcher.data.tokenizer import Tokenizer
 from launcher.errors import UserError
-from launcher.options.dataset import READING_OPTIONS
 
 logger = logging.getLogger(__name__)
 
@@ -57,12 +57,6 @@ def source_names(entries: tuple[str, ...]) -> list[str]:
     return [f"{entry}#{number}" for number, entry in enumerate(entries, start=1)]
 
 
-def _cutting(request: DataRequest) -> list[Any]:
-    finetune = request.finetune
-    limit = request.max_positions if finetune.no_cut_token else request.seq_length
-    return [limit, finetune.no_cut_token, finetune.cut_max_seqlen, finetune.dataset_additional_keys]
-
-
 def _open_files(
     name: str, files: list[Path], request: DataRequest, tokenizer: Tokenizer, cache: Cache
 ) -> Source:
@@ -72,11 +66,12 @@ def _open_files(
     key: list[Any] = [
         content or [record.value for record in demo.records(request.conversations)],
         tokenizer.fingerprint,
-        options.model_dump(include=set(READING_OPTIONS)),
+        reading_options(request),
     ]
     if request.conversations:
         key += [tokenizer.chat_templates, options.enable_thinking, options.tools_as_text]
-        key += [*_cutting(request), request.finetune.additional_key_types]
+        key += [*cutting_options(request), request.finetune.additional_key_types]
+    key += later_options(request)
 
     def write(folder: Path) -> Facts:
         reading = Reading(name, files, request)
@@ -173,7 +168,8 @@ def _open_indexed_samples(name: str, entry: str, request: DataRequest, cache: Ca
             raise UserError(f"dataset.path: {entry} holds plain text. Use finetune=none.")
         raise _not_found(entry, column_prefix(prefix, "input_ids"))
     files = InstructionFiles(prefix, request)
-    key = [[cache.file_digest(path) for path in files.paths()], *_cutting(request)]
+    key = [[cache.file_digest(path) for path in files.paths()], *cutting_options(request)]
+    key += later_options(request)
     cached = cache.entry("samples", key, lambda folder: files.convert(folder / STEM, name))
     for path, largest in zip(files.token_paths(), cached.facts["largest_tokens"], strict=True):
         _check_vocabulary(str(path), largest, request)

@@ -14,8 +14,8 @@ from typing import Any, Self
 from launcher.doctor.pool import RankPool
 from launcher.doctor.results import CheckFailedError, CheckSkippedError
 from launcher.doctor.settings import Settings
-from launcher.launch.keys import Values, with_keys
 from launcher.launch.processes import rank_variables
+from launcher.options.values import Values, with_keys
 from launcher.schema import Config
 
 # Heads as wide as the vendors' kernels need.

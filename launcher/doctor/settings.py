@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from launcher.errors import ConfigError, UserError, nearest_choice
 from launcher.launch.cluster import find_placement
-from launcher.launch.keys import Values, get_key, is_under
+from launcher.options.values import Values, get_key, is_under
 from launcher.schema import Config
 
 # These go into every run as they are.

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from launcher.errors import UserError
-from launcher.launch.keys import Values, get_key, validate_refilling, with_keys
-from launcher.schema import Config
+from launcher.launch.refilling import validate_refilling
+from launcher.options.traits import ADDRESS
+from launcher.options.values import Values, get_key, with_keys
+from launcher.schema import Config, keys_with
 
 # Slurm numbers its batch, extern and interactive steps from here. They start no tasks.
 FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
-ADDRESS_KEYS = ("parallel.master_addr", "parallel.master_port")
 
 
 @dataclass(frozen=True)
@@ -119,16 +120,15 @@ def place(values: Values, given: Iterable[str], problems: list[str]) -> Values:
         asked = get_key(values, key) if key in given else None
         if asked is None:
             changes[key] = actual
-        elif asked != actual and key not in ADDRESS_KEYS:
+        elif asked != actual and key not in keys_with(ADDRESS):
             problems.append(f"{key}: {asked}, but {placement.started_by} made it {actual}.")
     return with_keys(values, changes)
 
 
 def placed_config(config: Config) -> Config:
-    """For a finished Config, which no longer shows which keys were given and which implied."""
+    """A finished Config, fitted to the layout that was started."""
     placement = find_placement()
     if placement is None:
         return config
-    addresses = ADDRESS_KEYS if config.parallel.master_addr else ADDRESS_KEYS[1:]
-    values = place(config.model_dump(mode="json"), addresses, [])
-    return validate_refilling(values, placement.keys)
+    values = place(config.model_dump(mode="json"), keys_with(ADDRESS), [])
+    return validate_refilling(values, config.implied, placement.keys)

@@ -24,6 +24,8 @@ LOST_CONTACT = re.compile(
 @dataclass(frozen=True)
 class Job:
     config: dict[str, Any]
+    # `Config.implied`, for the rank that writes the run's folder.
+    implied: dict[str, Any] = field(default_factory=dict)
     # With several parents none can own the run's folder, so rank 0 does.
     rank_opens_folder: bool = False
     # Set for `eval`: the checkpoint, and which of its weights.

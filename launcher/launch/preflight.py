@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from launcher.files import hub
 from launcher.launch.job import Failure, Job
 from launcher.launch.keys import with_absolute_paths
+from launcher.options.traits import NOT_AN_INPUT
 from launcher.planning.plan import missing_paths
-from launcher.schema import Config
+from launcher.schema import Config, keys_with
 from launcher.train.inputs import (
     build_data_cache,
     fetch_weights,
@@ -19,9 +20,13 @@ from launcher.train.inputs import (
 
 # For clusters whose login nodes must not download or tokenise.
 IN_JOB_VARIABLE = "LAUNCHER_PREPARE_IN_JOB"
-INPUT_SECTIONS = {"model", "tokenizer", "dataset", "finetune", "checkpoint", "env", "run_dir"}
 
 log = logging.getLogger(__name__)
+
+
+def input_sections() -> set[str]:
+    """The top-level keys that decide which data and weights are prepared."""
+    return set(Config.model_fields) - set(keys_with(NOT_AN_INPUT))
 
 
 def preflight(job: Job) -> Failure | None:
@@ -55,7 +60,7 @@ def prepare_for_submission(configs: Iterable[Config]) -> None:
     if os.environ.get(IN_JOB_VARIABLE, "0") not in ("", "0"):
         return
     # The jobs of a sweep mostly read the same inputs.
-    distinct = {config.model_dump_json(include=INPUT_SECTIONS): config for config in configs}
+    distinct = {config.model_dump_json(include=input_sections()): config for config in configs}
     said: set[str] = set()
     for config in distinct.values():
         for reason in _prepare_here(config):

@@ -15,20 +15,17 @@ from typing import Any, NoReturn
 
 from launcher.errors import UserError
 from launcher.launch.job import Failure, Job, publish
-from launcher.launch.keys import differences, show_value, with_absolute_paths
+from launcher.launch.keys import with_absolute_paths
 from launcher.launch.messages import log_to_file, log_to_terminal
 from launcher.launch.preflight import preflight
 from launcher.launch.processes import PARENT_VARIABLE, STOP_SIGNALS, end_with_parent
 from launcher.launch.rate_change import describe_rate_change
-from launcher.launch.resuming import begin_training, open_run
-from launcher.schema import Config
+from launcher.launch.resuming import begin_training, open_run, with_implied
+from launcher.options.traits import PER_NODE
+from launcher.options.values import differences, show_value
+from launcher.schema import Config, keys_with
 from launcher.train.stopping import StopRequest
 
-# Each node may have its own value for these.
-NODE_KEYS = (
-    *("run_dir", "env", "dataset.cache_dir"),
-    *("parallel.node_rank", "parallel.master_addr", "parallel.master_port"),
-)
 # Network file systems take a while to show one node's new file to another.
 VISIBILITY_SECONDS = 60
 
@@ -52,7 +49,7 @@ def run_rank(job: Job, stop: StopRequest, fail: Callable[[Failure], NoReturn]) -
         try:
             from launcher.engine.rank import start_rank
 
-            config = Config(**job.config)
+            config = Config.restore(job.config, job.implied)
             on_joined = (lambda rank: _compare(job, rank)) if job.rank_opens_folder else None
             rank = connection.enter_context(start_rank(config, on_joined=on_joined))
             config = with_absolute_paths(config)
@@ -98,7 +95,9 @@ def _say_how_it_ended(summary: dict[str, Any], run_dir: str) -> None:
 
 
 def _compare(job: Job, rank: Any) -> None:
-    changes = differences(rank.broadcast_json(job.config), job.config, NODE_KEYS)
+    changes = differences(
+        rank.broadcast_json(job.config), job.config, keys_with(PER_NODE, job.config)
+    )
     lines = [
         f"{key}: {show_value(first)} on rank 0, {show_value(own)} on rank {rank.index}"
         for key, (first, own) in changes.items()
@@ -117,12 +116,17 @@ def _open_on_rank_zero(
         except UserError as error:
             answer = {"refusal": str(error)}
         else:
-            answer = {"run_dir": run.config.run_dir, "finished": run.finished}
+            answer = {
+                "run_dir": run.config.run_dir,
+                "finished": run.finished,
+                "earlier_defaults": run.earlier_defaults,
+            }
     answer = rank.broadcast_json(answer)
     if "refusal" in answer:
         raise UserError(answer["refusal"])
     if config.parallel.nnodes > 1 and answer["finished"] is None:
         _require_shared(Path(answer["run_dir"]), rank, config.parallel.timeout_minutes * 60)
+    config = with_implied(config, answer["earlier_defaults"])
     return config.model_copy(update={"run_dir": answer["run_dir"]}), answer["finished"]
 
 

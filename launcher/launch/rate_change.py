@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from launcher.checkpoint.stored_config import StoredConfig
 from launcher.errors import UserError
 from launcher.files.manifest import find_checkpoint
 from launcher.optim.schedules import build_schedule
@@ -32,7 +33,7 @@ def describe_rate_change(
     change = f"The run now has {total_steps} steps, not {manifest.total_steps}."
     values = config.model_dump(mode="json")
     try:
-        before = rate(manifest.config, manifest.total_steps, first_step - 1)
+        before = rate(StoredConfig.of(manifest.config).values, manifest.total_steps, first_step - 1)
     except (UserError, ValueError):
         # The old schedule came from a plugin that is no longer loaded.
         return change

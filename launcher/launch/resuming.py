@@ -3,26 +3,19 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint import run_folder
+from launcher.checkpoint.stored_config import StoredConfig
 from launcher.errors import UserError
 from launcher.files.manifest import Manifest, checkpoint_folders, find_checkpoint
-from launcher.launch.keys import Values, differences, get_key, is_under, show_value
 from launcher.launch.messages import LOG_NAME
-from launcher.schema import Config
+from launcher.options.traits import FREE_ON_RESUME, RUN_LENGTH
+from launcher.options.values import Values, differences, get_key, is_under, show_value, with_keys
+from launcher.schema import Config, keys_with
 
-LENGTH_KEYS = ("train.steps", "train.epochs")
-# These change how a run is carried out, but not what it learns.
-FREE_KEYS = (
-    *("run_dir", "env", "plugins", "parallel", "checkpoint", "logging", *LENGTH_KEYS),
-    *("train.stop_after_steps", "train.time_limit_minutes", "train.micro_batch_size"),
-    *("train.device", "train.recompute", "train.eval_every", "train.eval_batches"),
-    *("dataset.cache_dir", "dataset.workers", "dataset.no_shared_storage"),
-    *("dataset.return_document_ids", "finetune.variable_seq_lengths"),
-)
 # What a job script or the system may put in a folder before the run starts.
 BYSTANDERS = (".*", "lost+found", "*.out", "*.err", "*.log")
 
@@ -35,6 +28,8 @@ class OpenRun:
     config: Config
     # The summary, when there is nothing left to train.
     finished: dict[str, Any] | None
+    # The keys in which `config` keeps the defaults of the release that started the run.
+    earlier_defaults: Values = field(default_factory=dict)
 
 
 @contextmanager
@@ -49,7 +44,9 @@ def open_run(config: Config) -> Iterator[OpenRun]:
         require_unused(folder, "run")
     with run_folder.locked(folder / run_folder.LOCK_NAME):
         if run_folder.is_run(folder):
-            yield OpenRun(config, _check_resume(config, folder))
+            earlier = _earlier_defaults(config, folder)
+            config = with_implied(config, earlier)
+            yield OpenRun(config, _check_resume(config, folder), earlier)
             return
         run_folder.write_config(folder, config)
         try:
@@ -58,6 +55,21 @@ def open_run(config: Config) -> Iterator[OpenRun]:
             if is_new:
                 _remove_if_untouched(folder)
             raise
+
+
+def _earlier_defaults(config: Config, folder: Path) -> Values:
+    # Without a readable config.yaml, the checkpoint still refuses any difference.
+    with suppress(UserError):
+        return run_folder.read_stored_config(folder).earlier_defaults(config.implied)
+    return {}
+
+
+def with_implied(config: Config, changes: Values) -> Config:
+    """`config` with other values for some keys that nobody typed."""
+    if not changes:
+        return config
+    values = with_keys(config.model_dump(mode="json"), changes)
+    return Config.restore(values, config.implied | changes)
 
 
 def require_unused(folder: Path, kind: str) -> None:
@@ -80,7 +92,8 @@ def begin_training(config: Config) -> None:
 
 def _remove_if_untouched(folder: Path) -> None:
     """A run that was refused before its first step leaves no folder behind."""
-    ours = {run_folder.CONFIG_NAME, run_folder.RUN_NAME, run_folder.LOCK_NAME, LOG_NAME}
+    ours = {run_folder.CONFIG_NAME, run_folder.IMPLIED_NAME, run_folder.RUN_NAME}
+    ours |= {run_folder.LOCK_NAME, LOG_NAME}
     with suppress(OSError):
         if {path.name for path in folder.iterdir()} <= ours:
             for name in ours:
@@ -95,8 +108,11 @@ def _check_resume(config: Config, folder: Path) -> dict[str, Any] | None:
     if not checkpoint_folders(folder):
         if not has_finished:
             return None
-        saved = run_folder.read_config_values(folder)
-        if differences(saved, values, set(FREE_KEYS) - set(LENGTH_KEYS)):
+        saved = run_folder.read_stored_config(folder).values
+        has_other_length = any(
+            get_key(saved, k) != get_key(values, k) for k in keys_with(RUN_LENGTH)
+        )
+        if has_other_length or learning_changes(saved, values):
             raise UserError(
                 f"run_dir: {folder} holds a finished run with another config, and no checkpoint "
                 "to go on from. Pick another run_dir"
@@ -138,9 +154,9 @@ def _say_finished(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
 
 def learning_changes(old: Values, new: Values) -> dict[str, tuple[Any, Any]]:
     """The differences that would make a resumed run another run."""
-    changes = differences(old, new, FREE_KEYS) | _changed_start(
-        old["checkpoint"], new["checkpoint"]
-    )
+    # `_changed_start` judges the first weights, which have more than one name.
+    ignored = [*keys_with(FREE_ON_RESUME, new), "checkpoint.init_from", "checkpoint.init_weights"]
+    changes = differences(old, new, ignored) | _changed_start(old["checkpoint"], new["checkpoint"])
     for section in ("optimizer", "schedule"):
         if f"{section}.name" in changes:
             # Keys that only one of the two choices has would bury the one that matters.
@@ -164,7 +180,7 @@ def _changed_start(old: Values, new: Values) -> dict[str, tuple[Any, Any]]:
 def _refuse_changes(
     manifest: Manifest, values: Values, allowed: tuple[str, ...], folder: Path
 ) -> None:
-    changes = learning_changes(manifest.config, values)
+    changes = learning_changes(StoredConfig.of(manifest.config).values, values)
     lines = {
         key: f"{key}: {show_value(old)} -> {show_value(new)}" for key, (old, new) in changes.items()
     }

@@ -8,11 +8,11 @@ from typing import Any
 
 import yaml
 
-from launcher.launch.keys import section_class, with_keys
 from launcher.migrate import table
 from launcher.migrate.draft import FlagOutcome, Interpolation, Migration, Missing
 from launcher.migrate.environment import escape
-from launcher.schema import Config
+from launcher.options.values import with_keys
+from launcher.schema import section_class
 
 WIDTH = 100
 _SECTIONS = (
@@ -116,7 +116,7 @@ def _is_default(draft: Migration, key: str) -> bool:
     # A group's file may differ from the schema, so the keys of those sections always stay.
     if section not in ("model", "train", "parallel", "checkpoint", "logging"):
         return False
-    options = section_class(Config.model_fields[section].annotation)
+    options = section_class(section)
     field = options.model_fields.get(name) if options else None
     return field is not None and field.default is not None and value == field.default
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import ConfigError, UserError
-from launcher.launch.keys import with_keys
 from launcher.migrate import table
 from launcher.migrate.arguments import flag_name, read_arguments
 from launcher.migrate.draft import Migration, Missing
@@ -21,6 +20,7 @@ from launcher.migrate.invocation import (
 )
 from launcher.migrate.rules import RULES
 from launcher.migrate.shell import Script, read_flags, read_script
+from launcher.options.values import with_keys
 from launcher.schema import Config
 
 _PLAIN_PROGRAMS = re.compile(r"(pretrain|posttrain|finetune)_(gpt2?|llama)(\.py)?")

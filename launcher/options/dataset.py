@@ -16,7 +16,20 @@ from launcher.options.base import (
     Positive,
     Section,
 )
-from launcher.options.traits import UNSET, Filled
+from launcher.options.traits import (
+    CHANGES_TOKENS,
+    CONVERSATIONS_ONLY,
+    DATA_SOURCE,
+    FILES_ONLY,
+    FREE_ON_RESUME,
+    INCIDENTAL,
+    KEEPS_TOKENS,
+    PER_NODE,
+    REFILLABLE,
+    UNSET,
+    Filled,
+    Follows,
+)
 
 COLUMN_NAMES = (
     "text",
@@ -31,8 +44,6 @@ COLUMN_NAMES = (
     "prompt",
     "completion",
 )
-# Options that only the readers of raw files look at.
-READING_OPTIONS = ("format", "columns", "on_bad_row", "encoding", "document")
 
 
 def _known_columns(columns: dict[str, str]) -> dict[str, str]:
@@ -62,75 +73,91 @@ def _split_weights(value: Any) -> Any:
     return value.split(",") if isinstance(value, str) else value
 
 
+RowFormat = Literal["auto", "text", "alpaca", "sharegpt", "messages"]
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
+SplitWeights = Annotated[Items[NonNegative], BeforeValidator(_split_weights)]
+
+
 class DatasetOptions(Section):
     """Where the data is, and how it becomes rows of tokens."""
 
-    name: Literal["demo", "files", "indexed"] = Field(
+    name: Annotated[Literal["demo", "files", "indexed"], DATA_SOURCE, CHANGES_TOKENS] = Field(
         "demo", description="Built-in text, raw files, or Megatron's .bin/.idx pairs."
     )
-    path: PathText | Items[PathText] | None = Field(
+    path: Annotated[PathText | Items[PathText] | None, DATA_SOURCE, CHANGES_TOKENS] = Field(
         None, description="A file, folder or glob (indexed: a prefix), or a list of them."
     )
-    weights: Items[Positive] | None = Field(
+    weights: Annotated[Items[Positive] | None, DATA_SOURCE, KEEPS_TOKENS] = Field(
         None, description="Sampling weight of each entry of `path`. null: by size."
     )
-    val_path: PathText | Items[PathText] | None = Field(
+    val_path: Annotated[PathText | Items[PathText] | None, DATA_SOURCE, CHANGES_TOKENS] = Field(
         None, description="Validation data, in place of a part of `path`."
     )
-    format: Annotated[Literal["auto", "text", "alpaca", "sharegpt", "messages"], AnyCase] = Field(
+    format: Annotated[RowFormat, AnyCase, FILES_ONLY, CHANGES_TOKENS] = Field(
         "auto", description="The form of the rows. auto tells them apart by their keys."
     )
-    columns: Annotated[dict[str, str], AfterValidator(_known_columns)] = Field(
-        default_factory=dict, description="Our field name to the name that your files use."
-    )
-    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = Field(
+    columns: Annotated[
+        dict[str, str], AfterValidator(_known_columns), FILES_ONLY, CHANGES_TOKENS
+    ] = Field(default_factory=dict, description="Our field name to the name that your files use.")
+    encoding: Annotated[Encoding | None, FILES_ONLY, CHANGES_TOKENS] = Field(
         None, description="For files with no byte order mark. null: UTF-8 or UTF-16."
     )
-    document: Annotated[Literal["line", "paragraph", "file"], AnyCase] = Field(
-        "line", description="What makes one document in a plain-text file."
-    )
-    seq_length: Filled[Count] = Field(
+    document: Annotated[
+        Literal["line", "paragraph", "file"], AnyCase, FILES_ONLY, CHANGES_TOKENS
+    ] = Field("line", description="What makes one document in a plain-text file.")
+    seq_length: Annotated[Filled[Count], CHANGES_TOKENS] = Field(
         UNSET, description="Tokens in a row. null: chosen to suit the model."
     )
-    split: Filled[Annotated[Items[NonNegative], BeforeValidator(_split_weights)]] = Field(
+    split: Annotated[Filled[SplitWeights], DATA_SOURCE, KEEPS_TOKENS, REFILLABLE] = Field(
         UNSET,
         description="Weights of the training, validation and test parts. "
         "null: [98,2,0], or [100,0,0] with `val_path`.",
     )
-    cache_dir: PathText | None = Field(
+    cache_dir: Annotated[PathText | None, PER_NODE] = Field(
         None, description="Where tokenised data is kept. null: the user's cache folder."
     )
-    on_bad_row: Annotated[Literal["error", "skip"], AnyCase] = Field(
+    on_bad_row: Annotated[Literal["error", "skip"], AnyCase, FILES_ONLY, CHANGES_TOKENS] = Field(
         "error", description="Stop at a row that cannot be read, or skip and count it."
     )
-    workers: Index = Field(0, description="Loader workers on each rank. 0: the rank loads.")
-    no_shuffle: bool = Field(False, description="File order, in every epoch.")
-    pack: Filled[bool] = Field(
-        UNSET, description="Fill rows with whole samples. null: on under `neat_pack`."
+    workers: Annotated[Index, INCIDENTAL] = Field(
+        0, description="Loader workers on each rank. 0: the rank loads."
     )
-    neat_pack: bool = Field(False, description="Pack, and keep the samples of a row apart.")
-    padded_samples: bool = Field(
+    no_shuffle: Annotated[bool, KEEPS_TOKENS] = Field(
+        False, description="File order, in every epoch."
+    )
+    pack: Annotated[
+        Filled[bool], CONVERSATIONS_ONLY, KEEPS_TOKENS, Follows("dataset.neat_pack")
+    ] = Field(UNSET, description="Fill rows with whole samples. null: on under `neat_pack`.")
+    neat_pack: Annotated[bool, CONVERSATIONS_ONLY, KEEPS_TOKENS] = Field(
+        False, description="Pack, and keep the samples of a row apart."
+    )
+    padded_samples: Annotated[bool, CONVERSATIONS_ONLY, KEEPS_TOKENS] = Field(
         False, description="Fill each epoch to a multiple of the global batch with repeats."
     )
-    enable_thinking: Annotated[bool | None, BeforeValidator(_thinking_mode)] = Field(
+    enable_thinking: Annotated[
+        bool | None, BeforeValidator(_thinking_mode), CONVERSATIONS_ONLY, CHANGES_TOKENS
+    ] = Field(
         None, description="true trains the reasoning block, false removes it, none keeps any given."
     )
-    tools_as_text: bool = Field(
+    tools_as_text: Annotated[bool, CONVERSATIONS_ONLY, FILES_ONLY, CHANGES_TOKENS] = Field(
         False, description="Write tools and their calls into the turns' text, for any template."
     )
-    pad_to_multiple_of: Count | None = Field(
+    pad_to_multiple_of: Annotated[Count | None, KEEPS_TOKENS] = Field(
         None, description="Rows of variable length are padded to a multiple of this. null: 8."
     )
-    reset_attention_mask: Filled[bool] = Field(
-        UNSET, description="Documents in a row cannot see each other. null: on under `neat_pack`."
+    reset_attention_mask: Annotated[Filled[bool], KEEPS_TOKENS, Follows("dataset.neat_pack")] = (
+        Field(
+            UNSET,
+            description="Documents in a row cannot see each other. null: on under `neat_pack`.",
+        )
     )
-    reset_position_ids: Filled[bool] = Field(
+    reset_position_ids: Annotated[Filled[bool], KEEPS_TOKENS, Follows("dataset.neat_pack")] = Field(
         UNSET, description="Positions restart with each document. null: on under `neat_pack`."
     )
-    return_document_ids: bool = Field(
+    return_document_ids: Annotated[bool, FREE_ON_RESUME] = Field(
         False, description="Record which documents each step trained on."
     )
-    no_shared_storage: bool = Field(
+    no_shared_storage: Annotated[bool, FREE_ON_RESUME] = Field(
         False, description="One rank on each node builds the caches, not one rank in all."
     )
 

@@ -5,7 +5,15 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from launcher.options.base import AnyCase, BelowOne, Count, Items, OffMeansNone, Positive, Section
-from launcher.options.traits import UNSET, Filled
+from launcher.options.traits import (
+    CHANGES_TOKENS,
+    CONVERSATIONS_ONLY,
+    FREE_ON_RESUME,
+    KEEPS_TOKENS,
+    REFILLABLE,
+    UNSET,
+    Filled,
+)
 
 LoraTarget = Literal["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]
 # What a batch, or MindSpeed-LLM's files, hold already.
@@ -45,32 +53,40 @@ class LoraOptions(Section):
 class FinetuneOptions(Section):
     """Training on conversations, with all weights or with LoRA adapters."""
 
-    name: Annotated[Literal["none", "sft", "lora"], OffMeansNone] = Field(
+    name: Annotated[Literal["none", "sft", "lora"], OffMeansNone, KEEPS_TOKENS] = Field(
         "none", description="Pretraining, supervised fine-tuning, or the same with LoRA."
     )
-    is_instruction_dataset: Filled[bool] = Field(
+    is_instruction_dataset: Annotated[Filled[bool], CHANGES_TOKENS] = Field(
         UNSET, description="Read conversations and train on answers. null: on under sft and lora."
     )
-    variable_seq_lengths: Filled[bool] = Field(
+    variable_seq_lengths: Annotated[Filled[bool], FREE_ON_RESUME, REFILLABLE] = Field(
         UNSET, description="Pipeline stages exchange shapes. null: on when lengths can vary."
     )
-    no_cut_token: bool = Field(False, description="Never cut a sample.")
-    cut_max_seqlen: bool = Field(False, description="Cut a long sample by keeping its start.")
-    full_shuffle_instruction_dataset: bool = Field(
+    no_cut_token: Annotated[bool, CONVERSATIONS_ONLY, CHANGES_TOKENS] = Field(
+        False, description="Never cut a sample."
+    )
+    cut_max_seqlen: Annotated[bool, CONVERSATIONS_ONLY, CHANGES_TOKENS] = Field(
+        False, description="Cut a long sample by keeping its start."
+    )
+    full_shuffle_instruction_dataset: Annotated[bool, CONVERSATIONS_ONLY, KEEPS_TOKENS] = Field(
         False, description="One permutation over all epochs, not one for each."
     )
-    dataset_additional_keys: Annotated[Items[str], AfterValidator(_usable_keys)] = Field(
-        (), description="Columns that reach `train.loss` in the batch."
-    )
-    additional_key_types: dict[str, Annotated[Literal["number", "text"], AnyCase]] = Field(
+    dataset_additional_keys: Annotated[
+        Items[str], AfterValidator(_usable_keys), CONVERSATIONS_ONLY, CHANGES_TOKENS
+    ] = Field((), description="Columns that reach `train.loss` in the batch.")
+    additional_key_types: Annotated[
+        dict[str, Annotated[Literal["number", "text"], AnyCase]], CHANGES_TOKENS
+    ] = Field(
         default_factory=dict, description="For an additional key whose values leave it unclear."
     )
-    no_pad_to_seq_lengths: Filled[bool] = Field(
+    no_pad_to_seq_lengths: Annotated[Filled[bool], CONVERSATIONS_ONLY, KEEPS_TOKENS] = Field(
         UNSET,
         description="Pad a micro-batch to its longest row only. "
         "null: on when a pretrained model trains on conversations that are not packed.",
     )
-    lora: LoraOptions | None = Field(None, description="Only under finetune=lora.")
+    lora: Annotated[LoraOptions | None, KEEPS_TOKENS] = Field(
+        None, description="Only under finetune=lora."
+    )
 
     @model_validator(mode="after")
     def _check_key_types(self) -> Self:

@@ -15,9 +15,22 @@ from launcher.options.base import (
     Positive,
     Section,
 )
-from launcher.options.traits import UNSET, Filled
+from launcher.options.traits import (
+    ADJUSTABLE,
+    CHANGES_TOKENS,
+    NOT_INHERITED,
+    PATH_OR_TEXT,
+    UNSET,
+    Fallback,
+    Filled,
+    Follows,
+)
 
 BYTE_VOCAB_SIZE = 264  # 256 bytes and 8 special tokens
+
+Normalization = Annotated[Literal["rmsnorm", "layernorm"], AnyCase]
+Activation = Annotated[Literal["swiglu", "gelu", "gelu_tanh"], AnyCase]
+PositionEmbedding = Annotated[Literal["rope", "learned"], AnyCase]
 
 
 class RopeScaling(Section):
@@ -45,14 +58,16 @@ class MoeOptions(Section):
 class ModelOptions(Section):
     """The model's shape. A null is filled from `path`, `checkpoint.init_from` or the default."""
 
-    name: str = Field("tiny", description="tiny, hf, or the label of a named shape.")
-    path: PathText | None = Field(
+    name: Annotated[str, NOT_INHERITED] = Field(
+        "tiny", description="tiny, hf, or the label of a named shape."
+    )
+    path: Annotated[PathText | None, NOT_INHERITED, PATH_OR_TEXT] = Field(
         None, description="A Hugging Face folder or hub id that brings weights and tokenizer."
     )
-    family: str | None = Field(
+    family: Annotated[str | None, ADJUSTABLE] = Field(
         None, description="Hugging Face `model_type` for export. null: the first that fits."
     )
-    spec: FunctionReference | None = Field(
+    spec: Annotated[FunctionReference | None, ADJUSTABLE] = Field(
         None, description="package.module:function that returns the layer spec."
     )
     num_layers: Filled[Count] = Field(UNSET, description="Transformer layers.")
@@ -70,39 +85,53 @@ class ModelOptions(Section):
     vocab_size: Count | None = Field(
         None, description="Rows of the embedding, before any padding. Default: the tokenizer's."
     )
-    max_positions: Count | None = Field(
+    max_positions: Annotated[Count | None, ADJUSTABLE] = Field(
         None, description="The longest row. Default: no limit under rope, else `seq_length`."
     )
-    sliding_window: Count | None = Field(
+    sliding_window: Annotated[Count | None, ADJUSTABLE] = Field(
         None, description="A pretrained model's attention window. Longer rows are refused."
     )
-    normalization: Filled[Annotated[Literal["rmsnorm", "layernorm"], AnyCase]] = Field(
+    normalization: Annotated[Filled[Normalization], Fallback("rmsnorm")] = Field(
         UNSET, description="Default: rmsnorm."
     )
-    norm_epsilon: Filled[Positive] = Field(UNSET, description="Default: 1e-5.")
-    activation: Filled[Annotated[Literal["swiglu", "gelu", "gelu_tanh"], AnyCase]] = Field(
+    norm_epsilon: Annotated[Filled[Positive], ADJUSTABLE, Fallback(1e-5)] = Field(
+        UNSET, description="Default: 1e-5."
+    )
+    activation: Annotated[Filled[Activation], Fallback("swiglu")] = Field(
         UNSET, description="Default: swiglu."
     )
-    position_embedding: Filled[Annotated[Literal["rope", "learned"], AnyCase]] = Field(
+    position_embedding: Annotated[Filled[PositionEmbedding], Fallback("rope")] = Field(
         UNSET, description="Default: rope."
     )
-    rope_theta: Positive | None = Field(None, description="Base of rope. Default: 10000.")
-    rope_fraction: Fraction | None = Field(
+    rope_theta: Annotated[Positive | None, ADJUSTABLE] = Field(
+        None, description="Base of rope. Default: 10000."
+    )
+    rope_fraction: Annotated[Fraction | None, ADJUSTABLE] = Field(
         None, description="Share of each head that rope turns. Default: 1."
     )
-    rope_scaling: RopeScaling | None = Field(None, description="Default: none.")
-    bias: Filled[bool] = Field(UNSET, description="Biases in all linear layers. Default: false.")
+    rope_scaling: Annotated[RopeScaling | None, ADJUSTABLE] = Field(
+        None, description="Default: none."
+    )
+    bias: Annotated[Filled[bool], Fallback(False)] = Field(
+        UNSET, description="Biases in all linear layers. Default: false."
+    )
     qkv_bias: Filled[bool] = Field(UNSET, description="Bias in the QKV layer. Default: `bias`.")
-    qk_norm: Filled[bool] = Field(
+    qk_norm: Annotated[Filled[bool], Fallback(False)] = Field(
         UNSET, description="Normalise each query and key head. Default: false."
     )
-    tie_embeddings: Filled[bool] = Field(
+    tie_embeddings: Annotated[Filled[bool], Fallback(True)] = Field(
         UNSET, description="The output layer is the embedding. Default: true."
     )
-    moe: MoeOptions | None = Field(None, description="Default: a dense model.")
-    init_std: Positive = Field(0.02, description="Standard deviation of new weights.")
-    dropout: BelowOne = Field(0.0, description="Dropout on embeddings and residual branches.")
-    attention_dropout: Filled[BelowOne] = Field(
+    moe: Annotated[MoeOptions | None, ADJUSTABLE] = Field(
+        None, description="Default: a dense model."
+    )
+    init_std: Annotated[Positive, NOT_INHERITED] = Field(
+        0.02, description="Standard deviation of new weights."
+    )
+    dropout: Annotated[BelowOne, NOT_INHERITED] = Field(
+        0.0, description="Dropout on embeddings and residual branches."
+    )
+    attention_dropout: Annotated[Filled[BelowOne], NOT_INHERITED, Follows("model.dropout")] = Field(
         UNSET, description="Dropout on attention weights. Default: `dropout`."
     )
 
@@ -110,9 +139,9 @@ class ModelOptions(Section):
 class TokenizerOptions(Section):
     """The tokenizer and its chat template."""
 
-    path: PathText | None = Field(
+    path: Annotated[PathText | None, PATH_OR_TEXT, CHANGES_TOKENS] = Field(
         None, description="A folder or hub id. null: the model's, else built-in bytes."
     )
-    chat_template: PathText | None = Field(
+    chat_template: Annotated[PathText | None, PATH_OR_TEXT, CHANGES_TOKENS] = Field(
         None, description="A Jinja file, or the template's text. null: the tokenizer's own."
     )

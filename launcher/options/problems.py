@@ -1,11 +1,12 @@
 """Turns pydantic's errors into one line each, with the full key and a suggestion."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, get_args
+from collections.abc import Sequence
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from launcher.errors import did_you_mean, nearest_choice
+from launcher.options.keys import own_keys
 
 # What people type, from other trainers, for keys that no spelling check would find.
 OTHER_NAMES = {
@@ -20,19 +21,6 @@ OTHER_NAMES = {
     "max_grad_norm": "optimizer.clip_grad",
     "num_attention_heads": "model.num_heads",
 }
-
-
-def _nested_model(annotation: Any) -> type[BaseModel] | None:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation
-    return next(filter(None, map(_nested_model, get_args(annotation))), None)
-
-
-def full_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
-    for name, field in model.model_fields.items():
-        yield prefix + name
-        if (nested := _nested_model(field.annotation)) is not None:
-            yield from full_keys(nested, f"{prefix}{name}.")
 
 
 def suggest_key(key: str, valid_keys: Sequence[str]) -> str:
@@ -61,7 +49,7 @@ def _key_of(location: Sequence[str | int], section: str, model: type[BaseModel] 
             key += f"[{part}]"
         elif model is not None and part in model.model_fields:
             key += f".{part}"
-            model = _nested_model(model.model_fields[part].annotation)
+            model = own_keys(model)[part].section
         elif "[" not in part and part not in ("str", "float", "int", "bool", "constrained-float"):
             key += f".{part}"
     return key

@@ -16,22 +16,38 @@ from launcher.options.base import (
     Positive,
     Section,
 )
-from launcher.options.traits import UNSET, Filled
+from launcher.options.traits import (
+    ADDRESS,
+    FREE_ON_RESUME,
+    INCIDENTAL,
+    ONE_START,
+    PER_NODE,
+    REFILLABLE,
+    RUN_LENGTH,
+    SPLITS_MODEL,
+    TRAINING_ONLY,
+    UNSET,
+    Filled,
+)
 
 
 class TrainOptions(Section):
     """Length, batch, device and evaluation."""
 
-    steps: Count | None = Field(None, description="Updates to run. Give this or `epochs`.")
-    epochs: Positive | None = Field(None, description="Passes over the data.")
-    micro_batch_size: Filled[Count] = Field(
+    steps: Annotated[Count | None, RUN_LENGTH] = Field(
+        None, description="Updates to run. Give this or `epochs`."
+    )
+    epochs: Annotated[Positive | None, RUN_LENGTH] = Field(
+        None, description="Passes over the data."
+    )
+    micro_batch_size: Annotated[Filled[Count], FREE_ON_RESUME, REFILLABLE] = Field(
         UNSET, description="Rows in one forward pass. null: chosen to divide the global batch."
     )
     global_batch_size: Filled[Count] = Field(
         UNSET, description="Rows in one update, over all ranks. null: chosen to suit the model."
     )
     seed: Index = Field(1234, description="Seeds the weights, the data order and dropout.")
-    device: Annotated[Literal["auto", "cpu", "cuda", "npu"], AnyCase] = Field(
+    device: Annotated[Literal["auto", "cpu", "cuda", "npu"], AnyCase, FREE_ON_RESUME] = Field(
         "auto", description="auto takes CUDA, then NPU, then CPU."
     )
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = Field(
@@ -43,19 +59,19 @@ class TrainOptions(Section):
     initial_loss_scale: Positive | None = Field(
         None, description="Where a dynamic scale starts. null: 65536."
     )
-    recompute: Annotated[Literal["none", "selective", "full"], OffMeansNone] = Field(
-        "none", description="Recompute attention (selective) or whole layers to save memory."
+    recompute: Annotated[Literal["none", "selective", "full"], OffMeansNone, FREE_ON_RESUME] = (
+        Field("none", description="Recompute attention (selective) or whole layers to save memory.")
     )
-    eval_every: Index | None = Field(
+    eval_every: Annotated[Index | None, FREE_ON_RESUME, TRAINING_ONLY] = Field(
         None, description="Steps between evaluations. 0: the last only. null: 5 times a run."
     )
-    eval_batches: Index = Field(
+    eval_batches: Annotated[Index, FREE_ON_RESUME] = Field(
         20, description="Most global batches in an evaluation, for each source. 0: no evaluation."
     )
-    stop_after_steps: Count | None = Field(
+    stop_after_steps: Annotated[Count | None, INCIDENTAL, TRAINING_ONLY] = Field(
         None, description="Save and exit 0 at this step. The schedule is unchanged."
     )
-    time_limit_minutes: Positive | None = Field(
+    time_limit_minutes: Annotated[Positive | None, INCIDENTAL, TRAINING_ONLY] = Field(
         None, description="Save and exit 0 after this much wall time."
     )
     loss: FunctionReference | None = Field(
@@ -70,26 +86,28 @@ class TrainOptions(Section):
 class ParallelOptions(Section):
     """The ranks, and how the model and the batch are split over them."""
 
-    nproc: Filled[Count] = Field(
+    nproc: Annotated[Filled[Count], REFILLABLE] = Field(
         UNSET, description="Ranks on each node. null: the fewest that the layout needs."
     )
     nnodes: Count = Field(1, description="Nodes.")
-    node_rank: Index | None = Field(None, description="This node's number, from 0.")
-    master_addr: str | None = Field(None, description="Host of node 0.")
-    master_port: Annotated[Count, Field(le=65535)] | None = Field(
+    node_rank: Annotated[Index | None, PER_NODE] = Field(
+        None, description="This node's number, from 0."
+    )
+    master_addr: Annotated[str | None, ADDRESS] = Field(None, description="Host of node 0.")
+    master_port: Annotated[Annotated[Count, Field(le=65535)] | None, ADDRESS] = Field(
         None, description="Rendezvous port on node 0. null: a free one, or 29500 over nodes."
     )
-    tensor: Count = Field(1, description="Ranks that split each layer.")
-    pipeline: Count = Field(1, description="Pipeline stages.")
+    tensor: Annotated[Count, SPLITS_MODEL] = Field(1, description="Ranks that split each layer.")
+    pipeline: Annotated[Count, SPLITS_MODEL] = Field(1, description="Pipeline stages.")
     virtual_pipeline: Count = Field(1, description="Model chunks on each stage, interleaved.")
-    context: Count = Field(1, description="Ranks that split each row.")
-    expert: Count = Field(1, description="Ranks that split the experts.")
-    sequence: Filled[bool] = Field(
+    context: Annotated[Count, SPLITS_MODEL] = Field(1, description="Ranks that split each row.")
+    expert: Annotated[Count, SPLITS_MODEL] = Field(1, description="Ranks that split the experts.")
+    sequence: Annotated[Filled[bool], SPLITS_MODEL, REFILLABLE] = Field(
         UNSET,
         description="Split norms and dropout along the row over the tensor ranks. "
         "null: on for experts under tensor parallelism.",
     )
-    layers_per_stage: Items[Count] | None = Field(
+    layers_per_stage: Annotated[Items[Count] | None, SPLITS_MODEL, REFILLABLE] = Field(
         None, description="Layers on each pipeline stage. null: equal shares."
     )
     distributed_optimizer: bool = Field(
@@ -99,7 +117,9 @@ class ParallelOptions(Section):
     overlap_param_gather: bool = Field(
         False, description="Gather updated weights during the next forward."
     )
-    timeout_minutes: Positive = Field(10.0, description="How long a rank waits for the others.")
+    timeout_minutes: Annotated[Positive, INCIDENTAL] = Field(
+        10.0, description="How long a rank waits for the others."
+    )
     disable_gloo_group: bool = Field(
         False,
         description="Make none of Megatron's gloo groups. Otherwise they are made for your own "
@@ -129,10 +149,16 @@ class ParallelOptions(Section):
 class CheckpointOptions(Section):
     """Saving, resuming, and starting from another run."""
 
-    every: Index = Field(500, description="Steps between checkpoints. 0: the last only.")
-    keep: Count | None = Field(2, description="Newest checkpoints to keep. null: all.")
-    async_save: bool = Field(False, description="Write in the background while training goes on.")
-    allow_changes: Items[str] = Field(
+    every: Annotated[Index, INCIDENTAL] = Field(
+        500, description="Steps between checkpoints. 0: the last only."
+    )
+    keep: Annotated[Count | None, INCIDENTAL] = Field(
+        2, description="Newest checkpoints to keep. null: all."
+    )
+    async_save: Annotated[bool, INCIDENTAL] = Field(
+        False, description="Write in the background while training goes on."
+    )
+    allow_changes: Annotated[Items[str], INCIDENTAL, ONE_START] = Field(
         (), description="Keys or sections that may differ from the checkpoint's on resume."
     )
     init_from: PathText | None = Field(
@@ -141,12 +167,14 @@ class CheckpointOptions(Section):
     init_weights: Annotated[Literal["raw", "ema"], AnyCase] = Field(
         "raw", description="Which weights `init_from` takes."
     )
-    allow_unused: Items[NamePattern] | None = Field(
+    allow_unused: Annotated[Items[NamePattern] | None, FREE_ON_RESUME] = Field(
         None,
         description="Regular expressions for trained tensors that the model may leave out, as "
         "under a `model.spec`.",
     )
-    load_optimizer: bool = Field(True, description="false resumes with new optimizer state.")
+    load_optimizer: Annotated[bool, ONE_START] = Field(
+        True, description="false resumes with new optimizer state."
+    )
 
 
 class LoggingOptions(Section):

@@ -1,22 +1,22 @@
 """Rules between the dataset and finetune sections."""
 
-from launcher.options.dataset import DatasetOptions
+from collections.abc import Iterator
+
+from pydantic_core import to_jsonable_python
+
 from launcher.options.finetune import LoraOptions
+from launcher.options.traits import CONVERSATIONS_ONLY, FILES_ONLY, Follows, Trait
 from launcher.rules.draft import Draft
 
-INSTRUCTION_ONLY_KEYS = (
-    "finetune.no_cut_token",
-    "finetune.cut_max_seqlen",
-    "finetune.full_shuffle_instruction_dataset",
-    "finetune.dataset_additional_keys",
-    "finetune.no_pad_to_seq_lengths",
-    "dataset.pack",
-    "dataset.neat_pack",
-    "dataset.padded_samples",
-    "dataset.tools_as_text",
-)
-FILES_ONLY_KEYS = ("format", "columns", "on_bad_row", "encoding", "document", "tools_as_text")
-PACKING_SWITCHES = ("dataset.pack", "dataset.reset_attention_mask", "dataset.reset_position_ids")
+
+def _keys_in_use(draft: Draft, trait: Trait) -> Iterator[str]:
+    """The keys with `trait` that ask for something. The rules themselves fill a switch as off."""
+    for name, key in draft.keys().items():
+        if key.has(trait) and draft.get(name.rpartition(".")[0]) is not None:
+            value = to_jsonable_python(draft.get(name))
+            is_off = value is False and key.is_always_filled
+            if not is_off and value not in (key.default, key.value_if_absent):
+                yield name
 
 
 def fill_finetune(draft: Draft) -> None:
@@ -36,10 +36,7 @@ def fill_finetune(draft: Draft) -> None:
             "finetune.full_shuffle_instruction_dataset", "it conflicts with dataset.no_shuffle"
         )
     if not draft.finetune.is_instruction_dataset:
-        given = [key for key in INSTRUCTION_ONLY_KEYS if draft.get(key)]
-        if draft.dataset.enable_thinking is not None:
-            given.append("dataset.enable_thinking")
-        for key in given:
+        for key in _keys_in_use(draft, CONVERSATIONS_ONLY):
             draft.refuse(key, "it applies to conversations only. Add finetune=sft")
     elif draft.finetune.no_cut_token:
         draft.set("finetune.cut_max_seqlen", False)
@@ -54,9 +51,8 @@ def check_sources(draft: Draft) -> None:
             if getattr(dataset, key) is not None:
                 draft.refuse(f"dataset.{key}", "the demo reads no files. Add dataset=files")
     if dataset.name != "files":
-        for key in FILES_ONLY_KEYS:
-            if getattr(dataset, key) != getattr(DatasetOptions(), key):
-                draft.refuse(f"dataset.{key}", "it applies to dataset=files only")
+        for key in _keys_in_use(draft, FILES_ONLY):
+            draft.refuse(key, "it applies to dataset=files only")
     is_rendered = dataset.name == "indexed" and draft.finetune.is_instruction_dataset
     if is_rendered and dataset.enable_thinking is not None:
         draft.refuse(
@@ -72,10 +68,11 @@ def check_sources(draft: Draft) -> None:
 
 
 def fill_packing(draft: Draft) -> None:
-    for key in PACKING_SWITCHES:
-        if draft.dataset.neat_pack:
-            draft.imply(key, "dataset.neat_pack")
-        draft.fill(key, False)
+    for name, key in draft.keys().items():
+        if (follows := key.trait(Follows)) and follows.cause == "dataset.neat_pack":
+            if draft.dataset.neat_pack:
+                draft.imply(name, follows.cause)
+            draft.fill(name, False)
 
 
 def fill_variable_lengths(draft: Draft) -> None:

@@ -1,12 +1,17 @@
 """A config between validating its sections and freezing it."""
 
+import re
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
+from pydantic import BaseModel
+
+from launcher.errors import did_you_mean
 from launcher.options.dataset import DatasetOptions
 from launcher.options.finetune import FinetuneOptions
 from launcher.options.first_weights import weights_source
+from launcher.options.keys import Key, dotted_keys, own_keys
 from launcher.options.model import ModelOptions, TokenizerOptions
 from launcher.options.optimizer import OptimizerOptions
 from launcher.options.run import CheckpointOptions, LoggingOptions, ParallelOptions, TrainOptions
@@ -14,52 +19,120 @@ from launcher.options.schedule import ScheduleOptions
 
 
 class UndecidedError(Exception):
-    """A rule needs a value that an earlier, already reported problem left open."""
+    """A rule needs a section or key that an earlier, already reported problem left open."""
+
+
+class RuleError(RuntimeError):
+    """A fault in the launcher's rules, and not in the user's config."""
+
+
+class _InvalidSection:
+    """Answers for a section that failed validation. A valid one, in the instance, hides it."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, draft: object, owner: type) -> Any:
+        if draft is None:
+            return self
+        raise UndecidedError(self.name)
+
+
+def _section() -> Any:
+    return _InvalidSection()
 
 
 class Draft:
-    optimizer: OptimizerOptions
-    schedule: ScheduleOptions
-    dataset: DatasetOptions
-    finetune: FinetuneOptions
-    model: ModelOptions
-    tokenizer: TokenizerOptions
-    train: TrainOptions
-    parallel: ParallelOptions
-    checkpoint: CheckpointOptions
-    logging: LoggingOptions
-    megatron: dict[str, Any]
+    """What a rule reads and changes. A misspelt section or key is an error, never a skipped rule.
+
+    Read keys as attributes, which mypy checks. But here a `Filled` key may still be null, whatever
+    its type says: take it from `known`, or ask `is_open`.
+    """
+
+    run_dir: str | None = _section()
+    env: dict[str, str] = _section()
+    plugins: tuple[str, ...] = _section()
+    optimizer: OptimizerOptions = _section()
+    schedule: ScheduleOptions = _section()
+    dataset: DatasetOptions = _section()
+    finetune: FinetuneOptions = _section()
+    model: ModelOptions = _section()
+    tokenizer: TokenizerOptions = _section()
+    train: TrainOptions = _section()
+    parallel: ParallelOptions = _section()
+    checkpoint: CheckpointOptions = _section()
+    logging: LoggingOptions = _section()
+    megatron: dict[str, Any] = _section()
 
     def __init__(self, valid_sections: dict[str, Any], problems: list[str]) -> None:
         vars(self).update(valid_sections)
         self.problems = problems
         self.warnings: list[str] = []
-
-    def __getattr__(self, section: str) -> Any:
-        raise UndecidedError(section)
+        # A stored config's model is what it says, whatever its source says today.
+        self.is_stored = False
 
     def apply(self, rules: Iterable[Callable[["Draft"], None]]) -> None:
         """Run each rule whose inputs are valid, so that all problems are reported together."""
+        invalid_sections = Draft.__annotations__.keys() - vars(self).keys()
+        problems_before_rules, has_skipped = len(self.problems), False
         for rule in rules:
-            with suppress(UndecidedError):
+            try:
                 rule(self)
+            except UndecidedError as error:
+                # Only a rule that refused, or was itself skipped, can have left a key open.
+                has_refused = len(self.problems) > problems_before_rules
+                is_explained = str(error) in invalid_sections or has_refused or has_skipped
+                if not (self.problems and is_explained):
+                    raise RuleError(
+                        f"{rule.__name__} needs {error}, which no reported problem left open"
+                    ) from error
+                has_skipped = True
+
+    def keys(self) -> dict[str, Key]:
+        """The keys of the valid sections, by dotted name."""
+        keys: dict[str, Key] = {}
+        for name, section in vars(self).items():
+            if isinstance(section, BaseModel):
+                keys.update(dotted_keys(type(section), f"{name}."))
+        return keys
+
+    def _check_spelling(self, key: str) -> None:
+        name = key.partition(".")[0]
+        if name not in Draft.__annotations__:
+            raise RuleError(f"a rule names {key}, but there is no section {name}")
+        section = vars(self).get(name)
+        if isinstance(section, BaseModel) and key != name:
+            keys = dotted_keys(type(section), f"{name}.")
+            if re.sub(r"\[\d+\]", "", key) not in keys:
+                raise RuleError(f"a rule names {key}, which is no key.{did_you_mean(key, keys)}")
 
     def get(self, key: str) -> Any:
-        section, name = key.split(".")
-        return getattr(getattr(self, section), name)
+        self._check_spelling(key)
+        return attrgetter(key)(self)
+
+    def is_open(self, key: str) -> bool:
+        """Whether neither the user nor a rule has given the key a value yet."""
+        value = self.get(key)
+        parent, _, name = key.rpartition(".")
+        section: BaseModel = self.get(parent)
+        return own_keys(type(section))[name].is_open(value)
 
     def known(self, key: str) -> Any:
         """The value of a key that an earlier rule fills."""
-        if (value := self.get(key)) is None:
+        if self.is_open(key):
             raise UndecidedError(key)
-        return value
+        return self.get(key)
 
     def set(self, key: str, value: Any) -> None:
-        section, name = key.split(".")
-        setattr(self, section, getattr(self, section).model_copy(update={name: value}))
+        self._check_spelling(key)
+        parent, _, name = key.rpartition(".")
+        if parent:
+            self.set(parent, self.get(parent).model_copy(update={name: value}))
+        else:
+            setattr(self, name, value)
 
     def fill(self, key: str, default: Any) -> None:
-        if self.get(key) is None:
+        if self.is_open(key):
             self.set(key, default)
 
     def imply(self, key: str, cause: str) -> None:
@@ -69,6 +142,7 @@ class Draft:
         self.set(key, True)
 
     def refuse(self, key: str, message: str) -> None:
+        self._check_spelling(key)
         self.problems.append(f"{key}: {message}.")
 
     def require_multiple(self, key: str, unit: int, reason: str) -> bool:

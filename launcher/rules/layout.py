@@ -106,9 +106,9 @@ def check_row_split(draft: Draft) -> None:
 
 
 def fill_batch(draft: Draft) -> None:
-    parallel, micro = draft.parallel, draft.train.micro_batch_size
-    if parallel.world_size % _ranks_per_replica(draft):
-        raise UndecidedError
+    parallel, micro = draft.parallel, draft.get("train.micro_batch_size")
+    if draft.known("parallel.nproc") * parallel.nnodes % _ranks_per_replica(draft):
+        raise UndecidedError("parallel.nproc")
     # The interleaved schedule sends micro-batches in groups, one for each stage.
     group = parallel.pipeline if parallel.virtual_pipeline > 1 else 1
     unit = parallel.data_parallel * (micro or 1) * group

@@ -12,29 +12,34 @@ from launcher.families.registry import FAMILIES, family_named
 from launcher.families.standard import StandardBlocks
 from launcher.files.manifest import find_checkpoint
 from launcher.files.vocabulary import tokenizer_size
+from launcher.options.keys import Key, own_keys, unfilled_keys, with_absent_keys
 from launcher.options.model import BYTE_VOCAB_SIZE, ModelOptions
+from launcher.options.traits import ADJUSTABLE, NOT_INHERITED, Fallback
 from launcher.rules.draft import Draft, UndecidedError
 from launcher.rules.megatron import EXECUTION_FIELDS
 
 TINY_SHAPE = {"num_layers": 4, "hidden_size": 64, "num_heads": 4, "ffn_hidden_size": 128}
 REQUIRED_KEYS = ("num_layers", "hidden_size", "num_heads")
-DEFAULTS = {
-    "normalization": "rmsnorm",
-    "norm_epsilon": 1e-5,
-    "activation": "swiglu",
-    "position_embedding": "rope",
-    "bias": False,
-    "qk_norm": False,
-    "tie_embeddings": True,
-}
-DERIVED_KEYS = ("num_query_groups", "head_size", "ffn_hidden_size", "vocab_size", "qkv_bias")
-# Pretrained weights fix these. The keys after them may be changed for further training.
-FIXED_BY_WEIGHTS = (*REQUIRED_KEYS, *DERIVED_KEYS, *(k for k in DEFAULTS if k != "norm_epsilon"))
-INHERITED_KEYS = (
-    *FIXED_BY_WEIGHTS,
-    *("family", "spec", "moe", "max_positions", "sliding_window", "norm_epsilon"),
-    *("rope_theta", "rope_fraction", "rope_scaling"),
-)
+
+
+def _inherited_keys() -> dict[str, Key]:
+    return {name: key for name, key in own_keys(ModelOptions).items() if not key.has(NOT_INHERITED)}
+
+
+def _is_left_out(model: ModelOptions, name: str) -> bool:
+    is_null_by_default = own_keys(ModelOptions)[name].default is None
+    return (
+        getattr(model, name) is None if is_null_by_default else name not in model.model_fields_set
+    )
+
+
+def _is_complete(model: ModelOptions) -> bool:
+    """Whether the only keys that are left out are those that a model can do without."""
+    return model.vocab_size is not None and not any(
+        _is_left_out(model, name)
+        for name, key in _inherited_keys().items()
+        if key.is_always_filled or key.default is not None
+    )
 
 
 def fill_shape(draft: Draft) -> None:
@@ -42,7 +47,7 @@ def fill_shape(draft: Draft) -> None:
         draft.refuse("model.path", "model=hf needs a Hugging Face folder or hub id")
         return
     # A complete shape, such as a saved config's, stands without its source.
-    if any(getattr(draft.model, key) is None for key in (*FIXED_BY_WEIGHTS, "norm_epsilon")):
+    if not (draft.is_stored or _is_complete(draft.model)):
         if draft.checkpoint.init_from is not None:
             _inherit_from_run(draft, draft.checkpoint.init_from)
         elif draft.model.path is not None:
@@ -63,9 +68,9 @@ def _inherit_from_run(draft: Draft, run: str) -> None:
         folder, manifest = find_checkpoint(Path(run), verify=False)
     except UserError as error:
         draft.refuse("checkpoint.init_from", str(error).rstrip("."))
-        raise UndecidedError from error
+        raise UndecidedError("model") from error
     source = manifest.config
-    _inherit(draft, source["model"], run)
+    _inherit(draft, with_absent_keys(ModelOptions, source["model"]), run)
     if draft.model.name == "tiny":
         draft.set("model.name", source["model"]["name"])
     # These change what the weights compute, so they come along with them.
@@ -87,7 +92,7 @@ def _inherit_from_huggingface(draft: Draft, path: str) -> None:
         message = str(error).removeprefix("model.path: ").rstrip(".")
         if any(getattr(draft.model, key) is None for key in REQUIRED_KEYS):
             draft.refuse("model.path", message)
-            raise UndecidedError from error
+            raise UndecidedError("model") from error
         # The shape is given, so a plan can be made for a machine that has the folder.
         draft.warnings.append(f"model.path: {message}.")
     else:
@@ -95,32 +100,35 @@ def _inherit_from_huggingface(draft: Draft, path: str) -> None:
 
 
 def _inherit(draft: Draft, shape: dict[str, Any], origin: str) -> None:
-    source = ModelOptions(**{key: shape[key] for key in INHERITED_KEYS if key in shape})
-    for key in INHERITED_KEYS:
-        given, theirs = getattr(draft.model, key), getattr(source, key)
-        if key in FIXED_BY_WEIGHTS and None not in (given, theirs) and given != theirs:
-            draft.refuse(f"model.{key}", f"{given} differs from {theirs} in {origin}. Leave it out")
-        draft.fill(f"model.{key}", theirs)
+    keys = _inherited_keys()
+    source = ModelOptions(**{name: shape[name] for name in keys if name in shape})
+    for name, key in keys.items():
+        given, theirs = getattr(draft.model, name), getattr(source, name)
+        if _is_left_out(draft.model, name):
+            draft.set(f"model.{name}", theirs)
+        elif not key.has(ADJUSTABLE) and theirs is not None and given != theirs:
+            message = f"{given} differs from {theirs} in {origin}. Leave it out"
+            draft.refuse(f"model.{name}", message)
 
 
 def _fill_defaults(draft: Draft) -> None:
-    for key, value in DEFAULTS.items():
-        draft.fill(f"model.{key}", value)
+    for name, key in own_keys(ModelOptions).items():
+        if fallback := key.trait(Fallback):
+            draft.fill(f"model.{name}", fallback.value)
     hidden_size, num_heads = draft.known("model.hidden_size"), draft.known("model.num_heads")
     draft.fill("model.num_query_groups", num_heads)
     draft.fill("model.ffn_hidden_size", 4 * hidden_size)
     draft.fill("model.qkv_bias", draft.model.bias)
     draft.fill("model.attention_dropout", draft.model.dropout)
-    if draft.model.head_size is None and draft.require_multiple(
+    if draft.is_open("model.head_size") and draft.require_multiple(
         "model.hidden_size", num_heads, "model.num_heads"
     ):
         draft.set("model.head_size", hidden_size // num_heads)
     if draft.model.position_embedding == "rope":
         draft.fill("model.rope_theta", 10000.0)
         draft.fill("model.rope_fraction", 1.0)
-    if (moe := draft.model.moe) is not None and moe.ffn_hidden_size is None:
-        width = {"ffn_hidden_size": draft.model.ffn_hidden_size}
-        draft.set("model.moe", moe.model_copy(update=width))
+    if draft.model.moe is not None:
+        draft.fill("model.moe.ffn_hidden_size", draft.model.ffn_hidden_size)
     if draft.model.vocab_size is None:
         _fill_vocab_size(draft)
 
@@ -137,8 +145,10 @@ def _fill_vocab_size(draft: Draft) -> None:
 
 def described_blocks(draft: Draft) -> list[Block]:
     """The blocks of the model's layers. An unknown family is reported by `check_family`."""
-    for key in ("model.num_layers", "model.num_query_groups", "model.ffn_hidden_size"):
-        draft.known(key)
+    for key in unfilled_keys(draft.model, "model."):
+        # The blocks' split does not depend on it, and a width that does not divide leaves it open.
+        if key != "model.head_size":
+            raise UndecidedError(key)
     is_known = draft.model.family in FAMILIES
     model = draft.model if is_known else draft.model.model_copy(update={"family": None})
     layers = dict.fromkeys(describe_layers(StandardBlocks(model, {})))
@@ -171,7 +181,7 @@ def check_shape(draft: Draft) -> None:
             )
         if model.bias:
             draft.refuse("model.bias", "experts have no biases. Use model.qkv_bias")
-    if model.position_embedding == "rope":
+    if draft.known("model.position_embedding") == "rope":
         _check_rope(draft)
         return
     for key in ("rope_theta", "rope_fraction", "rope_scaling"):

@@ -1,6 +1,7 @@
 """Rules for the run's length, its learning rate and its checkpoints."""
 
 from launcher.errors import did_you_mean
+from launcher.options.schedule import SteppedOptions
 from launcher.rules.draft import Draft
 
 DEMO_STEPS = 600
@@ -22,11 +23,11 @@ def fill_length(draft: Draft) -> None:
 
 
 def fill_learning_rate(draft: Draft) -> None:
-    if rates := getattr(draft.schedule, "values", None):
-        if draft.optimizer.lr not in ("auto", rates[0]):
+    if isinstance(draft.schedule, SteppedOptions) and (rates := draft.schedule.values):
+        if not draft.is_open("optimizer.lr") and draft.optimizer.lr != rates[0]:
             draft.refuse("optimizer.lr", "schedule.values are the rates. Use schedule.factors")
         draft.set("optimizer.lr", rates[0])
-    if draft.optimizer.lr != "auto":
+    if not draft.is_open("optimizer.lr"):
         return
     hidden_size = draft.known("model.hidden_size")
     if draft.finetune.name == "lora":
@@ -39,8 +40,8 @@ def fill_learning_rate(draft: Draft) -> None:
 def check_optimizer_batch(draft: Draft) -> None:
     optimizer, batch_size = draft.optimizer, draft.known("train.global_batch_size")
     draft.problems += optimizer.batch_problems(batch_size)
-    if optimizer.lr != "auto":
-        draft.problems += draft.schedule.rate_problems(optimizer.lr, optimizer.lr_scale, batch_size)
+    rate = draft.known("optimizer.lr")
+    draft.problems += draft.schedule.rate_problems(rate, optimizer.lr_scale, batch_size)
 
 
 def check_loss_scale(draft: Draft) -> None:
@@ -53,14 +54,13 @@ def check_loss_scale(draft: Draft) -> None:
 def check_checkpoint(draft: Draft) -> None:
     if draft.checkpoint.init_weights == "ema" and draft.checkpoint.init_from is None:
         draft.refuse("checkpoint.init_weights", "it needs checkpoint.init_from")
-    keys = [*Draft.__annotations__, "plugins", "env"]
-    for section in Draft.__annotations__:
-        fields = getattr(type(getattr(draft, section)), "model_fields", ())
-        keys += [f"{section}.{name}" for name in fields]
+    keys = [*Draft.__annotations__, *draft.keys()]
     for key in draft.checkpoint.allow_changes:
         section, *rest = key.split(".")
         # The checkpoint may hold keys of another optimizer or schedule than this run's.
         is_open = section in ("megatron", "optimizer", "schedule")
         if not is_open and ".".join([section, *rest[:1]]) not in keys:
+            if section in keys:
+                draft.get(section)  # An invalid section has no keys to judge by.
             hint = did_you_mean(key, keys)
             draft.problems.append(f"checkpoint.allow_changes: there is no key {key}.{hint}")

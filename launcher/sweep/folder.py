@@ -6,25 +6,19 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from launcher.checkpoint import run_folder
+from launcher.checkpoint.stored_config import StoredConfig
 from launcher.errors import UserError
-from launcher.launch.keys import Values, differences, flatten, is_under
 from launcher.launch.resuming import require_unused
 from launcher.launch.start import exit_status
-from launcher.schema import Config
+from launcher.options.traits import INCIDENTAL
+from launcher.options.values import Values, differences, flatten, is_under, with_keys
+from launcher.schema import Config, keys_with
 
 INDEX_LOCK_NAME = ".index.lock"
 STOP_NAME = ".stop"
 INDEX_WAIT_SECONDS = 120
-# A job is the same job when only these change, unless they are what the sweep varies.
-INCIDENTAL_KEYS = (
-    *("run_dir", "env", "logging", "train.stop_after_steps", "train.time_limit_minutes"),
-    *("checkpoint.every", "checkpoint.keep", "checkpoint.async_save", "checkpoint.allow_changes"),
-    *("parallel.node_rank", "parallel.master_addr", "parallel.master_port"),
-    *("parallel.timeout_minutes", "dataset.cache_dir", "dataset.workers"),
-)
 
 
 @dataclass
@@ -37,6 +31,47 @@ class SweepJob:
     exit_status: int = 0
     # The start of the sweep that last asked for this job.
     start: str = ""
+
+
+class _JobIndex:
+    """Finds the job that has a config. INCIDENTAL keys count only if the sweep varies them."""
+
+    def __init__(self, jobs: Iterable[SweepJob], swept_keys: tuple[str, ...]) -> None:
+        self._swept_keys = swept_keys
+        self._refused: list[SweepJob] = []
+        self._known: list[tuple[SweepJob, StoredConfig, Values]] = []
+        for job in jobs:
+            self.add(job)
+
+    def add(self, job: SweepJob) -> None:
+        if job.config:
+            stored = StoredConfig.of(job.config, implied={})
+            self._known.append((job, stored, self._identity(stored.values)))
+        else:
+            self._refused.append(job)
+
+    def find(self, overrides: list[str], config: Config | None) -> SweepJob | None:
+        if config is None:
+            return next((job for job in self._refused if job.overrides == overrides), None)
+        values = config.model_dump(mode="json")
+        wanted, implied = self._identity(values), config.implied
+        for job, _, identity in self._known:
+            if identity == wanted:
+                return job
+        for job, stored, identity in self._known:
+            earlier = stored.earlier_defaults(implied)
+            if earlier and identity == self._identity(with_keys(values, earlier)):
+                return job
+        return None
+
+    def _identity(self, values: Values) -> Values:
+        incidental = keys_with(INCIDENTAL, values)
+        return {
+            key: value
+            for key, value in flatten(values).items()
+            if value is not None
+            and (is_under(key, self._swept_keys) or not is_under(key, incidental))
+        }
 
 
 @dataclass(frozen=True)
@@ -78,13 +113,9 @@ class SweepFolder:
 
     def known_folders(self, requests: Iterable[tuple[list[str], Config]]) -> list[Path | None]:
         """The folder that each config already has in this sweep. Nothing is changed."""
-        jobs = self.jobs()
-        known = [self._identity(job.config, job.overrides) for job in jobs]
-        wanted = [self._identity(c.model_dump(mode="json"), overrides) for overrides, c in requests]
-        return [
-            self.folder_of(jobs[known.index(identity)].number) if identity in known else None
-            for identity in wanted
-        ]
+        index = _JobIndex(self.jobs(), self.swept_keys)
+        found = (index.find(overrides, config) for overrides, config in requests)
+        return [None if job is None else self.folder_of(job.number) for job in found]
 
     def claim(
         self, requests: Iterable[tuple[list[str], Config | None]], preferred: int = 0
@@ -92,17 +123,16 @@ class SweepFolder:
         """The number of the job that has each config. A new config gets the next free one."""
         numbers = []
         with self._editing() as jobs:
-            known = [self._identity(job.config, job.overrides) for job in jobs]
+            index = _JobIndex(jobs, self.swept_keys)
             for overrides, config in requests:
-                values = {} if config is None else config.model_dump(mode="json")
-                identity = self._identity(values, overrides)
-                if identity not in known:
+                if (job := index.find(overrides, config)) is None:
                     taken = {job.number for job in jobs}
                     free = (n for n in count(preferred) if n not in taken)
                     number = next(n for n in free if not self.folder_of(n).exists())
-                    jobs.append(SweepJob(number, overrides, values))
-                    known.append(identity)
-                job = jobs[known.index(identity)]
+                    values = {} if config is None else config.model_dump(mode="json")
+                    job = SweepJob(number, overrides, values)
+                    jobs.append(job)
+                    index.add(job)
                 job.overrides, job.error, job.exit_status = overrides, None, 0
                 job.start = self.start
                 folder = self.folder_of(job.number)
@@ -112,15 +142,6 @@ class SweepFolder:
                     run_folder.write_config(folder, own)
                 numbers.append(job.number)
         return numbers
-
-    def _identity(self, values: Values, overrides: list[str]) -> Any:
-        kept = {
-            key: value
-            for key, value in flatten(values).items()
-            if value is not None
-            and (is_under(key, self.swept_keys) or not is_under(key, INCIDENTAL_KEYS))
-        }
-        return kept or overrides
 
     def record_failure(self, number: int, message: str, exit_status: int) -> None:
         with self._editing() as jobs:
@@ -150,6 +171,6 @@ class SweepFolder:
 
 
 def differing_keys(jobs: list[SweepJob]) -> list[str]:
-    configs = [job.config for job in jobs if job.config]
+    configs = [StoredConfig.of(job.config).values for job in jobs if job.config]
     keys = (key for other in configs[1:] for key in differences(configs[0], other, ["run_dir"]))
     return list(dict.fromkeys(keys))

@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import re
 import statistics
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -22,9 +21,11 @@ from launcher.errors import UserError
 from launcher.families.tensors import is_adapter
 from launcher.files.atomic import write_atomically
 from launcher.files.manifest import checkpoint_folders
+from launcher.options.traits import CHANGES_TOKENS
+from launcher.options.values import is_under
 from launcher.planning.plan import peak_lr
 from launcher.releases import megatron_release
-from launcher.schema import Config
+from launcher.schema import Config, keys_with
 from launcher.train.capacity import warn_if_too_large
 from launcher.train.evaluation import measure
 from launcher.train.inputs import fetch_weights, pretrained_model, require_vocabulary
@@ -37,12 +38,6 @@ from launcher.train.stopping import StopRequest
 from launcher.train.waiting import patiently
 
 SUMMARY_VERSION = 1
-# Allowing one of these to change allows other tokens.
-TOKEN_KEYS = (
-    r"dataset|finetune|tokenizer.*|dataset\.(name|path|val_path|format|columns.*|encoding|document"
-    r"|seq_length|on_bad_row|enable_thinking|tools_as_text)|finetune\.(is_instruction_dataset"
-    r"|no_cut_token|cut_max_seqlen|dataset_additional_keys|additional_key_types.*)"
-)
 
 log = logging.getLogger(__name__)
 
@@ -146,12 +141,21 @@ def _fetch_on_each_node(
     wait_for(lambda: fetch_weights(model if rank.local_index == 0 else None))
 
 
+def allows_other_tokens(config: Config) -> bool:
+    """Whether checkpoint.allow_changes names a key that changes the tokens, or its section."""
+    return any(
+        is_under(allowed, [key]) or is_under(key, [allowed])
+        for allowed in config.checkpoint.allow_changes
+        for key in keys_with(CHANGES_TOKENS)
+    )
+
+
 def _starting_point(config: Config, data: Data, checkpoint: CheckpointReader | None) -> Progress:
     if checkpoint is None:
         return Progress(data.fingerprint)
     progress = Progress(**checkpoint.manifest.progress)
     if progress.data_fingerprint != data.fingerprint:
-        if not any(re.fullmatch(TOKEN_KEYS, key) for key in config.checkpoint.allow_changes):
+        if not allows_other_tokens(config):
             raise UserError(
                 f"dataset: the data or its tokenizer has changed since {checkpoint.folder} was "
                 "saved. Add checkpoint.allow_changes=[dataset] to go on with it."

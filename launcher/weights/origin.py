@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from launcher.checkpoint.stored_config import StoredConfig
 from launcher.families import Description, describe
 from launcher.files.manifest import Manifest, find_checkpoint
 from launcher.options.first_weights import WeightsSource, weights_source
@@ -43,7 +44,7 @@ class Origin:
     @classmethod
     def of_checkpoint(cls, manifest: Manifest, model_path: str | None = None) -> Self:
         """Needs neither the run's data nor its optimizer. `model_path` is for a base that moved."""
-        saved = manifest.config
+        saved = StoredConfig.of(manifest.config).values
         model = ModelOptions(**saved["model"] | {"path": model_path or saved["model"]["path"]})
         checkpoint = CheckpointOptions(**saved["checkpoint"])
         return cls(

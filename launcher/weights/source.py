@@ -7,6 +7,7 @@ from typing import Protocol
 import xxhash
 from torch import Tensor
 
+from launcher.checkpoint.stored_config import StoredConfig
 from launcher.checkpoint.tensors import CheckpointReader
 from launcher.errors import UserError
 from launcher.families.tensors import TensorSpec, adapter_names, is_adapter
@@ -82,7 +83,7 @@ class RunWeights:
         # Buffers have no moving average, so they are among the raw weights alone.
         self.names = set(manifest.names(WEIGHT_SECTIONS["raw"]))
         self._adapted: tuple[FirstWeights, LoraOptions] | None = None
-        if lora := manifest.config["finetune"]["lora"]:
+        if lora := StoredConfig.of(manifest.config).values["finetune"]["lora"]:
             base = FirstWeights(Origin.of_checkpoint(manifest, base_path))
             self._adapted = base, LoraOptions(**lora)
             # Without the base's tensors that this run left out, it has a checksum of each.

@@ -17,6 +17,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures/release_0_1"
 # Where the release wrote `stored`. Its files and the recorded overrides name this folder.
 ORIGIN = "/tmp/stored"
 LOSS_TOLERANCE = 1e-6
+CACHE_OF_DEMO_TEXT = "text-647b3098d29271a364821f1913af1cf2"
 
 
 def recorded(name):

@@ -182,3 +182,32 @@ def test_new_folders_of_one_second_differ_and_a_lock_excludes(tmp_path):
         pass
     with locked(lock, 0):
         pass
+
+
+def test_a_follower_follows_its_cause_from_resume_to_resume_unless_it_was_typed():
+    run_dir = save(composed(), 5)
+    for dropout in (0.1, 0.2):
+        config = resumed_config(run_dir, [f"model.dropout={dropout}"])
+        assert config.model.attention_dropout == dropout
+        begin_training(config)
+    begin_training(resumed_config(run_dir, ["model.attention_dropout=0.2"]))
+    assert resumed_config(run_dir, ["model.dropout=0.3"]).model.attention_dropout == 0.2
+
+
+def test_a_key_that_is_edited_in_the_saved_config_counts_as_typed():
+    run_dir = save(composed(), 5)
+    assert resumed_config(run_dir, ["parallel.pipeline=2"]).train.micro_batch_size == 8
+    path = run_dir / "config.yaml"
+    path.write_text(path.read_text().replace("micro_batch_size: 16", "micro_batch_size: 2"))
+    assert resumed_config(run_dir, ["parallel.pipeline=2"]).train.micro_batch_size == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"format_version": 2}', "format 2 is newer"), ('{"format_version": 1}', "it is damaged")],
+)
+def test_a_newer_or_damaged_record_of_implied_keys_is_named(text, message):
+    run_dir = save(composed(), 5)
+    (run_dir / "implied.json").write_text(text)
+    with pytest.raises(UserError, match=rf"implied\.json: {message}"):
+        resumed_config(run_dir, [])

@@ -36,13 +36,18 @@ def test_training_loss_ranks_jobs_without_validation_data_and_says_so(tmp_path, 
 def test_users_text_is_neither_a_formula_nor_markup(tmp_path, capsys):
     sweep = SweepFolder(tmp_path)
     names = ["=1+1", "@SUM(A1)", "[/bold]x", 'a,"b']
-    sweep.claim(job("model.family", name) for name in names)
+    sweep.claim(job("tokenizer.chat_template", name) for name in names)
     sweep.record_failure(0, "-2+3", 1)
     finish(sweep, 1, loss=-1.5)
     write_csv(sweep, ranked_rows(sweep))
     with (tmp_path / "sweep.csv").open(newline="") as file:
         rows = sorted(csv.DictReader(file), key=lambda row: row["job"])
-    assert [row["model.family"] for row in rows] == ["'=1+1", "'@SUM(A1)", "[/bold]x", 'a,"b']
+    assert [row["tokenizer.chat_template"] for row in rows] == [
+        "'=1+1",
+        "'@SUM(A1)",
+        "[/bold]x",
+        'a,"b',
+    ]
     assert (rows[0]["error"], rows[1]["loss"]) == ("'-2+3", "-1.5")
     print_table(ranked_rows(sweep))
     assert "[/bold]x" in capsys.readouterr().out

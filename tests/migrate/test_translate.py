@@ -17,10 +17,10 @@ from omegaconf import OmegaConf
 from launcher.cli import migrate, plan
 from launcher.cli.compose import compose_config
 from launcher.errors import ConfigError, UserError
-from launcher.launch.keys import get_key
 from launcher.migrate import manual, table
 from launcher.migrate.render import render_account, render_yaml
 from launcher.migrate.translate import translate
+from launcher.options.values import get_key
 
 SCRIPTS = Path(__file__).parent / "scripts"
 SHAPE = (

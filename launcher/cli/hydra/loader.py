@@ -18,7 +18,7 @@ from pydantic import BaseModel
 
 from launcher.cli.hydra.config_files import STILL_NEEDED, Repository, replace_values
 from launcher.errors import ConfigError, UserError, did_you_mean
-from launcher.launch.keys import section_class
+from launcher.options.keys import own_keys
 from launcher.options.optimizer import optimizer_names, optimizer_options_class
 from launcher.options.schedule import schedule_names, schedule_options_class
 from launcher.schema import Config
@@ -29,6 +29,8 @@ OPEN_GROUPS = {
     "optimizer": (optimizer_names, optimizer_options_class),
     "schedule": (schedule_names, schedule_options_class),
 }
+# Marks the nodes that `fill_defaults` has added.
+ADDED_FLAG = "launcher_default"
 PLUGIN_PACKAGES = {
     "joblib": "hydra-joblib-launcher",
     "optuna": "hydra-optuna-sweeper",
@@ -199,26 +201,29 @@ def _listed_groups(config: ConfigResult, repo: CachingConfigRepository) -> Itera
                 yield from _listed_groups(included, repo)
 
 
-def _defaults(model: type[BaseModel]) -> dict[str, Any]:
+def _section_defaults(section: type[BaseModel]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for name, field in model.model_fields.items():
-        if (section := section_class(field.annotation)) is not None:
-            values[name] = {} if name in OPEN_GROUPS else _defaults(section)
-        elif not field.is_required():
-            default = field.get_default(call_default_factory=True)
-            values[name] = list(default) if isinstance(default, tuple) else default
+    for name, key in own_keys(section).items():
+        if key.section is not None and key.is_section:
+            values[name] = {} if name in OPEN_GROUPS else _section_defaults(key.section)
+        elif not key.field.is_required():
+            values[name] = key.default
     return values
 
 
-def fill_defaults(config: DictConfig) -> None:
-    """Add the keys that no file sets, for --cfg, tab completion and interpolations to see."""
-    defaults = _defaults(Config)
+def _defaults(config: DictConfig) -> dict[str, Any]:
+    defaults = _section_defaults(Config)
     for group, (names, options_class) in OPEN_GROUPS.items():
         section = config._get_node(group, validate_access=False)
         name = section._get_node("name", False) if isinstance(section, DictConfig) else None
         if str(name) in names():
-            defaults[group] = _defaults(options_class(str(name)))
-    _fill(config, defaults)
+            defaults[group] = _section_defaults(options_class(str(name)))
+    return defaults
+
+
+def fill_defaults(config: DictConfig) -> None:
+    """Add the keys that no file sets, for --cfg, tab completion and interpolations to see."""
+    _fill(config, _defaults(config))
 
 
 def _fill(node: DictConfig, defaults: dict[str, Any]) -> None:
@@ -227,5 +232,27 @@ def _fill(node: DictConfig, defaults: dict[str, Any]) -> None:
         for key, default in defaults.items():
             if key not in present:
                 node[key] = default
+                _child(node, key)._set_flag(ADDED_FLAG, True)
             elif isinstance(default, dict) and isinstance(child := node._get_node(key), DictConfig):
                 _fill(child, default)
+
+
+def drop_added_defaults(config: DictConfig, values: dict[str, Any]) -> None:
+    """Take what `fill_defaults` added out of the config's plain `values`: nobody typed it."""
+    _drop(config, _defaults(config), values)
+
+
+def _drop(node: DictConfig, defaults: dict[str, Any], values: dict[str, Any]) -> None:
+    for key in defaults.keys() & values.keys():
+        child = _child(node, key)
+        # A callback may have changed the value since.
+        if child._get_flag(ADDED_FLAG) and values[key] == defaults[key]:
+            del values[key]
+        elif isinstance(child, DictConfig) and all(
+            isinstance(v[key], dict) for v in (defaults, values)
+        ):
+            _drop(child, defaults[key], values[key])
+
+
+def _child(node: DictConfig, key: str) -> Any:
+    return node._get_node(key, validate_access=False)

@@ -4,6 +4,7 @@ import argparse
 import copy
 import re
 from collections.abc import Mapping
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,12 @@ from omegaconf import Container, DictConfig, ListConfig
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from launcher.cli.hydra.config_files import search_path
-from launcher.cli.hydra.loader import ConfigLoader, fill_defaults
+from launcher.cli.hydra.loader import ConfigLoader, drop_added_defaults, fill_defaults
 from launcher.cli.hydra.overrides import override_key, quote_override
 from launcher.errors import ConfigError, UserError, did_you_mean
-from launcher.launch.keys import Values, get_key, with_keys
+from launcher.options.traits import RUN_LENGTH
+from launcher.options.values import Values, get_key, with_keys
+from launcher.schema import keys_with
 
 COMPOSING_FLAGS = ("overrides", "config_dir", "config_name", "config_path")
 
@@ -113,8 +116,9 @@ def resolve(composed: DictConfig, given_keys: list[str], problems: list[str]) ->
         if "hydra" in composed:
             HydraConfig.instance().set_config(composed)
         values = _plain(composed, "", problems)
+    drop_added_defaults(composed, values)
     # A length on the command line replaces the other kind of length in a file.
-    for given, other in (("train.steps", "train.epochs"), ("train.epochs", "train.steps")):
+    for given, other in permutations(keys_with(RUN_LENGTH), 2):
         if given in given_keys and other not in given_keys and get_key(values, given) is not None:
             values = with_keys(values, {other: None})
     return dict(values)

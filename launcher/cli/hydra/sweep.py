@@ -32,10 +32,11 @@ from launcher.cli.hydra.overrides import override_key, parse_override, quote_ove
 from launcher.cli.hydra.request import Request, resolve
 from launcher.errors import ConfigError, TrainingError, UserError
 from launcher.launch.cluster import find_placement
-from launcher.launch.keys import Values, is_under, with_absolute_paths, with_keys
+from launcher.launch.keys import with_absolute_paths
 from launcher.launch.messages import log_to_terminal
-from launcher.launch.preflight import INPUT_SECTIONS, prepare_for_submission
+from launcher.launch.preflight import input_sections, prepare_for_submission
 from launcher.launch.processes import StopSignals, become_pool_worker
+from launcher.options.values import Values, is_under, with_keys
 from launcher.schema import Config
 from launcher.sweep.folder import SweepFolder
 from launcher.sweep.job import WORST, run_job
@@ -67,8 +68,9 @@ class Task:
     """The function that Hydra calls for each job. Launchers pickle it to other processes."""
 
     sweep: SweepFolder
-    # For a grid, validated before the first job: the number and config for each job's overrides.
-    planned: dict[tuple[str, ...], tuple[int, Values]] = field(default_factory=dict)
+    # For a grid, validated before the first job: by each job's overrides, its number, its
+    # config's values and its implied keys.
+    planned: dict[tuple[str, ...], tuple[int, Values, Values]] = field(default_factory=dict)
     sweep_process: tuple[str, int] = field(default_factory=_this_process)
 
     def __call__(self, composed: DictConfig) -> float:
@@ -81,7 +83,8 @@ class Task:
         hydra = HydraConfig.get()
         overrides: Any = OmegaConf.to_container(hydra.overrides.task, resolve=False)
         if (planned := self.planned.get(tuple(overrides))) is not None:
-            number, config = planned[0], Config(**planned[1])
+            number, values, implied = planned
+            config = Config.restore(values, implied)
         else:
             try:
                 config = _job_config(composed, overrides)
@@ -217,7 +220,7 @@ def _prepare_before_queueing(sweep: Sweep) -> None:
     try:
         prepare_for_submission(configs)
     except UserError as error:
-        if sweep.is_grid or not any(is_under(key, INPUT_SECTIONS) for key in sweep.swept_keys):
+        if sweep.is_grid or not any(is_under(key, input_sections()) for key in sweep.swept_keys):
             raise
         # One point of a search space may be wrong by chance.
         log.warning("%s", error)
@@ -390,7 +393,7 @@ def _plan(task: Task, grid: Grid, skip_finished: bool) -> list[list[str]]:
     jobs: dict[int, list[str]] = {}
     for number, (overrides, config) in zip(numbers, grid, strict=True):
         values = with_keys(config.model_dump(mode="json"), {"run_dir": None})
-        task.planned[tuple(overrides)] = (number, values)
+        task.planned[tuple(overrides)] = (number, values, config.implied)
         label = _label(overrides, task.sweep.swept_keys)
         if number in jobs:
             log.warning("%s is the same config as job %d, so it runs once.", label, number)

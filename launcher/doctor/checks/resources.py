@@ -6,7 +6,7 @@ from typing import Any
 from launcher.doctor.machine import Machine
 from launcher.doctor.pool import RanksHungError
 from launcher.doctor.results import CheckSkippedError, Result, verdict
-from launcher.launch.keys import Values
+from launcher.options.values import Values
 from launcher.units import bytes_text, count_text
 
 MODELS = ("dense", "moe")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from launcher.doctor.machine import Machine
 from launcher.doctor.results import CheckFailedError, CheckSkippedError, Result, verdict
-from launcher.launch.keys import Values
+from launcher.options.values import Values
 
 # Conversations need longer rows, so these models are smaller.
 CHAT: Values = {"model.num_heads": 2, "model.num_query_groups": 1}

@@ -6,7 +6,8 @@ import re
 from typing import Any
 
 from launcher.migrate.draft import Migration, Missing
-from launcher.rules.data import INSTRUCTION_ONLY_KEYS
+from launcher.options.traits import CONVERSATIONS_ONLY
+from launcher.schema import keys_with
 
 _RAW_FILE = re.compile(r".*(\.(jsonl?|csv|tsv|parquet|txt)(\.gz)?|/)", re.IGNORECASE)
 _NUMBER = r"[0-9]{0,18}\.?[0-9]{1,18}(?:[eE]-?[0-9]{1,2})?"
@@ -45,7 +46,7 @@ def fill_finetune(draft: Migration) -> None:
     elif not is_sft:
         values["finetune.is_instruction_dataset"] = False
     if not is_sft:
-        keys = (*INSTRUCTION_ONLY_KEYS, "dataset.enable_thinking")
+        keys = keys_with(CONVERSATIONS_ONLY)
         draft.drop("it applies to --is-instruction-dataset only", *(f"{key}." for key in keys))
     if not draft.flag("no-pad-to-seq-lengths", "no-cut-token") or not is_sft:
         draft.drop("it applies to --no-pad-to-seq-lengths only", "dataset.pad_to_multiple_of.")

@@ -1,0 +1,71 @@
+"""A config from a run, a checkpoint or a sweep, brought up to this release's keys."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from launcher.errors import ConfigError
+from launcher.options.keys import with_absent_keys
+from launcher.options.traits import Follows, IfAbsent
+from launcher.options.values import Values, flatten, get_key, still_held, with_keys
+from launcher.schema import STORED, UNIONS, Config, config_keys, section_class
+
+
+@dataclass(frozen=True)
+class StoredConfig:
+    """Read every stored config through this, so that a new key cannot make it look changed."""
+
+    values: Values
+    # The keys that nobody typed, as in `Config.implied`.
+    implied: Values
+
+    @classmethod
+    def of(cls, written: Mapping[str, Any], implied: Values | None = None) -> Self:
+        """`implied` is the run's record. Release 0.1 kept none, and a checkpoint keeps none."""
+        values = with_absent_keys(Config, written)
+        for name in UNIONS:
+            values[name] = with_absent_keys(section_class(name, values[name]), values[name])
+        written_keys = flatten(written)
+        added = [key for key in flatten(values) if key not in written_keys]
+        values = _filled_by_the_rules(values, added)
+        implied = _guess_implied(values) if implied is None else still_held(implied, values)
+        return cls(values, implied | {key: get_key(values, key) for key in added})
+
+    def earlier_defaults(self, implied_now: Values) -> Values:
+        """The stored values of keys that nobody typed, then or now, and whose default is new."""
+        changed = [key for key, old in self.implied.items() if implied_now.get(key, old) != old]
+        keys = config_keys(self.values) if changed else {}
+        return {
+            name: self.implied[name]
+            for name in changed
+            if name in keys and keys[name].trait(IfAbsent) is not None
+            if self.implied[name] == keys[name].value_if_absent
+        }
+
+
+def _filled_by_the_rules(values: Values, added: list[str]) -> Values:
+    keys = config_keys(values)
+    open_keys = [
+        name
+        for name in added
+        if name in keys and keys[name].is_open(get_key(values, name))
+        if keys[name].trait(IfAbsent) is None
+    ]
+    if open_keys:
+        # Whoever goes on to use an invalid config reports its problems. Reading imports nothing.
+        with suppress(ConfigError):
+            config = Config.model_validate(values | {"plugins": []}, context=STORED)
+            filled = config.model_dump(mode="json")
+            return with_keys(values, {name: get_key(filled, name) for name in open_keys})
+    return values
+
+
+def _guess_implied(values: Values) -> Values:
+    """Without a record, a key that equals the one that it follows is taken to have followed it."""
+    return {
+        name: get_key(values, name)
+        for name, key in config_keys(values).items()
+        if (follows := key.trait(Follows))
+        and get_key(values, name) == get_key(values, follows.cause)
+    }
