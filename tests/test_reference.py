@@ -41,9 +41,7 @@ def all_fields():
 
 
 def test_the_generated_files_are_current(tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "launcher.cli.config_reference", tmp_path], check=True, cwd=ROOT
-    )
+    subprocess.run([sys.executable, "-m", "launcher.reference", tmp_path], check=True, cwd=ROOT)
     for name in ("config-reference.md", "config.schema.json"):
         is_current = (tmp_path / name).read_bytes() == (ROOT / "docs" / name).read_bytes()
         assert is_current, f"docs/{name} is stale. Run: python -m launcher.reference"

@@ -168,9 +168,9 @@ def test_enable_thinking_in_any_letter_case(text, mode):
     ],
 )
 def test_what_the_old_release_gets_wrong_is_refused_there_alone(settings, monkeypatch):
-    monkeypatch.setattr("launcher.rules.megatron.is_old_release", lambda: False)
+    monkeypatch.setattr("launcher.rules.megatron.needs.is_old_release", lambda: False)
     assert build(settings).megatron
-    monkeypatch.setattr("launcher.rules.megatron.is_old_release", lambda: True)
+    monkeypatch.setattr("launcher.rules.megatron.needs.is_old_release", lambda: True)
     assert "0.16 gets this wrong" in problems(settings)[0]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
+from launcher.rules.megatron.manual import reference_section
 from launcher.schema import UNIONS, Config
 
 Schema = dict[str, Any]
@@ -210,7 +211,7 @@ def reference_page() -> str:
         if files := _group_files(name):
             parts[-1] += f" Choices of `{name}=`: {', '.join(map(_code, files))}."
         parts += _union_parts(name) if name in UNIONS else [_table(field["properties"], f"{name}.")]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join([*parts, reference_section()]) + "\n"
 
 
 def main() -> None:

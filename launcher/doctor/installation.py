@@ -129,5 +129,6 @@ def _fast_paths() -> Rows:
     from launcher import optim
     from launcher.devices import fast_paths
 
-    for name, is_active, why, *_ in (*optim.fast_paths(), *fast_paths.report()):
+    of_layers = [(each.name, each.active, each.why) for each in fast_paths.report()]
+    for name, is_active, why in (*optim.fast_paths(), *of_layers):
         yield name, f"{'on ' if is_active else 'off'}  {why}".rstrip()

@@ -15,7 +15,7 @@ def mlp_spec(mlp_class: Any, submodules: Any) -> Any:
     return partial(mlp_class.as_mlp_submodule, submodules=submodules)
 
 
-def experts_spec(submodules: Any) -> Any:
+def experts_spec(submodules: Any, router: Any) -> Any:
     """A mixture of experts that run one after another, in the form that this release builds."""
     from megatron.core.transformer.moe.experts import SequentialMLP
     from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
@@ -23,7 +23,7 @@ def experts_spec(submodules: Any) -> Any:
 
     builder: Any = ModuleSpec if is_old_release() else partial
     experts = builder(SequentialMLP, submodules=submodules)
-    return builder(MoELayer, submodules=MoESubmodules(experts=experts))
+    return builder(MoELayer, submodules=MoESubmodules(experts=experts, router=router))
 
 
 def forget_expert_metrics() -> None:

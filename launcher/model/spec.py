@@ -19,6 +19,7 @@ from launcher.families.description import Layer
 from launcher.model.attention import Attention, CoreAttention
 from launcher.model.layers import FeedForward, Norm
 from launcher.model.linear import ColumnLinear, RowLinear
+from launcher.model.router import Router
 
 # A user's `model.spec` is given the TransformerConfig alone, and calls `layer_spec` with it.
 _layer_being_built: ContextVar[Layer | None] = ContextVar("layer", default=None)
@@ -45,7 +46,7 @@ def dense_mlp_spec(config: Any, block: Block | None = None) -> Any:
 
 
 def mixture_spec(config: Any, block: Block | None = None) -> Any:
-    return experts_spec(MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear))
+    return experts_spec(MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear), Router)
 
 
 def layer_spec(config: Any) -> Any:

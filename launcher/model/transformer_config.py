@@ -96,8 +96,12 @@ def build_transformer_config(config: Config, device: torch.device, dtype: torch.
             "moe_aux_loss_coeff": moe.aux_loss_coeff,
             "moe_router_dtype": "fp32",
         }
+    for name, value in config.megatron.items():
+        # Megatron has no default for how to recompute, so null leaves ours.
+        if value is not None or not name.startswith("recompute_"):
+            fields[name] = value
     try:
-        return TransformerConfig(**fields | config.megatron)
+        return TransformerConfig(**fields)
     except (AssertionError, ValueError) as error:
         keys = ", ".join(f"megatron.{name}" for name in config.megatron) or "model"
         raise UserError(f"{keys}: Megatron refuses these settings: {error}") from error

@@ -10,6 +10,7 @@ from launcher.options.base import (
     Count,
     Fraction,
     FunctionReference,
+    Items,
     NonNegative,
     PathText,
     Positive,
@@ -18,6 +19,7 @@ from launcher.options.base import (
 from launcher.options.traits import (
     ADJUSTABLE,
     CHANGES_TOKENS,
+    FREE_ON_RESUME,
     NOT_INHERITED,
     PATH_OR_TEXT,
     UNSET,
@@ -69,6 +71,9 @@ class ModelOptions(Section):
     )
     spec: Annotated[FunctionReference | None, ADJUSTABLE] = Field(
         None, description="package.module:function that returns the layer spec."
+    )
+    spec_fields: Annotated[Items[str] | None, ADJUSTABLE, FREE_ON_RESUME] = Field(
+        None, description="Further `megatron` fields that the layers of `spec` read."
     )
     num_layers: Filled[Count] = Field(UNSET, description="Transformer layers.")
     hidden_size: Filled[Count] = Field(UNSET, description="Width of the residual stream.")

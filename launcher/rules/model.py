@@ -1,6 +1,5 @@
 """Completes the model's shape from its source, and checks that it can be built."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from launcher.options.keys import Key, own_keys, unfilled_keys, with_absent_keys
 from launcher.options.model import BYTE_VOCAB_SIZE, ModelOptions
 from launcher.options.traits import ADJUSTABLE, NOT_INHERITED, Fallback
 from launcher.rules.draft import Draft, UndecidedError
-from launcher.rules.megatron import EXECUTION_FIELDS
+from launcher.rules.megatron import inherited_fields
 
 TINY_SHAPE = {"num_layers": 4, "hidden_size": 64, "num_heads": 4, "ffn_hidden_size": 128}
 REQUIRED_KEYS = ("num_layers", "hidden_size", "num_heads")
@@ -74,9 +73,7 @@ def _inherit_from_run(draft: Draft, run: str) -> None:
     if draft.model.name == "tiny":
         draft.set("model.name", source["model"]["name"])
     # These change what the weights compute, so they come along with them.
-    fields = source["megatron"].items()
-    kept = {name: value for name, value in fields if not re.fullmatch(EXECUTION_FIELDS, name)}
-    draft.megatron = kept | draft.megatron
+    draft.megatron = inherited_fields(source["megatron"]) | draft.megatron
     saved_tokenizer = folder.parent.parent / "tokenizer"
     if source["tokenizer"]["path"] is not None and saved_tokenizer.is_dir():
         draft.fill("tokenizer.path", str(saved_tokenizer))

@@ -22,7 +22,7 @@ def measure(passes: Passes, sources: Sources, loss_key: str) -> dict[str, float]
             if sums.count:
                 by_name[name][source] = sums
 
-    means = {}
+    means: dict[str, float] = {}
     for name, by_source in by_name.items():
         key = loss_key.replace("loss", name)
         shown = {key: _added(list(by_source.values()))}
@@ -30,9 +30,9 @@ def measure(passes: Passes, sources: Sources, loss_key: str) -> dict[str, float]
             shown |= {f"{key}/{source}": sums for source, sums in by_source.items()}
         # A loss that is not finite is the caller's to act on. Such a metric is only left out.
         means |= {
-            each: total / count
-            for each, (total, count) in shown.items()
-            if name == "loss" or math.isfinite(total / count)
+            each: sums.mean
+            for each, sums in shown.items()
+            if name == "loss" or math.isfinite(sums.mean)
         }
     return means
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,11 +14,16 @@ from launcher.train.objectives.base import Objective, Score
 TOKENS_IN_HIGH_PART = 4096
 
 
-class Summed(NamedTuple):
+@dataclass(frozen=True)
+class Summed:
     """The two sums of a mean, on the host."""
 
     total: float
     count: float
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Totals:
     @property
     def metrics(self) -> dict[str, float]:
         """The mean of each metric that counted anything."""
-        return {name: total / count for name, (total, count) in self.metric_sums.items() if count}
+        return {name: sums.mean for name, sums in self.metric_sums.items() if sums.count}
 
 
 class Adder:
@@ -81,7 +85,8 @@ class Adder:
 
     def _as_row(self, score: Score, names: Sequence[str]) -> Tensor:
         means = [score.loss, *(score.metrics[name] for name in names)]
-        return torch.stack([part for mean in means for part in mean]) / self.copies
+        parts = [part for mean in means for part in (mean.total, mean.count)]
+        return torch.stack(parts) / self.copies
 
     def _agreed_names(self, scores: Sequence[Score]) -> tuple[str, ...]:
         """Only the last stage sees scores, so names that were not declared are sent round once."""

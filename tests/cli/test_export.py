@@ -180,6 +180,11 @@ def test_a_folder_in_use_is_replaced_only_on_request(tmp_path, tuned):
     [
         ("model.rope_fraction=0.5", [], "model.rope_fraction"),
         ("megatron.softmax_scale=0.1", [], "megatron.softmax_scale"),
+        (
+            "model.moe.num_experts=4 model.qk_norm=true megatron.moe_expert_capacity_factor=0.5",
+            [],
+            "megatron.moe_expert_capacity_factor",
+        ),
         ("model.name=tiny", ["--weights", "ema"], "fused_ema_adamw"),
         ("model.name=tiny", ["--adapter"], "finetune=lora"),
         ("finetune.name=lora dataset.seq_length=128", ["--adapter"], "random"),

@@ -455,7 +455,7 @@ def test_the_table_names_each_flag_once_with_one_fate():
 
 
 def test_every_key_in_the_table_exists():
-    from launcher.rules.megatron import installed_fields
+    from launcher.rules.megatron.installed import installed_fields
 
     reference = json.loads((manual_path().parent / "config.schema.json").read_text())
     known = set(re.findall(r'"(\w+)": \{', json.dumps(reference)))

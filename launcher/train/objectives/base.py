@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,7 +10,8 @@ from launcher.model.gpt import Gpt
 from launcher.model.micro_batch import MicroBatch
 
 
-class Mean(NamedTuple):
+@dataclass(frozen=True)
+class Mean:
     """A micro-batch's part of a mean. Both are fp32 scalars on the model's device."""
 
     total: Tensor

@@ -15,33 +15,10 @@ from launcher.families.tensors import TensorSpec, adapters_of
 from launcher.files.manifest import Manifest
 from launcher.options.finetune import LoraOptions
 from launcher.options.model import ModelOptions
+from launcher.rules.megatron import unexportable_fields
 from launcher.weights.huggingface.writing import write_json, write_shards, write_tensors
 
 Weights = Callable[[TensorSpec], Tensor]
-
-# Fields of TransformerConfig that change what the weights compute, and their neutral values.
-NEUTRAL_MEGATRON_FIELDS: dict[str, Any] = {
-    "softmax_scale": None,
-    "rotary_interleaved": False,
-    "no_rope_freq": None,
-    "layernorm_zero_centered_gamma": False,
-    "apply_residual_connection_post_layernorm": False,
-    "glu_linear_offset": 0.0,
-    "activation_func_clamp_value": None,
-    "activation_func_tanh_clamp_scale": None,
-    "activation_func_tanh_clamp_scale_linear": None,
-    "moe_router_score_function": "softmax",
-    "moe_router_topk_scaling_factor": None,
-    "moe_router_topk_limited_devices": None,
-    "moe_router_num_groups": None,
-    "moe_router_group_topk": None,
-    "moe_router_force_load_balancing": False,
-    "moe_router_force_biased": None,
-    "moe_apply_probs_on_input": False,
-    "moe_mlp_glu_interleave_size": None,
-    "moe_num_hash_layers": 0,
-    "moe_use_norm_before_up_proj": False,
-}
 
 log = logging.getLogger(__name__)
 
@@ -49,15 +26,9 @@ log = logging.getLogger(__name__)
 def check_exportable(model: ModelOptions, megatron: dict[str, Any]) -> None:
     """Refuse a run whose logits transformers would not reproduce."""
     choose_family(model)
-    changed = [
-        f"megatron.{name}={value}"
-        for name, value in megatron.items()
-        if value != NEUTRAL_MEGATRON_FIELDS.get(name, value)
-    ]
-    if megatron.get("moe_router_load_balancing_type") == "sinkhorn":
-        changed.append("megatron.moe_router_load_balancing_type=sinkhorn")
-    if changed:
-        raise UserError(f"{', '.join(changed)}: no Hugging Face family computes this")
+    if changed := unexportable_fields(model, megatron):
+        settings = ", ".join(f"megatron.{name}={value}" for name, value in changed.items())
+        raise UserError(f"{settings}: no Hugging Face family computes this")
 
 
 def check_standard_layers(description: Description, manifest: Manifest) -> None:
