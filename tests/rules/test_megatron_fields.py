@@ -78,6 +78,7 @@ def test_a_declared_field_is_accepted_and_inherited_and_stops_an_export():
     assert not config.warnings
     assert inherited_fields(config.megatron) == config.megatron
     assert unexportable_fields(config.model, config.megatron) == config.megatron
+    assert not unexportable_fields(config.model, {"apply_rope_fusion": True})
 
 
 def test_a_field_at_its_default_is_accepted_in_silence():

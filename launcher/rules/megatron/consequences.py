@@ -10,6 +10,12 @@ from launcher.rules.megatron.installed import installed_fields
 
 # Fields outside the allow-list that the launcher sets against Megatron's default.
 LAUNCHERS_VALUES = {"moe_grouped_gemm": False, "transformer_impl": "local"}
+# Export under a spec rests on the user's `--ignore-spec`, which these fields would contradict.
+NEVER_THE_STANDARD_LAYER = {
+    *("window_size", "softmax_type", "attn_logit_softcapping", "qk_l2_norm"),
+    *("apply_residual_connection_post_layernorm", "moe_mlp_glu_interleave_size"),
+    *("moe_num_hash_layers", "moe_use_norm_before_up_proj"),
+}
 
 
 def is_default(name: str, value: Any) -> bool:
@@ -40,11 +46,11 @@ def inherited_fields(section: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def unexportable_fields(model: ModelOptions, section: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that make evaluation differ from the plain model's, or that may, under a spec."""
+    """The fields that make evaluation differ from the plain model's."""
 
     def changes_evaluation(name: str, value: Any) -> bool:
         if (field := ALLOWED.get(name)) is None:
-            return model.spec is not None and not is_default(name, value)
+            return name in NEVER_THE_STANDARD_LAYER and not is_default(name, value)
         return is_on(name, section) and (
             field.changes is Changes.EVALUATION or field.changes_evaluation_if(model, value)
         )
