@@ -42,11 +42,16 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _import_command(command: str) -> ModuleType:
-    # Imports make many objects and no garbage. Collecting would take a tenth of a short command.
+    name = f"launcher.cli.{command}"
+    if name in sys.modules:
+        return sys.modules[name]
+    # Imports make many objects and no garbage. Collecting them, now or later, would take a fifth
+    # of a short command.
     gc.disable()
     try:
-        return importlib.import_module(f"launcher.cli.{command}")
+        return importlib.import_module(name)
     finally:
+        gc.freeze()
         gc.enable()
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar, get_args
+from typing import Any, Self, TypeVar, get_args
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
@@ -19,17 +19,32 @@ class Key:
     """One field of a section."""
 
     field: FieldInfo
-    # Everything that the field's annotation is made of, at any depth: types, traits, validators.
-    parts: tuple[Any, ...]
+    traits: frozenset[Trait]
+    # The other things in its annotation, by class. Among them are the traits that have a value.
+    parts: Mapping[type, Any]
+    is_path: bool
     # The class of the section that it holds, also where that may be null or one of a list.
     section: type[BaseModel] | None
 
+    @classmethod
+    def of(cls, field: FieldInfo) -> Self:
+        parts = list(_parts(field))
+        fields = (part for part in parts if type(part) is FieldInfo)
+        classes = (part for part in parts if isinstance(part, type) and issubclass(part, BaseModel))
+        return cls(
+            field=field,
+            traits=frozenset(part for part in parts if type(part) is Trait),
+            parts={type(part): part for part in parts},
+            is_path=any(info.json_schema_extra == {"format": "path"} for info in fields),
+            section=next(classes, None),
+        )
+
     def has(self, trait: Trait) -> bool:
-        return any(part is trait for part in self.parts)
+        return trait in self.traits
 
     def trait(self, kind: type[Kind]) -> Kind | None:
         """Its trait of a class such as `Follows`."""
-        return next((part for part in self.parts if isinstance(part, kind)), None)
+        return self.parts.get(kind)
 
     @property
     def is_section(self) -> bool:
@@ -39,11 +54,6 @@ class Key:
     @property
     def is_always_filled(self) -> bool:
         return self.trait(AlwaysFilled) is not None
-
-    @property
-    def is_path(self) -> bool:
-        fields = (part for part in self.parts if isinstance(part, FieldInfo))
-        return any(field.json_schema_extra == {"format": "path"} for field in fields)
 
     @property
     def default(self) -> Any:
@@ -65,6 +75,7 @@ class Key:
 
 
 def _parts(annotation: Any) -> Iterator[Any]:
+    """Everything that an annotation is made of, at any depth: types, traits, validators."""
     yield annotation
     if isinstance(annotation, FieldInfo):
         inner = (annotation.annotation, *annotation.metadata)
@@ -77,12 +88,7 @@ def _parts(annotation: Any) -> Iterator[Any]:
 @cache
 def own_keys(section: type[BaseModel]) -> Mapping[str, Key]:
     """A section's keys by name, without those of the sections in it."""
-    keys = {}
-    for name, field in section.model_fields.items():
-        parts = tuple(_parts(field))
-        classes = (part for part in parts if isinstance(part, type) and issubclass(part, BaseModel))
-        keys[name] = Key(field, parts, next(classes, None))
-    return keys
+    return {name: Key.of(field) for name, field in section.model_fields.items()}
 
 
 @cache
@@ -100,7 +106,7 @@ def unfilled_keys(section: BaseModel, prefix: str = "") -> Iterator[str]:
     """The keys that promise a value, and hold none."""
     for name, key in own_keys(type(section)).items():
         value = getattr(section, name)
-        if isinstance(value, BaseModel):
+        if key.section is not None and isinstance(value, BaseModel):
             yield from unfilled_keys(value, f"{prefix}{name}.")
         elif key.is_always_filled and key.is_open(value):
             yield prefix + name

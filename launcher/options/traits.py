@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 
-@dataclass(frozen=True)
+# No trait compares by value, or typing's cache would take IfAbsent(0) for IfAbsent(False).
+@dataclass(frozen=True, eq=False)
 class Trait:
     """A fact that is true of a key or not. A key that has it also has those that it implies."""
 
@@ -47,7 +48,6 @@ ADJUSTABLE = Trait("comes with pretrained weights, but may be changed for furthe
 NOT_INHERITED = Trait("does not come with pretrained weights")
 
 
-# The traits with a value have eq=False, or typing's cache would take 0 for False.
 @dataclass(frozen=True, eq=False)
 class IfAbsent:
     """What a config means that was stored before this key existed, in JSON's types.

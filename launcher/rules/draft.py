@@ -91,8 +91,8 @@ class Draft:
     def keys(self) -> dict[str, Key]:
         """The keys of the valid sections, by dotted name."""
         keys: dict[str, Key] = {}
-        for name, section in vars(self).items():
-            if isinstance(section, BaseModel):
+        for name in Draft.__annotations__:
+            if isinstance(section := vars(self).get(name), BaseModel):
                 keys.update(dotted_keys(type(section), f"{name}."))
         return keys
 
@@ -103,7 +103,7 @@ class Draft:
         section = vars(self).get(name)
         if isinstance(section, BaseModel) and key != name:
             keys = dotted_keys(type(section), f"{name}.")
-            if re.sub(r"\[\d+\]", "", key) not in keys:
+            if key not in keys and re.sub(r"\[\d+\]", "", key) not in keys:
                 raise RuleError(f"a rule names {key}, which is no key.{did_you_mean(key, keys)}")
 
     def get(self, key: str) -> Any:
@@ -112,10 +112,10 @@ class Draft:
 
     def is_open(self, key: str) -> bool:
         """Whether neither the user nor a rule has given the key a value yet."""
-        value = self.get(key)
+        self._check_spelling(key)
         parent, _, name = key.rpartition(".")
-        section: BaseModel = self.get(parent)
-        return own_keys(type(section))[name].is_open(value)
+        section: BaseModel = attrgetter(parent)(self)
+        return own_keys(type(section))[name].is_open(getattr(section, name))
 
     def known(self, key: str) -> Any:
         """The value of a key that an earlier rule fills."""
@@ -127,7 +127,7 @@ class Draft:
         self._check_spelling(key)
         parent, _, name = key.rpartition(".")
         if parent:
-            self.set(parent, self.get(parent).model_copy(update={name: value}))
+            self.set(parent, attrgetter(parent)(self).model_copy(update={name: value}))
         else:
             setattr(self, name, value)
 
