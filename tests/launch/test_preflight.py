@@ -135,7 +135,7 @@ def test_weights_are_fetched_only_for_a_start_that_reads_them(tmp_path, train):
 
     def fetched(config):
         model = pretrained_model(config, starting_manifest(config))
-        return model and model.path
+        return model and model.source.path
 
     pretrained = ("model.name=hf", f"model.path={base}")
     full, lora = config("full", *pretrained), config("lora", *pretrained, "finetune.name=lora")
