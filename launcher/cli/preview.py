@@ -68,6 +68,9 @@ def main(arguments: list[str]) -> int:
             console.print(_show(ids, labels, tokenizer, coloured))
     for source in sources + held_out:
         console.print(Text("\n" + "\n".join(_summary(source, request))))
+        # Beside JSON this would stand next to the warning that says the same.
+        for unused in () if options.json else source.unused_fields():
+            console.print(Text(f"Not used: {unused}"))
     for warning in config.warnings:
         logger.warning("%s", warning)
     for source in sources + held_out:
@@ -102,7 +105,10 @@ def _show(ids: np.ndarray, labels: np.ndarray, tokenizer: Tokenizer, coloured: b
         labels[:MOST_TOKENS_SHOWN].tolist(), lambda label: label != IGNORED
     ):
         end = start + len(list(run))
-        shown += _mark(tokenizer.decode(ids[start:end]), trained, coloured)
+        # A stop token that the template does not write is a label only.
+        shown += _mark(tokenizer.decode((labels if trained else ids)[start:end]), trained, coloured)
+        if trained and labels[end - 1] != ids[end - 1]:
+            shown += _mark(tokenizer.decode(ids[end - 1 : end]), False, coloured)
         start = end
     if start < len(ids):
         shown += Text(f" ... and {len(ids) - start:,} more tokens", "italic")
@@ -115,6 +121,8 @@ def _summary(source: Source, request: DataRequest) -> Iterator[str]:
     counts = ", ".join(
         f"{source.count(event):,} {event}" for event in ("cut", "dropped", "skipped")
     )
+    if marked := source.count("marked_bad") + source.count("all_marked"):
+        counts += f", {marked:,} marked as not to be trained"
     unit = "documents" if source.labels is None else "samples"
     yield f"{source.name}: {len(lengths):,} {unit}; {counts}"
     if source.labels is None:

@@ -37,6 +37,7 @@ class AdditionalColumns:
         if plain_key(name) not in fields.values:
             raise BadRow("is missing, but finetune.dataset_additional_keys names it", name)
         value = fields.values[plain_key(name)]
+        fields.read.add(plain_key(name))
         if value is None or isinstance(value, dict | list):
             raise BadRow(f"must be a number or text, not {kind_of(value)}", name)
         number = _as_number(value)

@@ -32,6 +32,7 @@ def write_documents(prefix: Path | str, reading: Reading, tokenizer: Tokenizer) 
             raise BadRow(problem) if seen else UserError(f"{record.where}: {problem}.")
         seen += 1
         text = fields.text("text", required=True)
+        reading.tally.add_unused(fields.unread(), record.where)
         if not text or text.isspace():
             reading.tally.add("empty", record.where)
             return ""

@@ -64,6 +64,7 @@ class Data:
     ) -> None:
         self.request = request
         self.tokenizer = tokenizer
+        self.sources = sources + held_out
         self.pad_id = tokenizer.pad_id if tokenizer.pad_id < request.vocab_size else 0
         self.parts: dict[str, dict[str, Rows]] = {part: {} for part in PARTS}
         split = request.dataset.split or ((100, 0, 0) if held_out else (98, 2, 0))

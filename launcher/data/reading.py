@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from launcher.data import demo
 from launcher.data.cache import Facts
+from launcher.data.notes import MOST_UNUSED_FIELDS, OTHER_FIELDS, UNUSED, WARNINGS, field_name
 from launcher.data.readers import read_file
 from launcher.data.readers.fields import Columns, Fields
 from launcher.data.readers.records import BadRow, Record, Records
@@ -29,10 +30,20 @@ class Tally:
         self.examples: dict[str, str] = {}
         # About the source as a whole.
         self.remarks: list[str] = []
+        self.unused: set[str] = set()
 
     def add(self, event: str, where: str) -> None:
         self.counts[event] += 1
         self.examples.setdefault(event, where)
+
+    def add_unused(self, paths: Iterable[str], where: str) -> None:
+        """Count the fields of one row that have no effect."""
+        names = list(dict.fromkeys(map(field_name, paths)))
+        for name in names:
+            if len(self.unused) < MOST_UNUSED_FIELDS:
+                self.unused.add(name)
+        for name in dict.fromkeys(n if n in self.unused else OTHER_FIELDS for n in names):
+            self.add(UNUSED + name, where)
 
     def facts(self) -> Facts:
         return {"counts": self.counts, "examples": self.examples, "remarks": self.remarks}
@@ -82,10 +93,11 @@ class Reading:
     def _unwrapped(self, record: Record) -> Iterable[Record]:
         """The rows inside a wrapper such as {"data": [...]}, or else the record itself."""
         row = record.value
-        if isinstance(row, dict) and not any(map(self.columns.is_wanted, row)):
+        if isinstance(row, dict) and not any(map(self.columns.is_content, row)):
             lists = [value for value in row.values() if isinstance(value, list) and value]
             rows: list[Any] = lists[0] if len(lists) == 1 else [None]
             if all(isinstance(item, dict) for item in rows) and self.columns.header_score(rows[0]):
+                self.tally.add_unused((key for key in row if row[key] is not rows), record.where)
                 return (
                     Record(f"{record.where}, row {number}", item)
                     for number, item in enumerate(rows, start=1)
@@ -105,6 +117,9 @@ class Reading:
             )
         if counts["skipped"]:
             return UserError(f"{self.name}: every row was skipped. First: {examples['skipped']}")
+        for event in ("marked_bad", "all_marked"):
+            if counts[event]:
+                return UserError(f"{self.name}: every row was {WARNINGS[event]}.")
         return UserError(f"{self.name}: there is no text in it.")
 
 

@@ -1,4 +1,4 @@
-"""Cuts labelled samples to length and stores them, one sequence a sample."""
+"""Tokenises conversations, cuts them to length and stores them, one sequence a sample."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -6,18 +6,30 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 
 from launcher.data.additional import AdditionalColumns
 from launcher.data.cache import Facts
 from launcher.data.chat.conversation import read_conversation
-from launcher.data.chat.cutting import tokens_to_keep
-from launcher.data.chat.rendering import TEMPLATE_TEXT, Rendered, Renderer
+from launcher.data.chat.cutting import tokens_to_keep, without_broken_units
+from launcher.data.chat.marks import is_marked_bad, refuse_preference_pair
+from launcher.data.chat.rendering import (
+    ADDED_STOP,
+    IN_CALL,
+    TEMPLATE_TEXT,
+    TRAINED,
+    Rendered,
+    Renderer,
+)
+from launcher.data.chat.template import ChatTemplate
 from launcher.data.collate import IGNORED
 from launcher.data.indexed import IndexedWriter, column_prefix
+from launcher.data.readers.fields import Fields
 from launcher.data.readers.records import BadRow, Record
 from launcher.data.reading import Reading, batched
 from launcher.data.tokenizer import Tokenizer
 from launcher.errors import UserError
+from launcher.options.model import TokenizerOptions
 
 
 @dataclass(frozen=True)
@@ -29,62 +41,133 @@ class Sample:
     # For each token, the turn whose text it is, or TEMPLATE_TEXT.
     turn: np.ndarray
     additional: list[np.ndarray]
+    # For each token, whether it is part of the same character or tool call as the one before.
+    continues: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class _Row:
+    where: str
+    rendered: Rendered
+    additional: list[np.ndarray]
 
 
 def write_conversations(prefix: Path, reading: Reading, tokenizer: Tokenizer) -> Facts:
-    return write_samples(prefix, _tokenise(reading, tokenizer), reading)
+    conversations = _Conversations(reading, tokenizer)
+    facts = write_samples(prefix, conversations.samples(), reading)
+    added = conversations.template.added_tokens
+    return facts | {"stop_ids": sorted(added[t] for t in conversations.stops if t in added)}
 
 
-def _tokenise(reading: Reading, tokenizer: Tokenizer) -> Iterator[Sample]:
-    renderer = Renderer(tokenizer, reading.request.dataset)
-    additional = AdditionalColumns(reading.request.finetune, tokenizer)
-    seen = False
+def _template_name(options: TokenizerOptions) -> str | None:
+    given = options.chat_template
+    if given is None:
+        return f"that of {options.path}" if options.path else None
+    return None if "{{" in given or "{%" in given else given
 
-    def render(record: Record) -> tuple[str, Rendered, list[np.ndarray]]:
-        nonlocal seen
-        fields = None if isinstance(record.value, str) else reading.fields(record)
-        if fields is None or (form := reading.columns.form(fields)) == "text":
-            problem = (
-                "this is plain text, not a conversation. Use finetune=none, or with LoRA "
-                "finetune.is_instruction_dataset=false"
-            )
-            raise BadRow(problem) if seen else UserError(f"{record.where}: {problem}.")
-        seen = True
-        conversation = read_conversation(fields, form)
-        rendered, values = renderer.render(conversation), additional.read(fields)
+
+class _Conversations:
+    """One pass from a source's rows to samples."""
+
+    def __init__(self, reading: Reading, tokenizer: Tokenizer) -> None:
+        request = reading.request
+        self.reading, self.tokenizer, self.tally = reading, tokenizer, reading.tally
+        self.template = ChatTemplate.of(tokenizer, _template_name(request.tokenizer))
+        self.renderer = Renderer(self.template, request.dataset)
+        self.additional = AdditionalColumns(request.finetune, tokenizer)
+        self.stops: set[str] = set()
+        self.saw_conversation = False
+
+    def samples(self) -> Iterator[Sample]:
+        rows = filter(None, self.reading.convert(self._render))
+        for batch in batched(rows, lambda row: len(row.rendered.text)):
+            texts = [row.rendered.text for row in batch]
+            yield from map(_labelled, batch, self.tokenizer.bare_backend.encode_batch(texts))
+        self.tally.remarks += self._remarks()
+
+    def _fields(self, record: Record) -> tuple[Fields, str]:
+        if not isinstance(record.value, str):
+            fields = self.reading.fields(record)
+            refuse_preference_pair(fields)
+            if (form := self.reading.columns.form(fields)) != "text":
+                self.saw_conversation = True
+                return fields, form
+        problem = (
+            "this is plain text, not a conversation. Use finetune=none, or with LoRA "
+            "finetune.is_instruction_dataset=false"
+        )
+        raise BadRow(problem) if self.saw_conversation else UserError(f"{record.where}: {problem}.")
+
+    def _render(self, record: Record) -> _Row | None:
+        fields, form = self._fields(record)
+        if is_marked_bad(fields):
+            self.tally.add("marked_bad", record.where)
+            return None
+        conversation = read_conversation(fields, form, self.template)
+        if not conversation.turns:
+            self.tally.add("all_marked", record.where)
+            return None
+        rendered, values = self.renderer.render(conversation), self.additional.read(fields)
         answers = [turn for turn in conversation.turns if turn.role == "assistant"]
-        events = {
+        events = dict.fromkeys(sorted(rendered.events), True) | {
             "trailing": conversation.had_trailing_turns,
-            "system_merged": rendered.system_merged,
-            "empty_answer": any(not (turn.text.strip() or turn.calls) for turn in answers),
+            "marked_turn": conversation.has_marked_turns,
+            "empty_answer": not all(
+                turn.text.strip() or turn.calls or "function_calls" in turn.details
+                for turn in answers
+            ),
         }
         for event, happened in events.items():
             if happened:
-                reading.tally.add(event, record.where)
-        return record.where, rendered, values
+                self.tally.add(event, record.where)
+        self.tally.add_unused(fields.unread() + conversation.unused + rendered.unused, record.where)
+        self.stops |= rendered.stops
+        return _Row(record.where, rendered, values)
 
-    for batch in batched(reading.convert(render), lambda item: len(item[1].text)):
-        encodings = tokenizer.bare_backend.encode_batch([rendered.text for _, rendered, _ in batch])
-        for (where, rendered, values), encoding in zip(batch, encodings, strict=True):
-            ids = np.array(encoding.ids, dtype=np.int32)
-            starts, ends = np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2).T
-            starts = np.minimum(starts, len(rendered.text) - 1)
-            ends = np.maximum(ends, starts + 1)
-            # A token that reaches into an answer is trained, such as a word with its space.
-            trained_before = np.concatenate([[0], np.cumsum(rendered.trained)])
-            trained = trained_before[ends] > trained_before[starts]
-            first, last = rendered.turn[starts], rendered.turn[ends - 1]
-            turn = np.where(first == last, first, TEMPLATE_TEXT)
-            yield Sample(where, ids, np.where(trained, ids, IGNORED), turn, values)
-    for name in sorted(additional.look_like_numbers):
-        reading.tally.remarks.append(
-            f"every value of {name} is a number in quotes, and is read as text. "
-            f"Set finetune.additional_key_types.{name}=number or =text."
-        )
-    if not (renderer.template.ending or renderer.template.ends_with_token):
-        reading.tally.remarks.append(
-            "the chat template puts no token at the end of an answer, so stopping is not trained."
-        )
+    def _remarks(self) -> Iterator[str]:
+        for name in sorted(self.additional.look_like_numbers):
+            yield (
+                f"every value of {name} is a number in quotes, and is read as text. "
+                f"Set finetune.additional_key_types.{name}=number or =text."
+            )
+        stops = self.renderer.stops
+        if stops.falls_back_on_eos:
+            marker = stops.after_last.strip()
+            ends = f"{marker!r}, which is no token of this tokenizer" if marker else "no token"
+            yield (
+                f"the chat template ends an answer with {ends}. "
+                f"The model is trained to stop with {stops.eos} instead."
+            )
+        for token in sorted(self.stops - set(stops.tokens)):
+            yield (
+                f"some answers end with {token}. To stop there, an export needs its id in the "
+                "eos_token_id of generation_config.json."
+            )
+
+
+def _labelled(row: _Row, encoding: tokenizers.Encoding) -> Sample:
+    rendered = row.rendered
+    ids = np.array(encoding.ids, dtype=np.int32)
+    starts, ends = np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2).T
+    # The bytes of one character all have its offsets.
+    continues = np.concatenate([[False], starts[1:] < ends[:-1]])
+    starts = np.minimum(starts, len(rendered.text) - 1)
+    ends = np.maximum(ends, starts + 1)
+    # A token that reaches into an answer is trained, such as a word with its space.
+    trained_before = np.concatenate([[0], np.cumsum(rendered.kind & TRAINED, dtype=np.int32)])
+    trained = trained_before[ends] > trained_before[starts]
+    labels = np.where(trained, ids, IGNORED)
+    first, last = rendered.turn[starts], rendered.turn[ends - 1]
+    turn = np.where(first == last, first, TEMPLATE_TEXT)
+    kind = rendered.kind[starts] | rendered.kind[ends - 1]
+    continues[1:] |= (kind[1:] & kind[:-1] & IN_CALL) > 0
+    if "stop_added" in rendered.events:
+        # The template's own next token takes the stop as its label, so the ids stay the template's.
+        added = np.flatnonzero(((kind[:-1] & ADDED_STOP) > 0) & ~trained[1:])
+        labels[added + 1], continues[added + 1] = ids[added], continues[added]
+        turn[added + 1] = TEMPLATE_TEXT
+        ids, labels, turn, continues = (np.delete(a, added) for a in (ids, labels, turn, continues))
+    return Sample(row.where, ids, labels, turn, row.additional, continues)
 
 
 def write_samples(prefix: Path, samples: Iterable[Sample], reading: Reading) -> Facts:
@@ -127,6 +210,13 @@ def _kept(sample: Sample, reading: Reading) -> np.ndarray:
                 f"{request.max_positions:,} positions, and finetune.no_cut_token is on."
             )
         return np.ones(length, bool)
-    if length <= request.seq_length or request.finetune.cut_max_seqlen:
-        return np.arange(length) < request.seq_length
-    return tokens_to_keep(sample.labels != IGNORED, sample.turn, request.seq_length)
+    if length <= request.seq_length:
+        return np.ones(length, bool)
+    if request.finetune.cut_max_seqlen:
+        keep = np.arange(length) < request.seq_length
+    else:
+        keep = tokens_to_keep(sample.labels != IGNORED, sample.turn, request.seq_length)
+    whole = keep if sample.continues is None else without_broken_units(keep, sample.continues)
+    if (whole != keep).any():
+        reading.tally.add("cut_moved", sample.where)
+    return whole

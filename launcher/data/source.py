@@ -2,22 +2,13 @@
 
 import logging
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from launcher.data.cache import Facts
 from launcher.data.indexed import IndexedFile
+from launcher.data.notes import CORRECTIONS, LABELS_VERSION, UNUSED, WARNINGS
 
 logger = logging.getLogger(__name__)
-
-NOTES = {
-    "skipped": "skipped as bad",
-    "cut": "cut to dataset.seq_length",
-    "dropped": "dropped, with no token left to train on",
-    "empty": "left out as empty",
-    "empty_answer": "with an empty answer",
-    "trailing": "with turns after the last answer, which are left out",
-    "system_merged": "with the system text put before the first user turn, as the template has "
-    "no place for it",
-}
 
 
 @dataclass(frozen=True)
@@ -33,12 +24,43 @@ class Source:
     def count(self, event: str) -> int:
         return self.facts.get("counts", {}).get(event, 0)
 
+    def unused_fields(self) -> list[str]:
+        """Each field that has no effect, with its count and its first place."""
+        return [
+            f"{event.removeprefix(UNUSED)} ({_rows(count)}, first: {self.facts['examples'][event]})"
+            for event, count in self.facts.get("counts", {}).items()
+            if event.startswith(UNUSED)
+        ]
+
     def warn(self) -> None:
-        """Tell the user of rows that were changed or left out."""
-        for event, text in NOTES.items():
+        """Tell the user of rows that were changed or left out, and of fields without effect."""
+        for event, text in WARNINGS.items():
             if count := self.count(event):
-                rows = f"{count:,} row{'s' * (count > 1)}"
                 first = self.facts["examples"][event].removesuffix(".")
-                logger.warning("%s: %s %s. First: %s.", self.name, rows, text, first)
+                logger.warning("%s: %s %s. First: %s.", self.name, _rows(count), text, first)
+        if unused := self.unused_fields():
+            logger.warning("%s: these fields are not used: %s.", self.name, "; ".join(unused))
         for remark in self.facts.get("remarks", ()):
             logger.warning("%s: %s", self.name, remark)
+
+
+def why_tokens_differ(sources: list[Source], labels_version: int, checkpoint: Path) -> str:
+    """For a run that was saved with other tokens or labels than these sources have."""
+    changed = f"the data or its tokenizer has changed since {checkpoint} was saved"
+    if labels_version >= LABELS_VERSION or all(source.labels is None for source in sources):
+        return changed
+    reasons = [
+        f"{text} ({_rows(count)})"
+        for event, text in CORRECTIONS.items()
+        if (count := sum(source.count(event) for source in sources))
+    ]
+    if not reasons:
+        return f"{changed}, or the earlier release that saved it labelled these rows otherwise"
+    return (
+        f"{checkpoint} was saved by an earlier release, which labelled these conversations "
+        f"otherwise. Now {'; '.join(reasons)}"
+    )
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row{'s' * (count > 1)}"

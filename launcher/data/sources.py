@@ -11,6 +11,7 @@ from launcher.data.cache_keys import cutting_options, later_options, reading_opt
 from launcher.data.documents import write_documents
 from launcher.data.indexed import TEXT_SUFFIX, IndexedFile, column_prefix
 from launcher.data.instruction_files import InstructionFiles
+from launcher.data.notes import LABELS_VERSION
 from launcher.data.readers.opening import container_by_name, find_files
 from launcher.data.reading import Reading
 from launcher.data.request import DataRequest
@@ -72,6 +73,11 @@ def _open_files(
         key += [tokenizer.chat_templates, options.enable_thinking, options.tools_as_text]
         key += [*cutting_options(request), request.finetune.additional_key_types]
     key += later_options(request)
+    if request.conversations:
+        key.append({"labels_version": LABELS_VERSION})
+    elif any(container != "text" for container, _ in content):
+        # Entries without this lack the names of the fields that are not used.
+        key.append("unused_fields")
 
     def write(folder: Path) -> Facts:
         reading = Reading(name, files, request)

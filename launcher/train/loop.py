@@ -43,6 +43,8 @@ class Progress:
     # Under LoRA, a checksum of each base weight.
     frozen_digests: dict[str, str] = field(default_factory=dict)
     tokens: int = 0
+    # Of the rules by which conversations were labelled. Checkpoints without it had the first.
+    labels_version: int = 1
     seconds: float = 0.0
     recent_losses: list[float] = field(default_factory=list)
     # The latest of each kind of held-out loss and metric.

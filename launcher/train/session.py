@@ -16,6 +16,8 @@ from launcher.checkpoint.finding import newest_whole_checkpoint, open_checkpoint
 from launcher.checkpoint.run_folder import SUMMARY_NAME
 from launcher.checkpoint.tensors import CheckpointReader
 from launcher.data import Data, DataRequest, open_corpus
+from launcher.data.notes import LABELS_VERSION
+from launcher.data.source import why_tokens_differ
 from launcher.engine.rank import Rank
 from launcher.errors import UserError
 from launcher.families.tensors import is_adapter
@@ -152,15 +154,17 @@ def allows_other_tokens(config: Config) -> bool:
 
 def _starting_point(config: Config, data: Data, checkpoint: CheckpointReader | None) -> Progress:
     if checkpoint is None:
-        return Progress(data.fingerprint)
+        return Progress(data.fingerprint, labels_version=LABELS_VERSION)
     progress = Progress(**checkpoint.manifest.progress)
     if progress.data_fingerprint != data.fingerprint:
         if not allows_other_tokens(config):
+            why = why_tokens_differ(data.sources, progress.labels_version, checkpoint.folder)
+            allowed = ",".join([*config.checkpoint.allow_changes, "dataset"])
             raise UserError(
-                f"dataset: the data or its tokenizer has changed since {checkpoint.folder} was "
-                "saved. Add checkpoint.allow_changes=[dataset] to go on with it."
+                f"dataset: {why}. Add 'checkpoint.allow_changes=[{allowed}]' to go on with it."
             )
         progress.data_fingerprint = data.fingerprint
+    progress.labels_version = LABELS_VERSION
     saved_scale = checkpoint.manifest.config["train"]
     if any(saved_scale[key] != getattr(config.train, key) for key in ("loss_scale", "precision")):
         progress.loss_scaler = None

@@ -70,5 +70,6 @@ def test_data_has_the_cache_and_the_fingerprint_that_release_0_1_gave_it(
     if file is not None:
         dataset |= {"name": "files", "path": str(FIXTURES / "stored" / file), "on_bad_row": "skip"}
     data = open_data(DataRequest.from_config(Config(finetune={"name": finetune}, dataset=dataset)))
-    assert (tmp_path / cache).is_dir()
+    # Its cached conversations may hold labels that have since been corrected.
+    assert (tmp_path / cache).is_dir() == (finetune == "none")
     assert data.fingerprint == fingerprint

@@ -96,7 +96,9 @@ class Bench:
             return [self.tokenizer.decode(ids) for ids in found.tokens]
         return [
             "".join(
-                ("«{}»" if trained else "{}").format(self.tokenizer.decode([i for i, _ in run]))
+                ("«{}»" if trained else "{}").format(
+                    self.tokenizer.decode([label if trained else i for i, label in run])
+                )
                 for trained, run in groupby(zip(*pair, strict=True), lambda p: p[1] != -100)
             )
             for pair in zip(found.tokens, found.labels, strict=True)

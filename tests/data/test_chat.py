@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.data.chat.cutting import share_budget, tokens_to_keep
+from launcher.data.chat.stops import trained_stop_ids
 from launcher.errors import UserError
-from tests.data.support import alpaca, assistant, real_template, user
+from tests.data.support import END, alpaca, assistant, real_template, user
 
 EMPTY = "<think>\n\n</think>\n\n"
 TWO_ROUNDS = [user("Is Oslo far?"), assistant("Oslo is near."), user("Yes"), assistant("Yes")]
@@ -223,7 +224,7 @@ def test_text_beside_a_call_is_never_lost_in_silence(bench, with_template):
         ("none", "«<think>\nHm.\n</think>\n\nA<|im_end|>»", f"{EMPTY}«B<|im_end|>»"),
     ],
 )
-def test_thinking_modes_hold_for_every_turn(bench, mode, with_thought, without):
+def test_thinking_modes_hold_for_every_turn(bench, with_template, mode, with_thought, without):
     thoughts = [
         assistant("<think>\nHm.\n</think>\n\nA"),
         assistant("<think>Hm.</think>A"),
@@ -233,7 +234,7 @@ def test_thinking_modes_hold_for_every_turn(bench, mode, with_thought, without):
     rows = [{"messages": [user("q"), turn, user("q"), assistant("B")] * 2} for turn in thoughts]
     rows.append({"messages": [user("q"), thoughts[0], user("q"), assistant(EMPTY + "B")] * 2})
     header = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
-    shown = bench.shown(rows, chat_template=real_template("qwen3"), enable_thinking=mode)
+    shown = bench.shown(rows, enable_thinking=mode, **with_template("qwen3"))
     assert set(shown) == {f"{header}{with_thought}\n{header}{without}\n" * 2}
 
 
@@ -345,3 +346,140 @@ def test_openais_older_functions_list_stands_in_for_tools(bench):
     expected, *others = bench.shown([row, older, both])
     assert "Adds." in expected and others == [expected, expected]
     assert bench.shown([alpaca(functions="main")]) == bench.shown([alpaca()])
+
+
+@pytest.mark.parametrize("mode", [None, True, False])
+def test_a_block_that_the_prompt_always_opens_is_closed_by_the_model(bench, with_template, mode):
+    (shown,) = bench.shown([alpaca()], enable_thinking=mode, **with_template("qwen3_thinking_2507"))
+    assert shown.endswith("assistant\n<think>\n«\n</think>\n\na<|im_end|>»\n")
+
+
+def test_the_end_token_is_trained_where_the_templates_marker_is_no_token(bench, warnings_shown):
+    rows, options = [{"messages": TWO_ROUNDS}], {"chat_template": real_template("smollm2")}
+    assert trained(bench.shown(rows, **options)[0]) == ["Oslo is near.<|end|>", "Yes<|end|>"]
+    source = bench.source(rows, **options)
+    assert "<|end|>" not in bench.tokenizer.decode(source.tokens[0])
+    assert trained_stop_ids([source], bench.tokenizer) == [END]
+    source.warn()
+    assert "'<|im_end|>', which is no token" in warnings_shown[0]
+
+
+@pytest.mark.parametrize(
+    ("turn", "expected"),
+    [
+        ("{{ m.role }}: {{ m.content }}\n\n", "a<|end|>"),
+        ("{{ m.role }}: {{ m.content }} END{{ eos_token }}", "a END<|end|>"),
+        ("<|{{ m.role }}|>{{ m.content }}", "a<|user|>"),
+    ],
+)
+def test_every_answer_ends_in_a_stop_token(bench, turn, expected):
+    template = "{% for m in messages %}" + turn + "{% endfor %}"
+    rows = [alpaca(history=[["q", "a"]])]
+    assert trained(bench.shown(rows, chat_template=template)[0]) == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "turns", "more"),
+    [
+        ("gptoss", [{"role": "developer", "content": "Rules."}, user("q")], {}),
+        ("qwen3_coder", [user("q"), {"role": "tool", "content": "1", "name": "add"}], {}),
+        ("olmo3_instruct", [SYSTEM | {"functions": "add(x)"}, user("q")], {}),
+        (
+            "olmo3_instruct",
+            [
+                user("q"),
+                assistant(None, function_calls="add(x=1)"),
+                {"role": "environment", "content": "2"},
+            ],
+            {},
+        ),
+        ("llama3_1", [user("q"), {"role": "ipython", "content": [{"n": 1}]}], {}),
+        ("llama3_1", [user("q")], {"date_string": "1 May 2030"}),
+        ("gptoss", [user("q")], {"reasoning_effort": "high"}),
+    ],
+)
+def test_the_roles_and_fields_that_a_template_takes_reach_it(
+    bench, with_template, reference, name, turns, more
+):
+    messages = [*turns, assistant("a")]
+    rows = [{"messages": messages, "chat_template_kwargs": more}]
+    source = bench.source(rows, seq_length=1024, **with_template(name))
+    assert bench.tokenizer.decode(source.tokens[0]) == reference(
+        name, messages, tokenize=False, **more
+    )
+    assert bool(source.unused_fields()) == (name == "qwen3_coder")
+
+
+def test_replies_inside_the_turn_that_called_are_not_trained(bench, with_template, tmp_path):
+    from transformers import AutoTokenizer
+
+    options = with_template("gemma4")
+    tokenizer = AutoTokenizer.from_pretrained(options["tokenizer"])
+    tokenizer.add_tokens(["<turn|>", "<|tool_response>"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path / "gemma")
+    replies = [{"name": "add", "response": {"sum": "REPLY"}}]
+    answer = assistant("Done.", tool_calls=[call("add", {})], tool_responses=replies)
+    options["tokenizer"] = str(tmp_path / "gemma")
+    (shown,) = bench.shown([{"messages": [user("q"), answer]}], **options)
+    assert "REPLY" in shown
+    assert trained(shown) == [
+        "<|tool_call>call:add{}<tool_call|><|tool_response>",
+        "Done.<turn|>",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        ("gptoss", assistant("", tool_calls=[call("add", {"x": 1}), call("add", {"x": 2})])),
+        ("smollm2", assistant("I will add.", tool_calls=[call("add", {})])),
+    ],
+)
+def test_a_call_that_the_template_drops_makes_the_row_bad(bench, with_template, name, answer):
+    rows = [{"messages": [user("q"), answer]}]
+    with pytest.raises(UserError, match=r"messages\[1\]: .*leaves out this tool call"):
+        bench.source(rows, **with_template(name))
+    shown = bench.shown(rows, tools_as_text=True, **with_template(name))[0]
+    assert trained(shown)[0].count("<tool_call>") == len(answer["tool_calls"])
+
+
+@pytest.mark.parametrize("cut_max_seqlen", [False, True])
+@pytest.mark.parametrize("tools_as_text", [False, True])
+def test_no_cut_falls_in_a_call_or_a_character(bench, cut_max_seqlen, tools_as_text):
+    calling = assistant("好的🙂", tool_calls=[call("add", {"x": 1})])
+    rows = [alpaca(), {"messages": [user("你好吗"), calling]}]
+    options = {"cut_max_seqlen": cut_max_seqlen, "tools_as_text": tools_as_text}
+    seen = set()
+    for length in (*range(6, 28), *range(30, 100, 9)):
+        shown = bench.shown(rows, seq_length=length, **options)[-1]
+        assert "\ufffd" not in shown
+        begun = re.search(r"<\|call|<t|\{", shown) is not None
+        assert begun == bool(re.search(r"1}}(<\|end\|>|\n</tool_call>)", shown))
+        seen.add(begun)
+    assert seen == {False, True}
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n-1) }}{{ f(n-1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% set n = namespace(s='x') %}"
+        "{% for a in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+        "{% for a in range(99999) %}{{ 'x' * 9999 }}{% endfor %}",
+        "{{ 'x' * 10**11 }}",
+        "{{ 9 ** (9 ** 99) }}",
+    ],
+)
+def test_a_template_that_never_ends_is_refused_at_a_stated_limit(bench, monkeypatch, template):
+    monkeypatch.setattr("launcher.data.chat.sandbox.MAX_CPU_SECONDS", 0.2)
+    monkeypatch.setattr("launcher.data.chat.sandbox.MAX_CHARACTERS", 10**6)
+    path = bench.write(template, "endless.jinja")
+    with pytest.raises(UserError, match=r"chat_template \(.*endless.jinja\): .* the limit of \d"):
+        bench.source([alpaca()], chat_template=path, on_bad_row="skip")
+
+
+def test_a_template_that_cannot_be_labelled_is_refused_by_name(bench):
+    path = bench.write("{% for m in messages | reverse %}{{ m.content }}{% endfor %}", "odd.jinja")
+    with pytest.raises(UserError, match=r"odd\.jinja\): it cannot be labelled"):
+        bench.source([alpaca()], chat_template=path)

@@ -46,3 +46,12 @@ def _depth_in_text(turn: np.ndarray) -> np.ndarray:
         inside = turn == number
         depth[inside] = np.arange(inside.sum())
     return depth
+
+
+def without_broken_units(keep: np.ndarray, continues: np.ndarray) -> np.ndarray:
+    """Gives up all of a character or call that `keep` holds a part of.
+
+    `continues` says of each token whether it belongs with the one before it.
+    """
+    unit = np.cumsum(~continues)
+    return keep & ~np.isin(unit, unit[~keep])

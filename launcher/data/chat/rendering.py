@@ -1,191 +1,248 @@
 """A conversation as the template's text, with what is trained and what is a turn's own text."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from launcher.data.chat.conversation import (
-    LEADING_THOUGHT,
-    Conversation,
-    Turn,
-    to_json,
+from launcher.data.chat.answers import Answer, AnswerFinder
+from launcher.data.chat.conversation import Conversation
+from launcher.data.chat.locating import RenderedMessages, unused_character
+from launcher.data.chat.omissions import check_nothing_is_lost, details_of, unshown
+from launcher.data.chat.stops import Stops
+from launcher.data.chat.template import THINK, THOUGHT_KEYS, ChatTemplate, Message, say, shared_end
+from launcher.data.chat.thinking import ThinkBlock
+from launcher.data.chat.tools import (
+    TOOLS_HINT,
+    with_arguments_as_text,
+    with_call_ids,
     with_tools_as_text,
 )
-from launcher.data.chat.locating import Span, TurnPositions, unused_character
-from launcher.data.chat.template import THINK_CLOSING, THINK_OPENING, ChatTemplate, Message, say
-from launcher.data.readers.records import BadRow
-from launcher.data.tokenizer import Tokenizer
+from launcher.data.chat.turns import LEADING_THOUGHT, Turn
+from launcher.data.readers.records import BadRow, check_unicode
+from launcher.errors import UserError
 from launcher.options.dataset import DatasetOptions
 
 TEMPLATE_TEXT = -1
-TOOLS_HINT = "Give a tokenizer.chat_template that knows tools, or set dataset.tools_as_text=true"
-# What a template puts before an answer that has no thought.
-OWN_BLOCK = re.compile(r"(<think>\s*)?(</think>\s*)?\Z")
+# What a character is, as bits. An added stop token is a label, but no input where text follows it.
+TRAINED, IN_CALL, ADDED_STOP = 1, 2, 4
+WRITTEN_CALL = re.compile(r"<tool_call>.*?(</tool_call>|\Z)", re.DOTALL)
 
 
 @dataclass
 class Rendered:
     text: str
-    # For each character: whether it is trained, and the turn whose text it is, or TEMPLATE_TEXT.
-    trained: np.ndarray
+    # For each character: its bits, and the turn whose text it is, or TEMPLATE_TEXT.
+    kind: np.ndarray
     turn: np.ndarray
-    system_merged: bool = False
+    # The stop tokens that are trained.
+    stops: set[str] = field(default_factory=set)
+    # What was done to the row, by the names in `launcher.data.notes`.
+    events: set[str] = field(default_factory=set)
+    # Fields that the template does not show.
+    unused: list[str] = field(default_factory=list)
 
-    def splice(self, start: int, end: int, text: str, trained: bool) -> None:
+    def splice(self, start: int, end: int, text: str, kind: int) -> None:
         self.text = self.text[:start] + text + self.text[end:]
-        self.trained, self.turn = (
+        self.kind, self.turn = (
             np.concatenate([values[:start], np.full(len(text), filler, values.dtype), values[end:]])
-            for values, filler in ((self.trained, trained), (self.turn, TEMPLATE_TEXT))
+            for values, filler in ((self.kind, kind), (self.turn, TEMPLATE_TEXT))
         )
 
 
 class Renderer:
-    def __init__(self, tokenizer: Tokenizer, options: DatasetOptions) -> None:
-        self.template = ChatTemplate(tokenizer, options.enable_thinking)
+    def __init__(self, template: ChatTemplate, options: DatasetOptions) -> None:
+        self.template = template
         self.enable_thinking = options.enable_thinking
         self.tools_as_text = options.tools_as_text
+        if self.enable_thinking is not None and not template.has_think_block:
+            raise UserError(
+                "dataset.enable_thinking: the chat template has no <think> block. "
+                "Leave it at none, or give another tokenizer.chat_template."
+            )
+        self.stops, self.think = Stops(template), ThinkBlock(template)
+        self.finder = AnswerFinder(template, self.stops, self.think)
 
     def render(self, conversation: Conversation) -> Rendered:
+        details = list(details_of(conversation.turns))
         if self.tools_as_text:
             conversation = with_tools_as_text(conversation)
+        mode = self.enable_thinking
+        if mode is None:
+            mode = conversation.variables.get("enable_thinking")
         turns = conversation.turns
         merged = not self.template.has_system and [t.role for t in turns[:2]] == ["system", "user"]
         if merged:
             turns = [replace(turns[1], text=f"{turns[0].text}\n\n{turns[1].text}"), *turns[2:]]
-        turns = [self._with_thought_apart(turn) for turn in turns]
-        # Templates with a <think> block drop earlier thoughts, and all text before a </think>.
-        # So they are shown neither, and the blocks are put in afterwards.
+        turns = [self._with_thought_apart(turn, mode) for turn in turns]
+        # Hides the <think> tags inside an answer from a template that would cut at them.
         shield = "<"
-        if self.template.has_think_block and any("think>" in turn.text for turn in turns):
-            shield = unused_character(to_json([repr(conversation), *(t.text for t in turns)]))
-        layout = self._lay_out(turns, conversation.tools, shield)
-        answers = layout.answers()
-        self._check_nothing_is_lost(layout, turns, answers)
+        tags = self.think.tags[:2] if self.think.is_used else ()
+        if any(tag in turn.text for turn in turns for tag in tags):
+            shield = unused_character(repr(conversation) + "".join(turn.text for turn in turns))
+        variables = conversation.variables | self.template.thinking(mode)
+        whole = self._lay_out(turns, conversation.tools, variables, shield)
+        check_nothing_is_lost(whole, turns)
 
-        size = len(layout.text)
-        rendered = Rendered(
-            layout.text.replace(shield, "<"),
-            np.zeros(size, bool),
-            np.full(size, TEMPLATE_TEXT),
-            merged,
-        )
-        for place, (start, end) in layout.texts.items():
+        size = len(whole.text)
+        text = check_unicode(whole.text) if details else whole.text
+        rendered = Rendered(text, np.zeros(size, np.uint8), np.full(size, TEMPLATE_TEXT, np.int32))
+        for place, (start, end) in whole.texts.items():
             rendered.turn[start:end] = place
-        for place, (start, end) in sorted(answers.items(), reverse=True):
-            rendered.trained[start:end] = turns[place].trained
-            if self.template.has_think_block:
-                self._put_thought(rendered, start, turns[place])
+        # From the end, so that what is put in moves no answer that is still to come.
+        for place, answer in reversed(self.finder.find(whole).items()):
+            self._label(rendered, whole, turns, place, answer)
+            self._put_thought(rendered, answer, turns[place], mode)
+        if shield != "<":
+            rendered.text = rendered.text.replace(shield, "<")
+
+        hidden = unshown(whole, {detail for detail, _ in details})
+        rendered.unused = [path for detail, path in details if detail in hidden]
+        if conversation.variables.get("enable_thinking", mode) != mode:
+            rendered.unused.append("chat_template_kwargs.enable_thinking")
+        if merged:
+            rendered.events.add("system_merged")
+        shows_details = len(rendered.unused) < len(details)
+        if shows_details or conversation.variables or _takes_more_than_text(whole, turns):
+            rendered.events.add("passed_to_template")
         return rendered
 
-    def _with_thought_apart(self, turn: Turn) -> Turn:
+    def _with_thought_apart(self, turn: Turn, mode: bool | None) -> Turn:
         if turn.role != "assistant":
             return turn
-        thought = turn.thought.strip("\r\n") if turn.thought.strip() else ""
-        if not self.template.has_think_block:
-            if thought and not self.template.shows_thoughts:
-                text = f"{THINK_OPENING}{thought}{THINK_CLOSING}{turn.text}"
-                return replace(turn, text=text, thought="")
-            return replace(turn, thought=thought)
-        text = turn.text
-        if inline := LEADING_THOUGHT.match(text):
-            text, written = text[inline.end() :], inline[1].strip("\r\n")
-            if written.strip() and thought and written != thought:
-                raise BadRow("has one thought inline and another in reasoning_content", turn.origin)
-            thought = thought or (written if written.strip() else "")
-        return replace(turn, text=text.lstrip("\r\n"), thought=thought)
+        text, thought = turn.text, turn.thought.strip("\r\n") if turn.thought.strip() else ""
+        if self.template.has_think_block or mode is False:
+            if inline := LEADING_THOUGHT.match(text) or self.think.inline.match(text):
+                text, written = text[inline.end() :], inline[1].strip("\r\n")
+                if written.strip() and thought and written != thought:
+                    problem = "has one thought inline and another in reasoning_content"
+                    raise BadRow(problem, turn.origin)
+                thought = thought or (written if written.strip() else "")
+            text, thought = text.lstrip("\r\n"), "" if mode is False else thought
+        elif thought and not (
+            self.template.shows_thoughts or (turn.calls and self.template.shows_thoughts_of_calls)
+        ):
+            text, thought = f"{THINK.opening}{thought}{THINK.closing}{text}", ""
+        if thought and any(start > len(text) + 2 for start, _ in turn.untrained):
+            raise BadRow("a thought can be left untrained only with its turn", turn.origin)
+        if (text, thought) == (turn.text, turn.thought):
+            return turn
+        return replace(turn, text=text, thought=thought)
 
-    def _message(self, turn: Turn, shield: str) -> Message:
-        message = say(turn.role, turn.text, **turn.details)
+    def _message(self, turn: Turn, shield: str, objects: bool) -> Message:
+        content: Any = turn.text
         if turn.role == "assistant" and shield != "<":
-            message["content"] = re.sub("<(?=/?think>)", shield, turn.text)
+            content = self.think.first_character_of_tag.sub(shield, turn.text)
+        if objects and turn.reply is not None:
+            content = turn.reply
+        elif turn.is_null and not turn.text and self.template.takes_null_content:
+            content = None
+        message = turn.details | say(turn.own_role or turn.role, content)
         if turn.calls:
             message["tool_calls"] = list(turn.calls)
         if turn.thought and not self.template.has_think_block:
-            message |= {"reasoning_content": turn.thought, "thinking": turn.thought}
+            message |= dict.fromkeys(THOUGHT_KEYS, turn.thought)
         return message
 
     def _lay_out(
-        self, turns: list[Turn], tools: list[dict[str, Any]], shield: str
-    ) -> TurnPositions:
-        messages = [self._message(turn, shield) for turn in turns]
-        try:
-            return TurnPositions(self.template, messages, tools)
-        except BadRow as problem:
-            if not tools and not any(turn.calls or turn.role == "tool" for turn in turns):
-                raise
-            first_problem = problem
-        for adapt in (_with_call_ids, _with_arguments_as_text):
-            try:
-                return TurnPositions(self.template, adapt(messages), tools)
-            except BadRow:
-                continue
-        raise BadRow(f"{first_problem}. The row uses tools. {TOOLS_HINT}")
+        self, turns: list[Turn], tools: list[dict[str, Any]], variables: dict[str, Any], shield: str
+    ) -> RenderedMessages:
+        """As the row has it, or else in the first other spelling that the template takes."""
+        uses_tools = tools or any(turn.calls or turn.role == "tool" for turn in turns)
+        has_objects = any(turn.reply is not None for turn in turns)
+        for objects in (True, False) if has_objects else (False,):
+            messages = [self._message(turn, shield, objects) for turn in turns]
+            problems = []
+            for adapt in (list, with_call_ids, with_arguments_as_text):
+                try:
+                    return RenderedMessages(self.template, adapt(messages), tools, variables)
+                except BadRow as problem:
+                    if not uses_tools:
+                        raise
+                    problems.append(problem)
+        raise BadRow(f"{problems[0]}. The row uses tools. {TOOLS_HINT}")
 
-    def _check_nothing_is_lost(
-        self, layout: TurnPositions, turns: list[Turn], answers: dict[int, Span]
+    def _label(
+        self,
+        rendered: Rendered,
+        whole: RenderedMessages,
+        turns: list[Turn],
+        place: int,
+        answer: Answer,
     ) -> None:
-        for place, turn in enumerate(turns):
-            shown = layout.text[slice(*answers[place])] if place in answers else ""
-            if any(not _names(shown, call["function"]) for call in turn.calls):
-                raise BadRow(
-                    f"the chat template leaves out this tool call. {TOOLS_HINT}", turn.origin
-                )
-            if turn.text.strip() and place not in layout.texts:
-                hint = f". {TOOLS_HINT}" if turn.calls or turn.role == "tool" else ""
-                raise BadRow(f"the chat template leaves out this turn's text{hint}", turn.origin)
-            if "thinking" in layout.messages[place] and turn.thought.strip() not in shown:
-                raise BadRow("the chat template leaves out this turn's thought", turn.origin)
-        if layout.tools:
-            try:
-                ignores_tools = self.template.render(layout.messages) == layout.text
-            except BadRow:
-                ignores_tools = False
-            if ignores_tools:
-                raise BadRow(f"the chat template leaves out the tools. {TOOLS_HINT}", "tools")
+        turn, text = turns[place], whole.text
+        shown = answer.with_thought or text[answer.body : answer.end]
+        if not self.think.is_used and turn.thought.strip() not in shown:
+            raise BadRow("the chat template leaves out this turn's thought", turn.origin)
+        if not turn.trained:
+            return
+        goes_on = place + 1 < len(turns) and turns[place + 1].role == "assistant"
+        ending = self.stops.ending(text, answer.end, bool(turn.calls), goes_on, answer.closed_by)
+        rendered.kind[answer.start : ending.end] = TRAINED
+        text_start, text_end = whole.texts.get(place, (answer.body, answer.body))
+        if not answer.body <= text_start <= text_end <= answer.end:
+            raise BadRow("the chat template shows this turn's text apart from it", turn.origin)
+        in_call = IN_CALL if turn.calls or "function_calls" in turn.details else 0
+        if in_call:
+            call_start = text_end if text[text_end : answer.end].strip() else answer.body
+            rendered.kind[call_start : ending.end] |= IN_CALL
+        for call in WRITTEN_CALL.finditer(text, text_start, text_end):
+            rendered.kind[call.start() : call.end()] |= IN_CALL
+        if turn.untrained:
+            _leave_ranges_untrained(rendered, turn, text_start, text_end)
+        if "tool_responses" in turn.details and "tool_responses" in self.template.fields:
+            # Gemma 4 takes the replies inside the turn that called for them.
+            stop = self.stops.of_call
+            called = text.find(stop, answer.body, ending.end)
+            if called < 0:
+                problem = "the chat template shows these in a way that cannot be labelled"
+                raise BadRow(problem, f"{turn.origin}.tool_responses")
+            rendered.stops.add(stop)
+            has_text = text_start > called
+            rendered.kind[called + len(stop) : text_start if has_text else ending.end] = 0
+            if not has_text:
+                return
+        if ending.is_missing:
+            rendered.splice(ending.end, ending.end, ending.stop, TRAINED | ADDED_STOP | in_call)
+            rendered.events.add("stop_added")
+        if ending.stop:
+            rendered.stops.add(ending.stop)
+        if text[answer.body : text_start].strip():
+            rendered.events.add("lead_trained")
 
-    def _put_thought(self, rendered: Rendered, start: int, turn: Turn) -> None:
-        own = OWN_BLOCK.search(rendered.text, max(0, start - 64), start)
-        assert own is not None
-        thought = "" if self.enable_thinking is False else turn.thought
-        trained = turn.trained and bool(thought or self.enable_thinking)
-        opening, closing = self.template.think_tags
-        rendered.splice(own.start(), start, opening + thought + closing, trained)
+    def _put_thought(
+        self, rendered: Rendered, answer: Answer, turn: Turn, mode: bool | None
+    ) -> None:
+        kind = TRAINED if turn.trained else 0
+        if self.template.has_think_block:
+            block, given = self.think.for_answer(turn.thought, mode, answer.prefills)
+            rendered.splice(answer.block, answer.body, block, kind)
+            if given:
+                rendered.kind[answer.start : answer.block + given] = 0
+            if block[:given] not in ("", self.think.opening + self.think.closing) or not (
+                given or turn.thought or mode
+            ):
+                rendered.events.add("follows_prompt")
+        elif answer.with_thought:
+            kept = shared_end(answer.with_thought, rendered.text[answer.body : answer.end])
+            thought = answer.with_thought[: len(answer.with_thought) - kept]
+            rendered.splice(answer.body, answer.end - kept, thought, kind)
 
 
-def _names(shown: str, function: dict[str, Any]) -> bool:
-    return function["name"] in shown or to_json(function["name"])[1:-1] in shown
+def _takes_more_than_text(whole: RenderedMessages, turns: list[Turn]) -> bool:
+    return any(
+        message["role"] != turn.role or not isinstance(message["content"], str)
+        for message, turn in zip(whole.messages, turns, strict=True)
+    )
 
 
-def _with_call_ids(messages: list[Message]) -> list[Message]:
-    """Mistral's templates demand ids of nine letters or digits, and others a reply's name."""
-    adapted = []
-    unanswered: list[tuple[str | None, Message]] = []
-    for place, message in enumerate(messages):
-        if "tool_calls" in message:
-            unanswered = [
-                (call.get("id"), call | {"id": f"c{place:05d}{number:03d}"})
-                for number, call in enumerate(message["tool_calls"])
-            ]
-            message = message | {"tool_calls": [call for _, call in unanswered]}
-        elif message["role"] == "tool" and unanswered:
-            ids = [written for written, _ in unanswered]
-            wanted = message.get("tool_call_id")
-            _, call = unanswered.pop(ids.index(wanted) if wanted in ids else 0)
-            message = {"name": call["function"]["name"]} | message | {"tool_call_id": call["id"]}
-        adapted.append(message)
-    return adapted
-
-
-def _with_arguments_as_text(messages: list[Message]) -> list[Message]:
-    def adapt(call: Message) -> Message:
-        function = call["function"]
-        return call | {"function": function | {"arguments": to_json(function["arguments"])}}
-
-    return [
-        message | {"tool_calls": list(map(adapt, message["tool_calls"]))}
-        if "tool_calls" in message
-        else message
-        for message in messages
-    ]
+def _leave_ranges_untrained(rendered: Rendered, turn: Turn, start: int, end: int) -> None:
+    if end - start != len(turn.text.strip()):
+        problem = "the chat template rewrites this text, so parts of it cannot be left untrained"
+        raise BadRow(problem, turn.origin)
+    text_end = end + len(turn.text) - len(turn.text.rstrip())
+    for first, last in turn.untrained:
+        span = slice(max(start, text_end - first), max(start, min(end, text_end - last)))
+        # As the template's own text, it is not cut out of the middle of the answer.
+        rendered.kind[span], rendered.turn[span] = 0, TEMPLATE_TEXT

@@ -20,6 +20,12 @@ FORMS = (
 )
 # What OpenAI called `tools` at first.
 OLDER_TOOLS = "functions"
+TEMPLATE_VARIABLES = "chat_template_kwargs"
+# Fields beside a conversation that bear on how it is trained, or whether.
+SIDE_FIELDS = (
+    *("label", "kto_tag", "chosen", "rejected", "chosen_messages", "rejected_messages"),
+    *("question", "query", "documents", TEMPLATE_VARIABLES),
+)
 
 
 class Columns:
@@ -37,19 +43,29 @@ class Columns:
         self.keys = {name: name for name in names if name not in taken}
         self.keys |= {ours: plain_key(theirs) for ours, theirs in self.renamed.items()}
         self.used = {*self.keys.values(), *map(plain_key, additional)}
+        if conversations:
+            # One that the user has put to a use of their own means nothing to us.
+            self.keys |= {name: name for name in SIDE_FIELDS if name not in self.used}
+        self.wanted = self.used | set(self.keys.values())
+
+    def is_content(self, key: str) -> bool:
+        return plain_key(key) in self.used
 
     def is_wanted(self, key: str) -> bool:
-        return plain_key(key) in self.used
+        return plain_key(key) in self.wanted
 
     def header_score(self, cells: Iterable[str]) -> int:
         keys = set(map(plain_key, cells))
-        names = {ours for ours, theirs in self.keys.items() if theirs in keys}
-        return len(names) if any(names.issuperset(marks) for _, marks in FORMS) else 0
+        names = {ours for ours, theirs in self.keys.items() if theirs in keys & self.used}
+        if any(names.issuperset(marks) for _, marks in FORMS):
+            return len(names)
+        # Preference pairs are read, so that they can be refused as such.
+        return 2 if self.conversations and keys >= {"chosen", "rejected"} else 0
 
     def form(self, fields: "Fields") -> str:
         forms = [form for form, marks in FORMS if all(map(fields.has, marks))]
         # In a table of mixed rows, the columns of the other forms are there but empty.
-        filled = [form for form, marks in FORMS if all(fields.get(mark) for mark in marks)]
+        filled = [form for form, marks in FORMS if all(fields.peek(mark) for mark in marks)]
         if self.format != "auto":
             forms = [form for form in forms if form == self.format]
         elif "text" in forms and not self.conversations:
@@ -64,7 +80,7 @@ class Columns:
         )
         example = "instruction=NAME dataset.columns.output" if self.conversations else "text"
         raise BadRow(
-            f"the row has the fields {shorten(fields.written_keys)}, but needs one of: {expected}. "
+            f"the row has the fields {shorten([*fields.written])}, but needs one of: {expected}. "
             f"Name yours, as in dataset.columns.{example}=NAME"
         )
 
@@ -75,8 +91,9 @@ class Fields:
         self.columns = columns
         self.where = record.where
         self.from_table = record.from_table
-        self.written_keys = list(record.value)
+        self.written = record.value
         self.values = {plain_key(key): value for key, value in record.value.items()}
+        self.read: set[str] = set()
         if len(self.values) < len(record.value):
             keys = [plain_key(key) for key in record.value]
             for key in columns.used:
@@ -87,7 +104,21 @@ class Fields:
         return self.columns.keys.get(name) in self.values
 
     def get(self, name: str) -> Any:
-        value = self.values.get(self.columns.keys.get(name, ""))
+        """A field's value. The field then counts as used."""
+        if name in self.columns.keys:
+            self.read.add(self.columns.keys[name])
+        return self.peek(name)
+
+    def unread(self) -> list[str]:
+        """The fields that hold something and were not used, as the file spells them."""
+        return [
+            key
+            for key, value in self.written.items()
+            if plain_key(key) not in self.read and not is_empty(value)
+        ]
+
+    def peek(self, name: str) -> Any:
+        value = self.values.get(self.columns.keys[name]) if name in self.columns.keys else None
         # pandas writes NaN for an empty cell.
         return None if isinstance(value, float) and math.isnan(value) else value
 
@@ -102,6 +133,12 @@ class Fields:
         if not self.has(name):
             raise BadRow("is missing", self.label(name))
         return as_text(value, self.label(name))
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value != value or (isinstance(value, list | dict) and not value)
 
 
 def as_text(value: Any, field: str) -> str:

@@ -10,6 +10,8 @@ MAX_ROW_CHARACTERS = 32_000_000
 MAX_NESTING = 64
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
+# Stands for the value of a column that was left on disk, as nothing reads it.
+NOT_LOADED = "(not loaded)"
 
 
 class BadRow(UserError):

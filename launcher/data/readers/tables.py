@@ -12,6 +12,7 @@ from launcher.data.readers.json_files import is_too_deep
 from launcher.data.readers.opening import numbered_lines
 from launcher.data.readers.records import (
     MAX_ROW_CHARACTERS,
+    NOT_LOADED,
     TOO_DEEP,
     TOO_LONG,
     BadRow,
@@ -116,6 +117,7 @@ def read_parquet(file: IO[bytes], path: Path, wanted: Callable[[str], bool]) -> 
         table = pyarrow.parquet.ParquetFile(file)
         # When none is wanted, all are read, so that the error can list them.
         columns = list(filter(wanted, table.schema_arrow.names)) or None
+        others = {name: NOT_LOADED for name in table.schema_arrow.names if not wanted(name)}
         for batch in table.iter_batches(PARQUET_BATCH_ROWS, columns=columns):
             for place, row in enumerate(batch.to_pylist()):
                 number += 1
@@ -125,7 +127,8 @@ def read_parquet(file: IO[bytes], path: Path, wanted: Callable[[str], bool]) -> 
                 elif is_too_deep(row):
                     yield Record(where, BadRow(TOO_DEEP))
                 else:
-                    yield Record(where, {key: _without_nulls(value) for key, value in row.items()})
+                    loaded = {key: _without_nulls(value) for key, value in row.items()}
+                    yield Record(where, others | loaded)
     except (pyarrow.ArrowException, UnicodeError) as error:
         raise UserError(f"{path}: cannot be read as Parquet: {error}") from None
 

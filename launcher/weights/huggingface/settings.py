@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from launcher.data.chat.stops import Stops
+from launcher.data.chat.template import ChatTemplate
 from launcher.errors import UserError
 from launcher.families.config_json import config_from_shape, read_config
 from launcher.families.family import Json
@@ -71,7 +73,7 @@ def write_settings(
         config, generation = config | ids, generation | ids
     stops = [*_as_list(generation["eos_token_id"]), tokenizer.eos_token_id]
     if is_chat:
-        stops.append(_end_of_turn(tokenizer))
+        stops += _end_of_turn(tokenizer)
     stops = [token for token in dict.fromkeys(stops) if token is not None]
     generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
     write_json(folder / "config.json", config)
@@ -92,13 +94,13 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _end_of_turn(tokenizer: Any) -> int | None:
-    """The special token that the template puts after an answer. Often it is not the end token."""
-    turns = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
+def _end_of_turn(tokenizer: Any) -> list[int]:
+    """The tokens with which training ends an answer or a call. Often they are not the end token."""
+    templates = tokenizer.chat_template or {}
+    sources = {"default": templates} if isinstance(templates, str) else templates
+    special = {key: text for key, text in tokenizer.special_tokens_map.items() if type(text) is str}
+    added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
     try:
-        text = tokenizer.apply_chat_template(turns, tokenize=False)
-    except Exception:  # there is no template, or it rejects this conversation
-        return None
-    tail = tokenizer.encode(text.rpartition("Answer")[2], add_special_tokens=False)
-    added = tokenizer.added_tokens_decoder
-    return next((token for token in tail if token in added and added[token].special), None)
+        return Stops(ChatTemplate(sources, special, added)).ids()
+    except UserError:  # indexed conversations need no template
+        return []

@@ -1,0 +1,41 @@
+"""What can happen to a source's rows, by the names under which it is counted."""
+
+import re
+
+# Each is told in a warning.
+WARNINGS = {
+    "skipped": "skipped as bad",
+    "marked_bad": "left out, as `label` or `kto_tag` is false",
+    "all_marked": "left out, as every answer is marked as not to be trained",
+    "cut": "cut to dataset.seq_length",
+    "dropped": "dropped, with no token left to train on",
+    "empty": "left out as empty",
+    "empty_answer": "with an empty answer",
+    "trailing": "with turns after the last answer, which are left out",
+    "system_merged": "with the system text put before the first user turn, as the template has "
+    "no place for it",
+}
+# Raise this, and list the reasons below, when the same rows come to give other tokens or labels.
+LABELS_VERSION = 2
+# Why rows differ from what version 1 made of them.
+CORRECTIONS = {
+    "marked_bad": "rows whose `label` or `kto_tag` is false are left out",
+    "all_marked": "rows with no answer marked for training are left out",
+    "marked_turn": "turns marked as not to be trained are not trained",
+    "follows_prompt": "the thinking block follows the template's generation prompt",
+    "lead_trained": "what the model writes ahead of an answer's text is trained",
+    "stop_added": "a stop token is trained where the template writes none",
+    "passed_to_template": "roles, fields and tools' replies reach the template as they are written",
+    "cut_moved": "a cut splits no character and no tool call",
+}
+# A field without effect is counted under this prefix and its name.
+UNUSED = "unused:"
+MOST_UNUSED_FIELDS = 50
+OTHER_FIELDS = "further fields"
+LONGEST_NAME = 80
+
+
+def field_name(path: str) -> str:
+    """The same for every turn of every row, and safe to print."""
+    name = re.sub(r"\[\d+\]", "[]", path)[:LONGEST_NAME]
+    return name if name.isprintable() and name.strip() else repr(name)
