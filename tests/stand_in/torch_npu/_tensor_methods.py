@@ -10,7 +10,7 @@ _plain_tolist, _plain_tensor, _plain_apply = (
     torch.tensor,
     torch.nn.Module._apply,
 )
-_plain_device = torch.Tensor.device
+_plain_device, _plain_to = torch.Tensor.device, torch.Tensor.to
 
 
 def _tolist(tensor):
@@ -28,6 +28,13 @@ def _device(tensor):
     return _plain_device.__get__(tensor)
 
 
+def _to(tensor, *args, **kwargs):
+    """Tensors carry index 0 on every rank, but going to the rank's own device must not copy."""
+    if args and isinstance(args[0], torch.device) and args[0] == tensor.device:
+        args = (_plain_device.__get__(tensor), *args[1:])
+    return _plain_to(tensor, *args, **kwargs)
+
+
 def _apply(module, function, recurse=True):
     """Moving a module keeps each parameter's attributes, as it does on a real device."""
     parameters = module._parameters
@@ -41,6 +48,7 @@ def _apply(module, function, recurse=True):
 def install():
     torch.tensor = tensor
     torch.Tensor.tolist = _tolist
+    torch.Tensor.to = _to
     torch.Tensor.device = property(_device)
     torch.Tensor.is_npu = property(lambda tensor: _plain_device.__get__(tensor).type == "npu")
     torch.Tensor.npu = lambda tensor, device=None, non_blocking=False: tensor.to(
