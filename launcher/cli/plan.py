@@ -148,7 +148,7 @@ def _print_plan(plan: Plan) -> None:
     )
     origin = "" if train.device != "auto" else " (assumed from this machine; set train.device)"
     _say("Device", f"{plan.device}{origin}, {plan.precision}")
-    _say("FittingLayout", *_layout_lines(plan))
+    _say("Layout", *_layout_lines(plan))
     at_most = "up to " if config.finetune.is_instruction_dataset else ""
     _say(
         "Batch",
@@ -195,7 +195,9 @@ def _model_lines(plan: Plan) -> list[str]:
         )
     if config.finetune.lora:
         share = plan.trainable_parameters / plan.parameters
-        lines.append(f"frozen, with {plan.trainable_parameters:,} more in adapters ({share:.2%})")
+        whole = ", ".join(config.finetune.lora.also_train or ())
+        trained = f"trained in adapters and {whole}" if whole else "more in adapters"
+        lines.append(f"frozen, with {plan.trainable_parameters:,} {trained} ({share:.2%})")
     if model.spec:
         lines.append("counted for the built-in layers, which model.spec replaces")
     return lines

@@ -44,12 +44,15 @@ def _describe(
         )
     blocks = StandardBlocks(model, json.loads(megatron))
     table, drawn = (model.vocab_size, model.hidden_size), Normal(blocks.embedding_std)
-    before = [TensorSpec(EMBEDDING, table, Role.EMBEDDING, drawn, BY_VOCABULARY)]
+    is_tied = model.tie_embeddings
+    before = [
+        TensorSpec(EMBEDDING, table, Role.EMBEDDING, drawn, BY_VOCABULARY, is_tied_output=is_tied)
+    ]
     if model.position_embedding == "learned" and model.max_positions is not None:
         name, shape = "embedding.position_embeddings.weight", (model.max_positions, table[1])
         before.append(TensorSpec(name, shape, Role.EMBEDDING, drawn))
     after = [tensor.under("decoder.final_layernorm") for tensor in blocks.norm().tensors()]
-    if not model.tie_embeddings:
+    if not is_tied:
         after.append(TensorSpec(OUTPUT, table, Role.OUTPUT, Normal(model.init_std), BY_VOCABULARY))
     return Description(
         hidden_size=model.hidden_size,
@@ -57,6 +60,5 @@ def _describe(
         before_layers=tuple(before),
         layers=describe_layers(blocks, lora),
         after_layers=tuple(after),
-        is_tied=model.tie_embeddings,
         lora=lora,
     )

@@ -70,8 +70,6 @@ class Description:
     before_layers: tuple[TensorSpec, ...]
     layers: tuple[Layer, ...]
     after_layers: tuple[TensorSpec, ...]
-    # The output layer is the embedding.
-    is_tied: bool
     lora: LoraOptions | None
 
     @cached_property
@@ -92,6 +90,15 @@ class Description:
     @property
     def embedding(self) -> TensorSpec:
         return self.before_layers[0]
+
+    @property
+    def is_tied(self) -> bool:
+        return self.embedding.is_tied_output
+
+    @property
+    def output(self) -> TensorSpec:
+        """The weight of the output layer, which may be the embedding."""
+        return self.embedding if self.is_tied else self.after_layers[-1]
 
     def repeated_tensors(self) -> Iterator[Repeated]:
         yield from map(Repeated, (*self.before_layers, *self.after_layers))

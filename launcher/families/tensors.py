@@ -12,7 +12,7 @@ VOCAB_MULTIPLE = 8
 
 
 class Role(StrEnum):
-    """What a tensor is for. FLOP counts and the optimizers' exemptions go by it."""
+    """What a tensor is for. FLOP counts, LoRA and the optimizers' exemptions go by it."""
 
     EMBEDDING = "embedding"
     OUTPUT = "output"
@@ -22,6 +22,14 @@ class Role(StrEnum):
     BIAS = "bias"
     NORM = "norm"
     OTHER = "other"
+
+
+ALSO_TRAINED_ROLES = {
+    "embedding": Role.EMBEDDING,
+    "output_layer": Role.OUTPUT,
+    "norms": Role.NORM,
+    "router": Role.ROUTER,
+}
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,8 @@ class TensorSpec:
     lora_target: str | None = None
     # A buffer gets no gradient. It stays in fp32, is the same on all data ranks, and is saved.
     is_buffer: bool = False
+    # Of a tied embedding: it is the output layer too.
+    is_tied_output: bool = False
 
     @property
     def size(self) -> int:
@@ -101,7 +111,10 @@ class TensorSpec:
         return tuple(shape)
 
     def is_trained(self, lora: LoraOptions | None) -> bool:
-        return not self.is_buffer and (lora is None or self.role is Role.ADAPTER)
+        if self.is_buffer or lora is None:
+            return not self.is_buffer
+        roles = {Role.ADAPTER, *(ALSO_TRAINED_ROLES[name] for name in lora.also_train or ())}
+        return self.role in roles or (self.is_tied_output and Role.OUTPUT in roles)
 
 
 def adapter_names(weight_name: str) -> tuple[str, str]:

@@ -27,6 +27,10 @@ def build_chunks(config: Config, device: torch.device, dtype: torch.dtype) -> li
         chunk = Gpt(transformer_config, specs, config, device, index).to(device, dtype)
         if (lora := config.finetune.lora) is not None:
             add_adapters(chunk, lora, partial(_is_adapted, chunk, config, lora.targets))
+            for name, parameter in chunk.named_parameters():
+                tensor = config.description.tensors.get(global_name(chunk, name))
+                if tensor is not None and tensor.is_trained(lora):
+                    parameter.requires_grad_()
         chunks.append(chunk)
     return chunks
 

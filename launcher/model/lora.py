@@ -48,7 +48,9 @@ def add_adapters(
 
 def _require_gradient(embedding: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     # A recomputed layer gets no backward pass unless its input asks for one.
-    return output.detach().requires_grad_(torch.is_grad_enabled())
+    return (
+        output if output.requires_grad else output.detach().requires_grad_(torch.is_grad_enabled())
+    )
 
 
 class _SumGradient(torch.autograd.Function):

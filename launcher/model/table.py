@@ -9,21 +9,22 @@ from torch import Tensor, nn
 
 from launcher.engine.parameters import Entry, Span, split_spans
 from launcher.errors import UserError
-from launcher.families.description import EMBEDDING, LAYERS
+from launcher.families.description import EMBEDDING, LAYERS, OUTPUT
 from launcher.families.own_tensors import own_tensor
 from launcher.families.tensors import Split, TensorSpec
 from launcher.model.gpt import Gpt
-from launcher.model.loss import OutputLayer
 from launcher.schema import Config
 
 
 def parameter_table(chunks: Sequence[Gpt], config: Config) -> list[Entry]:
-    """An entry for each parameter and described buffer. One that fits no description is an error."""
+    """An entry for each parameter and described buffer. One that is not described is an error."""
     return [entry for chunk in chunks for entry in _entries(chunk, config)]
 
 
 def global_name(chunk: Gpt, local_name: str) -> str:
     """Megatron numbers layers within a chunk, and experts within a rank."""
+    if local_name == OUTPUT and chunk.share_embeddings_and_output_weights:
+        return EMBEDDING
     if (match := re.fullmatch(rf"{LAYERS}\.(\d+)\.(.+)", local_name)) is None:
         return local_name
     layer, rest = chunk.decoder.layers[int(match[1])], match[2]
@@ -36,8 +37,8 @@ def _entries(chunk: Gpt, config: Config) -> Iterator[Entry]:
     group, described = parallel_state.get_tensor_model_parallel_group(), config.description.tensors
     for local_name, values in (*chunk.named_parameters(), *_described_buffers(chunk, config)):
         owner = chunk.get_submodule(local_name.rpartition(".")[0])
-        is_tied_copy = isinstance(owner, OutputLayer) and chunk.share_embeddings_and_output_weights
-        name = EMBEDDING if is_tied_copy else global_name(chunk, local_name)
+        name = global_name(chunk, local_name)
+        is_tied_copy = local_name == OUTPUT and name == EMBEDDING
         tensor = described.get(name)
         fits = tensor is not None and tensor.local_shape(group.size()) == values.shape
         if not fits and config.model.spec is not None and isinstance(values, nn.Parameter):

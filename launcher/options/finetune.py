@@ -16,6 +16,7 @@ from launcher.options.traits import (
 )
 
 LoraTarget = Literal["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]
+WholeTensors = Literal["embedding", "output_layer", "norms", "router"]
 # What a batch, or MindSpeed-LLM's files, hold already.
 BATCH_KEYS = (
     "input_ids",
@@ -47,6 +48,9 @@ class LoraOptions(Section):
         ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"),
         min_length=1,
         description="The layers that get an adapter.",
+    )
+    also_train: Items[WholeTensors] | None = Field(
+        None, description="Whole tensors that are trained beside the adapters."
     )
 
 

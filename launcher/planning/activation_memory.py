@@ -92,7 +92,9 @@ def layer_activations(config: Config, layer: Layer, keeping: Keeping) -> dict[st
 def table_gradient(config: Config, value_bytes: int) -> int:
     """Bytes of a dense gradient of the embedding or the output layer."""
     elements = local_vocabulary(config) * config.model.hidden_size
-    return 0 if config.finetune.lora else elements * value_bytes
+    description = config.description
+    tables = (description.embedding, description.output)
+    return elements * value_bytes * any(each.is_trained(description.lora) for each in tables)
 
 
 def loss_workspace(config: Config, device: str, value_bytes: int, tokens: float) -> float:

@@ -12,7 +12,7 @@ def flops_per_token(config: Config) -> float:
     blocks = (block for layer in description.layers for block in layer.blocks.values())
     flops = sum(block.flops_without_weights(length) for block in blocks)
     for tensor, _, active, _ in description.repeated_tensors():
-        if tensor.role in MULTIPLIED or (description.is_tied and tensor is description.embedding):
+        if tensor.role in MULTIPLIED or tensor.is_tied_output:
             # Two for each matmul: forward, the input's gradient, and a trained weight's own.
             flops += (6 if tensor.is_trained(description.lora) else 4) * tensor.size * active
     return flops

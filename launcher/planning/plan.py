@@ -47,11 +47,10 @@ def make_plan(config: Config, device: str) -> Plan:
     precision = train.precision
     if precision == "auto":
         precision = "fp32" if device == "cpu" else "bf16"
-    parameters = active = adapters = 0
+    parameters = active = trained = 0
     for tensor, total, in_use, _ in sized.description.repeated_tensors():
-        if tensor.role is Role.ADAPTER:
-            adapters += tensor.size * total
-        elif not tensor.is_buffer:
+        trained += tensor.size * total * tensor.is_trained(config.finetune.lora)
+        if tensor.role is not Role.ADAPTER and not tensor.is_buffer:
             parameters, active = parameters + tensor.size * total, active + tensor.size * in_use
     return Plan(
         config=config,
@@ -62,7 +61,7 @@ def make_plan(config: Config, device: str) -> Plan:
         tokens_per_step=(train.global_batch_size or 1) * (config.dataset.seq_length or 1),
         peak_lr=peak_lr(config),
         parameters=parameters,
-        trainable_parameters=adapters or parameters,
+        trainable_parameters=trained,
         active_parameters=active,
         memory=estimate_memory(sized, device, precision),
         warnings=[*config.warnings, *_absent_here(config)],

@@ -1,7 +1,7 @@
 """This rank's part of the model, with its weights filled in."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -36,7 +36,10 @@ log = logging.getLogger(__name__)
 
 
 class LocalModel:
-    """Weights come from `section` of the checkpoint, if one is given. Frozen ones are in none."""
+    """Weights come from `section` of the checkpoint, if one is given. Frozen ones are in none.
+
+    Rank 0 calls `inspect_first` when pretrained weights are about to be read.
+    """
 
     def __init__(
         self,
@@ -44,6 +47,7 @@ class LocalModel:
         rank: Rank,
         checkpoint: CheckpointReader | None = None,
         section: str = WEIGHT_SECTIONS["raw"],
+        inspect_first: Callable[[FirstWeights], None] = lambda first: None,
     ) -> None:
         self.config, self.rank = config, rank
         self.dtype = compute_dtype(config.train.precision, rank.device)
@@ -58,6 +62,8 @@ class LocalModel:
         needs_first = checkpoint is None or len(self.saved_names) < len(self.full_shapes)
         first = self._open_first_weights() if needs_first else None
         self._check_accounts(checkpoint, first)
+        if first is not None and self.origin.source.is_pretrained:
+            rank.together(lambda: inspect_first(first) if rank.index == 0 else None)
 
         self._owned = {owned[0]: owned[1:] for owned in self.replicas.owned_ranges()}
         self._shards: dict[Entry, Shard] = {}

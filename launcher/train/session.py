@@ -36,6 +36,7 @@ from launcher.train.loop import Loop, Progress
 from launcher.train.monitor.record import Monitor
 from launcher.train.passes import Passes
 from launcher.train.saving import load_optimizer_state
+from launcher.train.stop_tokens import warn_of_untrained_stop_tokens
 from launcher.train.stopping import StopRequest
 from launcher.train.waiting import patiently
 
@@ -62,7 +63,9 @@ def train(
         checkpoint, damaged = newest_whole_checkpoint(checkpoint_folders(run_dir), rank)
         progress = _starting_point(config, data, checkpoint)
         _fetch_on_each_node(config, rank, checkpoint, stop)
-        loop = Loop(LocalModel(config, rank, checkpoint), data, progress, run_dir)
+        inspect_first = partial(warn_of_untrained_stop_tokens, config, data)
+        model = LocalModel(config, rank, checkpoint, inspect_first=inspect_first)
+        loop = Loop(model, data, progress, run_dir)
         stack.callback(loop.saver.close)
         if checkpoint is not None and config.checkpoint.load_optimizer:
             load_optimizer_state(checkpoint, loop.state, loop.updater)

@@ -91,7 +91,7 @@ class RunWeights:
             self.names = frozen | {name for name in self.names if not is_adapter(name)}
 
     def read(self, tensor: TensorSpec) -> Tensor:
-        if self._adapted is None or tensor.is_buffer:
+        if self._adapted is None or f"{WEIGHT_SECTIONS['raw']}/{tensor.name}" in self._reader:
             return self._reader.read(saved_key(self._reader, self._section, tensor))
         base, lora = self._adapted
         values = base.read(tensor, is_frozen=True).float()

@@ -1,7 +1,13 @@
+import json
+import math
+import re
+import shlex
+
 import pytest
 import torch
 
 from launcher.files.manifest import find_checkpoint
+from launcher.planning.plan import make_plan
 from tests.support.configs import losses, metrics, saved_tensors
 from tests.weights.huggingface.models import load_model, logits_of, sample_ids, save_model
 from tests.weights.huggingface.runs import (
@@ -170,3 +176,67 @@ def test_training_follows_peft_when_fused_layers_share_their_a(tmp_path, one_ran
     assert losses(tmp_path / "run") == pytest.approx(expected, abs=1e-4)
     merged, ids = load_model(export(tmp_path / "run", tmp_path / "merged")), sample_ids()
     torch.testing.assert_close(logits_of(merged, ids), logits_of(model, ids), rtol=0, atol=1e-4)
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("variant", "also_train", "layout"),
+    [
+        ("qwen3", "[output_layer,norms]", "parallel.pipeline=2 train.recompute=full"),
+        ("qwen2", "[embedding]", "parallel.tensor=2 parallel.sequence=true train.recompute=full"),
+        ("qwen3_moe", "[router,output_layer]", "parallel.expert=2"),
+        ("gpt2", "[embedding,norms]", "parallel.nproc=2 parallel.distributed_optimizer=true"),
+    ],
+)
+@pytest.mark.slow_after(1)
+def test_whole_tensors_train_beside_the_adapters(tmp_path, train, variant, also_train, layout):
+    peft = pytest.importorskip("peft")
+    base = save_model(tmp_path / "base", variant, router_aux_loss_coef=0.0)
+    settings = tmp_path / "base", *SGD, f"finetune.lora.also_train={also_train}"
+    config = lora_config(tmp_path / "one", *settings)
+    train(config)
+    train(lora_config(tmp_path / "two", *settings, *layout.split(), "train.stop_after_steps=1"))
+    train(lora_config(tmp_path / "two", *settings, *layout.split()))
+    saved = saved_tensors(tmp_path / "one")
+    torch.testing.assert_close(saved_tensors(tmp_path / "two"), saved, rtol=0, atol=1e-4)
+    weights = [tensor for name, tensor in saved.items() if name.startswith("model/")]
+    assert sum(map(torch.numel, weights)) == make_plan(config, "cpu").trainable_parameters
+
+    merged = load_model(export(tmp_path / "one", tmp_path / "merged"))
+    words = {"embedding": "embed|wte|wpe", "output_layer": "lm_head", "norms": "norm|ln_"}
+    trained = "|".join(
+        (words | {"router": r"mlp.gate\."})[word] for word in config.finetune.lora.also_train
+    )
+    before, after = base.state_dict(), merged.state_dict()
+    for name in (name for name in before if not re.search("_proj|c_attn|c_fc", name)):
+        is_tied = config.model.tie_embeddings and re.search("embed|wte|lm_head", name)
+        assert before[name].equal(after[name]) != bool(is_tied or re.search(trained, name)), name
+    if "moe" not in variant:
+        adapted = peft.PeftModel.from_pretrained(
+            base, export(tmp_path / "one", tmp_path / "peft", "--adapter")
+        )
+        ids = sample_ids()
+        torch.testing.assert_close(
+            logits_of(adapted, ids), logits_of(merged, ids), rtol=0, atol=1e-4
+        )
+
+
+@pytest.mark.engine
+@pytest.mark.slow
+def test_a_stop_token_that_the_base_never_learned_is_named_and_the_advice_mends_it(tmp_path, train):
+    model = save_model(tmp_path / "base", "qwen2")
+    (tmp_path / "chats.json").write_text(json.dumps([{"instruction": "Hi.", "output": "Ok"}] * 8))
+    data = "dataset.name=files", f"dataset.path={tmp_path / 'chats.json'}"
+    settings = tmp_path / "base", *data, *ADAMW, "train.steps=40", "dataset.seq_length=32"
+    assert "also_train" not in str(train(lora_config(tmp_path / "sound", *settings))["warnings"])
+
+    stop = 2
+    model.lm_head.weight.data[[stop, -1, -2, -3]] = model.lm_head.weight.data[-1].clone()
+    model.save_pretrained(tmp_path / "base")
+    stuck = train(lora_config(tmp_path / "stuck", *settings))
+    (warning,) = (text for text in stuck["warnings"] if "<stop>" in text)
+    advice = shlex.split(warning.rpartition(" with ")[2].rstrip("."))
+    mended = train(lora_config(tmp_path / "mended", *settings, *advice))
+    # One label in three is the stop token, which shares its chance with three twins.
+    assert stuck["loss"] > math.log(4) / 3 > 4 * mended["loss"]
+    assert "also_train" not in str(mended["warnings"])

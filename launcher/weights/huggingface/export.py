@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from launcher.errors import UserError, first_few
 from launcher.families import Description, Family, choose_family, describe
+from launcher.families.description import OUTPUT
 from launcher.families.stored import StoredAs
 from launcher.families.tensors import TensorSpec, adapters_of
 from launcher.files.manifest import Manifest
@@ -113,6 +115,13 @@ def write_adapter(
             modules.append(name.removesuffix(".weight"))
             tensors[f"base_model.model.{modules[-1]}.lora_A.weight"] = adapters(down)
             tensors[f"base_model.model.{modules[-1]}.lora_B.weight"] = piece
+    whole_modules = set()
+    for tensor in (tensor for tensor in described if tensor.is_trained(lora)):
+        # PEFT saves a tied embedding and the output layer as two modules.
+        for name in (tensor.name, OUTPUT) if tensor.is_tied_output else (tensor.name,):
+            (theirs,) = family.stored_as(replace(tensor, name=name)).names
+            tensors[f"base_model.model.{theirs}"] = adapters(tensor)
+            whole_modules.add(theirs.rpartition(".")[0])
     others = {
         name.removesuffix(".weight") for each in described for name in family.stored_as(each).names
     }
@@ -128,6 +137,7 @@ def write_adapter(
             "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
             "lora_dropout": lora.dropout,
             "target_modules": sorted(targets),
+            "modules_to_save": sorted(whole_modules) or None,
             "fan_in_fan_out": family.is_transposed,
             "bias": "none",
             "inference_mode": True,
