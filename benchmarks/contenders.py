@@ -76,7 +76,8 @@ def our_loop(device: str, sections: dict[str, Any]) -> Iterator[Any]:
     )
     with start_rank(config) as rank, tempfile.TemporaryDirectory() as folder:
         from launcher.train.local_model import LocalModel
-        from launcher.train.loop import Loop, Progress
+        from launcher.train.loop import Loop
+        from launcher.train.progress import Progress
         from launcher.train.session import open_rank_data
 
         data = open_rank_data(config, rank)

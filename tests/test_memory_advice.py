@@ -51,10 +51,11 @@ def test_the_warning_says_when_no_layout_fits():
     assert "80.0 GiB" in warning and "No layout of 8 rank(s) fits" in warning
 
 
-def test_an_evaluation_is_warned_only_of_its_weights():
-    config = compose_config(LLAMA)
-    assert warning_before_start(config, H100, trains=False) is None
-    assert "15.0 GiB" in warning_before_start(config, Capacity("cuda", "bf16", GIB), trains=False)
+def test_an_evaluation_is_warned_of_no_optimizer_state_or_activations():
+    # 8.03e9 parameters, each with a bf16 weight, an fp32 gradient and an fp32 master weight.
+    assert "74.8 GiB" in warning_before_start(compose_config(LLAMA), H100, trains=False)
+    split = compose_config([*LLAMA, "parallel.tensor=2"])
+    assert warning_before_start(split, H100, trains=False) is None
 
 
 def test_a_layout_that_failed_though_it_should_fit_is_not_advised_again():

@@ -7,11 +7,13 @@ import re
 import shlex
 import shutil
 import textwrap
+from dataclasses import replace
 from typing import Any
 
 from launcher.cli.compose import compose_config
 from launcher.devices import guess_device
 from launcher.errors import UserError
+from launcher.planning.doubts import doubts_about_length
 from launcher.planning.layout_search import (
     USABLE_SHARE,
     FittingLayout,
@@ -19,7 +21,14 @@ from launcher.planning.layout_search import (
     pipeline_idle_share,
 )
 from launcher.planning.memory import stage_layers
-from launcher.planning.plan import Plan, make_plan, with_vocabulary
+from launcher.planning.plan import (
+    Plan,
+    make_plan,
+    tokenizer_origin,
+    weights_origin,
+    with_vocabulary,
+)
+from launcher.train.inputs import cached_length, check_weights_folder
 from launcher.units import bytes_text, count_text
 
 LAYOUTS_SHOWN = 10
@@ -31,11 +40,12 @@ log = logging.getLogger(__name__)
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m launcher plan",
-        usage="%(prog)s [--json] [--device-memory SIZE] [--sbatch] [overrides]",
+        usage="%(prog)s [--json] [--patches] [--device-memory SIZE] [--sbatch] [overrides]",
         description=__doc__,
         allow_abbrev=False,
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--patches", action="store_true", help="say why each patch is applied")
     parser.add_argument(
         "--device-memory",
         type=parse_size,
@@ -47,7 +57,7 @@ def main(arguments: list[str]) -> int:
     )
     options, overrides = parser.parse_known_args(arguments)
     if options.sbatch:
-        if options.json or options.device_memory:
+        if options.json or options.patches or options.device_memory:
             raise UserError("--sbatch: it prints only the script. Leave out the other flags")
         from launcher.cli.hydra.sweep import sbatch_script
 
@@ -55,15 +65,20 @@ def main(arguments: list[str]) -> int:
         return 0
     config = compose_config(overrides)
     plan = make_plan(config, guess_device(config.train.device))
+    warnings = [*plan.warnings, *check_weights_folder(config)]
+    if (length := cached_length(config)) is not None:
+        warnings += doubts_about_length(config, *length)
+    plan = replace(plan, warnings=warnings)
+    total_steps = config.train.steps if length is None else length[0]
     layouts = None
     if options.device_memory:
         layouts = fitting_layouts(
             with_vocabulary(config), plan.device, plan.precision, options.device_memory
         )
     if options.json:
-        print(json.dumps(_as_json(plan, layouts), indent=2))
+        print(json.dumps(_as_json(plan, total_steps, layouts), indent=2))
     else:
-        _print_plan(plan)
+        _print_plan(plan, total_steps, explains_patches=options.patches)
         if layouts is not None:
             _print_layouts(plan, layouts, options.device_memory)
     for warning in plan.warnings:
@@ -80,13 +95,18 @@ def parse_size(text: str) -> int:
     return size
 
 
-def _as_json(plan: Plan, layouts: list[FittingLayout] | None) -> dict[str, Any]:
+def _as_json(
+    plan: Plan, total_steps: int | None, layouts: list[FittingLayout] | None
+) -> dict[str, Any]:
     parallel = plan.config.parallel
     document = {
         "format_version": 1,
         "config": plan.config.model_dump(mode="json"),
         "device": plan.device,
         "precision": plan.precision,
+        "weights": weights_origin(plan.config),
+        "tokenizer": tokenizer_origin(plan.config),
+        "total_steps": total_steps,
         "world_size": parallel.world_size,
         "data_parallel": parallel.data_parallel,
         "micro_batches": plan.micro_batches,
@@ -137,10 +157,12 @@ def _counted(count: float, noun: str, plural: str = "") -> str:
     return f"{number} {noun if count == 1 else plural or noun + 's'}"
 
 
-def _print_plan(plan: Plan) -> None:
+def _print_plan(plan: Plan, total_steps: int | None, explains_patches: bool) -> None:
     config = plan.config
     dataset, train = config.dataset, config.train
     _say("Model", *_model_lines(plan))
+    _say("Weights", weights_origin(config))
+    _say("Tokenizer", tokenizer_origin(config))
     kind = "conversations" if config.finetune.is_instruction_dataset else "text"
     _say(
         "Data",
@@ -157,16 +179,22 @@ def _print_plan(plan: Plan) -> None:
         f"x {_counted(train.micro_batch_size, 'row')}",
         f"{at_most}{dataset.seq_length:,} tokens a row, {at_most}{plan.tokens_per_step:,} a step",
     )
-    if train.steps is None:
-        _say("Length", f"{_counted(train.epochs or 1, 'epoch')}; the data fixes the step count")
+    epochs = [] if train.epochs is None else [_counted(train.epochs, "epoch")]
+    if total_steps is None:
+        _say("Length", f"{epochs[0]}; the data fixes the step count, and is not cached yet")
     else:
-        tokens = count_text(train.steps * plan.tokens_per_step)
-        _say("Length", f"{_counted(train.steps, 'step')}, {at_most}{tokens} tokens")
+        tokens = f"{at_most}{count_text(total_steps * plan.tokens_per_step)} tokens"
+        _say("Length", ", ".join([*epochs, _counted(total_steps, "step"), tokens]))
     _say(
         "Optimizer",
         f"{config.optimizer.name}, peak rate {plan.peak_lr:g}, {config.schedule.name} schedule",
     )
-    _say("Patches", *[f"{patch.name}: {patch.reason}" for patch in plan.patches] or ["none"])
+    if explains_patches and plan.patches:
+        _say("Patches", *(f"{patch.name}: {patch.reason}" for patch in plan.patches))
+    else:
+        _say(
+            "Patches", f"{len(plan.patches)}, which --patches explains" if plan.patches else "none"
+        )
     stage = f" (pipeline stage {plan.memory.stage})" if config.parallel.pipeline > 1 else ""
     _say(
         "Memory",
@@ -181,9 +209,8 @@ def _print_plan(plan: Plan) -> None:
 
 def _model_lines(plan: Plan) -> list[str]:
     config, model = plan.config, plan.config.model
-    source = config.first_weights.path
     lines = [
-        f"{model.name}, {f'weights from {source}' if source else 'new weights'}",
+        model.name,
         f"{_counted(model.num_layers, 'layer')} of width {model.hidden_size}, "
         f"{_counted(model.num_heads, 'head')}, vocabulary {model.vocab_size or 'unknown'}",
         f"{plan.parameters:,} parameters ({count_text(plan.parameters)})",

@@ -5,8 +5,9 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,23 @@ Facts = dict[str, Any]
 
 class UnwritableCacheError(UserError):
     """The cache's folder cannot be made or filled on this machine."""
+
+
+class NotCachedError(Exception):
+    """Within `looking_only`, something would have had to be built, or a large file hashed."""
+
+
+_is_looking_only = ContextVar("is_looking_only", default=False)
+
+
+@contextmanager
+def looking_only() -> Iterator[None]:
+    """Within it, every cache answers at once or raises NotCachedError."""
+    token = _is_looking_only.set(True)
+    try:
+        yield
+    finally:
+        _is_looking_only.reset(token)
 
 
 def digest(value: Any) -> str:
@@ -62,6 +80,8 @@ class Cache:
             note = self.root / "digests" / digest([FORMAT_VERSION, status.st_mtime_ns, *stamp])
             with suppress(OSError, ValueError):
                 return str(json.loads(note.read_bytes()))
+            if _is_looking_only.get():
+                raise NotCachedError(path)
             settled = time.time() - status.st_ctime > SETTLED_AFTER_SECONDS
             value = checksum(path)
         except OSError as error:
@@ -77,6 +97,8 @@ class Cache:
         folder = self.root / f"{kind}-{digest([FORMAT_VERSION, key])}"
         if found := self._read(folder):
             return found
+        if _is_looking_only.get():
+            raise NotCachedError(folder)
         if not self.may_build:
             raise UserError(
                 f"The data cache {folder} is missing or damaged on this node. If the nodes do not "

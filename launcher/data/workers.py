@@ -23,7 +23,7 @@ def _start_worker(work: Callable[[Any], Any], parent: int) -> None:
     global _work
     _work = work
     # A scheduler or Ctrl-C signals the whole group, and the rank still needs us until it has saved.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
 

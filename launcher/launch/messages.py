@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -9,7 +10,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 LOG_NAME = "train.log"
-STOPPING_NOTICE = "Stopping: the run saves first. Ctrl-C ends it at once, without saving."
+
+
+def stopping_notice(number: int) -> str:
+    key = "A second Ctrl-C" if number == signal.SIGINT else "Ctrl-C"
+    return f"Stopping: the run saves first. {key} ends it at once, without saving."
 
 
 class _Terminal(logging.Handler):
@@ -18,6 +23,13 @@ class _Terminal(logging.Handler):
         # A closed terminal must not end a run. The progress bar may have replaced sys.stderr.
         with suppress(OSError, ValueError):
             print(prefix + self.format(record), file=sys.stderr, flush=True)
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        # The run reports a full disk once, where logging would print a traceback for each line.
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
 
 
 def log_to_terminal(level: int | None = None) -> None:
@@ -33,7 +45,7 @@ def log_to_terminal(level: int | None = None) -> None:
 
 @contextmanager
 def log_to_file(run_dir: Path) -> Iterator[None]:
-    handler = logging.FileHandler(run_dir / LOG_NAME, encoding="utf-8", errors="backslashreplace")
+    handler = _LogFile(run_dir / LOG_NAME, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logger = logging.getLogger("launcher")
     logger.addHandler(handler)

@@ -88,7 +88,9 @@ def _train(job: Job, config: Config, rank: Any, stop: StopRequest) -> dict[str, 
 
 def _say_how_it_ended(summary: dict[str, Any], run_dir: str) -> None:
     if summary["status"] == "finished":
-        log.info("Finished. The run is in %s", run_dir)
+        count = len(summary["warnings"])
+        doubts = f" with {count} warning(s), which summary.json lists" if count else ""
+        log.info("Finished%s. The run is in %s", doubts, run_dir)
     else:
         steps = f"step {summary['step']} of {summary['total_steps']}"
         log.info("Saved at %s. To go on: python -m launcher resume %s", steps, shlex.quote(run_dir))
@@ -167,9 +169,11 @@ def main(scratch: Path) -> None:
     log_to_terminal(job.log_level if name == "0" else logging.ERROR)
 
     def fail(failure: Failure) -> NoReturn:
-        # Even when the disk is full, the parent must see this rank end.
-        with suppress(OSError):
+        try:
             publish(scratch / f"{name}.failure.json", asdict(failure))
+        except OSError:
+            # On a full disk the parent can only see that this rank ended.
+            log.error("%s", failure.as_error())
         exit_now(1)
 
     # A lone rank has no agent to do this. Until its pid is known, a stop signal ends it at once.

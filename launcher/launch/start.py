@@ -15,7 +15,7 @@ from launcher.files import hub
 from launcher.launch.cluster import find_placement, placed_config
 from launcher.launch.job import Failure, Job
 from launcher.launch.keys import with_absolute_paths
-from launcher.launch.messages import STOPPING_NOTICE, note_in_log, show_error
+from launcher.launch.messages import note_in_log, show_error, stopping_notice
 from launcher.launch.preflight import preflight
 from launcher.launch.processes import (
     STOP_SIGNALS,
@@ -133,7 +133,7 @@ def _in_this_process(job: Job) -> dict[str, Any]:
         if stop.signal is None:
             stop.signal = number
             if os.environ.get("LOCAL_RANK", "0") == "0":
-                _write_now(STOPPING_NOTICE)
+                _write_now(stopping_notice(number))
         elif number == signal.SIGINT:
             _write_now("Warning: Stopped without saving.")
             os._exit(128 + stop.signal)

@@ -17,7 +17,7 @@ import psutil
 from launcher.devices import guess_device
 from launcher.errors import StoppedError
 from launcher.launch.job import Failure, Job, published
-from launcher.launch.messages import STOPPING_NOTICE
+from launcher.launch.messages import stopping_notice
 from launcher.launch.processes import PARENT_VARIABLE, STOP_SIGNALS, StopSignals
 from launcher.schema import Config
 
@@ -102,7 +102,7 @@ class _Ranks:
                 if signals.is_urgent() or not can_save or not self._started:
                     raise StoppedError(number)
                 if not told:
-                    log.info("%s%s", "\n" if os.isatty(2) else "", STOPPING_NOTICE)
+                    log.info("%s%s", "\n" if os.isatty(2) else "", stopping_notice(number))
                 for name, process in self._started.items():
                     if name not in told and process is not None:
                         told.add(name)

@@ -10,7 +10,8 @@ from launcher.options.model import ModelOptions
 
 def rope_frequencies(model: ModelOptions) -> Tensor:
     """Radians per position, for each pair of values that is turned."""
-    assert model.head_size and model.rope_fraction and model.rope_theta
+    if model.rope_fraction is None or model.rope_theta is None:
+        raise ValueError("a model with learned positions has no rope")
     width = int(model.head_size * model.rope_fraction)
     frequencies = 1.0 / model.rope_theta ** (torch.arange(0, width, 2).float() / width)
     if (scaling := model.rope_scaling) is None:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher.errors import ConfigError
 from launcher.options.schedule import (
@@ -16,6 +16,9 @@ from launcher.options.schedule import (
     WsdOptions,
     parse_schedule,
 )
+
+if TYPE_CHECKING:
+    from launcher.schema import Config
 
 Schedule = Callable[[int], float]
 
@@ -62,7 +65,21 @@ def build_schedule(
         ramp = min(1.0, (step + 1) / (warmup + 1))
         return ramp * shape(max(step - shift, 0))
 
+    if isinstance(section, DecayingOptions) and section.ends_above_zero and total_steps > 1:
+        end = total_steps - 1
+        return lambda step: rate(step) or (rate(end - 1) / 2 if step == end else 0.0)
     return rate
+
+
+def schedule_of(config: "Config", total_steps: int, steps_per_epoch: float) -> Schedule:
+    return build_schedule(
+        config.schedule,
+        lr=float(config.optimizer.lr),
+        lr_scale=config.optimizer.lr_scale,
+        total_steps=total_steps,
+        steps_per_epoch=steps_per_epoch,
+        global_batch_size=config.train.global_batch_size,
+    )
 
 
 def _whole(number: float) -> float:

@@ -1,8 +1,8 @@
 """Training on conversations, with all weights or with LoRA adapters."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from launcher.options.base import AnyCase, BelowOne, Count, Items, OffMeansNone, Positive, Section
 from launcher.options.traits import (
@@ -16,6 +16,12 @@ from launcher.options.traits import (
 )
 
 LoraTarget = Literal["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]
+HUGGING_FACE_TARGETS = {
+    "linear_qkv": ("q_proj", "k_proj", "v_proj"),
+    "linear_proj": ("o_proj",),
+    "linear_fc1": ("gate_proj", "up_proj"),
+    "linear_fc2": ("down_proj",),
+}
 WholeTensors = Literal["embedding", "output_layer", "norms", "router"]
 # What a batch, or MindSpeed-LLM's files, hold already.
 BATCH_KEYS = (
@@ -38,13 +44,22 @@ def _usable_keys(keys: tuple[str, ...]) -> tuple[str, ...]:
     return keys
 
 
+def _name_our_target(target: Any) -> Any:
+    for ours, theirs in HUGGING_FACE_TARGETS.items():
+        if target in theirs:
+            raise ValueError(f"Megatron has {' + '.join(theirs)} as one layer. Use {ours}")
+    if target == "all-linear":
+        raise ValueError("all linear layers are the default. Leave the key out")
+    return target
+
+
 class LoraOptions(Section):
     """Low-rank adapters on the linear layers."""
 
     rank: Count = Field(8, description="Inner width of each adapter.")
     alpha: Positive = Field(16.0, description="An adapter's output is scaled by alpha / rank.")
     dropout: BelowOne = Field(0.0, description="Dropout on an adapter's input.")
-    targets: Items[LoraTarget] = Field(
+    targets: Items[Annotated[LoraTarget, BeforeValidator(_name_our_target)]] = Field(
         ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"),
         min_length=1,
         description="The layers that get an adapter.",

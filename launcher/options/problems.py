@@ -20,6 +20,21 @@ OTHER_NAMES = {
     "output_dir": "run_dir",
     "max_grad_norm": "optimizer.clip_grad",
     "num_attention_heads": "model.num_heads",
+    "gradient_accumulation_steps": "train.global_batch_size, which is the rows of a whole step",
+    "per_device_train_batch_size": "train.micro_batch_size",
+    "gradient_checkpointing": "train.recompute",
+    "model_name_or_path": "model.path",
+    "max_seq_length": "dataset.seq_length",
+    "lr_scheduler_type": "schedule.name",
+    "warmup_ratio": "schedule.warmup_fraction",
+    "save_steps": "checkpoint.every",
+    "save_total_limit": "checkpoint.keep",
+    "eval_steps": "train.eval_every",
+    "logging_steps": "logging.every",
+    "r": "finetune.lora.rank",
+    "lora_alpha": "finetune.lora.alpha",
+    "target_modules": "finetune.lora.targets",
+    "modules_to_save": "finetune.lora.also_train",
 }
 
 

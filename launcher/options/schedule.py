@@ -17,6 +17,7 @@ from launcher.options.base import (
     Section,
 )
 from launcher.options.choices import Choices
+from launcher.options.traits import IfAbsent
 
 DEFAULT_WARMUP_FRACTION = 0.03
 DEFAULT_WSD_DECAY_FRACTION = 0.2
@@ -85,6 +86,11 @@ class DecayingOptions(ScheduleOptions):
     decay_epochs: Positive | None = Field(None, description="The same in epochs.")
     final_lr: NonNegative | None = Field(None, description="The rate at the end. null: 0.")
     final_lr_ratio: Fraction | None = Field(None, description="The same as a share of the peak.")
+    ends_above_zero: Annotated[bool | None, IfAbsent(False)] = Field(
+        None,
+        description="A last step at rate 0 gets half of the rate before it. "
+        "null: on, unless a final rate is given.",
+    )
 
     def rate_problems(self, lr: float, lr_scale: float, global_batch_size: int) -> list[str]:
         peak = self.peak_rate(lr, lr_scale, global_batch_size)

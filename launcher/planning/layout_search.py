@@ -80,7 +80,7 @@ def _splits(config: Config) -> Iterator[dict[str, Any]]:
     layers, ranks = model.num_layers, parallel.world_size
     # Tensor ranks talk at every layer, so they stay on one node.
     sizes = [size for block in config.description.blocks() for size in block.split_sizes().values()]
-    tensors = _divisors(math.gcd(*sizes, parallel.nproc or 1))
+    tensors = _divisors(math.gcd(*sizes, parallel.nproc))
     experts = _divisors(model.moe.num_experts) if model.moe else [1]
     for tensor, pipeline, context, expert in product(
         tensors, _divisors(ranks), _divisors(ranks), experts
@@ -109,10 +109,10 @@ def _uneven_stages(layers: int, stages: int) -> tuple[int, ...] | None:
 def _variants(config: Config, split: dict[str, Any]) -> Iterator[Config]:
     """One split with ever less memory: a smaller micro-batch first, then recompute."""
     parallel = config.parallel.model_copy(update=split)
-    rows, left_over = divmod(config.train.global_batch_size or 1, parallel.data_parallel)
+    rows, left_over = divmod(config.train.global_batch_size, parallel.data_parallel)
     if left_over:
         return
-    largest = max(1, min(config.train.micro_batch_size or 1, rows // parallel.pipeline))
+    largest = max(1, min(config.train.micro_batch_size, rows // parallel.pipeline))
     sizes = [size for size in reversed(_divisors(rows)) if size <= largest]
     # Context parallelism may turn this on, which a value already filled in would forbid.
     finetune = config.finetune.model_copy(

@@ -40,8 +40,8 @@ class Memory:
 
 def micro_batches(config: Config) -> int:
     """Forward passes of each rank in one step."""
-    rows = (config.train.global_batch_size or 1) // config.parallel.data_parallel
-    return rows // (config.train.micro_batch_size or 1)
+    rows = config.train.global_batch_size // config.parallel.data_parallel
+    return rows // config.train.micro_batch_size
 
 
 def stage_layers(config: Config) -> tuple[int, ...]:

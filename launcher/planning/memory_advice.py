@@ -30,7 +30,7 @@ class Capacity:
     def of_cpu(cls, config: Config) -> "Capacity":
         """The node's ranks share its memory."""
         precision = "fp32" if config.train.precision == "auto" else config.train.precision
-        return cls("cpu", precision, usable_memory() // (config.parallel.nproc or 1))
+        return cls("cpu", precision, usable_memory() // config.parallel.nproc)
 
     def plan(self, config: Config) -> Plan:
         train = config.train.model_copy(update={"precision": self.precision})
@@ -62,7 +62,7 @@ def host_advice(config: Config, device: str) -> str:
     """For a host whose memory ran out."""
     if device == "cpu":
         return advice_after_failure(config, Capacity.of_cpu(config))
-    ranks = config.parallel.nproc or 1
+    ranks = config.parallel.nproc
     needed = ranks * rank_host_bytes(make_plan(config, device))
     remedies = ["checkpoint.async_save=false"] * config.checkpoint.async_save
     remedies += ["a lower dataset.workers"] * bool(config.dataset.workers)

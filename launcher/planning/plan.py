@@ -58,7 +58,7 @@ def make_plan(config: Config, device: str) -> Plan:
         precision=precision,
         patches=select_patches(config, device),
         micro_batches=micro_batches(config),
-        tokens_per_step=(train.global_batch_size or 1) * (config.dataset.seq_length or 1),
+        tokens_per_step=train.global_batch_size * config.dataset.seq_length,
         peak_lr=peak_lr(config),
         parameters=parameters,
         trainable_parameters=trained,
@@ -71,6 +71,15 @@ def make_plan(config: Config, device: str) -> Plan:
 def peak_lr(config: Config) -> float:
     optimizer, batch_size = config.optimizer, config.train.global_batch_size
     return config.schedule.peak_rate(float(optimizer.lr), optimizer.lr_scale, batch_size)
+
+
+def weights_origin(config: Config) -> str:
+    source = config.first_weights
+    return source.path or f"random, from seed {config.train.seed}"
+
+
+def tokenizer_origin(config: Config) -> str:
+    return config.tokenizer.path or "built-in bytes"
 
 
 def _absent_here(config: Config) -> Iterator[str]:

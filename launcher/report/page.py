@@ -130,7 +130,8 @@ def _run_content(run: Run) -> dict[str, Any]:
     groups = [("Loss", forms("loss"), False), ("Validation loss by source", lines(*sources), False)]
     groups += [(name, forms(name), False) for name in _metric_names([run])]
     groups += [(title, lines((key, key)), from_zero) for key, title, from_zero in PLAIN_CHARTS]
-    figures = [(label, _figure(run, key, as_text)) for key, label, as_text in FIGURES]
+    figures = [("Validation before", _figure(run, "initial_val_loss", "{:#.5g}".format))]
+    figures += [(label, _figure(run, key, as_text)) for key, label, as_text in FIGURES]
     figures += [("Steps", _steps_text(run)), ("Parameters", _figure(run, "parameters", count_text))]
     described = [
         f"{section} {run.settings[f'{section}.name']}"
@@ -142,6 +143,7 @@ def _run_content(run: Run) -> dict[str, Any]:
     return {
         "status": run.status,
         "error": run.error,
+        "warnings": run.warnings,
         "subtitle": " · ".join(described),
         "figures": [(label, text) for label, text in figures if text],
         "charts": _charts(groups, [run]),
@@ -206,6 +208,7 @@ def _sweep_content(runs: list[Run]) -> dict[str, Any]:
     return {
         "status": None,
         "error": None,
+        "warnings": [f"Job {run.name}: {text}" for run in runs for text in run.warnings],
         "subtitle": f"Sweep · {finished} of {len(runs)} jobs finished · ranked by {ranking}",
         "figures": [],
         "charts": _charts(groups, runs),

@@ -16,6 +16,7 @@ from pydantic_core import from_json
 
 from launcher.checkpoint.run_folder import SWEEP_NAME, read_record
 from launcher.errors import UserError
+from launcher.files.yaml_text import parse_yaml
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,11 @@ class Run:
         return str(self.summary.get("status") or ("unfinished" if self.curves else "no steps"))
 
     @property
+    def warnings(self) -> list[str]:
+        warnings = self.summary.get("warnings")
+        return list(map(str, warnings)) if isinstance(warnings, list) else []
+
+    @property
     def step(self) -> int:
         return int(self.number("step") or _last_step(self.curves))
 
@@ -64,7 +70,9 @@ def read_run(folder: Path, error: str | None = None) -> Run:
     if isinstance(summary.get("step"), int) and summary["step"] < _last_step(curves):
         summary = {}  # it describes an earlier attempt, and the run has gone on since
     settings = _flatten(_read_mapping(folder / "config.yaml"))
-    error = error or ("" if summary else _closing_error(folder / "train.log"))
+    error = error or str(
+        summary.get("error", "") if summary else _closing_error(folder / "train.log")
+    )
     return Run(folder.resolve().name, settings, summary, curves, error)
 
 
@@ -125,8 +133,11 @@ def _read_mapping(path: Path) -> dict[str, Any]:
     try:
         text = path.read_text(encoding="utf-8")
         loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-        document = json.loads(text) if path.suffix == ".json" else yaml.load(text, loader)
-    except (ValueError, yaml.YAMLError):
+        if path.suffix == ".json":
+            document = json.loads(text)
+        else:
+            document = parse_yaml(text, path, lambda text: yaml.load(text, loader))
+    except (ValueError, UserError):
         document = None
     if not isinstance(document, dict):
         log.warning("%s is damaged, so the report leaves it out.", path)

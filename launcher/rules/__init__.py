@@ -20,6 +20,8 @@ RULES = (
     layout.fill_batch,
     training.fill_length,
     training.fill_learning_rate,
+    training.fill_schedule_end,
+    training.check_tuning,
     training.check_optimizer_batch,
     training.check_loss_scale,
     training.check_checkpoint,

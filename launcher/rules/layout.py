@@ -7,6 +7,8 @@ from launcher.rules.model import described_blocks
 
 # The default micro-batch holds at most this many tokens.
 MICRO_BATCH_TOKENS = 4096
+# A layout that needs more ranks on each node is advised to use more nodes.
+USUAL_NODE_DEVICES = 8
 
 
 def _nearest_divisors(number: int, near: int) -> str:
@@ -25,12 +27,20 @@ def fill_ranks(draft: Draft) -> None:
     parallel, needed = draft.parallel, _ranks_per_replica(draft)
     per_node = needed // math.gcd(needed, parallel.nnodes)
     draft.fill("parallel.nproc", per_node)
-    draft.require_multiple(
-        "parallel.nproc",
-        per_node,
+    nproc: int = draft.known("parallel.nproc")
+    splits = (
         f"tensor={parallel.tensor}, pipeline={parallel.pipeline}, context={parallel.context} "
-        f"and expert={parallel.expert} on {parallel.nnodes} node(s)",
+        f"and expert={parallel.expert}"
     )
+    if nproc % per_node and per_node > USUAL_NODE_DEVICES and draft.train.device != "cpu":
+        nodes = needed // math.gcd(needed, nproc)
+        draft.refuse(
+            "parallel.nproc",
+            f"{nproc} on {parallel.nnodes} node(s) is no multiple of the {needed} ranks that "
+            f"{splits} need. Use parallel.nnodes={nodes * math.ceil(parallel.nnodes / nodes)}",
+        )
+    else:
+        draft.require_multiple("parallel.nproc", per_node, f"{splits} on {parallel.nnodes} node(s)")
     if parallel.node_rank is not None and parallel.node_rank >= parallel.nnodes:
         draft.refuse("parallel.node_rank", f"it must be below parallel.nnodes ({parallel.nnodes})")
     if parallel.overlap_param_gather and not (
@@ -114,7 +124,7 @@ def fill_batch(draft: Draft) -> None:
     unit = parallel.data_parallel * (micro or 1) * group
     text_default = 16 if draft.is_tiny else 32
     default = 8 if draft.known("finetune.is_instruction_dataset") else text_default
-    draft.fill("train.global_batch_size", max(default, unit))
+    draft.fill("train.global_batch_size", math.ceil(default / unit) * unit)
     factors = [f"{parallel.data_parallel} data-parallel rank(s)"]
     factors += [f"train.micro_batch_size {micro}"] if micro else []
     factors += [f"{group} interleaved stages"] if group > 1 else []

@@ -1,7 +1,7 @@
 """Rules for the run's length, its learning rate and its checkpoints."""
 
 from launcher.errors import did_you_mean
-from launcher.options.schedule import SteppedOptions
+from launcher.options.schedule import DecayingOptions, SteppedOptions
 from launcher.rules.draft import Draft
 
 DEMO_STEPS = 600
@@ -35,6 +35,27 @@ def fill_learning_rate(draft: Draft) -> None:
     else:
         rate = draft.optimizer.auto_lr("pretrained" if draft.is_pretrained else "new", hidden_size)
     draft.set("optimizer.lr", rate)
+
+
+def fill_schedule_end(draft: Draft) -> None:
+    if isinstance(schedule := draft.schedule, DecayingOptions):
+        has_no_final_rate = schedule.final_lr is None and schedule.final_lr_ratio is None
+        draft.fill("schedule.ends_above_zero", has_no_final_rate)
+
+
+def check_tuning(draft: Draft) -> None:
+    """Fine-tuning needs weights to tune, and the tensors that it names."""
+    finetune, model = draft.finetune, draft.model
+    is_demo = draft.is_tiny and draft.dataset.name == "demo"
+    if finetune.name != "none" and not (draft.is_pretrained or is_demo):
+        on_bytes = " and read text as bytes" if draft.tokenizer.path is None else ""
+        draft.warnings.append(
+            f"finetune={finetune.name} will tune random weights{on_bytes}, as model={model.name} "
+            "is only a shape. For a pretrained model, give its hub id or folder as model.path."
+        )
+    also_train = finetune.lora.also_train if finetune.lora else None
+    if "router" in (also_train or ()) and draft.known("model.num_layers") and model.moe is None:
+        draft.refuse("finetune.lora.also_train", "the model has no experts, and so no router")
 
 
 def check_optimizer_batch(draft: Draft) -> None:

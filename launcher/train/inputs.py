@@ -4,6 +4,7 @@ from pathlib import Path
 
 from launcher.errors import UserError
 from launcher.files.manifest import Manifest, checkpoint_folders, find_checkpoint
+from launcher.planning.plan import missing_paths
 from launcher.schema import Config
 from launcher.weights.origin import Origin
 
@@ -21,6 +22,40 @@ def build_data_cache(config: Config) -> None:
 
     require_vocabulary(config)
     open_corpus(DataRequest.from_config(config), warn=False)
+
+
+def cached_length(config: Config) -> tuple[int, float] | None:
+    """The run's steps, and those of an epoch, if finding them needs no tokenising or long read."""
+    if config.model.vocab_size is None or any(missing_paths(config)):
+        return None
+    from launcher.data import Data, DataRequest, open_corpus
+    from launcher.data.cache import NotCachedError, looking_only
+
+    dataset = config.dataset.model_copy(update={"workers": 0})
+    request = DataRequest.from_config(config.model_copy(update={"dataset": dataset}))
+    try:
+        with looking_only():
+            data = Data(request, *open_corpus(request, build=False))
+    except (NotCachedError, UserError):
+        # Faults in the data are for the run to report: it may see other files than this machine.
+        return None
+    return data.total_steps, data.steps_per_epoch
+
+
+def check_weights_folder(config: Config) -> list[str]:
+    """Refuses a folder of pickled weights. One with only a config is enough to plan with."""
+    source = config.first_weights
+    if source.kind != "huggingface" or not (folder := Path(source.path)).is_dir():
+        return []
+    from launcher.weights.huggingface.reading import weight_files
+
+    try:
+        weight_files(source.path)
+    except UserError:
+        if any(path.suffix in (".bin", ".pt", ".pth", ".safetensors") for path in folder.iterdir()):
+            raise
+        return [f"model.path: {folder} holds no weights, which the run will need."]
+    return []
 
 
 def fetch_weights(origin: Origin | None) -> None:

@@ -1,7 +1,8 @@
 """This rank's part of the model, with its weights filled in."""
 
 import logging
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -159,6 +160,14 @@ class LocalModel:
             first, end, is_first_data_rank = self._owned[entry.parameter]
             own_values = values[first - start : end - start]
             self._shards[entry] = make_shard(entry, own_values, first, is_first_data_rank)
+
+    def parameter_count(self, names: Iterable[str]) -> int:
+        return sum(math.prod(self.full_shapes[name]) for name in names)
+
+    @property
+    def base_parameter_count(self) -> int:
+        """Over all ranks, without adapters."""
+        return self.parameter_count(name for name in self.full_shapes if not is_adapter(name))
 
     def build_updater(self) -> Updater:
         return Updater(

@@ -3,19 +3,23 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from contextlib import closing, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from launcher.data import Batch, Data
 from launcher.errors import TrainingError
-from launcher.optim import LossScaler, build_schedule
+from launcher.optim import LossScaler
+from launcher.optim.schedules import schedule_of
 from launcher.planning.flops import flops_per_token
 from launcher.train.documents import DocumentLog
 from launcher.train.evaluation import measure
 from launcher.train.local_model import LocalModel
 from launcher.train.monitor.record import Monitor
 from launcher.train.passes import Passes
+from launcher.train.progress import Progress
+from launcher.train.roll_call import RollCall
 from launcher.train.saving import Saver
 from launcher.train.stopping import StopRequest
 from launcher.train.throughput import peak_teraflops
@@ -28,27 +32,8 @@ FEWEST_STEPS_BETWEEN_EVALUATIONS = 10
 INITIAL_LOSS_SCALE = 2.0**16
 
 
-@dataclass
-class Progress:
-    """How far a run has come.
-
-    With the tensors, it is all that a resumed run needs. Dropout and data order follow from it.
-    """
-
-    data_fingerprint: str
-    step: int = 0
-    samples: int = 0
-    updates: int = 0
-    loss_scaler: dict[str, Any] | None = None
-    # Under LoRA, a checksum of each base weight.
-    frozen_digests: dict[str, str] = field(default_factory=dict)
-    tokens: int = 0
-    # Of the rules by which conversations were labelled. Checkpoints without it had the first.
-    labels_version: int = 1
-    seconds: float = 0.0
-    recent_losses: list[float] = field(default_factory=list)
-    # The latest of each kind of held-out loss and metric.
-    evaluations: dict[str, float] = field(default_factory=dict)
+class DivergedError(TrainingError):
+    """Numbers that are not finite have ended the run, on all ranks at the same step."""
 
 
 class Loop:
@@ -61,14 +46,7 @@ class Loop:
         self.passes = Passes(state)
         self.updater = state.build_updater()
         self.saver = Saver(run_dir, state, self.updater)
-        self.learning_rate = build_schedule(
-            config.schedule,
-            lr=float(config.optimizer.lr),
-            lr_scale=config.optimizer.lr_scale,
-            total_steps=data.total_steps,
-            steps_per_epoch=data.steps_per_epoch,
-            global_batch_size=self.batch_size,
-        )
+        self.learning_rate = schedule_of(config, data.total_steps, data.steps_per_epoch)
         self.scaler = None
         if (loss_scale := config.train.effective_loss_scale) is not None:
             initial_scale = config.train.initial_loss_scale or INITIAL_LOSS_SCALE
@@ -86,6 +64,20 @@ class Loop:
 
     def run(self, stop: StopRequest, monitor: Monitor | None) -> None:
         """Train to the last step, or until asked to stop. Only rank 0 has a `monitor`."""
+        rank = self.state.rank
+        try:
+            with closing(RollCall(rank, self.config.parallel.timeout_minutes * 60)) as roll_call:
+                self._run_steps(stop, monitor, roll_call)
+        except Exception as error:
+            # A checkpoint that is being written is sound, but it takes all ranks to publish it.
+            if isinstance(error, DivergedError) or rank.world_size == 1:
+                with suppress(TrainingError):
+                    self.saver.publish()
+            raise
+        self.saver.publish()
+        self.saver.prune()
+
+    def _run_steps(self, stop: StopRequest, monitor: Monitor | None, roll_call: RollCall) -> None:
         options, progress, last_step = self.config.train, self.progress, self.data.total_steps
         stream = self.data.train_steps(progress.samples)
         documents = None
@@ -93,6 +85,8 @@ class Loop:
             documents = DocumentLog(self.run_dir, self.state.rank, progress.step)
         if progress.step == 0 and self.config.first_weights.is_pretrained:
             progress.evaluations |= measure(self.passes, self.validation, "initial_val_loss")
+            if monitor is not None:
+                monitor.show_start(progress.evaluations)
 
         # They ride on the step's one collective, so all ranks act on them at the same step.
         def flags() -> tuple[bool, bool]:
@@ -104,7 +98,9 @@ class Loop:
             step = progress.step + 1
             batches = next(stream)
             totals, line = self.train_step(step, batches, flags)
+            roll_call.note_step()
             line |= self.advance(totals, time.perf_counter() - started)
+            progress.skipped_steps += line.get("skipped", False)
             is_asked_to_stop, is_any_rank_writing = totals.flags
             is_stopping = is_asked_to_stop or step == options.stop_after_steps
 
@@ -115,6 +111,8 @@ class Loop:
             if monitor is not None:
                 monitor.record(line)
 
+            if step == last_step and progress.skipped_steps == step:
+                raise self._nothing_learned()
             if not is_any_rank_writing:
                 self.saver.publish()
             if math.isfinite(totals.loss):
@@ -123,8 +121,20 @@ class Loop:
                 if monitor is not None:
                     monitor.flush()
                 self.save()
-        self.saver.publish()
-        self.saver.prune()
+        if progress.step >= last_step and progress.steps_without_loss > 1:
+            raise _not_finite(progress.step, "the loss", math.nan)
+
+    def _nothing_learned(self) -> DivergedError:
+        if self.progress.steps_without_loss:
+            cause, advice = "the model's values overflow in fp16", "train.precision=bf16"
+        elif self.scaler is not None and self.scaler.dynamic:
+            cause, advice = "the loss scale started too high", "train.initial_loss_scale=128"
+        else:
+            cause, advice = "train.loss_scale is too high", "train.loss_scale=auto"
+        return DivergedError(
+            f"every step overflowed and was skipped, so nothing was learned: {cause}. "
+            f"Start again with {advice}."
+        )
 
     def train_step(
         self, step: int, batches: Sequence[Batch], flags: Callable[[], Sequence[bool]] = tuple
@@ -154,7 +164,7 @@ class Loop:
             try:
                 self.scaler.update(overflowed)
             except TrainingError as error:
-                raise TrainingError(f"step {step}: {error}") from error
+                raise DivergedError(f"step {step}: {error}") from error
         elif not math.isfinite(norm):
             raise _not_finite(step, "the gradient's norm", norm)
         return totals, line
@@ -168,6 +178,9 @@ class Loop:
         progress.seconds += seconds
         if math.isfinite(totals.loss):
             progress.recent_losses = [*progress.recent_losses, totals.loss][-RECENT_STEPS:]
+            progress.steps_without_loss = 0
+        else:
+            progress.steps_without_loss += 1
         speed = {"tokens": totals.tokens, "tokens_per_s": totals.tokens / seconds}
         if self.config.logging.log_throughput:
             flops_per_second = speed["tokens_per_s"] * self.flops_per_token
@@ -205,8 +218,8 @@ def _is_multiple(step: int, every: int | None) -> bool:
     return bool(every and step % every == 0)
 
 
-def _not_finite(step: int, what: str, value: float) -> TrainingError:
-    return TrainingError(
+def _not_finite(step: int, what: str, value: float) -> DivergedError:
+    return DivergedError(
         f"step {step}: {what} is {value}. Stopped, and kept the earlier checkpoints. "
         "A lower optimizer.lr or optimizer.clip_grad may help."
     )

@@ -1,11 +1,11 @@
 """A rank's two jobs from start to end: training a run, and evaluating a checkpoint."""
 
-import json
+import errno
 import logging
 import math
-import statistics
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+import shlex
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,34 +13,37 @@ from typing import Any
 from megatron.core import parallel_state
 
 from launcher.checkpoint.finding import newest_whole_checkpoint, open_checkpoint, set_aside
-from launcher.checkpoint.run_folder import SUMMARY_NAME
 from launcher.checkpoint.tensors import CheckpointReader
 from launcher.data import Data, DataRequest, open_corpus
 from launcher.data.notes import LABELS_VERSION
 from launcher.data.source import why_tokens_differ
 from launcher.engine.rank import Rank
-from launcher.errors import UserError
-from launcher.families.tensors import is_adapter
-from launcher.files.atomic import write_atomically
+from launcher.errors import TrainingError, UserError
 from launcher.files.manifest import checkpoint_folders
 from launcher.options.traits import CHANGES_TOKENS
 from launcher.options.values import is_under
-from launcher.planning.plan import peak_lr
+from launcher.planning.doubts import doubts_about_length
+from launcher.planning.plan import peak_lr, tokenizer_origin, weights_origin
 from launcher.releases import megatron_release
 from launcher.schema import Config, keys_with
 from launcher.train.capacity import warn_if_too_large
 from launcher.train.evaluation import measure
 from launcher.train.inputs import fetch_weights, pretrained_model, require_vocabulary
 from launcher.train.local_model import LocalModel
-from launcher.train.loop import Loop, Progress
+from launcher.train.loop import DivergedError, Loop
 from launcher.train.monitor.record import Monitor
+from launcher.train.outcome import (
+    collecting_warnings,
+    doubts_about_result,
+    summarize,
+    write_summary,
+)
 from launcher.train.passes import Passes
+from launcher.train.progress import Progress
 from launcher.train.saving import load_optimizer_state
 from launcher.train.stop_tokens import warn_of_untrained_stop_tokens
 from launcher.train.stopping import StopRequest
 from launcher.train.waiting import patiently
-
-SUMMARY_VERSION = 1
 
 log = logging.getLogger(__name__)
 
@@ -54,12 +57,18 @@ def train(
     """Rank 0 calls `on_start(steps_done, total_steps, steps_per_epoch)` after the last check,
     before anything in the run's folder changes.
     """
-    assert config.run_dir is not None
-    run_dir = Path(config.run_dir)
-    require_vocabulary(config)
-    warn_if_too_large(config, rank)
-    with ExitStack() as stack:
+    run_dir, warnings = Path(str(config.run_dir)), list(config.warnings)
+
+    def warn(doubts: Iterable[str]) -> None:
+        for doubt in doubts if rank.index == 0 else ():
+            warnings.append(doubt)
+            log.warning("%s", doubt)
+
+    with _reporting_a_full_disk(run_dir), collecting_warnings(warnings), ExitStack() as stack:
+        require_vocabulary(config)
+        warn_if_too_large(config, rank)
         data = stack.enter_context(closing(open_rank_data(config, rank, stop)))
+        warn(doubts_about_length(config, data.total_steps, data.steps_per_epoch))
         checkpoint, damaged = newest_whole_checkpoint(checkpoint_folders(run_dir), rank)
         progress = _starting_point(config, data, checkpoint)
         _fetch_on_each_node(config, rank, checkpoint, stop)
@@ -83,14 +92,35 @@ def train(
             monitor = Monitor(config, run_dir, facts=_facts(loop), **steps)
             return stack.enter_context(closing(monitor))
 
-        loop.run(stop, rank.together(lambda: begin() if rank.index == 0 else None))
-    summary = rank.broadcast_json(_summary(loop, rank.gather_json(stop.signal)))
-    if rank.index == 0:
-        from launcher.report import write_report
-
-        write_atomically(run_dir / SUMMARY_NAME, json.dumps(summary, indent=2) + "\n")
-        write_report(run_dir)
+        try:
+            loop.run(stop, rank.together(lambda: begin() if rank.index == 0 else None))
+        except DivergedError as error:
+            if progress.skipped_steps and rank.index == 0:
+                failure = {"status": "failed", "error": str(error)}
+                write_summary(run_dir, summarize(loop, warnings) | failure)
+            rank.barrier()
+            raise
+        stack.close()
+        if progress.step >= data.total_steps:
+            warn(doubts_about_result(progress))
+        signal = next(filter(None, rank.gather_json(stop.signal)), None)
+        summary: dict[str, Any] = rank.broadcast_json(summarize(loop, warnings, signal))
+        if rank.index == 0:
+            write_summary(run_dir, summary)
     return summary
+
+
+@contextmanager
+def _reporting_a_full_disk(run_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise TrainingError(
+            f"cannot write in {run_dir}: {error.strerror}. Its checkpoints are untouched. "
+            f"Make room, then: python -m launcher resume {shlex.quote(str(run_dir))}"
+        ) from error
 
 
 def evaluate(config: Config, rank: Rank, path: Path | str, weights: str = "raw") -> dict[str, Any]:
@@ -174,25 +204,19 @@ def _starting_point(config: Config, data: Data, checkpoint: CheckpointReader | N
     return progress
 
 
-def _base_names(state: LocalModel) -> list[str]:
-    return [name for name in state.full_shapes if not is_adapter(name)]
-
-
-def _parameter_count(state: LocalModel, names: list[str]) -> int:
-    return sum(math.prod(state.full_shapes[name]) for name in names)
-
-
 def _facts(loop: Loop) -> dict[str, str]:
     config, state = loop.config, loop.state
     model, parallel = config.model, config.parallel
-    size = f"{_parameter_count(state, _base_names(state)):,} parameters"
+    size = f"{state.base_parameter_count:,} parameters"
     if config.finetune.lora is not None:
-        size += f", {_parameter_count(state, state.trained_names):,} trained"
+        size += f", {state.parameter_count(state.trained_names):,} trained"
     splits = {"data": parallel.data_parallel}
     splits |= {key: getattr(parallel, key) for key in ("tensor", "pipeline", "context", "expert")}
     layout = ", ".join(f"{key} {count}" for key, count in splits.items() if count > 1)
     facts = {
         "model": f"{model.path or model.name}, {size}",
+        "weights": weights_origin(config),
+        "tokenizer": tokenizer_origin(config),
         "data": loop.data.description,
         "optimizer": f"{config.optimizer.name}, rate {peak_lr(config):g}, {config.schedule.name}",
         "steps": f"{loop.data.total_steps:,} of {loop.batch_size} rows, "
@@ -205,22 +229,3 @@ def _facts(loop: Loop) -> dict[str, str]:
     if not loop.validation:
         facts["evaluation"] = "skipped: there is no validation data"
     return facts
-
-
-def _summary(loop: Loop, signals: list[int | None]) -> dict[str, Any]:
-    progress, total_steps = loop.progress, loop.data.total_steps
-    is_finished = progress.step >= total_steps
-    held_out = dict.fromkeys(("val_loss", "val_loss_ema", "test_loss", "initial_val_loss"))
-    return {
-        "format_version": SUMMARY_VERSION,
-        "status": "finished" if is_finished else "stopped",
-        "signal": None if is_finished else next(filter(None, signals), None),
-        "step": progress.step,
-        "total_steps": total_steps,
-        "loss": statistics.fmean(progress.recent_losses) if progress.recent_losses else None,
-        **held_out | progress.evaluations,
-        "tokens_per_s": progress.tokens / progress.seconds,
-        "seconds": progress.seconds,
-        "parameters": _parameter_count(loop.state, _base_names(loop.state)),
-        "device": loop.state.rank.device.type,
-    }

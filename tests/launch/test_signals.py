@@ -8,17 +8,27 @@ from contextlib import contextmanager
 import pytest
 
 from launcher.launch.processes import usable_cores
-from tests.launch.commands import SMALL, WITH_FAULTS, launch, metrics, started, summary, wait_until
+from tests.launch.commands import (
+    LAUNCHER,
+    SMALL,
+    WITH_FAULTS,
+    launch,
+    metrics,
+    started,
+    summary,
+    wait_until,
+)
 
 ONE_RANK = (*SMALL, WITH_FAULTS, "train.steps=8")
 
 
 @contextmanager
-def held_in_a_step(folder, *arguments, ranks, variables=None):
+def held_in_a_step(folder, *arguments, ranks, variables=None, program=LAUNCHER):
     """Each rank waits inside its second step until `go` exists."""
     hold = folder / f"hold-{time.monotonic_ns()}"
     hold.mkdir()
-    with started(folder, *arguments, variables={"HOLD": str(hold), **(variables or {})}) as command:
+    variables = {"HOLD": str(hold), **(variables or {})}
+    with started(folder, *arguments, variables=variables, program=program) as command:
         command.wait_for(lambda: sum(bool(p.read_text()) for p in hold.glob("held-*")) == ranks)
         yield command, hold
 
@@ -78,7 +88,8 @@ def test_a_second_ctrl_c_ends_at_once(tmp_path, how):
         assert command.process.poll() is None
         command.press_ctrl_c()
         ended = command.ended()
-        assert ended.status == 130 and "without saving" in ended.stderr
+        assert ended.status == 130 and "Stopped without saving" in ended.stderr
+        assert "A second Ctrl-C ends it at once" in ended.stderr
         assert not command.processes()
 
 
@@ -99,3 +110,25 @@ def test_a_killed_rank_is_named_and_ends_its_waiting_peer(tmp_path, two_rank_job
         assert ended.status == 1 and "rank 1 was killed by signal 9" in ended.stderr
         assert "A rank needs about" in ended.stderr
         assert not command.processes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["dataset.workers=1", "env.FRESH_PROCESS=1"])
+@pytest.mark.parametrize("under", [(), ("nohup",)])
+def test_a_closed_terminal_saves_the_run_unless_it_is_under_nohup(tmp_path, how, under):
+    arguments, program = (*ONE_RANK, how, "run_dir=run"), (*under, *LAUNCHER)
+    with held_in_a_step(tmp_path, *arguments, ranks=1, program=program) as (command, hold):
+        os.killpg(command.process.pid, signal.SIGHUP)
+        let_signal_arrive()
+        (hold / "go").touch()
+        assert command.ended().status == (0 if under else 128 + signal.SIGHUP)
+    step = summary(tmp_path / "run")["step"]
+    assert (step == 8) == bool(under) and (tmp_path / f"run/checkpoints/step_{step}").is_dir()
+
+
+@pytest.mark.slow
+def test_a_rank_that_hangs_is_named_with_its_place(tmp_path, two_rank_job):
+    arguments = *two_rank_job, "parallel.timeout_minutes=0.4"
+    ended = launch(tmp_path, *arguments, variables={"HANG_ON_RANK": "1"}, status=1)
+    assert "rank 1 is in loss (faults.py, line" in ended.stderr
+    assert "Traceback" not in ended.stderr

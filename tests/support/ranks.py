@@ -44,7 +44,9 @@ class RankPool:
             values["train"]["device"] = self.device
         for pipe in self._pipes:
             pipe.send_bytes(
-                pickle.dumps((function.__module__, function.__name__, values, arguments))
+                pickle.dumps(
+                    (function.__module__, function.__name__, (values, config.implied), arguments)
+                )
             )
         try:
             outcomes = self._collect()
@@ -110,7 +112,7 @@ def serve(pipe, store, device):
     for calls_served in count():
         module, name, values, arguments = pipe.recv()
         try:
-            config = Config(**values)
+            config = Config.restore(*values)
             with start_rank(config) as rank:
                 outcome = getattr(import_module(module), name)(config, rank, *arguments)
         except (UserError, TrainingError) as error:

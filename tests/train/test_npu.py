@@ -54,6 +54,10 @@ CASES = {
     "packed, context": (PACKED, "parallel.context=2"),
     "unpadded, pipeline": (f"{CHAT} finetune.no_pad_to_seq_lengths=true", "parallel.pipeline=2"),
     "lora": (f"{CHAT} finetune.name=lora", LAYOUTS["sequence"]),
+    "lora with whole tensors": (
+        f"{CHAT} finetune.name=lora finetune.lora.also_train=[embedding,norms]",
+        LAYOUTS["sequence"],
+    ),
     "own loss": (f"{CHAT} train.loss={__name__}:with_logit_penalty", "parallel.context=2"),
     "records": ("", "dataset.return_document_ids=true logging.log_throughput=true"),
 }

@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel
 
 from launcher.cli.hydra.config_files import STILL_NEEDED, Repository, replace_values
+from launcher.cli.hydra.interpolation import limited_interpolation
 from launcher.errors import ConfigError, UserError, did_you_mean
 from launcher.options.keys import own_keys
 from launcher.options.optimizer import optimizer_names, optimizer_options_class
@@ -68,7 +69,8 @@ class ConfigLoader(ConfigLoaderImpl):
         """The config without the overrides that are wrong, and what is wrong with those."""
         self._problems, self._choices_without_file = [], {}
         try:
-            config = super().load_configuration(config_name, overrides, run_mode)
+            with limited_interpolation():
+                config = super().load_configuration(config_name, overrides, run_mode)
         except (HydraException, OmegaConfBaseException, UserError, ValueError) as error:
             raise ConfigError([*self._problems, self._explain(error)]) from error
         replace_values(config, STILL_NEEDED, MISSING)

@@ -18,6 +18,7 @@ from omegaconf import Container, DictConfig, ListConfig
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from launcher.cli.hydra.config_files import search_path
+from launcher.cli.hydra.interpolation import limited_interpolation
 from launcher.cli.hydra.loader import ConfigLoader, drop_added_defaults, fill_defaults
 from launcher.cli.hydra.overrides import override_key, quote_override
 from launcher.errors import ConfigError, UserError, did_you_mean
@@ -105,6 +106,7 @@ def _as_literal(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
+@limited_interpolation()
 def resolve(composed: DictConfig, given_keys: list[str], problems: list[str]) -> Values:
     """Plain values, less those that cannot be resolved, which are added to `problems`."""
     try:

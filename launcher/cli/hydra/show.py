@@ -7,10 +7,12 @@ from hydra._internal.hydra import Hydra
 from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
+from launcher.cli.hydra.interpolation import limited_interpolation
 from launcher.cli.hydra.request import Request
 from launcher.errors import ConfigError, UserError
 
 
+@limited_interpolation()
 def show(request: Request) -> None:
     flags, name = request.flags, request.config_name
     overrides, problems = request.quoted()
@@ -26,6 +28,9 @@ def show(request: Request) -> None:
         elif flags.hydra_help:
             hydra.hydra_help(name, request.parser, flags)
         elif flags.cfg:
+            if flags.resolve:
+                # Hydra's way to resolve copies lists without counting, so meet the limit first.
+                request.values()
             hydra.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
         else:
             hydra.show_info(flags.info, name, overrides)

@@ -17,8 +17,9 @@ from launcher.planning.flops import flops_per_token
 from launcher.schema import Config
 from launcher.train import session
 from launcher.train.local_model import LocalModel
-from launcher.train.loop import Loop, Progress
+from launcher.train.loop import Loop
 from launcher.train.passes import Passes
+from launcher.train.progress import Progress
 from launcher.train.stopping import StopRequest
 
 # They fill a row of the packed run, and end where no kernel's block does.

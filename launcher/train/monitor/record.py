@@ -71,6 +71,11 @@ class Monitor:
                 tracker.record(line)
         self._progress.show(line)
 
+    def show_start(self, evaluations: dict[str, float]) -> None:
+        """Shows the validation loss before the first step. The summary keeps it."""
+        if (loss := evaluations.get("initial_val_loss")) is not None:
+            self._progress.show({"step": 0, "val_loss": loss})
+
     def flush(self) -> None:
         """Put every line on disk, so that no checkpoint is ahead of the record."""
         os.fsync(self._file.fileno())

@@ -1,0 +1,30 @@
+"""What a checkpoint keeps of a run beside its tensors."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Progress:
+    """How far a run has come.
+
+    With the tensors, it is all that a resumed run needs. Dropout and data order follow from it.
+    """
+
+    data_fingerprint: str
+    step: int = 0
+    samples: int = 0
+    updates: int = 0
+    # Steps that overflowed, and how many of the latest had no finite loss either.
+    skipped_steps: int = 0
+    steps_without_loss: int = 0
+    loss_scaler: dict[str, Any] | None = None
+    # Under LoRA, a checksum of each base weight.
+    frozen_digests: dict[str, str] = field(default_factory=dict)
+    tokens: int = 0
+    # Of the rules by which conversations were labelled. Checkpoints without it had the first.
+    labels_version: int = 1
+    seconds: float = 0.0
+    recent_losses: list[float] = field(default_factory=list)
+    # The latest of each kind of held-out loss and metric.
+    evaluations: dict[str, float] = field(default_factory=dict)

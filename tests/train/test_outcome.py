@@ -1,0 +1,173 @@
+"""A run that cannot have worked says so, and what it advises helps."""
+
+import errno
+import json
+import re
+import shlex
+import time
+
+import pytest
+
+from launcher.cli.compose import compose_config
+from launcher.errors import TrainingError
+from launcher.files.manifest import checkpoint_folders
+from launcher.train.roll_call import describe_places
+from tests.support.configs import metrics, small_config
+from tests.support.ranks import run_training
+from tests.weights.huggingface.models import save_model
+
+pytestmark = pytest.mark.engine
+
+
+def advised(message):
+    return re.findall(r"[a-z_.]+=[\w.]*\w", message)[-1]
+
+
+def read_summary(run_dir):
+    return json.loads((run_dir / "summary.json").read_text())
+
+
+def train_with_nan_from(config, rank, first_step, slow_disk=False):
+    from launcher.train import loop, saving
+    from launcher.train.passes import Passes
+
+    plain_train, plain_write = Passes.train, saving.write_pieces
+
+    def train(passes, batches, step, *more):
+        if step >= first_step:
+            next(entry.parameter for entry in passes.state.table).data.fill_(float("nan"))
+        return plain_train(passes, batches, step, *more)
+
+    def write(*arguments):
+        time.sleep(slow_disk)
+        return plain_write(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loop.Passes, "train", train)
+        patch.setattr(saving, "write_pieces", write)
+        return run_training(config, rank)
+
+
+@pytest.mark.parametrize(
+    "scale", ["train.loss_scale=1e9", "train.initial_loss_scale=1e12", "parallel.nproc=2"]
+)
+@pytest.mark.slow_after(1)
+def test_a_run_of_skipped_steps_fails_and_its_advice_trains(tmp_path, train, scale):
+    settings = ["train.precision=fp16", "train.steps=3", "train.eval_batches=0", scale]
+    settings += ["train.loss_scale=1e9"] * ("nproc" in scale)
+    with pytest.raises(TrainingError, match="every step overflowed") as failure:
+        train(small_config(tmp_path, *settings))
+    summary = read_summary(tmp_path)
+    assert (summary["status"], summary["skipped_steps"]) == ("failed", 3)
+    assert summary["error"] == str(failure.value)
+    assert "every step overflowed" in (tmp_path / "report.html").read_text()
+
+    mended = train(small_config(tmp_path, *settings, advised(str(failure.value))))
+    assert mended["status"] == "finished" and mended["skipped_steps"] < 3
+
+
+@pytest.mark.parametrize(("first_step", "skipped"), [(1, 4), (3, 2)])
+def test_a_run_that_ends_without_a_finite_loss_fails(tmp_path, one_rank, first_step, skipped):
+    settings = "train.precision=fp16", "train.loss_scale=128", "train.eval_batches=0"
+    config = small_config(tmp_path, *settings, "train.steps=4")
+    with pytest.raises(TrainingError, match=r"overflow in fp16|the loss is nan"):
+        one_rank.call(train_with_nan_from, config, first_step)
+    summary = read_summary(tmp_path)
+    assert (summary["status"], summary["skipped_steps"]) == ("failed", skipped)
+
+
+@pytest.mark.slow
+def test_many_skipped_steps_are_counted_across_a_resume_and_warned_of(tmp_path, train):
+    settings = "train.precision=fp16", "train.initial_loss_scale=4194304", "train.eval_batches=0"
+    train(small_config(tmp_path, *settings, "train.stop_after_steps=2"))
+    summary = train(small_config(tmp_path, *settings))
+    skipped = sum("skipped" in line for line in metrics(tmp_path))
+    assert 2 < skipped == summary["skipped_steps"] < 10
+    assert [text for text in summary["warnings"] if text.startswith(f"{skipped} of 10 steps")]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow_after(1)
+def test_a_nan_keeps_the_checkpoint_that_is_being_written(tmp_path, one_rank, two_ranks, ranks):
+    settings = "checkpoint.async_save=true", "checkpoint.every=2", f"parallel.nproc={ranks}"
+    pool = one_rank if ranks == 1 else two_ranks
+    with pytest.raises(TrainingError, match="step 3: the loss is nan"):
+        pool.call(train_with_nan_from, small_config(tmp_path, *settings), 3, True)
+    assert [folder.name for folder in checkpoint_folders(tmp_path)] == ["step_2"]
+    assert pool.train(small_config(tmp_path, *settings))["status"] == "finished"
+
+
+def train_until_the_disk_is_full(config, rank):
+    from launcher.train.monitor.record import Monitor
+
+    plain_record = Monitor.record
+
+    def record(monitor, line):
+        if line["step"] == 3:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        plain_record(monitor, line)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Monitor, "record", record)
+        return run_training(config, rank)
+
+
+def test_a_disk_that_fills_between_saves_gives_a_short_error(tmp_path, one_rank):
+    config = small_config(tmp_path, "checkpoint.every=2", "train.steps=4")
+    with pytest.raises(TrainingError, match=f"cannot write in {tmp_path}: No space left"):
+        one_rank.call(train_until_the_disk_is_full, config)
+    one_rank.train(config)
+    assert [line["step"] for line in metrics(tmp_path)] == [1, 2, 3, 4]
+
+
+def test_the_ranks_that_stand_out_are_named_first():
+    places = {0: "", 1: "", 2: "read (rows.py, line 3)", 4: ""}
+    assert describe_places(places, 5) == (
+        "rank 3 is not answering; rank 2 is in read (rows.py, line 3); "
+        "ranks 0, 1, 4 are waiting for others"
+    )
+
+
+@pytest.mark.slow
+def test_a_default_lora_on_few_rows_warns_and_its_advice_tunes(tmp_path, train, capsys):
+    from launcher.cli.plan import main as plan
+
+    save_model(tmp_path / "base", "qwen2")
+    rows = [{"instruction": f"Say {number}.", "output": "Ok"} for number in range(30)]
+    (tmp_path / "chats.json").write_text(json.dumps(rows))
+    typed = shlex.split(
+        f"model.path={tmp_path}/base finetune=lora dataset=files dataset.path={tmp_path}/chats.json"
+        f" train.device=cpu dataset.seq_length=32 dataset.cache_dir={tmp_path}/cache"
+    )
+    short = train(compose_config([*typed, f"run_dir={tmp_path}/short"]))
+    assert all(line["lr"] > 0 for line in metrics(tmp_path / "short"))
+    assert short["weights"] == short["tokenizer"] == str(tmp_path / "base")
+    (warning,) = (text for text in short["warnings"] if "hardly change" in text)
+    page = (tmp_path / "short/report.html").read_text()
+    assert warning in page and f"{short['initial_val_loss']:#.5g}" in page
+
+    assert plan(["--json", *typed]) == 0
+    planned = json.loads(capsys.readouterr().out)
+    assert planned["total_steps"] == short["step"] == 4 and warning in planned["warnings"]
+
+    longer = train(compose_config([*typed, advised(warning), f"run_dir={tmp_path}/longer"]))
+    assert longer["val_loss"] < short["val_loss"] / 5 and not longer["warnings"]
+
+
+@pytest.mark.slow
+def test_a_fine_tune_that_got_worse_is_warned_of(tmp_path, train):
+    train(small_config(tmp_path / "first"))
+    start = f"checkpoint.init_from={tmp_path / 'first'}"
+    summary = train(small_config(tmp_path / "second", start, "optimizer.lr=0.5"))
+    assert summary["val_loss"] > summary["initial_val_loss"]
+    assert [text for text in summary["warnings"] if "did not fall" in text]
+
+
+def test_a_sound_run_has_no_warnings_and_a_schedule_that_ends_early_has(tmp_path, train):
+    summary = train(small_config(tmp_path / "sound", "train.steps=4"))
+    assert summary["warnings"] == [] and summary["skipped_steps"] == 0
+    assert summary["weights"].startswith("random") and summary["tokenizer"] == "built-in bytes"
+    *_, before_last, last = (line["lr"] for line in metrics(tmp_path / "sound"))
+    assert last == before_last / 2
+    early = train(small_config(tmp_path / "early", "train.steps=4", "schedule.decay_steps=1"))
+    assert [text for text in early["warnings"] if "learning rate is 0" in text]
