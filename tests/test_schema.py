@@ -53,8 +53,14 @@ def test_all_problems_come_at_once_with_full_keys():
         ("train.steps=3 train.epochs=1", "train.epochs"),
         ("train.initial_loss_scale=8", "train.initial_loss_scale"),
         ("train.loss=nothing", "train.loss: write it as"),
-        ("train.micro_batch_size=3", "train.global_batch_size: 16 .* Use 15 or 18"),
-        ("parallel.nproc=3", "train.global_batch_size: 16 .* Use 15 or 18"),
+        (
+            "train.micro_batch_size=3 train.global_batch_size=16",
+            "train.global_batch_size: 16 .* Use 15 or 18",
+        ),
+        (
+            "parallel.nproc=3 train.global_batch_size=16",
+            "train.global_batch_size: 16 .* Use 15 or 18",
+        ),
         ("parallel.nproc=3 parallel.tensor=2", "parallel.nproc: .* Use 2 or 4"),
         ("parallel.pipeline=3", "parallel.pipeline: .* Use 2 or 4"),
         ("parallel.pipeline=2 parallel.layers_per_stage=[1,2]", "parallel.layers_per_stage"),

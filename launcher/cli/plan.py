@@ -13,7 +13,6 @@ from typing import Any
 from launcher.cli.compose import compose_config
 from launcher.devices import guess_device
 from launcher.errors import UserError
-from launcher.planning.doubts import doubts_about_length
 from launcher.planning.layout_search import (
     USABLE_SHARE,
     FittingLayout,
@@ -29,6 +28,7 @@ from launcher.planning.plan import (
     with_vocabulary,
 )
 from launcher.train.inputs import cached_length, check_weights_folder
+from launcher.train.length_warnings import doubts_about_length
 from launcher.units import bytes_text, count_text
 
 LAYOUTS_SHOWN = 10

@@ -22,13 +22,13 @@ from launcher.errors import TrainingError, UserError
 from launcher.files.manifest import checkpoint_folders
 from launcher.options.traits import CHANGES_TOKENS
 from launcher.options.values import is_under
-from launcher.planning.doubts import doubts_about_length
 from launcher.planning.plan import peak_lr, tokenizer_origin, weights_origin
 from launcher.releases import megatron_release
 from launcher.schema import Config, keys_with
 from launcher.train.capacity import warn_if_too_large
 from launcher.train.evaluation import measure
 from launcher.train.inputs import fetch_weights, pretrained_model, require_vocabulary
+from launcher.train.length_warnings import doubts_about_length
 from launcher.train.local_model import LocalModel
 from launcher.train.loop import DivergedError, Loop
 from launcher.train.monitor.record import Monitor

@@ -57,7 +57,7 @@ def test_the_device_decides_precision_and_patches(plan):
 
 def test_the_text_says_when_the_device_is_assumed_and_gives_each_patch_a_reason(plan, capsys):
     patches = plan()["patches"]
-    main([])
+    main(["--patches"])
     text = " ".join(capsys.readouterr().out.split())
     assert "assumed" in text
     assert all(f"{patch['name']}: {patch['reason']}" in text for patch in patches)
