@@ -24,6 +24,7 @@ CORRECTIONS = {
     "marked_turn": "turns marked as not to be trained are not trained",
     "follows_prompt": "the thinking block follows the template's generation prompt",
     "lead_trained": "what the model writes ahead of an answer's text is trained",
+    "stop_reached": "an answer is trained through the last of the tokens that close it",
     "stop_added": "a stop token is trained where the template writes none",
     "passed_to_template": "roles, fields and tools' replies reach the template as they are written",
     "cut_moved": "a cut splits no character and no tool call",

@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from launcher.data.chat.cutting import share_budget, tokens_to_keep
 from launcher.data.chat.stops import trained_stop_ids
 from launcher.errors import UserError
+from launcher.weights.huggingface.settings import _end_of_turn
 from tests.data.support import END, alpaca, assistant, real_template, user
 
 EMPTY = "<think>\n\n</think>\n\n"
@@ -362,6 +364,34 @@ def test_the_end_token_is_trained_where_the_templates_marker_is_no_token(bench, 
     assert trained_stop_ids([source], bench.tokenizer) == [END]
     source.warn()
     assert "'<|im_end|>', which is no token" in warnings_shown[0]
+
+
+def test_the_export_stops_at_the_end_token_that_stands_in(bench, merging_tokenizer):
+    from transformers import AutoTokenizer
+
+    path = real_template("phi4_mini")
+    source = bench.source([alpaca()], tokenizer=merging_tokenizer, chat_template=path)
+    tokenizer = AutoTokenizer.from_pretrained(merging_tokenizer)
+    tokenizer.chat_template = Path(path).read_text()
+    last_label = [label for label in source.labels[0] if label != -100][-1]
+    assert _end_of_turn(tokenizer) == [last_label] == [tokenizer.eos_token_id]
+
+
+def test_indexed_conversations_tell_their_stop_tokens_too(bench, with_template):
+    source = bench.source([alpaca()], **with_template("smollm2"))
+    indexed = replace(source, facts={})
+    expected = [bench.tokenizer.backend.token_to_id("<|im_end|>")]
+    assert trained_stop_ids([indexed], bench.tokenizer) == expected
+    assert trained_stop_ids([source], bench.tokenizer) == expected
+
+
+@pytest.mark.parametrize("greeting", ["Hi.", ""])
+@pytest.mark.parametrize("name", ["olmo3_instruct_training", "qwen3_5_nothink", "qwen3"])
+def test_the_assistant_may_speak_first(bench, with_template, name, greeting):
+    rows = [{"messages": [assistant(greeting), *TWO_ROUNDS[2:]]}]
+    shown = bench.shown(rows, **with_template(name))[0]
+    assert trained(shown) == [f"{greeting}<|im_end|>", "Yes<|im_end|>"]
+    assert shown.count(EMPTY) == 2 * name.startswith("qwen3")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from launcher.data.chat.locating import RenderedMessages, Span
 from launcher.data.chat.stops import Stops
 from launcher.data.chat.template import (
     ANSWER,
+    QUESTION,
     THOUGHT_KEYS,
     ChatTemplate,
     Message,
@@ -120,6 +121,8 @@ class AnswerFinder:
             yield self.think.empty_at(text, len(last.history))[1]
             return
         header = (last.history + last.lead_in)[-HEADER_CHARACTERS:]
+        if self.template.header and last.history.endswith(self.template.header):
+            header = self.template.header + last.lead_in
         found = text.find(header, max(0, floor - len(header) + 1))
         if found >= 0:
             yield self.think.empty_at(text, found + len(header))[1]
@@ -133,6 +136,9 @@ class AnswerFinder:
 
     def _as_last_turn(self, whole: RenderedMessages, place: int, message: Message) -> _LastTurn:
         earlier = whole.messages[:place]
+        if all(other["role"] != "user" for other in earlier):
+            # A greeting has no generation prompt, so it is treated as the answer to a question.
+            earlier = [*earlier, say("user", QUESTION)]
         text = whole.render([*earlier, message])
         prompt = whole.attempt(earlier, add_generation_prompt=True)
         prefill = self.think.tags_before(prompt, len(prompt))
@@ -141,7 +147,7 @@ class AnswerFinder:
             header = self._header_without_prompt(whole, earlier, text)
         # After a reply, some templates leave it to the model to write its own header.
         own_header = self.template.header
-        writes_header = not prefill and whole.messages[place - 1]["role"] == "tool"
+        writes_header = not prefill and earlier[-1]["role"] == "tool"
         writes_header &= text.startswith(own_header, len(header))
         block, body = self.think.empty_at(text, len(header) + len(own_header) * writes_header)
         prefills = Prefills(prefill, written=text[block:body])

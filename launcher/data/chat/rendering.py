@@ -208,8 +208,10 @@ class Renderer:
             rendered.events.add("stop_added")
         if ending.stop:
             rendered.stops.add(ending.stop)
-        if text[answer.body : text_start].strip():
+        if self.template.lead:
             rendered.events.add("lead_trained")
+        if text[answer.end : ending.end].strip() not in ("", ending.stop):
+            rendered.events.add("stop_reached")
 
     def _put_thought(
         self, rendered: Rendered, answer: Answer, turn: Turn, mode: bool | None
@@ -220,9 +222,12 @@ class Renderer:
             rendered.splice(answer.block, answer.body, block, kind)
             if given:
                 rendered.kind[answer.start : answer.block + given] = 0
-            if block[:given] not in ("", self.think.opening + self.think.closing) or not (
-                given or turn.thought or mode
-            ):
+            # Release 0.1 gave every answer a whole <think> block, trained or not as a whole.
+            is_whole = block[:given] in ("", self.think.opening + self.think.closing)
+            is_as_released = (
+                is_whole and self.think.tags == THINK and (given or turn.thought or mode)
+            )
+            if not is_as_released:
                 rendered.events.add("follows_prompt")
         elif answer.with_thought:
             kept = shared_end(answer.with_thought, rendered.text[answer.body : answer.end])

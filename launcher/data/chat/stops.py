@@ -91,7 +91,7 @@ class Stops:
         for closing in self.closings + own:
             if text.startswith(closing.text, start):
                 return Ending(start + len(closing.text), closing.stop)
-        if goes_on:
+        if goes_on and (self.stops_at_header or not self.template.token.match(text, end)):
             return Ending(end, "")
         end = start if self.stops_at_header and start == len(text) else end
         return Ending(end, self.of_call if calls else self.of_answer, is_missing=True)
