@@ -356,6 +356,27 @@ def test_a_block_that_the_prompt_always_opens_is_closed_by_the_model(bench, with
     assert shown.endswith("assistant\n<think>\n«\n</think>\n\na<|im_end|>»\n")
 
 
+def test_a_prompt_that_always_closes_the_block_takes_no_thought(bench):
+    template = (
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+        "{{ '<|assistant|></think>' if add_generation_prompt }}"
+    )
+    rows = [alpaca("q", "<think>Hm.</think>a")]
+    with pytest.raises(UserError, match=r"no room for a thought.*dataset\.enable_thinking=false"):
+        bench.source(rows, chat_template=template)
+    assert bench.shown(rows, chat_template=template, enable_thinking=False) == [
+        "<|user|>q<|end|><|assistant|></think>«a<|end|>»"
+    ]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "smollm2"])
+def test_no_correction_is_counted_where_the_labels_are_the_released_ones(
+    bench, with_template, name
+):
+    source = bench.source([{"messages": TWO_ROUNDS}], **with_template(name))
+    assert not source.facts["counts"]
+
+
 def test_the_end_token_is_trained_where_the_templates_marker_is_no_token(bench, warnings_shown):
     rows, options = [{"messages": TWO_ROUNDS}], {"chat_template": real_template("smollm2")}
     assert trained(bench.shown(rows, **options)[0]) == ["Oslo is near.<|end|>", "Yes<|end|>"]

@@ -298,6 +298,8 @@ def test_ids_follow_transformers_and_labels_follow_the_generation_prompt(bench, 
             if spelled and is_refused and not (mode is False and "thought" in title):
                 with pytest.raises(UserError, match=r"line 1: .*chat template.*tools_as_text"):
                     bench.source([{"messages": messages, "tools": tools}], **options)
+                row = {"messages": messages, "tools": tools}
+                assert "Arg1" in bench.shown([row], tools_as_text=True, **options)[0].split("«")[1]
             elif spelled:
                 taken[title] = spelled, tools
                 rows.append({"messages": messages, "tools": tools})

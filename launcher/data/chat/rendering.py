@@ -208,7 +208,7 @@ class Renderer:
             rendered.events.add("stop_added")
         if ending.stop:
             rendered.stops.add(ending.stop)
-        if self.template.lead:
+        if self.template.lead and not self.think.is_used:
             rendered.events.add("lead_trained")
         if text[answer.end : ending.end].strip() not in ("", ending.stop):
             rendered.events.add("stop_reached")
