@@ -1,3 +1,3 @@
-# Your own text, JSON, JSON Lines, CSV, TSV or Parquet. It is tokenised once, into a cache.
+# Your own text, JSON, JSON Lines, CSV, TSV, Parquet or Arrow. It is tokenised once, into a cache.
 name: files
-path: null # a file, a folder, a glob, or a list of them
+path: null # a file, a folder, a glob, hf://datasets/OWNER/NAME, or a list of them

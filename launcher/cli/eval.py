@@ -91,6 +91,13 @@ def _with_data(values: Values, given: list[str]) -> Values:
         changes = {"dataset.val_path": None}
     if "dataset.path" in given and "dataset.weights" not in given:
         changes["dataset.weights"] = None
+    if "dataset.path" in given:
+        # The run's subset and splits are those of other data.
+        parts = get_key(values, "dataset.parts") or {}
+        if "dataset.parts" not in given:
+            changes["dataset.parts"] = {p: parts[p] for p in parts if f"dataset.parts.{p}" in given}
+        if "dataset.subset" not in given:
+            changes["dataset.subset"] = None
     values = with_keys(values, changes)
     held_out = get_key(values, "dataset.val_path")
     if held_out and get_key(values, "dataset.name") == "demo" and "dataset" not in given:

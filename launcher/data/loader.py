@@ -10,10 +10,11 @@ from launcher.data.order import Order
 from launcher.data.request import DataRequest
 from launcher.data.source import Source
 from launcher.data.sources import open_sources
-from launcher.data.split import PARTS, evenly_spaced, split_samples, split_tokens
+from launcher.data.split import evenly_spaced, split_samples, split_tokens
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
 from launcher.data.workers import Workers
 from launcher.errors import UserError
+from launcher.options.dataset import PARTS
 
 if TYPE_CHECKING:
     import torch
@@ -54,6 +55,17 @@ def open_data(request: DataRequest, build: bool = True) -> "Data":
     return Data(request, *open_corpus(request, build))
 
 
+def _weights(source: Source, split: Sequence[float]) -> list[float]:
+    """A part that has files of its own takes no share of those to train on."""
+    if source.part != "train":
+        return [part == source.part for part in PARTS]
+    weights = dict(zip(PARTS, split, strict=True))
+    for part in source.entry.own_parts:
+        weights["train"] += weights[part]
+        weights[part] = 0
+    return list(weights.values())
+
+
 class Data:
     def __init__(
         self,
@@ -67,10 +79,10 @@ class Data:
         self.sources = sources + held_out
         self.pad_id = tokenizer.pad_id if tokenizer.pad_id < request.vocab_size else 0
         self.parts: dict[str, dict[str, Rows]] = {part: {} for part in PARTS}
-        split = request.dataset.split or ((100, 0, 0) if held_out else (98, 2, 0))
+        split = request.dataset.split
         first_id = 0
-        for number, source in enumerate(sources + held_out):
-            self._add(source, split if number < len(sources) else (0, 1, 0), first_id)
+        for source in self.sources:
+            self._add(source, _weights(source, split), first_id)
             first_id += len(source.tokens)
         self.training = list(self.parts["train"].values())
         self.order = Order([len(rows) for rows in self.training], request)
@@ -106,7 +118,7 @@ class Data:
             raise UserError(f"dataset.split: leaves nothing of {source.name} to train on.")
         for part, rows in parts.items():
             if rows:
-                self.parts[part][source.name] = rows
+                self.parts[part][source.entry.name or source.name] = rows
 
     def _describe(self, sources: list[Source]) -> str:
         names = ", ".join(source.name for source in sources[:3])

@@ -1,5 +1,6 @@
 """Writes a dataset's tokens under a prefix of the user's choice."""
 
+import logging
 import os
 import tempfile
 from dataclasses import dataclass
@@ -8,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from launcher.data.documents import write_documents
+from launcher.data.folders.selection import counted, select_files
 from launcher.data.indexed import TEXT_SUFFIX, IndexedFile, column_prefix
-from launcher.data.readers.opening import find_files
 from launcher.data.reading import Reading
 from launcher.data.request import DataRequest
 from launcher.data.source import Source
@@ -17,6 +18,8 @@ from launcher.data.sources import open_sources, source_names
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
 from launcher.errors import UserError
 from launcher.files.atomic import flush_to_disk
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Prepared:
 
 
 def prepare(out_prefix: str, request: DataRequest) -> Prepared:
-    """All of `dataset.path` goes into one set of files. Training splits and shuffles it."""
+    """All that there is to train on goes into one set of files, unsplit and unshuffled."""
     options = request.dataset
     if options.name == "indexed":
         raise UserError("dataset=indexed is tokenised already. prepare takes dataset=files.")
@@ -51,14 +54,32 @@ def prepare(out_prefix: str, request: DataRequest) -> Prepared:
             files = _move_into_place(Path(folder), prefix.parent)
     except OSError as error:
         raise UserError(f"Cannot write {prefix}: {error.strerror or error}.") from None
+    _warn_of_held_out(request)
     path = str(prefix) if request.conversations else f"{prefix}{TEXT_SUFFIX}"
     return Prepared(path, files, len(tokens), len(tokens.values))
+
+
+def _warn_of_held_out(request: DataRequest) -> None:
+    for selection in select_files(request.dataset, may_fetch=False)[0]:
+        for part, names in selection.parts.items():
+            if part != "train" and names:
+                split = next(
+                    split for split, files in selection.splits.items() if names[0] in files
+                )
+                logger.warning(
+                    "%s: its %s part, %s, is not written. To prepare it under another prefix, "
+                    "add dataset.parts.train=%s",
+                    *(selection.listing.entry, part, counted(names), split),
+                )
 
 
 def _write_text(prefix: Path, request: DataRequest, tokenizer: Tokenizer) -> IndexedFile:
     # Not through the cache, which would hold a second copy of a corpus.
     entries = request.dataset.paths
-    files = [file for entry in entries for file in find_files(entry, "dataset.path")]
+    selections = select_files(request.dataset)[0]
+    for selection in selections:
+        selection.say()
+    files = [file for selection in selections for file in selection.files("train")]
     name = ", ".join(source_names(entries)) or "demo"
     facts = write_documents(prefix, Reading(name, files, request), tokenizer)
     tokens = IndexedFile(f"{prefix}{TEXT_SUFFIX}")

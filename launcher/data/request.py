@@ -29,10 +29,17 @@ class DataRequest:
     data_ranks: int = 1
     # What the parallel layout needs each width to divide by.
     width_multiple: int = 1
+    # False under `eval`.
+    trains: bool = True
 
     @classmethod
     def from_config(
-        cls, config: "Config", data_rank: int = 0, data_ranks: int = 1, width_multiple: int = 1
+        cls,
+        config: "Config",
+        data_rank: int = 0,
+        data_ranks: int = 1,
+        width_multiple: int = 1,
+        trains: bool = True,
     ) -> Self:
         if config.model.vocab_size is None:
             raise UserError(f"tokenizer.path: {config.tokenizer.path} could not be read.")
@@ -53,6 +60,7 @@ class DataRequest:
             data_rank=data_rank,
             data_ranks=data_ranks,
             width_multiple=width_multiple,
+            trains=trains,
         )
 
     @property

@@ -12,6 +12,17 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class EntryOfPath:
+    """The entry of `dataset.path` that a source's files were chosen from."""
+
+    name: str | None = None
+    # The held-out parts for which the entry has files of their own.
+    own_parts: tuple[str, ...] = ()
+    # How release 0.1 chose otherwise, if it did.
+    change: str | None = None
+
+
+@dataclass(frozen=True)
 class Source:
     name: str
     tokens: IndexedFile
@@ -20,6 +31,9 @@ class Source:
     # Conversations only. The labels are unshifted.
     labels: IndexedFile | None = None
     additional: dict[str, IndexedFile] = field(default_factory=dict)
+    # Only a source of the training part is split further.
+    part: str = "train"
+    entry: EntryOfPath = EntryOfPath()
 
     def count(self, event: str) -> int:
         return self.facts.get("counts", {}).get(event, 0)
@@ -47,6 +61,9 @@ class Source:
 def why_tokens_differ(sources: list[Source], labels_version: int, checkpoint: Path) -> str:
     """For a run that was saved with other tokens or labels than these sources have."""
     changed = f"the data or its tokenizer has changed since {checkpoint} was saved"
+    chosen_otherwise = [source.entry.change for source in sources if source.entry.change]
+    if labels_version < LABELS_VERSION and chosen_otherwise:
+        return f"{checkpoint} was saved by an earlier release, which {chosen_otherwise[0]}"
     if labels_version >= LABELS_VERSION or all(source.labels is None for source in sources):
         return changed
     reasons = [

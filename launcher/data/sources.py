@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,19 +10,22 @@ from launcher.data import demo
 from launcher.data.cache import Cache, CacheEntry, Facts, digest
 from launcher.data.cache_keys import cutting_options, later_options, reading_options
 from launcher.data.documents import write_documents
+from launcher.data.folders.selection import Selection, select_files
 from launcher.data.indexed import TEXT_SUFFIX, IndexedFile, column_prefix
 from launcher.data.instruction_files import InstructionFiles
 from launcher.data.notes import LABELS_VERSION
-from launcher.data.readers.opening import container_by_name, find_files
+from launcher.data.readers.opening import container_by_name
 from launcher.data.reading import Reading
 from launcher.data.request import DataRequest
-from launcher.data.source import Source
+from launcher.data.source import EntryOfPath, Source
 from launcher.data.tokenizer import Tokenizer
 from launcher.errors import UserError
+from launcher.options.dataset import PARTS
 
 logger = logging.getLogger(__name__)
 
 STEM = "data"
+PART_OF_KEY = {"path": "train", "val_path": "validation"}
 
 
 def open_sources(
@@ -31,6 +35,10 @@ def open_sources(
     key: Literal["path", "val_path"] = "path",
     warn: bool = True,
 ) -> list[Source]:
+    """Those of `dataset.path` to train on, or with `key="val_path"` all that are held out.
+
+    Without `build`, nothing is tokenised or fetched.
+    """
     options = request.dataset
     cache = Cache(options.cache_dir, may_build=build)
     if key == "path" and options.name == "demo":
@@ -38,15 +46,43 @@ def open_sources(
     entries = options.paths if key == "path" else options.val_paths
     if key == "path" and not entries:
         raise UserError(f"dataset.path: dataset={options.name} needs a path.")
+    if options.name == "indexed":
+        open_one = _open_indexed_samples if request.conversations else _open_indexed_text
+        return [
+            replace(open_one(name, entry, request, cache), part=PART_OF_KEY[key])
+            for name, entry in zip(source_names(entries), entries, strict=True)
+        ]
+    own, given = select_files(options, may_fetch=build, trains=request.trains)
+    for selection in own if key == "path" else given:
+        if build and warn:
+            selection.say()
+    if key == "path":
+        return _open_part("train", own, request, tokenizer, cache)
+    groups = (("validation", given), ("validation", own), ("test", own))
+    return [source for group in groups for source in _open_part(*group, request, tokenizer, cache)]
+
+
+def _open_part(
+    part: str, selections: list[Selection], request: DataRequest, tokenizer: Tokenizer, cache: Cache
+) -> list[Source]:
     sources = []
-    for name, entry in zip(source_names(entries), entries, strict=True):
-        if options.name != "indexed":
-            files = find_files(entry, f"dataset.{key}", warn=build and warn)
-            sources.append(_open_files(name, files, request, tokenizer, cache))
-        elif request.conversations:
-            sources.append(_open_indexed_samples(name, entry, request, cache))
-        else:
-            sources.append(_open_indexed_text(name, entry, request, cache))
+    names = source_names(tuple(selection.listing.entry for selection in selections))
+    for name, selection in zip(names, selections, strict=True):
+        if not (files := selection.files(part)):
+            continue
+        own_parts = tuple(held for held in PARTS[1:] if selection.parts.get(held))
+        is_beside_training = part != "train" and "train" in selection.parts
+        title = f"{name} ({part})" if is_beside_training else name
+        try:
+            source = _open_files(title, files, request, tokenizer, cache)
+        except UserError as error:
+            # Many test splits come without their answers.
+            if is_beside_training and type(error) is UserError and cache.may_build:
+                advice = f"To do without the {part} files, add 'dataset.parts.{part}=[]'"
+                raise UserError(f"{error} {advice}") from None
+            raise
+        entry = EntryOfPath(name, own_parts, selection.change_since_release())
+        sources.append(replace(source, part=part, entry=entry))
     return sources
 
 

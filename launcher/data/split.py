@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-PARTS = ("train", "validation", "test")
+from launcher.options.dataset import PARTS
+
 MOST_STRETCHES = 64
 STRETCH_TOKENS = 512
 # The loss on fewer tokens than this says nothing.

@@ -4,8 +4,8 @@ import json
 import logging
 import re
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -108,7 +108,7 @@ def _receipt(snapshot: Path, patterns: list[str]) -> Path:
     return Path(constants.HF_ASSETS_CACHE) / "megatron-launcher" / f"{name}.json"
 
 
-def _files_on_hub(snapshot: Path, patterns: list[str]) -> list[str] | None:
+def files_on_hub(snapshot: Path, patterns: list[str]) -> list[str] | None:
     """The revision's matching files, if we or the client have noted them."""
     clients_list = snapshot.parent.parent / "trees" / f"{snapshot.name}.json"
     for note in (_receipt(snapshot, ["*"]), _receipt(snapshot, patterns), clients_list):
@@ -124,7 +124,7 @@ def _is_absent(snapshot: Path, name: str) -> bool:
 
 
 def _has_files(snapshot: Path, patterns: list[str]) -> bool:
-    listed = _files_on_hub(snapshot, patterns)
+    listed = files_on_hub(snapshot, patterns)
     names = patterns if listed is None else listed
     return all((snapshot / name).exists() or _is_absent(snapshot, name) for name in names)
 
@@ -140,33 +140,51 @@ def _has_tokenizer(snapshot: Path) -> bool:
         _is_absent(snapshot, "tokenizer.json") and has_older_vocabulary
     ):
         return False
-    if _files_on_hub(snapshot, TOKENIZER_SETTINGS) is not None:
+    if files_on_hub(snapshot, TOKENIZER_SETTINGS) is not None:
         return _has_files(snapshot, TOKENIZER_SETTINGS)
     is_whole_model = has(".gitattributes", "*.safetensors")
     has_settings = has("tokenizer_config.json") or _is_absent(snapshot, "tokenizer_config.json")
     return has_settings and (is_whole_model or _has_files(snapshot, ["chat_template.jinja"]))
 
 
-def _download(hub_id: str, key: str, patterns: list[str], revision: str | None) -> Path:
+def is_offline() -> bool:
+    return constants.HF_HUB_OFFLINE
+
+
+@contextmanager
+def contacting() -> Iterator[None]:
+    """Fails at once where the hub may not be asked, or has just been silent."""
+    if is_offline():
+        raise DownloadError("other", "HF_HUB_OFFLINE is set")
+    silent_at, reason = silences.get(constants.ENDPOINT, (0.0, ""))
+    if time.time() - silent_at < REMEMBER_SILENCE_SECONDS:
+        raise DownloadError("other", reason)
     try:
-        if constants.HF_HUB_OFFLINE:
-            raise DownloadError("other", "HF_HUB_OFFLINE is set")
-        silent_at, reason = silences.get(constants.ENDPOINT, (0.0, ""))
-        if time.time() - silent_at < REMEMBER_SILENCE_SECONDS:
-            raise DownloadError("other", reason)
-        more = ", ..." if len(patterns) > 3 else ""
-        log.info("Fetching %s%s from %s.", ", ".join(patterns[:3]), more, hub_id)
-        fetched = download(hub_id, patterns, revision)
+        yield
     except DownloadError as error:
         if error.kind == "silent":
             silences[constants.ENDPOINT] = (time.time(), str(error))
-        raise UserError(f"{key}: {hub_id} {_explained(error)}") from None
-    snapshot = repository_folder(hub_id) / "snapshots" / fetched.snapshot.name
+        raise
+
+
+def note_files(snapshot: Path, names: list[str]) -> None:
+    """Keep the list of all that the hub has for a revision."""
     with suppress(OSError):
         receipt = _receipt(snapshot, ["*"])
         receipt.parent.mkdir(parents=True, exist_ok=True)
-        record = {"format_version": RECEIPT_VERSION, "files": fetched.listing}
-        write_atomically(receipt, json.dumps(record))
+        write_atomically(receipt, json.dumps({"format_version": RECEIPT_VERSION, "files": names}))
+
+
+def _download(hub_id: str, key: str, patterns: list[str], revision: str | None) -> Path:
+    try:
+        with contacting():
+            more = ", ..." if len(patterns) > 3 else ""
+            log.info("Fetching %s%s from %s.", ", ".join(patterns[:3]), more, hub_id)
+            fetched = download(hub_id, patterns, revision)
+    except DownloadError as error:
+        raise UserError(f"{key}: {hub_id} {_explained(error)}") from None
+    snapshot = repository_folder(hub_id) / "snapshots" / fetched.snapshot.name
+    note_files(snapshot, fetched.listing)
     return snapshot
 
 

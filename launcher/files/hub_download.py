@@ -11,7 +11,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -31,6 +32,9 @@ TIMEOUT_VARIABLE = "LAUNCHER_HUB_TIMEOUT"
 POLL_SECONDS = 0.25
 # The client reports 10 MiB at a time, which on a slow line would look like silence.
 CHUNK_BYTES = 1 << 16
+PARALLEL_FILES = 8
+# Files that are too small to need a progress bar.
+DESCRIPTIONS = ("readme.md", "state.json", "dataset_dict.json")
 
 Message = dict[str, Any]
 
@@ -38,7 +42,7 @@ log = logging.getLogger(__name__)
 
 
 class DownloadError(Exception):
-    """Why a download failed. `kind` is "gated", "unknown", "silent" or "other"."""
+    """Why a download failed. `kind` is "gated", "unknown", "revision", "silent" or "other"."""
 
     def __init__(self, kind: str, reason: str) -> None:
         super().__init__(reason)
@@ -53,20 +57,37 @@ class Download:
     listing: list[str]
 
 
-def repository_folder(hub_id: str) -> Path:
-    return Path(constants.HF_HUB_CACHE) / f"models--{hub_id.replace('/', '--')}"
+def repository_folder(hub_id: str, repo_type: str = "model") -> Path:
+    return Path(constants.HF_HUB_CACHE) / f"{repo_type}s--{hub_id.replace('/', '--')}"
 
 
 def download(hub_id: str, patterns: list[str], revision: str | None) -> Download:
-    """Fetch the files that match `patterns` into the hub's cache, and show the progress."""
-    request = {"hub_id": hub_id, "patterns": patterns, "revision": revision}
+    """Fetch a model's files that match `patterns` into the hub's cache."""
+    result = _carry_out("model", hub_id, patterns=patterns, revision=revision)
+    return Download(Path(result["snapshot"]), result["listing"])
+
+
+def list_files(hub_id: str, revision: str) -> tuple[str, list[str]]:
+    """The commit of a data set's revision, and the names of its files."""
+    result = _carry_out("listing", hub_id, revision=revision)
+    return result["commit"], result["listing"]
+
+
+def download_files(hub_id: str, commit: str, names: list[str]) -> None:
+    """Fetch these files of a data set into the hub's cache."""
+    _carry_out("files", hub_id, commit=commit, names=names)
+
+
+def _carry_out(task: str, hub_id: str, **arguments: Any) -> Message:
+    """The result of one of `TASKS`. Its progress is shown meanwhile."""
+    request = {"task": task, "hub_id": hub_id, **arguments}
     with ExitStack() as stack:
         show = None
         for message in stack.enter_context(closing(_messages(request))):
             if "error" in message:
                 raise DownloadError(*message["error"])
-            if "snapshot" in message:
-                return Download(Path(message["snapshot"]), message["listing"])
+            if "result" in message:
+                return message["result"]
             if total := message.get("total"):
                 log.info("Downloading %s.", bytes_text(total))
                 show = stack.enter_context(byte_progress(f"Fetching {hub_id}", total))
@@ -92,7 +113,8 @@ def _wait_for(seconds_so_far: float, patience: float) -> float:
 def _messages(request: Message) -> Generator[Message, None, None]:
     """What the download's process reports, until it ends or falls silent."""
     patience = _patience()
-    blobs = repository_folder(request["hub_id"]) / "blobs"
+    repo_type = "model" if request["task"] == "model" else "dataset"
+    blobs = repository_folder(request["hub_id"], repo_type) / "blobs"
     heard_at, partial_files, unread, complaint = time.monotonic(), _partial_files(blobs), b"", ""
     with _start(request) as process:
         assert process.stdout is not None
@@ -121,13 +143,19 @@ def _start(request: Message) -> "subprocess.Popen[bytes]":
     """The process ends when its standard input is closed, so it never outlives this one."""
     search_path = os.pathsep.join(os.path.abspath(path) for path in sys.path)
     settings = {"HF_HUB_CACHE": str(constants.HF_HUB_CACHE), "HF_ENDPOINT": constants.ENDPOINT}
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__, json.dumps(request)],
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__],
         env={**os.environ, **settings, "PYTHONPATH": search_path},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         start_new_session=True,
     )
+    assert process.stdin is not None
+    # A list of thousands of shards would be too long for a command line.
+    with suppress(BrokenPipeError):
+        process.stdin.write(json.dumps(request).encode() + b"\n")
+        process.stdin.flush()
+    return process
 
 
 def _partial_files(blobs: Path) -> dict[str, int]:
@@ -161,7 +189,7 @@ def _first_line(text: str) -> str:
     return text.strip().partition("\n")[0][:300]
 
 
-def _reporting_bar(reporter: _Reporter) -> Any:
+def _reporting_bar(reporter: _Reporter, one_for_each_file: bool = False) -> Any:
     """A progress bar for the client that draws nothing."""
     from tqdm import tqdm
 
@@ -179,7 +207,9 @@ def _reporting_bar(reporter: _Reporter) -> Any:
 
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0
-            if self.unit == "B":
+            if one_for_each_file:
+                Bar.furthest += int(n or 0)
+            elif self.unit == "B":
                 Bar.furthest = max(Bar.furthest, int(self.n))
             if n and time.monotonic() - Bar.sent_at > POLL_SECONDS:
                 Bar.sent_at = time.monotonic()
@@ -188,16 +218,15 @@ def _reporting_bar(reporter: _Reporter) -> Any:
     return Bar
 
 
-def _fetch(reporter: _Reporter, hub_id: str, patterns: list[str], revision: str | None) -> None:
+def _fetch_model(
+    reporter: _Reporter, hub_id: str, patterns: list[str], revision: str | None
+) -> Message:
     from huggingface_hub import RepoFile, list_repo_tree, snapshot_download
 
     def file_sizes(commit: str) -> dict[str, int]:
         entries = list_repo_tree(hub_id, revision=commit, recursive=True)
         return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
 
-    constants.DOWNLOAD_CHUNK_SIZE = CHUNK_BYTES
-    client_log = logging.getLogger("huggingface_hub")
-    client_log.handlers[:] = [reporter]
     sizes = None
     if revision is not None:
         sizes = file_sizes(revision)
@@ -206,7 +235,55 @@ def _fetch(reporter: _Reporter, hub_id: str, patterns: list[str], revision: str 
         reporter.send(total=sum(sizes[name] for name in wanted if not (cached / name).exists()))
     bar = _reporting_bar(reporter)
     snapshot = snapshot_download(hub_id, revision=revision, allow_patterns=patterns, tqdm_class=bar)
-    reporter.send(snapshot=snapshot, listing=list(sizes or file_sizes(Path(snapshot).name)))
+    return {"snapshot": snapshot, "listing": list(sizes or file_sizes(Path(snapshot).name))}
+
+
+def _dataset_sizes(reporter: _Reporter, hub_id: str, commit: str) -> dict[str, int]:
+    from huggingface_hub import RepoFile, list_repo_tree
+
+    sizes = {}
+    for entry in list_repo_tree(hub_id, repo_type="dataset", revision=commit, recursive=True):
+        if isinstance(entry, RepoFile):
+            sizes[entry.path] = entry.size
+            if len(sizes) % 100 == 0:
+                # A long list comes in many pages, which must not look like silence.
+                reporter.send(listed=len(sizes))
+    return sizes
+
+
+def _list_dataset(reporter: _Reporter, hub_id: str, revision: str) -> Message:
+    from huggingface_hub import dataset_info
+
+    commit = str(dataset_info(hub_id, revision=revision, expand=["sha"]).sha)
+    return {"commit": commit, "listing": list(_dataset_sizes(reporter, hub_id, commit))}
+
+
+def _fetch_dataset_files(
+    reporter: _Reporter, hub_id: str, commit: str, names: list[str]
+) -> Message:
+    from huggingface_hub import hf_hub_download
+
+    if not all(name.lower().endswith(DESCRIPTIONS) for name in names):
+        sizes = _dataset_sizes(reporter, hub_id, commit)
+        reporter.send(total=sum(sizes.get(name, 0) for name in names))
+    bar = _reporting_bar(reporter, one_for_each_file=True)
+
+    def fetch(name: str) -> None:
+        hf_hub_download(hub_id, name, repo_type="dataset", revision=commit, tqdm_class=bar)
+
+    # Not in a `with`, which would wait for the other files after an error.
+    pool = ThreadPoolExecutor(PARALLEL_FILES)
+    for future in as_completed([pool.submit(fetch, name) for name in names]):
+        future.result()
+        reporter.send(done=bar.furthest)
+    return {}
+
+
+TASKS: dict[str, Callable[..., Message]] = {
+    "model": _fetch_model,
+    "listing": _list_dataset,
+    "files": _fetch_dataset_files,
+}
 
 
 def _end_when_asked() -> None:
@@ -227,8 +304,12 @@ def main(request: Message) -> None:
     reporter = _Reporter()
     from huggingface_hub import errors
 
+    constants.DOWNLOAD_CHUNK_SIZE = CHUNK_BYTES
+    logging.getLogger("huggingface_hub").handlers[:] = [reporter]
     try:
-        _fetch(reporter, **request)
+        reporter.send(result=TASKS[request.pop("task")](reporter, **request))
+    except errors.RevisionNotFoundError as error:
+        reporter.send(error=["revision", _first_line(str(error))])
     except errors.GatedRepoError:
         reporter.send(error=["gated", ""])
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -239,4 +320,4 @@ def main(request: Message) -> None:
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    main(json.loads(sys.stdin.buffer.readline()))

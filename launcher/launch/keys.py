@@ -4,6 +4,7 @@ import os
 from functools import cache
 from typing import Any
 
+from launcher.options.hub_path import is_hub_path
 from launcher.options.traits import PATH_OR_TEXT
 from launcher.options.values import get_key, with_keys
 from launcher.schema import Config, config_keys, keys_with
@@ -22,7 +23,7 @@ def with_absolute_paths(config: Config) -> Config:
     def absolute(key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [absolute(key, item) for item in value]
-        if key in may_be_text and not os.path.exists(value):
+        if is_hub_path(value) or (key in may_be_text and not os.path.exists(value)):
             return value
         # Dropping "link/.." from a path would change the file that it names.
         return os.path.realpath(value) if ".." in value.split("/") else os.path.abspath(value)

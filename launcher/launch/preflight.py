@@ -50,9 +50,9 @@ def prepare_inputs(config: Config, evaluated: str | None = None) -> None:
     model = pretrained_model(config, starting_manifest(config, evaluated))
     # A mistyped path should not show only after a download of an hour.
     if any(key.startswith("dataset.") for key, _ in missing_paths(config)):
-        build_data_cache(config)
+        build_data_cache(config, trains=evaluated is None)
     fetch_weights(model)
-    build_data_cache(config)
+    build_data_cache(config, trains=evaluated is None)
 
 
 def prepare_for_submission(configs: Iterable[Config]) -> None:

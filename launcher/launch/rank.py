@@ -121,14 +121,14 @@ def _open_on_rank_zero(
             answer = {
                 "run_dir": run.config.run_dir,
                 "finished": run.finished,
-                "earlier_defaults": run.earlier_defaults,
+                "settled": run.settled,
             }
     answer = rank.broadcast_json(answer)
     if "refusal" in answer:
         raise UserError(answer["refusal"])
     if config.parallel.nnodes > 1 and answer["finished"] is None:
         _require_shared(Path(answer["run_dir"]), rank, config.parallel.timeout_minutes * 60)
-    config = with_implied(config, answer["earlier_defaults"])
+    config = with_implied(config, answer["settled"])
     return config.model_copy(update={"run_dir": answer["run_dir"]}), answer["finished"]
 
 

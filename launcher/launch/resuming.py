@@ -12,6 +12,7 @@ from launcher.checkpoint.stored_config import StoredConfig
 from launcher.errors import UserError
 from launcher.files.manifest import Manifest, checkpoint_folders, find_checkpoint
 from launcher.launch.messages import LOG_NAME
+from launcher.options.hub_path import is_hub_path
 from launcher.options.traits import FREE_ON_RESUME, RUN_LENGTH
 from launcher.options.values import Values, differences, get_key, is_under, show_value, with_keys
 from launcher.schema import Config, keys_with
@@ -28,8 +29,9 @@ class OpenRun:
     config: Config
     # The summary, when there is nothing left to train.
     finished: dict[str, Any] | None
-    # The keys in which `config` keeps the defaults of the release that started the run.
-    earlier_defaults: Values = field(default_factory=dict)
+    # The keys that the folder settles: the defaults of the release that started the run, and
+    # the commits of its data on the hub.
+    settled: Values = field(default_factory=dict)
 
 
 @contextmanager
@@ -44,13 +46,15 @@ def open_run(config: Config) -> Iterator[OpenRun]:
         require_unused(folder, "run")
     with run_folder.locked(folder / run_folder.LOCK_NAME):
         if run_folder.is_run(folder):
-            earlier = _earlier_defaults(config, folder)
-            config = with_implied(config, earlier)
-            yield OpenRun(config, _check_resume(config, folder), earlier)
+            settled = _earlier_defaults(config, folder) | _commits(config, folder)
+            config = with_implied(config, settled)
+            yield OpenRun(config, _check_resume(config, folder), settled)
             return
-        run_folder.write_config(folder, config)
         try:
-            yield OpenRun(config, None)
+            settled = _commits(config, folder)
+            config = with_implied(config, settled)
+            run_folder.write_config(folder, config)
+            yield OpenRun(config, None, settled)
         except UserError:
             if is_new:
                 _remove_if_untouched(folder)
@@ -62,6 +66,18 @@ def _earlier_defaults(config: Config, folder: Path) -> Values:
     with suppress(UserError):
         return run_folder.read_stored_config(folder).earlier_defaults(config.implied)
     return {}
+
+
+def _commits(config: Config, folder: Path) -> Values:
+    """A data set on the hub stays at the commit that the run first read."""
+    if not any(map(is_hub_path, config.dataset.paths + config.dataset.val_paths)):
+        return {}
+    from launcher.data.folders.pinning import pinned_commits
+
+    earlier: list[str] = []
+    with suppress(UserError):
+        earlier = get_key(run_folder.read_stored_config(folder).values, "dataset.commits")
+    return {"dataset.commits": pinned_commits(config.dataset, earlier)}
 
 
 def with_implied(config: Config, changes: Values) -> Config:

@@ -16,6 +16,7 @@ from launcher.options.base import (
     Positive,
     Section,
 )
+from launcher.options.hub_path import PIN, HubPath, is_hub_path
 from launcher.options.traits import (
     CHANGES_TOKENS,
     CONVERSATIONS_ONLY,
@@ -44,6 +45,9 @@ COLUMN_NAMES = (
     "prompt",
     "completion",
 )
+PARTS = ("train", "validation", "test")
+# As `dataset.parts.train`, it turns the search for splits off.
+EVERY_FILE = "all"
 
 
 def _known_columns(columns: dict[str, str]) -> dict[str, str]:
@@ -73,6 +77,41 @@ def _split_weights(value: Any) -> Any:
     return value.split(",") if isinstance(value, str) else value
 
 
+def _known_parts(parts: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+    for part, splits in parts.items():
+        if part not in PARTS:
+            raise ValueError(f"{part} is not one of {', '.join(PARTS)}.{did_you_mean(part, PARTS)}")
+        if EVERY_FILE in splits and parts != {"train": (EVERY_FILE,)}:
+            raise ValueError(f"{EVERY_FILE} stands alone, as in dataset.parts.train={EVERY_FILE}")
+    if parts.get("train") == ():
+        raise ValueError("train needs a split")
+    if both := set(parts.get("train", ())) & {*parts.get("validation", ()), *parts.get("test", ())}:
+        raise ValueError(f"{min(both)} cannot be both trained on and held out")
+    return parts
+
+
+def _name_from_number(value: Any) -> Any:
+    # Subsets and splits are often named by a year.
+    return str(value) if type(value) is int else value
+
+
+def _valid_pin(pin: str) -> str:
+    if not PIN.fullmatch(pin):
+        raise ValueError("write it as OWNER/NAME@REVISION:COMMIT, with all 40 digits of the commit")
+    return pin
+
+
+def _valid_addresses(paths: Any) -> Any:
+    for path in (paths,) if isinstance(paths, str) else paths or ():
+        if is_hub_path(path):
+            HubPath.parse(path)
+    return paths
+
+
+Paths = Annotated[PathText | Items[PathText] | None, AfterValidator(_valid_addresses)]
+Names = Annotated[
+    Items[Annotated[str, BeforeValidator(_name_from_number)]], BeforeValidator(_name_from_number)
+]
 RowFormat = Literal["auto", "text", "alpaca", "sharegpt", "messages"]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 SplitWeights = Annotated[Items[NonNegative], BeforeValidator(_split_weights)]
@@ -84,14 +123,29 @@ class DatasetOptions(Section):
     name: Annotated[Literal["demo", "files", "indexed"], DATA_SOURCE, CHANGES_TOKENS] = Field(
         "demo", description="Built-in text, raw files, or Megatron's .bin/.idx pairs."
     )
-    path: Annotated[PathText | Items[PathText] | None, DATA_SOURCE, CHANGES_TOKENS] = Field(
-        None, description="A file, folder or glob (indexed: a prefix), or a list of them."
+    path: Annotated[Paths, DATA_SOURCE, CHANGES_TOKENS] = Field(
+        None,
+        description="A file, folder, glob or hf://datasets/OWNER/NAME (indexed: a prefix), "
+        "or a list of them.",
     )
     weights: Annotated[Items[Positive] | None, DATA_SOURCE, KEEPS_TOKENS] = Field(
         None, description="Sampling weight of each entry of `path`. null: by size."
     )
-    val_path: Annotated[PathText | Items[PathText] | None, DATA_SOURCE, CHANGES_TOKENS] = Field(
+    val_path: Annotated[Paths, DATA_SOURCE, CHANGES_TOKENS] = Field(
         None, description="Validation data, in place of a part of `path`."
+    )
+    subset: Annotated[Names | None, FILES_ONLY, CHANGES_TOKENS] = Field(
+        None, description="Which of the `configs` in a folder's README to read. null: its default."
+    )
+    parts: Annotated[dict[str, Names], AfterValidator(_known_parts), FILES_ONLY, CHANGES_TOKENS] = (
+        Field(
+            default_factory=dict,
+            description="train, validation or test, to the splits of a folder that make that part. "
+            "By default their names decide. `train: all` reads every file.",
+        )
+    )
+    commits: Annotated[Items[Annotated[str, AfterValidator(_valid_pin)]], INCIDENTAL] = Field(
+        (), description="Filled as a run starts: OWNER/NAME@REVISION:COMMIT for each hub data set."
     )
     format: Annotated[RowFormat, AnyCase, FILES_ONLY, CHANGES_TOKENS] = Field(
         "auto", description="The form of the rows. auto tells them apart by their keys."

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 
 from launcher.families.tensors import Role
 from launcher.files.hub import HUB_ID
+from launcher.options.hub_path import is_hub_path
 from launcher.patches import Patch, select_patches
 from launcher.planning.memory import Memory, estimate_memory, micro_batches
 from launcher.schema import Config
@@ -106,7 +107,7 @@ def missing_paths(config: Config) -> Iterator[tuple[str, str]]:
     for key, paths in (("dataset.path", dataset.paths), ("dataset.val_path", dataset.val_paths)):
         for path in paths:
             names = [path + ending for ending in endings]
-            if not any(
+            if not is_hub_path(path) and not any(
                 os.path.exists(name) or any(glob.iglob(name, recursive=True)) for name in names
             ):
                 yield key, path

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pydantic_core import to_jsonable_python
 
 from launcher.options.finetune import LoraOptions
+from launcher.options.hub_path import is_hub_path
 from launcher.options.traits import CONVERSATIONS_ONLY, FILES_ONLY, Follows, Trait
 from launcher.rules.draft import Draft
 
@@ -53,6 +54,9 @@ def check_sources(draft: Draft) -> None:
     if dataset.name != "files":
         for key in _keys_in_use(draft, FILES_ONLY):
             draft.refuse(key, "it applies to dataset=files only")
+    for key, paths in (("path", dataset.paths), ("val_path", dataset.val_paths)):
+        if dataset.name == "indexed" and any(map(is_hub_path, paths)):
+            draft.refuse(f"dataset.{key}", "the hub's data sets are read by dataset=files")
     is_rendered = dataset.name == "indexed" and draft.finetune.is_instruction_dataset
     if is_rendered and dataset.enable_thinking is not None:
         draft.refuse(

@@ -16,12 +16,12 @@ def require_vocabulary(config: Config) -> None:
         raise UserError(f"model.vocab_size: {reason}")
 
 
-def build_data_cache(config: Config) -> None:
+def build_data_cache(config: Config, trains: bool = True) -> None:
     """Tokenise what the cache lacks. The ranks warn of skipped rows, into the run's log."""
     from launcher.data import DataRequest, open_corpus
 
     require_vocabulary(config)
-    open_corpus(DataRequest.from_config(config), warn=False)
+    open_corpus(DataRequest.from_config(config, trains=trains), warn=False)
 
 
 def cached_length(config: Config) -> tuple[int, float] | None:

@@ -127,7 +127,7 @@ def evaluate(config: Config, rank: Rank, path: Path | str, weights: str = "raw")
     """`path` is a checkpoint, or a run whose newest whole checkpoint is taken."""
     checkpoint = open_checkpoint(Path(path), rank)
     section = checkpoint.manifest.section_of(weights, "--weights", checkpoint.folder)
-    with closing(open_rank_data(config, rank)) as data:
+    with closing(open_rank_data(config, rank, trains=False)) as data:
         sources = data.evaluation_steps("validation")
         warn_if_too_large(config, rank, trains=False)
         _fetch_on_each_node(config, rank, checkpoint)
@@ -141,7 +141,9 @@ def evaluate(config: Config, rank: Rank, path: Path | str, weights: str = "raw")
     return {"step": checkpoint.manifest.step, "weights": weights, "perplexity": perplexity} | losses
 
 
-def open_rank_data(config: Config, rank: Rank, stop: StopRequest | None = None) -> Data:
+def open_rank_data(
+    config: Config, rank: Rank, stop: StopRequest | None = None, trains: bool = True
+) -> Data:
     """One rank builds the caches, or one on each node, while the others wait."""
     require_vocabulary(config)
     request = DataRequest.from_config(
@@ -149,6 +151,7 @@ def open_rank_data(config: Config, rank: Rank, stop: StopRequest | None = None) 
         data_rank=parallel_state.get_data_parallel_rank(),
         data_ranks=config.parallel.data_parallel,
         width_multiple=config.parallel.width_multiple,
+        trains=trains,
     )
     wait_for = partial(patiently, rank, config.parallel.timeout_minutes * 60, stop)
     builds = (rank.local_index if config.dataset.no_shared_storage else rank.index) == 0

@@ -50,7 +50,7 @@ class Bench:
 
     def write(self, content, name="data.jsonl"):
         path = self.folder / name
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         content = json_lines(content) if isinstance(content, list) else content
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return str(path)

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.data.readers import json_files, opening, records
+from launcher.data.readers import json_files, records
 from launcher.errors import ConfigError, UserError
 from tests.data.support import alpaca, assistant, json_lines, user
 
@@ -197,7 +197,7 @@ def test_folders_and_globs_are_read_in_name_order(bench):
     for path in ("corpus", "corpus/*.txt"):
         assert bench.shown(str(bench.folder / path), sft=False) == ["a.txt<|end|>", "b.txt<|end|>"]
     with pytest.raises(UserError, match=r"dataset\.path: .*Did you mean a\.txt"):
-        opening.find_files(str(bench.folder / "corpus/a.tx"), "dataset.path")
+        bench.source(str(bench.folder / "corpus/a.tx"), sft=False)
 
 
 VALUES = st.recursive(
@@ -226,8 +226,8 @@ def test_files_that_a_folder_leaves_out_are_counted_in_a_warning(bench, caplog):
     folder = str(bench.folder / "corpus")
     bench.source(folder, sft=False)
     assert not caplog.messages
-    for name in ("wiki_00", "b.jsonl.zst"):
+    for name in ("wiki_00", "b.jsonl.lz4"):
         bench.write("more", f"corpus/{name}")
     assert len(bench.source(folder, sft=False).tokens) == 1
     (message,) = caplog.messages
-    assert "2 files left out" in message and f"First: {folder}/b.jsonl.zst" in message
+    assert "2 files (b.jsonl.lz4, wiki_00) with no known suffix, left out" in message

@@ -11,7 +11,6 @@ import pytest
 from huggingface_hub import constants
 
 from launcher.errors import UserError
-from launcher.files import hub as hub_module
 from launcher.files import hub_download
 from launcher.files.hub import model_folder, tokenizer_folder
 from launcher.weights.huggingface.reading import weight_files
@@ -29,13 +28,7 @@ def hub(tmp_path, monkeypatch):
     (served / "model.safetensors").write_bytes(bytes(1 << 20))
     monkeypatch.chdir(tmp_path)
     with serving(served, tmp_path / "home") as hub:
-        for name, value in hub.variables.items():
-            monkeypatch.setenv(name, value)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", hub.variables["HF_HUB_CACHE"])
-        monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
-        monkeypatch.setattr(constants, "ENDPOINT", hub.variables["HF_ENDPOINT"])
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(hub_module, "silences", {})
+        hub.use_in_this_process(monkeypatch)
         yield hub
 
 

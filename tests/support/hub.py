@@ -1,4 +1,7 @@
-"""A Hugging Face hub on loopback, for the real client. It serves one folder as one model."""
+"""A Hugging Face hub on loopback, for the real client. It serves one folder as one model.
+
+As a data set, it serves a folder for each commit, by https://huggingface.co/docs/hub/api.
+"""
 
 import hashlib
 import json
@@ -6,9 +9,14 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
-MODEL = "acme/small"
+from huggingface_hub import constants
+
+from launcher.files import hub as hub_module
+
+MODEL, DATASET = "acme/small", "acme/chats"
+PAGE_ENTRIES = 3
 FIRST_COMMIT, SECOND_COMMIT = "1" * 40, "2" * 40
 
 
@@ -19,6 +27,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.home, self.main = folder, home, FIRST_COMMIT
         self.fault, self.seconds_for_weights = None, 0
+        # The data set's folder at each commit, and its branches and tags other than main.
+        self.commits, self.refs = {FIRST_COMMIT: folder}, {}
         self.requests, self.closing = [], threading.Event()
 
     @property
@@ -34,12 +44,22 @@ class Hub(ThreadingHTTPServer):
             "no_proxy": "127.0.0.1",
         }
 
+    def use_in_this_process(self, monkeypatch):
+        for name, value in self.variables.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", self.variables["HF_HUB_CACHE"])
+        monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(self.home / "assets"))
+        monkeypatch.setattr(constants, "ENDPOINT", self.variables["HF_ENDPOINT"])
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(hub_module, "silences", {})
+
     def downloads(self):
         return [path.rpartition("/")[2] for verb, path in self.requests if _is_file(verb, path)]
 
-    def files(self):
-        paths = sorted(path for path in self.folder.rglob("*") if path.is_file())
-        return {str(path.relative_to(self.folder)): path.read_bytes() for path in paths}
+    def files(self, commit=None):
+        folder = self.folder if commit is None else self.commits[commit]
+        paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
 def _is_file(verb, path):
@@ -62,6 +82,8 @@ class _Handler(BaseHTTPRequestHandler):
             hub.closing.wait()
         elif isinstance(hub.fault, int):
             self._send(hub.fault)
+        elif path.removeprefix("/api").startswith(f"/datasets/{DATASET}/"):
+            self._answer_for_dataset(hub)
         elif MODEL not in path:
             self._send(404, headers={"X-Error-Code": "RepoNotFound"})
         elif path.startswith("/api/"):
@@ -69,23 +91,37 @@ class _Handler(BaseHTTPRequestHandler):
         elif hub.fault == "gated":
             self._send(403, headers={"X-Error-Code": "GatedRepo"})
         else:
-            self._send_file(hub, *path.partition("/resolve/")[2].split("/", 1))
+            self._send_file(hub, *path.partition("/resolve/")[2].split("/", 1), hub.files())
+
+    def _answer_for_dataset(self, hub):
+        url = urlsplit(self.path)
+        action, revision, *name = map(unquote, url.path.partition(f"{DATASET}/")[2].split("/"))
+        commit = {"main": hub.main, **hub.refs}.get(revision, revision)
+        if commit not in hub.commits:
+            return self._send(404, headers={"X-Error-Code": "RevisionNotFound"})
+        if action == "revision":
+            return self._send(200, json.dumps({"id": DATASET, "sha": commit}).encode())
+        if action == "resolve" and hub.fault == "gated":
+            return self._send(403, headers={"X-Error-Code": "GatedRepo"})
+        if action == "resolve":
+            return self._send_file(hub, commit, "/".join(name), hub.files(commit))
+        start = int(parse_qs(url.query).get("cursor", [0])[0])
+        entries, end = _tree(hub.files(commit)), start + PAGE_ENTRIES
+        following = f"{hub.variables['HF_ENDPOINT']}{url.path}?cursor={end}"
+        headers = {"Link": f'<{following}>; rel="next"'} if end < len(entries) else {}
+        return self._send(200, json.dumps(entries[start:end]).encode(), headers)
 
     def _describe(self, hub, path):
         files = hub.files()
         answer = {"id": MODEL, "sha": hub.main, "siblings": [{"rfilename": n} for n in files]}
         if "/tree/" in path:
             inside = path.partition("/tree/")[2].partition("/")[2]
-            answer = [
-                {"type": "file", "path": name, "size": len(content), "oid": _etag(content)}
-                for name, content in files.items()
-                if name.startswith(inside)
-            ]
+            answer = [entry for entry in _tree(files) if entry["path"].startswith(inside)]
         self._send(200, json.dumps(answer).encode())
 
-    def _send_file(self, hub, revision, name):
+    def _send_file(self, hub, revision, name, files):
         headers = {"X-Repo-Commit": hub.main if revision == "main" else revision}
-        if (content := hub.files().get(name)) is None:
+        if (content := files.get(name)) is None:
             return self._send(404, headers={**headers, "X-Error-Code": "EntryNotFound"})
         headers["ETag"] = f'"{_etag(content)}"'
         if not name.endswith(".safetensors") or self.command == "HEAD":
@@ -106,6 +142,13 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
+
+
+def _tree(files):
+    return [
+        {"type": "file", "path": name, "size": len(content), "oid": _etag(content)}
+        for name, content in files.items()
+    ]
 
 
 def _etag(content):

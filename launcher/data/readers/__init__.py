@@ -7,11 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
+from backports import zstd
+
+from launcher.data.readers.columnar import columnar_container, read_columnar
 from launcher.data.readers.fields import Columns
 from launcher.data.readers.json_files import read_json
 from launcher.data.readers.opening import container_by_name, decoded, decompressed, numbered_lines
 from launcher.data.readers.records import MAX_ROW_CHARACTERS, TOO_LONG, Record, Records
-from launcher.data.readers.tables import find_header, read_parquet, read_table
+from launcher.data.readers.tables import find_header, read_table
 from launcher.errors import UserError
 from launcher.options.dataset import DatasetOptions
 
@@ -35,18 +38,15 @@ def read_file(
                 yield record
     except UnicodeError as error:
         raise UserError(f"{where}: not valid in its encoding: {error}. Is it cut off?") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         reason = getattr(error, "strerror", None) or error
         raise UserError(f"{where}: cannot be read: {reason}.") from None
 
 
 def _records(stream: IO[bytes], path: Path, options: DatasetOptions, columns: Columns) -> Records:
-    container = container_by_name(path)
-    is_parquet = stream.read(5) == b"PAR1\x15"
-    stream.seek(0)
-    if is_parquet or container == "parquet":
-        container, text = "parquet", None
-    else:
+    container = columnar_container(stream) or container_by_name(path)
+    text = None
+    if container not in ("parquet", "arrow"):
         text = decoded(stream, path, options.encoding)
         container = _container_by_content(text, container, columns)
     if container != "text" and options.document != "line":
@@ -54,7 +54,7 @@ def _records(stream: IO[bytes], path: Path, options: DatasetOptions, columns: Co
             f"dataset.document: only plain text is split this way, and {path} has rows."
         )
     if text is None:
-        yield from read_parquet(stream, path, columns.is_wanted)
+        yield from read_columnar(str(container), stream, path, columns.is_wanted)
         return
     with text:
         if container == "json":

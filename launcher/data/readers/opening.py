@@ -1,22 +1,19 @@
-"""Finds a user's files, and opens them whatever their compression and encoding."""
+"""Opens a user's files, whatever their compression and encoding."""
 
 import bz2
 import codecs
-import glob
 import gzip
 import io
-import logging
 import lzma
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from launcher.data.readers.records import MAX_ROW_CHARACTERS, TOO_LONG
-from launcher.errors import UserError, did_you_mean
+from backports import zstd
 
-logger = logging.getLogger(__name__)
+from launcher.data.readers.records import MAX_ROW_CHARACTERS, TOO_LONG
+from launcher.errors import UserError
 
 CONTAINER_OF_SUFFIX = {
     ".json": "json",
@@ -25,22 +22,31 @@ CONTAINER_OF_SUFFIX = {
     ".csv": "table",
     ".tsv": "table",
     ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
     ".txt": "text",
     ".text": "text",
     ".md": "text",
 }
-COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
-# What the hub and the datasets library put beside the data.
-NOT_DATA = re.compile(r"(readme|license)(\..*)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+# The largest window that `zstd --long` writes, as a power of two.
+ZSTD_WINDOW_LOG = 31
+
+
+def _open_zstd(file: IO[bytes]) -> Any:
+    return zstd.open(file, options={zstd.DecompressionParameter.window_log_max: ZSTD_WINDOW_LOG})
+
+
 DECOMPRESSORS: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9]1AY&SY": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
+    # pzstd starts with a frame that is to be skipped.
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstd,
 }
 OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
     b"%PDF-": "a PDF. Extract its text first",
     b"MMIDIDX": "a Megatron index. Use dataset=indexed",
     b"version https://git-lfs": "a Git LFS pointer. Run git lfs pull",
@@ -59,47 +65,6 @@ def container_by_name(path: Path) -> str | None:
     name = Path(path.name.lower())
     suffix = Path(name.stem).suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
     return CONTAINER_OF_SUFFIX.get(suffix)
-
-
-def find_files(entry: str, key: str, warn: bool = True) -> list[Path]:
-    """The files of one entry of `dataset.path`, sorted by name."""
-    matches = [entry] if os.path.exists(entry) else sorted(glob.glob(entry, recursive=True))
-    if not matches:
-        path = Path(entry)
-        if os.path.exists(f"{entry}.idx") or glob.glob(f"{glob.escape(entry)}_*_document.idx"):
-            raise UserError(
-                f"{key}: {entry} is the prefix of .bin/.idx files. Use dataset=indexed."
-            )
-        beside = os.listdir(path.parent) if os.path.isdir(path.parent) else []
-        raise UserError(f"{key}: found no file at {entry}.{did_you_mean(path.name, beside)}")
-    files: list[Path] = []
-    unknown: set[Path] = set()
-    for match in map(Path, matches):
-        if match.is_dir():
-            inside = sorted(file for file in match.rglob("*") if _may_be_data(file, match))
-            files += filter(container_by_name, inside)
-            unknown.update(file for file in inside if not container_by_name(file))
-        elif match.is_file():
-            files.append(match)
-        else:
-            raise UserError(f"{key}: {match} is not a regular file, which is needed to read twice.")
-    if not files:
-        raise UserError(f"{key}: {entry} holds no {', '.join(CONTAINER_OF_SUFFIX)} file.")
-    if warn and (left_out := unknown.difference(files)):
-        logger.warning(
-            "%s: %s left out of %s, with no known suffix. First: %s. "
-            "A glob reads files of any name.",
-            key,
-            f"{len(left_out):,} file{'s' * (len(left_out) > 1)}",
-            entry,
-            min(left_out),
-        )
-    return list(dict.fromkeys(files))
-
-
-def _may_be_data(file: Path, folder: Path) -> bool:
-    hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
-    return not (hidden or NOT_DATA.fullmatch(file.name) or file.is_dir())
 
 
 def decompressed(file: io.BufferedReader) -> IO[bytes]:

@@ -1,4 +1,4 @@
-"""CSV, TSV and Parquet."""
+"""CSV and TSV."""
 
 import csv
 import io
@@ -8,12 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from launcher.data.readers.json_files import is_too_deep
 from launcher.data.readers.opening import numbered_lines
 from launcher.data.readers.records import (
     MAX_ROW_CHARACTERS,
-    NOT_LOADED,
-    TOO_DEEP,
     TOO_LONG,
     BadRow,
     Record,
@@ -25,7 +22,6 @@ from launcher.errors import UserError
 
 SEPARATORS = ",\t;|"
 HEADER_WITHIN_LINES = 30
-PARQUET_BATCH_ROWS = 256
 
 # How many of these names are columns that we can read; 0 when they make no known form.
 HeaderScore = Callable[[Iterable[str]], int]
@@ -106,35 +102,3 @@ def _fields(header: list[str], cells: list[str], separator: str) -> dict[str, An
             f"Put a cell that holds {separator!r} in double quotes"
         )
     return {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
-
-
-def read_parquet(file: IO[bytes], path: Path, wanted: Callable[[str], bool]) -> Records:
-    import pyarrow
-    import pyarrow.parquet
-
-    number = 0
-    try:
-        table = pyarrow.parquet.ParquetFile(file)
-        # When none is wanted, all are read, so that the error can list them.
-        columns = list(filter(wanted, table.schema_arrow.names)) or None
-        others = {name: NOT_LOADED for name in table.schema_arrow.names if not wanted(name)}
-        for batch in table.iter_batches(PARQUET_BATCH_ROWS, columns=columns):
-            for place, row in enumerate(batch.to_pylist()):
-                number += 1
-                where = f"{path}, row {number}"
-                if batch.nbytes > MAX_ROW_CHARACTERS < batch.slice(place, 1).nbytes:
-                    yield Record(where, BadRow(TOO_LONG))
-                elif is_too_deep(row):
-                    yield Record(where, BadRow(TOO_DEEP))
-                else:
-                    loaded = {key: _without_nulls(value) for key, value in row.items()}
-                    yield Record(where, others | loaded)
-    except (pyarrow.ArrowException, UnicodeError) as error:
-        raise UserError(f"{path}: cannot be read as Parquet: {error}") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    # Parquet gives every row the keys of all rows, such as the arguments of other tools.
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,195 @@
+"""The files that an entry names, on disk or on the hub, before any of them is read."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+from launcher.data.readers.opening import CONTAINER_OF_SUFFIX, container_by_name
+from launcher.errors import UserError, did_you_mean
+from launcher.files.hub_datasets import HubDataset
+from launcher.options.hub_path import HubPath, is_hub_path
+
+# What the hub and the datasets library put beside the data.
+NOT_DATA = re.compile(
+    r"(readme|license)(\..*)?|(config|dataset_(infos?|dict))\.json", re.IGNORECASE
+)
+GLOB_TOKEN = re.compile(r"\*\*/|\*\*|\[!?\]?[^\]]*\]|.", re.DOTALL)
+GLOB_MEANINGS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Names are relative to `root`, and in the order in which they are read."""
+
+    entry: str
+    key: str
+    kind: Literal["file", "folder", "glob"]
+    root: Path
+    # With those that are no data, such as a README.
+    names: list[str]
+    # Those that the entry matches itself, not through their folder. They may have any suffix.
+    named: frozenset[str] = frozenset()
+    # Brings files from the hub to `root`.
+    fetch: Callable[[Sequence[str]], None] = lambda names: None
+
+    def local(self, name: str) -> Path:
+        self.fetch([name])
+        return self.root / name
+
+    def find(self, name: str) -> str | None:
+        """A file's name as it is spelled here, in any letter case."""
+        return next((found for found in self.names if found.lower() == name.lower()), None)
+
+    def read_json(self, name: str) -> Any:
+        path = self.local(name)
+        try:
+            return json.loads(path.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise UserError(f"{path}: cannot be read as JSON: {error}.") from None
+
+    def error(self, problem: str) -> UserError:
+        return UserError(f"{self.key}: {self.entry} {problem}")
+
+    def data_files(self) -> tuple[list[str], list[str]]:
+        """The files that we can read, and those whose suffix we do not know."""
+        readable: list[str] = []
+        unknown: list[str] = []
+        bookkeeping = self._bookkeeping()
+        for name in (name for name in self.names if name not in bookkeeping):
+            if name in self.named:
+                readable.append(name)
+            elif not NOT_DATA.fullmatch(PurePosixPath(name).name):
+                (readable if container_by_name(Path(name)) else unknown).append(name)
+        if not readable:
+            problem = f"holds no {', '.join(CONTAINER_OF_SUFFIX)} file."
+            if any(name.endswith(".py") for name in unknown):
+                problem += " Its loading script is never run."
+            raise self.error(problem)
+        return readable, unknown
+
+    def _bookkeeping(self) -> set[str]:
+        """In each folder from `save_to_disk`, all but the shards. `map` leaves its caches there."""
+        paths = {name: PurePosixPath(name.lower()) for name in self.names}
+        with_arrow = {path.parent for path in paths.values() if path.suffix == ".arrow"}
+        others: set[str] = set()
+        for name, state in paths.items():
+            if state.name == "state.json" and state.parent in with_arrow:
+                beside = {path.name: n for n, path in paths.items() if path.parent == state.parent}
+                for shard in self._shards(name):
+                    if beside.pop(shard.lower(), None) is None:
+                        raise self.error(f"lacks {shard}, which {name} lists. Copy it again.")
+                others.update(beside.values())
+        return others
+
+    def _shards(self, state: str) -> list[str]:
+        try:
+            return [str(shard["filename"]) for shard in self.read_json(state)["_data_files"]]
+        except (KeyError, TypeError):
+            raise self.error(f"has a {state} that lists no `_data_files`.") from None
+
+
+def list_entry(entry: str, key: str, pins: Iterable[str] = (), may_fetch: bool = True) -> Listing:
+    if is_hub_path(entry):
+        return _list_hub(entry, key, pins, may_fetch)
+    if os.path.isdir(entry):
+        return Listing(entry, key, "folder", Path(entry), _names_under(Path(entry), Path(entry)))
+    is_file = os.path.exists(entry)
+    matches = [entry] if is_file else sorted(glob.glob(entry, recursive=True))
+    if not matches:
+        raise _not_found(entry, key)
+    root = Path(entry).parent if is_file else Path(_fixed_folder(entry))
+    names, named = [], set()
+    for match in map(Path, matches):
+        if match.is_dir():
+            names += _names_under(match, root)
+        elif match.is_file():
+            names.append(str(match.relative_to(root)))
+            named.add(names[-1])
+        else:
+            raise UserError(f"{key}: {match} is not a regular file, which is needed to read twice.")
+    kind: Literal["file", "glob"] = "file" if is_file else "glob"
+    return Listing(entry, key, kind, root, list(dict.fromkeys(names)), frozenset(named))
+
+
+def glob_matcher(pattern: str, any_case: bool = False) -> Callable[[str], Any]:
+    """`*` stays within a folder, and `**` crosses folders."""
+
+    def translated(token: str) -> str:
+        if len(token) > 2 and token.startswith("["):
+            members = re.escape(token[1:-1].removeprefix("!")).replace(r"\-", "-")
+            return f"[{'^' * token.startswith('[!')}{members}]"
+        return GLOB_MEANINGS.get(token) or re.escape(token)
+
+    expression = "".join(map(translated, GLOB_TOKEN.findall(pattern)))
+    try:
+        return re.compile(expression, re.IGNORECASE if any_case else 0).fullmatch
+    except re.error:
+        return pattern.__eq__
+
+
+def _is_hidden(name: str) -> bool:
+    return any(part.startswith(".") for part in name.split("/"))
+
+
+def _names_under(folder: Path, root: Path) -> list[str]:
+    return [
+        str(path.relative_to(root))
+        for path in sorted(folder.rglob("*"))
+        if not (_is_hidden(str(path.relative_to(folder))) or path.is_dir())
+    ]
+
+
+def _fixed_folder(pattern: str) -> str:
+    """The folder above a glob's first wildcard."""
+    return os.path.dirname(re.split(r"[*?\[]", pattern)[0])
+
+
+def _not_found(entry: str, key: str) -> UserError:
+    if os.path.exists(f"{entry}.idx") or glob.glob(f"{glob.escape(entry)}_*_document.idx"):
+        return UserError(f"{key}: {entry} is the prefix of .bin/.idx files. Use dataset=indexed.")
+    path = Path(entry)
+    has_parent = os.path.isdir(path.parent)
+    hint = did_you_mean(path.name, os.listdir(path.parent) if has_parent else [])
+    if not has_parent and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", entry):
+        hint = f" For a data set on the hub, write {key}=hf://datasets/{entry}"
+    return UserError(f"{key}: found no file at {entry}.{hint}")
+
+
+def _list_hub(entry: str, key: str, pins: Iterable[str], may_fetch: bool) -> Listing:
+    address = HubPath.parse(entry)
+    dataset = HubDataset(address.repository, key, may_fetch)
+    commit = address.commit_among(pins) or dataset.commit(address.revision)
+    every = [name for name in dataset.names(commit) if not _is_hidden(name)]
+    every.sort(key=PurePosixPath)
+
+    def listing(kind: Any, folder: str, names: list[str]) -> Listing:
+        start = f"{folder}/" if folder else ""
+        relative = [name.removeprefix(start) for name in names]
+
+        def fetch(wanted: Sequence[str]) -> None:
+            dataset.fetch(commit, [start + name for name in wanted])
+
+        return Listing(entry, key, kind, dataset.snapshot(commit) / folder, relative, fetch=fetch)
+
+    inside = address.inside
+    under = [name for name in every if name.startswith(f"{inside}/") or not inside]
+    if under or not inside:
+        return listing("folder", inside, under)
+    if inside in every:
+        found = listing("file", os.path.dirname(inside), [inside])
+        return replace(found, named=frozenset(found.names))
+    is_named, is_within = glob_matcher(inside), glob_matcher(f"{inside}/**")
+    if not (names := [name for name in every if is_named(name) or is_within(name)]):
+        raise UserError(f"{key}: found no file at {entry}.{did_you_mean(inside, every)}")
+    found = listing("glob", _fixed_folder(inside), names)
+    named = (
+        relative
+        for name, relative in zip(names, found.names, strict=True)
+        if is_named(name) and not (NOT_DATA.fullmatch(Path(name).name) or name.endswith(".py"))
+    )
+    return replace(found, named=frozenset(named))

@@ -1,0 +1,74 @@
+"""The splits that the names of files and folders show, by the rules of the datasets library."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+# Each split's files.
+Splits: TypeAlias = dict[str, list[str]]
+
+KEYWORDS = {
+    "train": {"train", "training"},
+    "validation": {"validation", "valid", "dev", "val"},
+    "test": {"test", "testing", "eval", "evaluation"},
+}
+BETWEEN_WORDS = re.compile(r"[-._ 0-9/]")
+SHARD = re.compile(r"data/([^/]+?)-\d{5}-of-\d{5}[^/]*\.[^/]*", re.IGNORECASE)
+
+
+def part_named_in(text: str) -> str | None:
+    """The part whose keyword is a word of `text`. Of several, one that is held out wins."""
+    words = set(BETWEEN_WORDS.split(text.lower()))
+    return next((part for part in reversed(KEYWORDS) if words & KEYWORDS[part]), None)
+
+
+def is_held_out(split: str) -> bool:
+    return part_named_in(split) in ("validation", "test")
+
+
+def _by_shard(name: str) -> str | None:
+    return match[1] if (match := SHARD.fullmatch(name)) else None
+
+
+def _by_folder(name: str) -> str | None:
+    return part_named_in(name.rpartition("/")[0])
+
+
+def _by_file(name: str) -> str | None:
+    return part_named_in(name.rpartition("/")[2])
+
+
+def folder_splits(names: Sequence[str]) -> Splits:
+    """The first rule that finds files to train on is the last. Other files are in no split.
+
+    Where the library would end with held-out splits alone, the remaining files are for training.
+    """
+    splits: Splits = {}
+    rules: list[Callable[[str], str | None]] = [_by_shard, _by_folder, _by_file, lambda _: "train"]
+    for rule in rules:
+        found = {name: rule(name) for name in names}
+        for name, split in found.items():
+            if split is not None:
+                splits.setdefault(split, []).append(name)
+        if not all(map(is_held_out, splits)):
+            break
+        names = [name for name in names if found[name] is None]
+    return splits
+
+
+def glob_splits(names: Sequence[str]) -> Splits:
+    """A glob asks for each of its files, so all are trained on but those named as held out."""
+    splits: Splits = {}
+    for name in names:
+        splits.setdefault(_by_folder(name) or _by_file(name) or "train", []).append(name)
+    return splits if "train" in splits else {"train": list(names)}
+
+
+def folders_with_splits(names: Sequence[str]) -> list[str]:
+    """The folders that these files' splits lie in, such as de and en for */train/0.parquet."""
+    folders = set()
+    for parts in (name.split("/") for name in names):
+        depth = next((at for at, part in enumerate(parts) if part_named_in(part)), None)
+        if depth is not None:
+            folders.add("/".join(parts[:depth]) or ".")
+    return sorted(folders)
