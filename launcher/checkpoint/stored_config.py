@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from launcher.errors import ConfigError
+from launcher.families.registry import without_mere_label
 from launcher.options.keys import with_absent_keys
 from launcher.options.traits import Follows, IfAbsent
 from launcher.options.values import Values, flatten, get_key, still_held, with_keys
@@ -23,6 +24,8 @@ class StoredConfig:
     @classmethod
     def of(cls, written: Mapping[str, Any], implied: Values | None = None) -> Self:
         """`implied` is the run's record. Release 0.1 kept none, and a checkpoint keeps none."""
+        if isinstance(model := written.get("model"), Mapping):
+            written = {**written, "model": without_mere_label(model)}
         values = with_absent_keys(Config, written)
         for name in UNIONS:
             values[name] = with_absent_keys(section_class(name, values[name]), values[name])

@@ -1,7 +1,5 @@
 """A Hugging Face config.json to our model options and back, by its family's tables."""
 
-from typing import Any
-
 from pydantic import ValidationError
 
 from launcher.errors import UserError
@@ -84,7 +82,7 @@ def _from_tables(config: Json, family: Family) -> Json:
     if family.expert_keys:
         shape["moe"] = {ours: config.get(*theirs) for ours, theirs in family.expert_keys.items()}
     if shape["position_embedding"] == "rope":
-        shape |= _read_rope(config, shape["max_positions"])
+        shape |= _read_rope(config, shape)
     return shape
 
 
@@ -99,7 +97,7 @@ def _validated(shape: Json, family: Family) -> Json:
     return {name: fields[name] for name in shape}
 
 
-def _read_rope(config: Json, max_positions: Any) -> Json:
+def _read_rope(config: Json, shape: Json) -> Json:
     """transformers 4 wrote `rope_theta` and `rope_scaling`; 5 writes `rope_parameters`."""
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     rope = config.get(key) or {}
@@ -112,12 +110,13 @@ def _read_rope(config: Json, max_positions: Any) -> Json:
     if kind == "linear":
         scaling = {"type": kind, "factor": rope.get("factor")}
     elif kind == "llama3":
-        rope = {"original_max_position_embeddings": max_positions} | rope
+        rope = {"original_max_position_embeddings": shape["max_positions"]} | rope
         scaling = {"type": kind, "factor": rope.get("factor")}
         scaling |= {ours: rope.get(theirs) for ours, theirs in LLAMA3_KEYS.items()}
     elif kind != "default":
         raise UserError(f"{key}.rope_type={kind!r} is not supported, only llama3 and linear")
-    theta = rope.get("rope_theta") or config.get("rope_theta") or 10000.0
+    # A family's tables may give it another name or another default.
+    theta = rope.get("rope_theta") or shape.get("rope_theta") or config.get("rope_theta") or 10000.0
     return {"rope_theta": theta, "rope_scaling": scaling}
 
 

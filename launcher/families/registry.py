@@ -1,6 +1,7 @@
 """The families by `model_type`, and which of them can hold a model."""
 
-from typing import TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from launcher.errors import UserError, did_you_mean
 from launcher.families.family import Family
@@ -8,6 +9,7 @@ from launcher.options.model import ModelOptions
 
 # A model without `model.family` is exported as the first of these that can hold it.
 FAMILIES: dict[str, Family] = {}
+FAMILIES_OF_0_1 = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt2")
 
 Registered = TypeVar("Registered", bound=type[Family])
 
@@ -29,7 +31,7 @@ def family_named(name: str) -> Family:
         suggestion = did_you_mean(name, FAMILIES) or f" Choose from {', '.join(FAMILIES)}."
         raise UserError(
             f"model.family: {name!r} is not known.{suggestion} A family of your own needs its "
-            "module in plugins."
+            "module in plugins. For the standard layers, leave it out."
         )
     return FAMILIES[name]
 
@@ -69,3 +71,14 @@ def choose_family(model: ModelOptions) -> Family:
             f"The nearest, {nearest.model_type}, can't hold {', '.join(reasons)}"
         )
     return nearest
+
+
+def without_mere_label(stored_model: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored `model` section, without a `family` that had no bearing on its layers.
+
+    Release 0.1, which had no `spec_fields`, took any name and built the standard layers.
+    """
+    is_label = (
+        "spec_fields" not in stored_model and stored_model.get("family") not in FAMILIES_OF_0_1
+    )
+    return {**stored_model, "family": None} if is_label else dict(stored_model)

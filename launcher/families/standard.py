@@ -1,8 +1,8 @@
 """The blocks that the `model.*` keys give."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 from launcher.families.blocks import AttentionBlock, Block, ExpertsBlock, MlpBlock, NormBlock
@@ -71,3 +71,19 @@ class StandardBlocks:
             "pre_mlp_layernorm": self.norm(),
             "mlp": mlp,
         }
+
+    def unbuilt_settings(self, block: Block) -> list[str]:
+        """The settings of a block that its builder would ignore, as ours read the config alone."""
+        standard = (self.mlp(), *self.layer().values())
+        built = next((each for each in standard if each.builder == block.builder), None)
+        return [] if built is None else list(_differences(block, built))
+
+
+def _differences(described: Block, built: Block) -> Iterator[str]:
+    for name in (field.name for field in fields(built)):
+        theirs, ours = getattr(described, name, None), getattr(built, name)
+        if isinstance(theirs, Block) and isinstance(ours, Block):
+            yield from (f"{name}.{each}" for each in _differences(theirs, ours))
+        # First values are drawn from the description, so they need no builder.
+        elif hasattr(described, name) and theirs != ours and name not in ("std", "output_std"):
+            yield f"{name}={theirs}"

@@ -7,6 +7,7 @@ from launcher.rules.draft import Draft
 RULES = (
     model.fill_shape,
     model.check_family,
+    model.check_blocks,
     model.check_shape,
     data.fill_finetune,
     data.check_sources,

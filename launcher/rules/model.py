@@ -7,7 +7,7 @@ from launcher.errors import UserError
 from launcher.families.blocks import Block
 from launcher.families.config_json import read_shape
 from launcher.families.describing import describe_layers
-from launcher.families.registry import FAMILIES, family_named
+from launcher.families.registry import FAMILIES, family_named, without_mere_label
 from launcher.families.standard import StandardBlocks
 from launcher.files.manifest import find_checkpoint
 from launcher.files.vocabulary import tokenizer_size
@@ -69,7 +69,7 @@ def _inherit_from_run(draft: Draft, run: str) -> None:
         draft.refuse("checkpoint.init_from", str(error).rstrip("."))
         raise UndecidedError("model") from error
     source = manifest.config
-    _inherit(draft, with_absent_keys(ModelOptions, source["model"]), run)
+    _inherit(draft, with_absent_keys(ModelOptions, without_mere_label(source["model"])), run)
     if draft.model.name == "tiny":
         draft.set("model.name", source["model"]["name"])
     # These change what the weights compute, so they come along with them.
@@ -159,6 +159,23 @@ def check_family(draft: Draft) -> None:
             family_named(draft.model.family)
     except UserError as error:
         draft.problems.append(str(error))
+
+
+def check_blocks(draft: Draft) -> None:
+    """A described setting that no module reads would train another model than the family's."""
+    if draft.model.family not in FAMILIES or draft.model.spec is not None:
+        return
+    if key := next(unfilled_keys(draft.model, "model."), None):
+        raise UndecidedError(key)
+    standard = StandardBlocks(draft.model, draft.megatron)
+    for layer in dict.fromkeys(describe_layers(standard)):
+        for slot, block in layer.blocks.items():
+            if settings := standard.unbuilt_settings(block):
+                draft.refuse(
+                    "model.family",
+                    f"{draft.model.family} gives {slot} {', '.join(settings)}, but the built-in "
+                    "module follows the config. Give the block a builder of its own",
+                )
 
 
 def check_shape(draft: Draft) -> None:

@@ -37,11 +37,11 @@ def unpack(folder):
     shutil.copytree(FIXTURES / "stored", folder)
     for path in (*folder.rglob("*.json"), *folder.rglob("*.yaml")):
         text = path.read_text().replace(ORIGIN, str(folder))
-        path.write_text(_with_new_checksum(text) if path.name == "manifest.json" else text)
+        path.write_text(with_new_checksum(text) if path.name == "manifest.json" else text)
     return folder
 
 
-def _with_new_checksum(manifest):
+def with_new_checksum(manifest):
     document = json.loads(manifest)
     fields = {key: document[key] for key in document.keys() - {"format_version", "xxh3_128"}}
     checksum = xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True).encode())

@@ -1,12 +1,22 @@
 """Runs, sweeps and prepared data that release 0.1 stored go on as they would have under it."""
 
 import csv
+import json
 
 import pytest
 
 from launcher.__main__ import main
 from launcher.cli.compose import compose_config
-from tests.compatibility.release import exported_logits, recorded, same_losses, words
+from launcher.cli.eval import evaluation_config
+from launcher.cli.resume import resumed_config
+from launcher.launch.resuming import open_run
+from tests.compatibility.release import (
+    exported_logits,
+    recorded,
+    same_losses,
+    with_new_checksum,
+    words,
+)
 from tests.launch.commands import contents, launch, metrics, summary
 
 STOPPED_RUNS, PREPARED = recorded("stopped_runs"), recorded("prepared")
@@ -69,3 +79,18 @@ def test_prepared_data_trains_to_the_same_losses(train, released, tmp_path, name
     overrides = words(PREPARED[name]["overrides"], released)
     train(compose_config([*overrides, f"run_dir={tmp_path / 'run'}"]))
     assert metrics(tmp_path / "run") == same_losses(PREPARED[name]["losses"])
+
+
+def test_a_run_whose_family_was_only_a_label_goes_on(train, released, tmp_path):
+    run_dir = released / "dense"
+    config, (manifest,) = run_dir / "config.yaml", run_dir.rglob("manifest.json")
+    config.write_text(config.read_text().replace("family: null", "family: my-gpt"))
+    document = json.loads(manifest.read_text())
+    document["config"]["model"]["family"] = "my-gpt"
+    manifest.write_text(with_new_checksum(json.dumps(document)))
+
+    assert compose_config([f"checkpoint.init_from={run_dir}"]).model.family is None
+    assert evaluation_config(run_dir, [], "raw").model.family is None
+    with open_run(resumed_config(run_dir, [])) as run:
+        train(run.config)
+    assert metrics(run_dir) == same_losses(STOPPED_RUNS["dense"]["losses"])

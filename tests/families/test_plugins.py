@@ -4,13 +4,16 @@ import json
 import re
 import shlex
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from launcher import Config
 from launcher.errors import ConfigError, UserError
-from launcher.families import FAMILIES
+from launcher.families import FAMILIES, register_family
+from launcher.families.config_json import shape_from_config
+from launcher.families.qwen3_moe import Qwen3Moe
 from launcher.planning.plan import make_plan
 from tests.launch.commands import ROOT, launch
 from tests.support import probes
@@ -188,3 +191,52 @@ def test_weights_that_a_spec_freezes_come_back_on_resume(train, tmp_path):
     train(small_config(tmp_path / "parts", *settings, "train.stop_after_steps=2"))
     train(small_config(tmp_path / "parts", *settings))
     assert losses(tmp_path / "parts") == losses(tmp_path / "whole")
+
+
+def family_with(slot, change):
+    @register_family
+    class Changed(Qwen3Moe):
+        model_type, architecture = "changed", "None"
+
+        def layer(self, blocks, number):
+            layer = blocks.layer()
+            return layer | ({slot: change(layer[slot])} if number == 1 else {})
+
+    return {"family": "changed", "qk_norm": True, "moe": {"num_experts": 4}}
+
+
+@pytest.mark.parametrize(
+    ("slot", "change", "named"),
+    [
+        ("self_attention", lambda b: replace(b, has_rope=False), "has_rope=False"),
+        ("input_layernorm", lambda b: replace(b, is_zero_centered=True), "is_zero_centered=True"),
+        ("mlp", lambda b: replace(b, top_k=3), "top_k=3"),
+        (
+            "self_attention",
+            lambda b: replace(b, head_norm=replace(b.head_norm, is_zero_centered=True)),
+            "head_norm.is_zero_centered=True",
+        ),
+    ],
+)
+def test_a_setting_of_a_block_that_no_module_reads_is_refused(slot, change, named):
+    with pytest.raises(ConfigError, match=f"model.family: changed gives {slot} {named}, but"):
+        Config(model=family_with(slot, change))
+
+
+def test_a_block_may_have_its_own_initialisation():
+    config = Config(model=family_with("self_attention", lambda block: replace(block, std=0.5)))
+    tensor = config.description.tensors["decoder.layers.1.self_attention.linear_qkv.weight"]
+    assert tensor.initialisation.std == 0.5
+
+
+@pytest.mark.parametrize(
+    ("fields", "theta"),
+    [({}, 1e6), ({"rope_base": 500.0}, 500), ({"rope_parameters": {"rope_theta": 70.0}}, 70)],
+)
+def test_a_family_can_name_its_base_of_rope(fields, theta):
+    @register_family
+    class Renamed(Qwen3Moe):
+        model_type, architecture = "renamed", "None"
+        keys = Qwen3Moe.keys | {"rope_theta": ("rope_base", 1e6)}
+
+    assert shape_from_config({"model_type": "renamed", **fields})["rope_theta"] == theta
