@@ -107,7 +107,12 @@ class LocalModel:
             saved = checkpoint.manifest.names(WEIGHT_SECTIONS["raw"])
             check_nothing_is_unused(config, built, saved, str(checkpoint.folder))
         if first is not None and (source := self.origin.source).is_pretrained:
-            check_nothing_is_unused(config, built, first.trained_names, source.path)
+            trained = first.trained_names
+            if checkpoint is not None:
+                # What the run has done without so far is no new loss.
+                used = checkpoint.manifest.progress["frozen_digests"]
+                trained = [name for name in trained if name in used]
+            check_nothing_is_unused(config, built, trained, source.path)
             new = [name for name in built if not first.knows(name) and not is_adapter(name)]
             if new and checkpoint is None:
                 log.warning(

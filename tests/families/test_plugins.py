@@ -171,6 +171,20 @@ def test_a_spec_drops_no_trained_tensor_until_that_is_allowed(train, tmp_path, s
     assert train(small_config(tmp_path / "run", *settings, *advice))["status"] == "finished"
 
 
+def test_a_lora_run_goes_on_without_what_it_never_used(train, tmp_path):
+    """Release 0.1 left such tensors out without being asked."""
+    models.save_model(tmp_path / "base", "qwen3")
+    settings = f"model.path={tmp_path / 'base'}", "finetune.name=lora", "dataset.seq_length=128"
+    settings += ("train.steps=2",)
+    spec, stop = f"model.spec={__name__}:without_head_norms", "train.stop_after_steps=1"
+    train(small_config(tmp_path / "a", *settings, spec, stop, "checkpoint.allow_unused=[norm]"))
+    assert train(small_config(tmp_path / "a", *settings, spec))["status"] == "finished"
+
+    train(small_config(tmp_path / "b", *settings, stop))
+    with pytest.raises(UserError, match="no place for"):
+        train(small_config(tmp_path / "b", *settings, spec, "checkpoint.allow_changes=[model]"))
+
+
 def with_frozen_attention(config):
     from launcher.model.linear import RowLinear
     from launcher.model.spec import layer_spec
