@@ -13,6 +13,7 @@ else
 RUN := $(VENV)/bin/python
 RUNTIME := $(VENV)/.installed
 TOOLS := $(VENV)/.installed-$(EXTRAS)
+OLD_TRANSFORMERS := $(VENV)/transformers4
 endif
 INSTALL := $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable
 # A worker starts on a stretch of neighbouring tests, so few fixtures are made twice.
@@ -33,10 +34,10 @@ tools: $(TOOLS)
 test: $(TOOLS)
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: $(TOOLS)
+test-slow: $(TOOLS) $(OLD_TRANSFORMERS)
 	$(PYTEST) -m slow $(ARGS)
 
-test-all: $(TOOLS)
+test-all: $(TOOLS) $(OLD_TRANSFORMERS)
 	$(PYTEST) $(ARGS)
 
 test-engine: $(TOOLS)
@@ -56,6 +57,11 @@ bench: $(TOOLS)
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
+
+# Beside transformers 5, for the test that loads exports with it.
+$(VENV)/transformers4: | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ \
+	    transformers==4.57.1 "huggingface-hub>=0.34,<1" "tokenizers>=0.22,<0.23"
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(VENV)/bin/python
 	$(INSTALL) .

@@ -3,7 +3,6 @@
 import argparse
 import logging
 import math
-import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -102,7 +101,7 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
 
     from launcher.checkpoint.tensors import CheckpointReader
     from launcher.devices.precision import DTYPES
-    from launcher.weights.huggingface import export, settings, writing
+    from launcher.weights.huggingface import export, settings, tokenizer_files, writing
 
     # Only the sections needed, so that the run's data need not be here.
     config = StoredConfig.of(manifest.config).values
@@ -114,9 +113,12 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
     export.check_exportable(model, config["megatron"])
     export.check_standard_layers(description, manifest)
     reader = CheckpointReader(checkpoint, manifest)
+    tokenizer = TokenizerOptions(**config["tokenizer"])
+    has_base_tokenizer = tokenizer.path == config["model"]["path"]
+    original = model.path if has_base_tokenizer else tokenizer.path
 
     with writing.new_folder(options.output, options.overwrite) as folder:
-        _copy_tokenizer(checkpoint, TokenizerOptions(**config["tokenizer"]), folder)
+        tokenizer_files.write_tokenizer(folder, checkpoint.resolve().parent.parent, tokenizer)
         dtype = DTYPES.get(options.dtype)
         if options.adapter and lora:
             section = WEIGHT_SECTIONS[options.weights]
@@ -140,7 +142,8 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
             model,
             dtype,
             base_settings,
-            has_base_tokenizer=config["tokenizer"]["path"] == config["model"]["path"],
+            has_base_tokenizer=has_base_tokenizer,
+            original_tokenizer=original,
             is_chat=bool(finetune.is_instruction_dataset),
         )
 
@@ -153,14 +156,3 @@ def _open_weights(reader: "CheckpointReader", options: argparse.Namespace) -> "R
     except UserError as error:
         hint = " If it has moved, give --base." if reader.manifest.config["model"]["path"] else ""
         raise UserError(f"{error}\nMerging needs the run's base model.{hint}") from None
-
-
-def _copy_tokenizer(checkpoint: Path, tokenizer: TokenizerOptions, folder: Path) -> None:
-    saved = checkpoint.resolve().parent.parent / "tokenizer"
-    if saved.is_dir():
-        shutil.copytree(saved, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
-        return
-    # The checkpoint was moved out of its run.
-    from launcher.data.tokenizer import load_tokenizer
-
-    load_tokenizer(tokenizer).save(folder)

@@ -139,7 +139,12 @@ def _open_files(
     if tokenizer.vocab_size > request.vocab_size:
         for file in (source.tokens, *source.additional.values()):
             if file.dtype.kind != "f":
-                _check_vocabulary(str(files[0]) if files else name, file.largest_token(), request)
+                _check_vocabulary(
+                    str(files[0]) if files else name,
+                    file.largest_token(),
+                    request,
+                    tokenizer.vocab_size,
+                )
     return source
 
 
@@ -156,11 +161,14 @@ def _from_entry(name: str, entry: CacheEntry, request: DataRequest) -> Source:
     return Source(name, tokens, fingerprint, entry.facts, labels, additional)
 
 
-def _check_vocabulary(file: str, largest: int, request: DataRequest) -> None:
+def _check_vocabulary(
+    file: str, largest: int, request: DataRequest, tokenizer_size: int = 0
+) -> None:
     if largest >= request.vocab_size:
         raise UserError(
             f"{file}: has the token id {largest}, but model.vocab_size is {request.vocab_size}. "
-            "Set tokenizer.path to the tokenizer of this data and model, or raise model.vocab_size."
+            "Set tokenizer.path to the tokenizer of this data and model, or raise model.vocab_size "
+            f"for added tokens: model.vocab_size={max(largest + 1, tokenizer_size)}."
         )
 
 

@@ -103,6 +103,12 @@ class TensorSpec:
     def under(self, prefix: str) -> Self:
         return replace(self, name=f"{prefix}.{self.name}")
 
+    def with_vocabulary(self, size: int) -> Self:
+        """The same tensor in a model with at most this many tokens."""
+        if self.split is None or not self.split.is_vocabulary:
+            return self
+        return replace(self, shape=(min(size, self.shape[0]), *self.shape[1:]))
+
     def local_shape(self, tensor_ranks: int) -> tuple[int, ...]:
         if self.split is None:
             return self.shape

@@ -88,7 +88,9 @@ class ModelOptions(Section):
         UNSET, description="Inner width of the MLP. Default: 4 x `hidden_size`."
     )
     vocab_size: Count | None = Field(
-        None, description="Rows of the embedding, before any padding. Default: the tokenizer's."
+        None,
+        description="Rows of the embedding, before any padding. Default: the tokenizer's, "
+        "or that of pretrained weights, which a larger value grows.",
     )
     max_positions: Annotated[Count | None, ADJUSTABLE] = Field(
         None, description="The longest row. Default: no limit under rope, else `seq_length`."

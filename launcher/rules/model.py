@@ -103,9 +103,22 @@ def _inherit(draft: Draft, shape: dict[str, Any], origin: str) -> None:
         given, theirs = getattr(draft.model, name), getattr(source, name)
         if _is_left_out(draft.model, name):
             draft.set(f"model.{name}", theirs)
+        elif name == "vocab_size" and theirs is not None and given > theirs:
+            _check_new_tokens_are_trained(draft, theirs)
         elif not key.has(ADJUSTABLE) and theirs is not None and given != theirs:
             message = f"{given} differs from {theirs} in {origin}. Leave it out"
             draft.refuse(f"model.{name}", message)
+
+
+def _check_new_tokens_are_trained(draft: Draft, trained_tokens: int) -> None:
+    lora, tables = draft.finetune.lora, ("embedding", "output_layer")
+    trained = lora.also_train or () if lora else ()
+    if draft.finetune.name == "lora" and not set(tables) <= set(trained):
+        draft.refuse(
+            "model.vocab_size",
+            f"adapters cannot learn the tokens beyond the first {trained_tokens}. Add "
+            f"'finetune.lora.also_train=[{','.join(dict.fromkeys([*trained, *tables]))}]'",
+        )
 
 
 def _fill_defaults(draft: Draft) -> None:

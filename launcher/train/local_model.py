@@ -118,6 +118,12 @@ class LocalModel:
                 log.warning(
                     "%s has no %s. They start from new values.", source.path, first_few(new)
                 )
+            if first.new_tokens and checkpoint is None:
+                log.warning(
+                    "model.vocab_size: %s gets %d new token(s), which start at the mean.",
+                    source.path,
+                    first.new_tokens,
+                )
         if unsaved := unsaved_buffers(self.chunks, config):
             log.warning("Checkpoints will not hold the buffers %s.", first_few(unsaved))
 

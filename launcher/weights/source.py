@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 
+import torch
 import xxhash
 from torch import Tensor
 
@@ -23,6 +24,9 @@ class TrainedWeights(Protocol):
 
     @property
     def names(self) -> Collection[str]: ...
+
+    @property
+    def vocab_size(self) -> int: ...
 
     def read(self, tensor: TensorSpec) -> Tensor: ...
 
@@ -47,6 +51,12 @@ class FirstWeights:
     def trained_names(self) -> Collection[str]:
         return () if self._trained is None else self._trained.names
 
+    @property
+    def new_tokens(self) -> int:
+        """How many rows the vocabulary has beyond those that the source trained."""
+        size = self.origin.description.vocab_size
+        return 0 if self._trained is None else max(size - self._trained.vocab_size, 0)
+
     def knows(self, name: str) -> bool:
         """False for an adapter, and for a new parameter of a user's layer spec."""
         return name in self._described or name in self.trained_names
@@ -54,7 +64,11 @@ class FirstWeights:
     def read(self, tensor: TensorSpec, is_frozen: bool = False) -> Tensor:
         """Of a frozen tensor a checksum is kept, and compared with the one that is expected."""
         if self._trained is not None and self.knows(tensor.name):
-            values = self._trained.read(tensor)
+            values = self._trained.read(tensor.with_vocabulary(self._trained.vocab_size))
+            if values.shape != tensor.shape:
+                # Then a new token is as likely as an average one, and old predictions hardly move.
+                mean = values.mean(0, keepdim=True, dtype=torch.float64).float()
+                values = torch.cat([values.float(), mean.repeat_interleave(self.new_tokens, 0)])
         else:
             values = draw(tensor, self.origin.seed)
         if is_frozen:
@@ -82,6 +96,7 @@ class RunWeights:
         self._section = manifest.section_of(weights, key, reader.folder)
         # Buffers have no moving average, so they are among the raw weights alone.
         self.names = set(manifest.names(WEIGHT_SECTIONS["raw"]))
+        self.vocab_size: int = manifest.config["model"]["vocab_size"]
         self._adapted: tuple[FirstWeights, LoraOptions] | None = None
         if lora := StoredConfig.of(manifest.config).values["finetune"]["lora"]:
             base = FirstWeights(Origin.of_checkpoint(manifest, base_path))

@@ -5,6 +5,7 @@ Fetching the files and checking their headers needs no torch.
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
 
 from launcher.errors import UserError, first_few
+from launcher.families.config_json import read_shape
 from launcher.families.description import EMBEDDING, OUTPUT, Description
 from launcher.families.registry import choose_family, family_named
 from launcher.families.tensors import TensorSpec
@@ -54,7 +56,14 @@ class HuggingFaceWeights:
     def __init__(self, model: ModelOptions, description: Description) -> None:
         self._path = path = str(model.path)
         family = choose_family(model) if model.family is None else family_named(model.family)
-        self.names = {name: family.stored_as(each) for name, each in description.tensors.items()}
+        self.vocab_size = description.vocab_size
+        # A run may have more rows than its base. With a shape given, config.json is not needed.
+        with suppress(UserError):
+            self.vocab_size = min(self.vocab_size, read_shape(path)["vocab_size"])
+        self.names = {
+            name: family.stored_as(each.with_vocabulary(self.vocab_size))
+            for name, each in description.tensors.items()
+        }
         expected = {
             theirs: shape for each in self.names.values() for theirs, shape in each.shapes().items()
         }

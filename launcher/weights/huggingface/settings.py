@@ -1,6 +1,7 @@
 """The config.json and generation_config.json of an export."""
 
 import logging
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from launcher.families.config_json import config_from_shape, read_config
 from launcher.families.family import Json
 from launcher.files.hub import model_folder, read_json
 from launcher.options.model import ModelOptions
+from launcher.weights.huggingface.tokenizer_files import restore_originals
 from launcher.weights.huggingface.writing import write_json
 
 TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -48,9 +50,13 @@ def write_settings(
     base_settings: tuple[Json, Json],
     *,
     has_base_tokenizer: bool,
+    original_tokenizer: str | None,
     is_chat: bool,
 ) -> None:
-    """Write both files beside the tokenizer that is already in `folder`."""
+    """Write both files beside the tokenizer that is already in `folder`.
+
+    `original_tokenizer` is the folder or hub id that the run's tokenizer was made from.
+    """
     from transformers import AutoTokenizer
 
     config, generation = (
@@ -71,14 +77,23 @@ def write_settings(
         config, generation = ids | config, ids | generation
     else:
         config, generation = config | ids, generation | ids
+
+    def is_in_vocabulary(token: int | None) -> bool:
+        return token is not None and token < shape["vocab_size"]
+
+    # torch refuses an embedding whose padding row lies beyond it.
+    for settings, key in product((config, generation), TOKEN_KEYS):
+        if not all(map(is_in_vocabulary, _as_list(settings[key]))):
+            settings[key] = list(filter(is_in_vocabulary, _as_list(settings[key]))) or None
     stops = [*_as_list(generation["eos_token_id"]), tokenizer.eos_token_id]
     if is_chat:
         stops += _end_of_turn(tokenizer)
-    stops = [token for token in dict.fromkeys(stops) if token is not None]
+    stops = [token for token in dict.fromkeys(stops) if is_in_vocabulary(token)]
     generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", generation)
 
+    restore_originals(folder, original_tokenizer, shape["model_type"])
     # Now that config.json is there, transformers may impose the family's own tokenizer class.
     reloaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if reloaded.encode(SAMPLE_TEXT) != tokenizer.encode(SAMPLE_TEXT):
