@@ -1,20 +1,16 @@
 """Finds a token that ends the answers, and that a frozen output layer can never single out."""
 
 import logging
-from collections import Counter
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from launcher.data import Data
-from launcher.data.collate import IGNORED
-from launcher.data.source import Source
+from launcher.data.chat.stops import trained_stop_ids
 from launcher.schema import Config
 from launcher.weights.source import FirstWeights
 
-SAMPLES_LOOKED_AT = 200
 # A row is untrained when another lies this near, as a share of its median distance to the others.
 # Rows that were never trained all move together, since only the softmax pushes them.
 NEAR_SHARE = 0.1
@@ -27,7 +23,9 @@ def warn_of_untrained_stop_tokens(config: Config, data: Data, first: FirstWeight
     """For rank 0 alone. It reads the base's output layer once more."""
     lora = config.finetune.lora
     output = config.description.output
-    if lora is None or output.is_trained(lora) or not (tokens := final_tokens(data.sources)):
+    if lora is None or output.is_trained(lora):
+        return
+    if not (tokens := trained_stop_ids(data.sources, data.tokenizer)):
         return
     rows = first.read(output)
     for token in tokens:
@@ -39,15 +37,6 @@ def warn_of_untrained_stop_tokens(config: Config, data: Data, first: FirstWeight
                 data.tokenizer.decode(np.array([token])),
                 ",".join([*(lora.also_train or ()), "output_layer"]),
             )
-
-
-def final_tokens(sources: Sequence[Source]) -> list[int]:
-    """The tokens that end the trained text of many samples."""
-    counts: Counter[int] = Counter()
-    for labels in (source.labels for source in sources if source.labels is not None):
-        for number in range(min(len(labels), SAMPLES_LOOKED_AT)):
-            counts.update(labels[number][labels[number] != IGNORED][-1:].tolist())
-    return [token for token, count in counts.items() if count >= 0.1 * counts.total()]
 
 
 def has_twin(rows: Tensor, token: int) -> bool:
