@@ -10,7 +10,7 @@ from pathlib import Path
 from launcher.checkpoint import run_folder
 from launcher.checkpoint.stored_config import StoredConfig
 from launcher.errors import UserError
-from launcher.launch.resuming import require_unused
+from launcher.launch.resuming import require_unused, with_implied
 from launcher.launch.start import exit_status
 from launcher.options.traits import INCIDENTAL
 from launcher.options.values import Values, differences, flatten, is_under, with_keys
@@ -58,11 +58,16 @@ class _JobIndex:
         for job, _, identity in self._known:
             if identity == wanted:
                 return job
+        of_sweep = self.earlier_defaults(implied)
         for job, stored, identity in self._known:
-            earlier = stored.earlier_defaults(implied)
-            if earlier and identity == self._identity(with_keys(values, earlier)):
-                return job
+            for earlier in (stored.earlier_defaults(implied), of_sweep):
+                if earlier and identity == self._identity(with_keys(values, earlier)):
+                    return job
         return None
+
+    def earlier_defaults(self, implied: Values) -> Values:
+        """Those of the release that began the sweep. New jobs keep them, to be ranked fairly."""
+        return self._known[0][1].earlier_defaults(implied) if self._known else {}
 
     def _identity(self, values: Values) -> Values:
         incidental = keys_with(INCIDENTAL, values)
@@ -129,6 +134,8 @@ class SweepFolder:
                     taken = {job.number for job in jobs}
                     free = (n for n in count(preferred) if n not in taken)
                     number = next(n for n in free if not self.folder_of(n).exists())
+                    if config is not None:
+                        config = with_implied(config, index.earlier_defaults(config.implied))
                     values = {} if config is None else config.model_dump(mode="json")
                     job = SweepJob(number, overrides, values)
                     jobs.append(job)

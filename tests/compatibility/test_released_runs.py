@@ -10,6 +10,7 @@ from launcher.cli.compose import compose_config
 from launcher.cli.eval import evaluation_config
 from launcher.cli.resume import resumed_config
 from launcher.launch.resuming import open_run
+from launcher.sweep.folder import SweepFolder
 from tests.compatibility.release import (
     exported_logits,
     recorded,
@@ -94,3 +95,16 @@ def test_a_run_whose_family_was_only_a_label_goes_on(train, released, tmp_path):
     with open_run(resumed_config(run_dir, [])) as run:
         train(run.config)
     assert metrics(run_dir) == same_losses(STOPPED_RUNS["dense"]["losses"])
+
+
+def test_a_job_that_is_added_to_a_sweep_keeps_the_sweeps_defaults(released, monkeypatch):
+    monkeypatch.chdir(released)
+    sweep = SweepFolder(released / "sweep", ("optimizer",))
+    overrides = [*words(recorded("sweep")["overrides"], released), "optimizer=rmsprop"]
+    config = compose_config(overrides)
+    assert config.schedule.ends_above_zero
+    (number,) = sweep.claim([(overrides, config)])
+    own = config.model_copy(update={"run_dir": str(sweep.folder_of(number))})
+    with open_run(own) as run:
+        assert not run.config.schedule.ends_above_zero
+    assert sweep.claim([(overrides, config)]) == [number]
