@@ -3,13 +3,22 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from pydantic import BaseModel
+
 from launcher.errors import UserError, did_you_mean
 from launcher.families.family import Family
+from launcher.options.keys import own_keys
 from launcher.options.model import ModelOptions
+from launcher.options.traits import NOT_INHERITED, Fallback
 
 # A model without `model.family` is exported as the first of these that can hold it.
 FAMILIES: dict[str, Family] = {}
 FAMILIES_OF_0_1 = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt2")
+# The keys of `model` that need no entry in a family's tables.
+ANY_FAMILY_HOLDS = (
+    *("family", "spec", "spec_fields", "moe", "activation", "max_positions"),
+    *("rope_theta", "rope_fraction", "rope_scaling"),
+)
 
 Registered = TypeVar("Registered", bound=type[Family])
 
@@ -48,7 +57,25 @@ def misfits(model: ModelOptions, family: Family) -> list[str]:
         reasons.append(f"model.activation={model.activation} (needs {choices})")
     if bool(model.moe) != bool(family.expert_keys):
         reasons.append(f"model.moe (needs {'a dense model' if model.moe else 'experts'})")
+    known = {*ANY_FAMILY_HOLDS, *family.keys, *family.needs(model)}
+    reasons += _unknown_settings(model, known, "model")
+    if model.moe is not None and family.expert_keys:
+        reasons += _unknown_settings(
+            model.moe, {"aux_loss_coeff", *family.expert_keys}, "model.moe"
+        )
     return reasons + family.other_misfits(model)
+
+
+def _unknown_settings(section: BaseModel, known: set[str], prefix: str) -> list[str]:
+    """A key that the family has never heard of must be left alone, or an export would lose it."""
+    values, reasons = section.model_dump(mode="json"), []
+    for name, key in own_keys(type(section)).items():
+        fallback = key.trait(Fallback)
+        is_derived = key.is_always_filled and fallback is None
+        usual = key.default if fallback is None else fallback.value
+        if not (name in known or is_derived or key.has(NOT_INHERITED)) and values[name] != usual:
+            reasons.append(f"{prefix}.{name}={values[name]} (needs {usual})")
+    return reasons
 
 
 def choose_family(model: ModelOptions) -> Family:

@@ -12,6 +12,7 @@ from launcher.errors import UserError
 from launcher.families import FAMILIES, choose_family
 from launcher.families.config_json import config_from_shape, read_shape, shape_from_config
 from launcher.files.vocabulary import tokenizer_size
+from launcher.options.model import ModelOptions, MoeOptions
 from tests.weights.huggingface.models import LLAMA3_ROPE, VARIANTS, make_config, save_tokenizer
 
 CLASSIC = {
@@ -171,3 +172,19 @@ def test_reading_a_shape_imports_nothing_slow(tmp_path):
         "assert not {'torch', 'transformers', 'huggingface_hub.hf_api'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+
+
+def test_no_family_holds_a_key_that_it_has_never_heard_of():
+    class LaterExperts(MoeOptions):
+        shared: int = 0
+
+    class LaterModel(ModelOptions):
+        logit_scale: float = 1.0
+        moe: LaterExperts | None = None
+
+    shape = Config(model={"qk_norm": True, "moe": {"num_experts": 4}}).model.model_dump()
+    assert choose_family(LaterModel(**shape)).model_type == "qwen3_moe"
+    with pytest.raises(UserError, match=r"model.logit_scale=2.0 \(needs 1.0\)"):
+        choose_family(LaterModel(**shape, logit_scale=2.0))
+    with pytest.raises(UserError, match=r"model.moe.shared=1 \(needs 0\)"):
+        choose_family(LaterModel(**shape | {"moe": shape["moe"] | {"shared": 1}}))
