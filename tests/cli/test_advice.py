@@ -7,6 +7,8 @@ import pytest
 
 from launcher.cli.compose import compose_config
 from launcher.cli.plan import main as plan
+from launcher.cli.prepare import main as prepare
+from launcher.cli.preview import main as preview
 from launcher.cli.train import main as train_command
 from launcher.errors import UserError
 from tests.weights.huggingface.models import save_model
@@ -24,7 +26,9 @@ def refusal(*arguments):
 def advised_overrides(message):
     """Each way that a line advises: "Use 2 or 4" for its own key, or "Add key=value"."""
     key = message.partition(":")[0]
-    advice = re.split(r"\b(?:Use|Add|it needs) ", message)[-1]
+    if values := re.search(r"Set it to (\w+)(?: or (\w+))?", message):
+        return [f"{key}={value}" for value in values.groups() if value]
+    advice = re.split(r"\b(?:[Uu]se|Add|it needs) ", message)[-1]
     if overrides := re.findall(r"[a-z_.]+=\w+", advice):
         return overrides
     return [f"{key}={number}" for number in re.findall(r"\b\d+\b", advice)]
@@ -46,6 +50,10 @@ def advised_overrides(message):
         "finetune.no_cut_token=true",
         "finetune.lora.rank=4",
         "train.initial_loss_scale=128",
+        "dataset.path=corpus.txt",
+        "finetune=sft finetune.is_instruction_dataset=false",
+        "model.bias=true model.qkv_bias=false",
+        "model.moe.num_experts=4 model.moe.top_k=1 model.moe.normalize_top_k=true",
     ],
 )
 def test_each_advised_override_is_accepted(typed):
@@ -53,6 +61,34 @@ def test_each_advised_override_is_accepted(typed):
     assert overrides
     for override in overrides:
         compose_config([*typed.split(), override])
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "dataset=files dataset.path=chats.jsonl",
+        "dataset=files dataset.path=texts.jsonl finetune=sft",
+        "dataset=indexed dataset.path=texts.jsonl",
+        "dataset=files dataset.path=texts_text_document",
+        "dataset=files dataset.path=texts_text_document.idx",
+        "dataset=files dataset.path=texts_text_document.bin",
+        "dataset=indexed dataset.path=texts finetune=sft",
+        "dataset=indexed dataset.path=chats",
+    ],
+)
+def test_the_advice_on_data_of_another_kind_reads_it(tmp_path, monkeypatch, capsys, typed):
+    monkeypatch.chdir(tmp_path)
+    turns = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello."}]
+    for name, row in {"chats": {"messages": turns}, "texts": {"text": "Hello. " * 20}}.items():
+        (tmp_path / f"{name}.jsonl").write_text(f"{json.dumps(row)}\n" * 9)
+        kind = ["finetune=sft"] * (name == "chats")
+        assert prepare([name, "dataset=files", f"dataset.path={name}.jsonl", *kind]) == 0
+    with pytest.raises(UserError) as error:
+        preview(typed.split())
+    capsys.readouterr()
+    override = re.search(r"(?:[Uu]se|Add) (\w+=\w+)", str(error.value))[1]
+    assert preview([*typed.split(), override]) == 0
+    assert "Hello." in capsys.readouterr().out
 
 
 def test_more_ranks_than_a_node_has_are_advised_as_nodes():
