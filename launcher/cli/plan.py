@@ -181,7 +181,7 @@ def _print_plan(plan: Plan, total_steps: int | None, explains_patches: bool) -> 
     )
     epochs = [] if train.epochs is None else [_counted(train.epochs, "epoch")]
     if total_steps is None:
-        _say("Length", f"{epochs[0]}; the data fixes the step count, and is not cached yet")
+        _say("Length", f"{epochs[0]}; the data fixes the step count")
     else:
         tokens = f"{at_most}{count_text(total_steps * plan.tokens_per_step)} tokens"
         _say("Length", ", ".join([*epochs, _counted(total_steps, "step"), tokens]))

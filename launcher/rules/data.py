@@ -109,9 +109,11 @@ def fill_variable_lengths(draft: Draft) -> None:
     if draft.dataset.pad_to_multiple_of and not (
         finetune.no_pad_to_seq_lengths or finetune.no_cut_token
     ):
+        advice = "Set it to null"
+        if finetune.is_instruction_dataset:
+            advice = "Add finetune.no_pad_to_seq_lengths=true"
         draft.refuse(
-            "dataset.pad_to_multiple_of",
-            "rows are padded to dataset.seq_length. Add finetune.no_pad_to_seq_lengths=true",
+            "dataset.pad_to_multiple_of", f"rows are padded to dataset.seq_length. {advice}"
         )
 
 

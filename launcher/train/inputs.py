@@ -26,6 +26,9 @@ def build_data_cache(config: Config, trains: bool = True) -> None:
 
 def cached_length(config: Config) -> tuple[int, float] | None:
     """The run's steps, and those of an epoch, if finding them needs no tokenising or long read."""
+    # Even the imports would slow `plan` down, so they are kept for when the count is of use.
+    if config.train.steps is not None or config.dataset.name == "demo":
+        return None
     if config.model.vocab_size is None or any(missing_paths(config)):
         return None
     from launcher.data import Data, DataRequest, open_corpus

@@ -51,6 +51,8 @@ def advised_overrides(message):
         "finetune.lora.rank=4",
         "train.initial_loss_scale=128",
         "dataset.path=corpus.txt",
+        "dataset.pad_to_multiple_of=8",
+        "dataset.pad_to_multiple_of=8 finetune=sft",
         "finetune=sft finetune.is_instruction_dataset=false",
         "model.bias=true model.qkv_bias=false",
         "model.moe.num_experts=4 model.moe.top_k=1 model.moe.normalize_top_k=true",
