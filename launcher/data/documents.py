@@ -4,6 +4,7 @@ from pathlib import Path
 
 from launcher.data.cache import Facts
 from launcher.data.indexed import TEXT_SUFFIX, IndexedWriter, token_type
+from launcher.data.long_text import encode_long_document, is_long
 from launcher.data.readers.records import BadRow, Record, check_unicode
 from launcher.data.reading import Reading, batched
 from launcher.data.tokenizer import Tokenizer
@@ -40,8 +41,11 @@ def write_documents(prefix: Path | str, reading: Reading, tokenizer: Tokenizer) 
 
     with IndexedWriter(f"{prefix}{TEXT_SUFFIX}", token_type(tokenizer.vocab_size)) as writer:
         for texts in batched(filter(None, reading.convert(text_of)), len):
-            for document in tokenizer.encode_documents(texts):
-                writer.add(document)
+            short_ones = iter(tokenizer.encode_documents([t for t in texts if not is_long(t)]))
+            for text in texts:
+                writer.add(
+                    encode_long_document(tokenizer, text) if is_long(text) else next(short_ones)
+                )
         if not writer.lengths:
             raise reading.nothing_left()
     short = lines > MANY_LINES and line_characters < lines * SHORT_LINE_CHARACTERS

@@ -4,24 +4,24 @@ from types import SimpleNamespace
 
 import numpy as np
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
-from megatron.core.datasets.indexed_dataset import IndexedDataset
 from megatron.core.datasets.utils import Split
 
+from launcher.data.indexed import IndexedFile
 from launcher.data.split import Spans
 
 
 class SpanReader:
     """Shows GPTDataset each span as a document, so that a split can fall inside a real one."""
 
-    def __init__(self, prefix: str, spans: Spans) -> None:
-        self.indexed = IndexedDataset(prefix)
+    def __init__(self, indexed: IndexedFile, spans: Spans) -> None:
+        self.indexed = indexed
         self.spans = spans
 
     def get(self, span: int, offset: int = 0, length: int | None = None) -> np.ndarray:
         if length is None:
             length = self.spans.lengths[span] - offset
         start = int(self.spans.starts[span]) + offset
-        return self.indexed.get(int(self.spans.documents[span]), start, int(length))
+        return self.indexed[int(self.spans.documents[span])][start : start + int(length)]
 
 
 class EpochDataset(GPTDataset):
@@ -42,10 +42,10 @@ class EpochDataset(GPTDataset):
             eod_mask_loss=False,
             create_attention_mask=False,
             # Without a blend, the config would announce mock data.
-            blend=([reader.indexed.path_prefix], None),
+            blend=([reader.indexed.prefix], None),
             split="1,0,0",
         )
-        super().__init__(reader, reader.indexed.path_prefix, order, None, Split.train, config)
+        super().__init__(reader, reader.indexed.prefix, order, None, Split.train, config)
 
     def _build_document_sample_shuffle_indices(self) -> tuple[np.ndarray, np.ndarray, range]:
         lengths = self.dataset.spans.lengths[self.indices]

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from launcher.data.mapping import MappedFile
 from launcher.errors import UserError
 
 MAGIC = b"MMIDIDX\x00\x00"
@@ -77,18 +78,17 @@ class IndexedFile:
         self.prefix = str(prefix)
         self.index_path, self.data_path = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
         try:
-            with self.index_path.open("rb") as file:
-                header = file.read(HEADER.size)
-            index_bytes, data_bytes = self.index_path.stat().st_size, self.data_path.stat().st_size
+            self.mapped = MappedFile(self.index_path), MappedFile(self.data_path)
         except OSError as error:
             raise UserError(f"{error.filename}: cannot be read: {error.strerror}.") from None
+        index, data = (file.bytes for file in self.mapped)
+        header, index_bytes, data_bytes = index[: HEADER.size].tobytes(), len(index), len(data)
         magic, version, code, count, boundaries = HEADER.unpack(header.ljust(HEADER.size))
         if magic != MAGIC or version != 1 or code not in TYPE_OF_CODE:
             raise UserError(f"{self.index_path}: not a Megatron index of version 1.")
         if index_bytes < HEADER.size + 12 * count + 8 * boundaries or not boundaries:
             raise UserError(f"{self.index_path}: the file is cut off. Copy or prepare it again.")
         self.dtype = TYPE_OF_CODE[code]
-        index = np.asarray(np.memmap(self.index_path, mode="r"))
         self.lengths = np.frombuffer(index, np.int32, count, HEADER.size)
         self.pointers = np.frombuffer(index, np.int64, count, HEADER.size + 4 * count)
         self.boundaries = np.frombuffer(index, np.int64, boundaries, HEADER.size + 12 * count)
@@ -98,9 +98,7 @@ class IndexedFile:
                 f"{self.data_path}: has {data_bytes:,} bytes, but its index lists "
                 f"{expected_bytes:,}. It is cut off, or the .idx is damaged or of another file."
             )
-        self.values = np.empty(0, self.dtype)
-        if data_bytes:
-            self.values = np.asarray(np.memmap(self.data_path, self.dtype, mode="r"))
+        self.values = data.view(self.dtype)
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from launcher.data.cache import digest
@@ -79,6 +80,7 @@ class Data:
         self.sources = sources + held_out
         self.pad_id = tokenizer.pad_id if tokenizer.pad_id < request.vocab_size else 0
         self.parts: dict[str, dict[str, Rows]] = {part: {} for part in PARTS}
+        self.source_of: dict[Rows, Source] = {}
         split = request.dataset.split
         first_id = 0
         for source in self.sources:
@@ -110,7 +112,7 @@ class Data:
             shuffle = not self.request.dataset.no_shuffle
             parts = {
                 part: TextRows(
-                    source.tokens.prefix, spans, self.request, first_id, shuffle and part == "train"
+                    source.tokens, spans, self.request, first_id, shuffle and part == "train"
                 )
                 for part, spans in split_tokens(source.tokens.lengths, weights).items()
             }
@@ -119,6 +121,7 @@ class Data:
         for part, rows in parts.items():
             if rows:
                 self.parts[part][source.entry.name or source.name] = rows
+                self.source_of[rows] = source
 
     def _describe(self, sources: list[Source]) -> str:
         names = ", ".join(source.name for source in sources[:3])
@@ -174,10 +177,25 @@ class Data:
         for start in starts:
             if isinstance(task, EvaluationStep):
                 part = self.parts[task.part][task.source]
-                rows = [part.row(0, index) for index in task.rows[start : start + size]]
-                rows += [filler_like(part.row(0, 0))] * (size - len(rows))
+                with self._unchanged([part]):
+                    rows = [part.row(0, index) for index in task.rows[start : start + size]]
+                    rows += [filler_like(part.row(0, 0))] * (size - len(rows))
+                    batches.append(collate(rows, request, self.pad_id))
             else:
-                places = map(self.order.locate, range(task + start, task + start + size))
-                rows = [self.training[source].row(epoch, row) for source, epoch, row in places]
-            batches.append(collate(rows, request, self.pad_id))
+                places = list(map(self.order.locate, range(task + start, task + start + size)))
+                with self._unchanged(self.training[place.source] for place in places):
+                    rows = [self.training[source].row(epoch, row) for source, epoch, row in places]
+                    batches.append(collate(rows, request, self.pad_id))
         return batches
+
+    @contextmanager
+    def _unchanged(self, parts: Iterable[Rows]) -> Iterator[None]:
+        """Checks their files before a read, for a cut, and after it, for what was read."""
+        sources = [self.source_of[part] for part in dict.fromkeys(parts)]
+        for source in sources:
+            source.check_unchanged()
+        try:
+            yield
+        finally:
+            for source in sources:
+                source.check_unchanged()

@@ -1,6 +1,7 @@
 """Which row comes at each place of a run: a function of the seed, the sizes and the batch size."""
 
 import math
+import struct
 from bisect import bisect_right
 from collections.abc import Sequence
 from fractions import Fraction
@@ -9,11 +10,13 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from launcher.data.request import DataRequest
 
 # Each use of the seed has a stream of its own.
 EPOCH_STREAM, RUN_STREAM, SOURCE_STREAM, DOCUMENT_STREAM = range(4)
+FEISTEL_ROUNDS = 8
 
 
 class Place(NamedTuple):
@@ -25,7 +28,27 @@ class Place(NamedTuple):
 def permutation(size: int, seed: int, *stream: int) -> np.ndarray:
     # RandomState, because NumPy promises its numbers will never change.
     words = [*divmod(seed % 2**64, 2**32), *stream]
-    return np.random.RandomState(words).permutation(size)
+    table = np.arange(size, dtype=np.int32 if size < 2**31 else np.int64)
+    np.random.RandomState(words).shuffle(table)
+    return table
+
+
+def permuted(place: int, size: int, seed: int, *stream: int) -> int:
+    """One item of a permutation of range(size), without the others.
+
+    A Feistel network permutes all numbers of some even count of bits. It is applied until the
+    result is below `size`, which takes at most four times on average.
+    """
+    half_bits = ((size - 1).bit_length() + 1) // 2
+    mask = (1 << half_bits) - 1
+    key = xxhash.xxh3_64_intdigest(repr([seed, *stream]).encode())
+    while True:
+        left, right = place >> half_bits, place & mask
+        for turn in range(FEISTEL_ROUNDS):
+            mixed = xxhash.xxh3_64_intdigest(struct.pack("<QB", right, turn), key)
+            left, right = right, left ^ (mixed & mask)
+        if (place := left << half_bits | right) < size:
+            return place
 
 
 class Blend:
@@ -72,6 +95,8 @@ class Order:
             self.total_steps = request.steps
             epochs = Fraction(request.steps * batch, self.epoch_size)
         self.run_size = math.ceil(epochs) * self.epoch_size
+        self.seed = request.seed
+        self.has_run_table = self.run_size <= (request.dataset.shuffle_table_rows or math.inf)
 
         @lru_cache(maxsize=2 * len(sizes) + 2)
         def shuffled(size: int, *stream: int) -> np.ndarray:
@@ -82,7 +107,10 @@ class Order:
     def locate(self, sample: int) -> Place:
         if self.full_shuffle:
             cycle, within = divmod(sample, self.run_size)
-            sample += int(self.shuffled(self.run_size, RUN_STREAM, cycle)[within]) - within
+            if self.has_run_table:
+                sample += int(self.shuffled(self.run_size, RUN_STREAM, cycle)[within]) - within
+            else:
+                sample += permuted(within, self.run_size, self.seed, RUN_STREAM, cycle) - within
         epoch, slot = divmod(sample, self.epoch_size)
         if self.blend is not None:
             return self._locate_in_blend(self.blend, epoch * self.rows + slot % self.rows)

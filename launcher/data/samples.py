@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import tokenizers
 
 from launcher.data.additional import AdditionalColumns
 from launcher.data.cache import Facts
@@ -24,6 +23,7 @@ from launcher.data.chat.rendering import (
 from launcher.data.chat.template import ChatTemplate
 from launcher.data.collate import IGNORED
 from launcher.data.indexed import IndexedWriter, column_prefix
+from launcher.data.long_text import Encoded, encode_in_windows, is_long
 from launcher.data.readers.fields import Fields
 from launcher.data.readers.records import BadRow, Record
 from launcher.data.reading import Reading, batched
@@ -81,8 +81,13 @@ class _Conversations:
     def samples(self) -> Iterator[Sample]:
         rows = filter(None, self.reading.convert(self._render))
         for batch in batched(rows, lambda row: len(row.rendered.text)):
-            texts = [row.rendered.text for row in batch]
-            yield from map(_labelled, batch, self.tokenizer.bare_backend.encode_batch(texts))
+            backend, texts = self.tokenizer.bare_backend, [row.rendered.text for row in batch]
+            short_ones = iter(backend.encode_batch([text for text in texts if not is_long(text)]))
+            for row, text in zip(batch, texts, strict=True):
+                if is_long(text):
+                    yield _labelled(row, encode_in_windows(backend, text))
+                else:
+                    yield _labelled(row, [Encoded.of(next(short_ones))])
         self.tally.remarks += self._remarks()
 
     def _fields(self, record: Record) -> tuple[Fields, str]:
@@ -145,21 +150,33 @@ class _Conversations:
             )
 
 
-def _labelled(row: _Row, encoding: tokenizers.Encoding) -> Sample:
+def _by_token(rendered: Rendered, stretches: Iterable[Encoded]) -> Iterator[list[np.ndarray]]:
+    """For each stretch: its tokens' ids, turns and bits, and which continue a character."""
+    previous_end = 0
+    for ids, starts, ends in stretches:
+        # The bytes of one character all have its offsets.
+        continues = starts < np.concatenate([[previous_end], ends[:-1]])
+        previous_end = ends[-1] if len(ends) else previous_end
+        starts = np.minimum(starts, len(rendered.text) - 1)
+        ends = np.maximum(ends, starts + 1)
+        # A token that reaches into an answer is trained, such as a word with its space.
+        low, high = starts.min(initial=len(rendered.text)), ends.max(initial=0)
+        trained_before = np.concatenate(
+            [[0], np.cumsum(rendered.kind[low:high] & TRAINED, dtype=np.int32)]
+        )
+        trained = trained_before[ends - low] > trained_before[starts - low]
+        first, last = rendered.turn[starts], rendered.turn[ends - 1]
+        turn = np.where(first == last, first, TEMPLATE_TEXT)
+        yield [ids, turn, rendered.kind[starts] | rendered.kind[ends - 1] | trained, continues]
+
+
+def _labelled(row: _Row, stretches: Iterable[Encoded]) -> Sample:
     rendered = row.rendered
-    ids = np.array(encoding.ids, dtype=np.int32)
-    starts, ends = np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2).T
-    # The bytes of one character all have its offsets.
-    continues = np.concatenate([[False], starts[1:] < ends[:-1]])
-    starts = np.minimum(starts, len(rendered.text) - 1)
-    ends = np.maximum(ends, starts + 1)
-    # A token that reaches into an answer is trained, such as a word with its space.
-    trained_before = np.concatenate([[0], np.cumsum(rendered.kind & TRAINED, dtype=np.int32)])
-    trained = trained_before[ends] > trained_before[starts]
+    columns = zip(*_by_token(rendered, stretches), strict=True)
+    ids, turn, kind, continues = map(np.concatenate, columns)
+    del columns
+    trained = (kind & TRAINED) > 0
     labels = np.where(trained, ids, IGNORED)
-    first, last = rendered.turn[starts], rendered.turn[ends - 1]
-    turn = np.where(first == last, first, TEMPLATE_TEXT)
-    kind = rendered.kind[starts] | rendered.kind[ends - 1]
     continues[1:] |= (kind[1:] & kind[:-1] & IN_CALL) > 0
     if "stop_added" in rendered.events:
         # The template's own next token takes the stop as its label, so the ids stay the template's.

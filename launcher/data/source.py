@@ -34,6 +34,13 @@ class Source:
     # Only a source of the training part is split further.
     part: str = "train"
     entry: EntryOfPath = EntryOfPath()
+    # Of each .bin and .idx, by its name, as it was when it was opened.
+    checksums: dict[str, str] = field(default_factory=dict)
+
+    def check_unchanged(self) -> None:
+        for column in (self.tokens, self.labels, *self.additional.values()):
+            for file in () if column is None else column.mapped:
+                file.check_unchanged(self.checksums[file.path.name])
 
     def count(self, event: str) -> int:
         return self.facts.get("counts", {}).get(event, 0)

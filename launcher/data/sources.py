@@ -152,13 +152,16 @@ def _from_entry(name: str, entry: CacheEntry, request: DataRequest) -> Source:
     prefix = entry.folder / STEM
     fingerprint = digest(entry.checksums)
     if not request.conversations:
-        return Source(name, IndexedFile(f"{prefix}{TEXT_SUFFIX}"), fingerprint, entry.facts)
+        text = IndexedFile(f"{prefix}{TEXT_SUFFIX}")
+        return Source(name, text, fingerprint, entry.facts, checksums=entry.checksums)
     tokens, labels = (IndexedFile(column_prefix(prefix, key)) for key in ("input_ids", "labels"))
     additional = {
         key: IndexedFile(column_prefix(prefix, str(number)))
         for number, key in enumerate(request.finetune.dataset_additional_keys)
     }
-    return Source(name, tokens, fingerprint, entry.facts, labels, additional)
+    return Source(
+        name, tokens, fingerprint, entry.facts, labels, additional, checksums=entry.checksums
+    )
 
 
 def _check_vocabulary(
@@ -208,7 +211,8 @@ def _open_indexed_text(name: str, entry: str, request: DataRequest, cache: Cache
     content = [cache.file_digest(path) for path in (tokens.data_path, tokens.index_path)]
     facts = cache.entry("checked", content, check).facts
     _check_vocabulary(str(tokens.data_path), facts["largest_token"], request)
-    return Source(name, tokens, digest(content), facts)
+    checksums = {tokens.data_path.name: content[0], tokens.index_path.name: content[1]}
+    return Source(name, tokens, digest(content), facts, checksums=checksums)
 
 
 def _open_indexed_samples(name: str, entry: str, request: DataRequest, cache: Cache) -> Source:

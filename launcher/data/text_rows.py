@@ -1,55 +1,46 @@
 """Rows of pretraining text. Counting them needs no Megatron, and reading one does."""
 
-from functools import cached_property, lru_cache
+from functools import lru_cache
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from launcher.data.collate import IGNORED, Row
+from launcher.data.indexed import IndexedFile
 from launcher.data.order import DOCUMENT_STREAM, permutation
 from launcher.data.request import DataRequest
 from launcher.data.split import Spans
 
 if TYPE_CHECKING:
-    from launcher.data.epoch_dataset import EpochDataset, SpanReader
+    from launcher.data.epoch_dataset import EpochDataset
 
 
 class TextRows:
     def __init__(
-        self, prefix: str, spans: Spans, request: DataRequest, first_id: int, shuffle: bool
+        self, tokens: IndexedFile, spans: Spans, request: DataRequest, first_id: int, shuffle: bool
     ) -> None:
         self.spans = spans
         self.first_id = first_id
         self.isolated = request.dataset.reset_attention_mask
         self.count = -(-max(int(spans.lengths.sum()) - 1, 0) // request.seq_length)
-        self.prefix = prefix
+        self.was_cut = spans.starts + spans.lengths < tokens.lengths[spans.documents]
         self.shuffle = shuffle
 
         @lru_cache(maxsize=2)
         def dataset(epoch: int) -> "EpochDataset":
-            from launcher.data.epoch_dataset import EpochDataset
+            from launcher.data.epoch_dataset import EpochDataset, SpanReader
 
             size = len(spans.lengths)
             order = np.arange(size)
             if shuffle:
                 order = permutation(size, request.seed, DOCUMENT_STREAM, epoch)
-            return EpochDataset(self.reader, order, request.seq_length)
+            return EpochDataset(SpanReader(tokens, spans), order, request.seq_length)
 
         self.dataset = dataset
         if request.dataset.workers:
-            # Before the fork, so that the workers share it and import nothing.
-            _ = self.was_cut
-
-    @cached_property
-    def reader(self) -> "SpanReader":
-        from launcher.data.epoch_dataset import SpanReader
-
-        return SpanReader(self.prefix, self.spans)
-
-    @cached_property
-    def was_cut(self) -> np.ndarray:
-        spans = self.spans
-        return spans.starts + spans.lengths < self.reader.indexed.sequence_lengths[spans.documents]
+            # Before the fork, so that the workers import nothing.
+            import_module("launcher.data.epoch_dataset")
 
     def __len__(self) -> int:
         return self.count

@@ -30,6 +30,7 @@ from launcher.options.traits import (
     UNSET,
     Filled,
     Follows,
+    IfAbsent,
 )
 
 COLUMN_NAMES = (
@@ -178,6 +179,13 @@ class DatasetOptions(Section):
     )
     no_shuffle: Annotated[bool, KEEPS_TOKENS] = Field(
         False, description="File order, in every epoch."
+    )
+    shuffle_table_rows: Annotated[
+        Count | None, CONVERSATIONS_ONLY, KEEPS_TOKENS, IfAbsent(None)
+    ] = Field(
+        1 << 22,
+        description="A full shuffle of more rows is computed row by row, which takes no memory "
+        "and gives another order. null: always a table.",
     )
     pack: Annotated[
         Filled[bool], CONVERSATIONS_ONLY, KEEPS_TOKENS, Follows("dataset.neat_pack")

@@ -36,6 +36,12 @@ def fill_finetune(draft: Draft) -> None:
         draft.refuse(
             "finetune.full_shuffle_instruction_dataset", "it conflicts with dataset.no_shuffle"
         )
+    if not draft.finetune.full_shuffle_instruction_dataset and (
+        "dataset.shuffle_table_rows" in _keys_in_use(draft, CONVERSATIONS_ONLY)
+    ):
+        draft.refuse(
+            "dataset.shuffle_table_rows", "it needs finetune.full_shuffle_instruction_dataset=true"
+        )
     if not draft.finetune.is_instruction_dataset:
         for key in _keys_in_use(draft, CONVERSATIONS_ONLY):
             draft.refuse(key, "it applies to conversations only. Add finetune=sft")

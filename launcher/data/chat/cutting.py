@@ -33,7 +33,8 @@ def tokens_to_keep(trained: np.ndarray, turn: np.ndarray, budget: int) -> np.nda
         answer = min(answer, room - prompt)
         if answer > 0:
             # The longest text loses its end first, so a long system prompt spares the question.
-            keep[start + np.argsort(depth, kind="stable")[:prompt]] = True
+            shallow = np.flatnonzero(depth < prompt)
+            keep[start + shallow[np.argsort(depth[shallow], kind="stable")[:prompt]]] = True
             keep[answer_start : answer_start + answer] = True
         return keep
     keep[:budget] = True
@@ -41,10 +42,10 @@ def tokens_to_keep(trained: np.ndarray, turn: np.ndarray, budget: int) -> np.nda
 
 
 def _depth_in_text(turn: np.ndarray) -> np.ndarray:
-    depth = np.full(len(turn), -1)
+    depth = np.full(len(turn), -1, np.int32)
     for number in np.unique(turn[turn >= 0]):
         inside = turn == number
-        depth[inside] = np.arange(inside.sum())
+        depth[inside] = np.arange(inside.sum(), dtype=np.int32)
     return depth
 
 
@@ -53,5 +54,11 @@ def without_broken_units(keep: np.ndarray, continues: np.ndarray) -> np.ndarray:
 
     `continues` says of each token whether it belongs with the one before it.
     """
-    unit = np.cumsum(~continues)
-    return keep & ~np.isin(unit, unit[~keep])
+    # One token past the last that is kept shows whether that one's unit is whole.
+    near = slice(int(np.flatnonzero(keep).max(initial=0)) + 2)
+    unit = np.cumsum(~continues[near], dtype=np.int32)
+    is_broken = np.zeros(len(unit) + 1, bool)
+    is_broken[unit[~keep[near]]] = True
+    whole = keep.copy()
+    whole[near] &= ~is_broken[unit]
+    return whole
