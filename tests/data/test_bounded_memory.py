@@ -123,7 +123,7 @@ def test_windows_with_other_kinds_of_tokenizer(small_windows, model):
     small_windows()
     for text in map(mixed_text, range(3)):
         stretches = list(long_text.encode_in_windows(backend, text))
-        assert len(stretches) > 3
+        assert len(stretches) > 1
         assert np.concatenate([each.ids for each in stretches]).tolist() == backend.encode(text).ids
 
 

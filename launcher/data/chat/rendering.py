@@ -87,7 +87,8 @@ class Renderer:
 
         size = len(whole.text)
         text = check_unicode(whole.text) if details else whole.text
-        rendered = Rendered(text, np.zeros(size, np.uint8), np.full(size, TEMPLATE_TEXT, np.int32))
+        turn_type = np.min_scalar_type(-len(turns))
+        rendered = Rendered(text, np.zeros(size, np.uint8), np.full(size, TEMPLATE_TEXT, turn_type))
         for place, (start, end) in whole.texts.items():
             rendered.turn[start:end] = place
         # From the end, so that what is put in moves no answer that is still to come.
