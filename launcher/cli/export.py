@@ -90,7 +90,8 @@ def _check_request(options: argparse.Namespace, checkpoint: Path, manifest: Mani
 
 def _load_family(manifest: Manifest, checkpoint: Path) -> None:
     """The run's plugins are imported only if its family is not one of ours."""
-    if manifest.config["model"]["family"] not in (None, *FAMILIES):
+    is_built_in = manifest.config["model"]["family"] in (None, *FAMILIES)
+    if manifest.progress.get("family_plugin") or not is_built_in:
         find_plugins_of(checkpoint.resolve().parent.parent)
         if problems := import_plugins(manifest.config["plugins"]):
             raise ConfigError(problems)

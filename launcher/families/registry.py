@@ -45,6 +45,12 @@ def family_named(name: str) -> Family:
     return FAMILIES[name]
 
 
+def plugin_of(name: str | None) -> str | None:
+    """The module that defines the family of this name. None for a built-in one."""
+    module = type(FAMILIES[name]).__module__ if name in FAMILIES else None
+    return None if module is None or module.startswith(f"{__package__}.") else module
+
+
 def misfits(model: ModelOptions, family: Family) -> list[str]:
     """Why the family can't hold this model, field by field."""
     reasons = [

@@ -15,6 +15,7 @@ from launcher.launch.messages import LOG_NAME
 from launcher.options.hub_path import is_hub_path
 from launcher.options.traits import FREE_ON_RESUME, RUN_LENGTH
 from launcher.options.values import Values, differences, get_key, is_under, show_value, with_keys
+from launcher.rules.megatron import inherited_fields
 from launcher.schema import Config, keys_with
 
 # What a job script or the system may put in a folder before the run starts.
@@ -173,6 +174,9 @@ def learning_changes(old: Values, new: Values) -> dict[str, tuple[Any, Any]]:
     # `_changed_start` judges the first weights, which have more than one name.
     ignored = [*keys_with(FREE_ON_RESUME, new), "checkpoint.init_from", "checkpoint.init_weights"]
     changes = differences(old, new, ignored) | _changed_start(old["checkpoint"], new["checkpoint"])
+    # Release 0.1 took these along with first weights, though they change nothing.
+    for name in old["megatron"].keys() - inherited_fields(old["megatron"]) - new["megatron"].keys():
+        changes.pop(f"megatron.{name}", None)
     for section in ("optimizer", "schedule"):
         if f"{section}.name" in changes:
             # Keys that only one of the two choices has would bury the one that matters.

@@ -7,7 +7,7 @@ from launcher.errors import UserError
 from launcher.families.blocks import Block
 from launcher.families.config_json import read_shape
 from launcher.families.describing import describe_layers
-from launcher.families.registry import FAMILIES, family_named, without_mere_label
+from launcher.families.registry import FAMILIES, family_named, misfits, without_mere_label
 from launcher.families.standard import StandardBlocks
 from launcher.files.manifest import find_checkpoint
 from launcher.files.vocabulary import tokenizer_size
@@ -180,6 +180,11 @@ def check_blocks(draft: Draft) -> None:
         return
     if key := next(unfilled_keys(draft.model, "model."), None):
         raise UndecidedError(key)
+    if reasons := misfits(draft.model, FAMILIES[draft.model.family]):
+        draft.warnings.append(
+            f"model.family: {draft.model.family} can't hold {', '.join(reasons)}, "
+            "so export will refuse this run."
+        )
     standard = StandardBlocks(draft.model, draft.megatron)
     for layer in dict.fromkeys(describe_layers(standard)):
         for slot, block in layer.blocks.items():

@@ -17,7 +17,8 @@ from launcher.devices.precision import compute_dtype
 from launcher.engine.parameters import Entry
 from launcher.engine.rank import Rank
 from launcher.engine.replicas import Replicas
-from launcher.errors import first_few
+from launcher.errors import UserError, first_few
+from launcher.families.registry import plugin_of
 from launcher.families.tensors import is_adapter
 from launcher.files.manifest import WEIGHT_SECTIONS
 from launcher.model.build import build_chunks
@@ -34,6 +35,17 @@ from launcher.weights.source import FirstWeights, saved_key
 PARALLEL_LINEAR = (tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear)
 
 log = logging.getLogger(__name__)
+
+
+def _require_family_plugin(config: Config, checkpoint: CheckpointReader) -> None:
+    """Without it, a built-in family of the same name would step in, and compute something else."""
+    plugin, family = checkpoint.manifest.progress.get("family_plugin"), config.model.family
+    is_same_name = family == checkpoint.manifest.config["model"]["family"]
+    if plugin is not None and is_same_name and plugin_of(family) is None:
+        raise UserError(
+            f"plugins: {checkpoint.folder} was trained with the family {family} of {plugin}. "
+            f"Add 'plugins=[{','.join([*config.plugins, plugin])}]'."
+        )
 
 
 class LocalModel:
@@ -93,6 +105,7 @@ class LocalModel:
         source, reader = self.origin.source, None
         if source.kind == "run":
             reader = open_checkpoint(Path(source.path), self.rank)
+            _require_family_plugin(self.config, reader)
             # The exact step, because that run may go on.
             exact = source._replace(path=str(reader.folder.absolute()))
             self.origin = replace(self.origin, source=exact)
@@ -104,6 +117,7 @@ class LocalModel:
         config, built = self.config, self.full_shapes
         check_nothing_is_missing(config, built)
         if checkpoint is not None:
+            _require_family_plugin(config, checkpoint)
             saved = checkpoint.manifest.names(WEIGHT_SECTIONS["raw"])
             check_nothing_is_unused(config, built, saved, str(checkpoint.folder))
         if first is not None and (source := self.origin.source).is_pretrained:

@@ -24,6 +24,8 @@ class Progress:
     tokens: int = 0
     # Of the rules by which conversations were labelled. Checkpoints without it had the first.
     labels_version: int = 1
+    # The module of the model's family, if a plugin defines it.
+    family_plugin: str | None = None
     seconds: float = 0.0
     recent_losses: list[float] = field(default_factory=list)
     # The latest of each kind of held-out loss and metric.

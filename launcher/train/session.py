@@ -19,6 +19,7 @@ from launcher.data.notes import LABELS_VERSION
 from launcher.data.source import why_tokens_differ
 from launcher.engine.rank import Rank
 from launcher.errors import TrainingError, UserError
+from launcher.families.registry import plugin_of
 from launcher.files.manifest import checkpoint_folders
 from launcher.options.traits import CHANGES_TOKENS
 from launcher.options.values import is_under
@@ -189,9 +190,11 @@ def allows_other_tokens(config: Config) -> bool:
 
 
 def _starting_point(config: Config, data: Data, checkpoint: CheckpointReader | None) -> Progress:
+    plugin = plugin_of(config.model.family)
     if checkpoint is None:
-        return Progress(data.fingerprint, labels_version=LABELS_VERSION)
+        return Progress(data.fingerprint, labels_version=LABELS_VERSION, family_plugin=plugin)
     progress = Progress(**checkpoint.manifest.progress)
+    progress.family_plugin = plugin
     if progress.data_fingerprint != data.fingerprint:
         if not allows_other_tokens(config):
             why = why_tokens_differ(data.sources, progress.labels_version, checkpoint.folder)

@@ -15,7 +15,7 @@ from launcher.families import FAMILIES, register_family
 from launcher.families.config_json import shape_from_config
 from launcher.families.qwen3_moe import Qwen3Moe
 from launcher.planning.plan import make_plan
-from tests.launch.commands import ROOT, launch
+from tests.launch.commands import ROOT, SMALL, launch
 from tests.support import probes
 from tests.support.configs import losses, saved_tensors, small_config
 from tests.weights.huggingface import models
@@ -254,3 +254,36 @@ def test_a_family_can_name_its_base_of_rope(fields, theta):
         keys = Qwen3Moe.keys | {"rope_theta": ("rope_base", 1e6)}
 
     assert shape_from_config({"model_type": "renamed", **fields})["rope_theta"] == theta
+
+
+REPLACEMENT = """
+from launcher.families import register_family
+from launcher.families.llama import Llama
+
+@register_family
+class Mine(Llama):
+    model_type, architecture = "llama", "LlamaForCausalLM"
+
+    def write_config(self, model):
+        return {"written_by_plugin": True}
+"""
+
+
+@pytest.mark.slow
+def test_a_plugin_that_replaces_a_family_is_exported_with_and_cannot_be_dropped(tmp_path):
+    (tmp_path / "my_llama.py").write_text(REPLACEMENT)
+    first = "plugins=[my_llama]", "model.family=llama", "train.steps=1", "run_dir=run"
+    launch(tmp_path, *SMALL, *first)
+    launch(tmp_path, "export", "run", "out")
+    assert "written_by_plugin" in (tmp_path / "out/config.json").read_text()
+    resumed = launch(tmp_path, "resume", "run", "plugins=[]", "train.steps=2", status=2)
+    next_run = *SMALL, "checkpoint.init_from=run", "train.steps=1"
+    started = launch(tmp_path, *next_run, status=2)
+    assert all("Add 'plugins=[my_llama]'" in each.stderr for each in (resumed, started))
+    launch(tmp_path, *next_run, "plugins=[my_llama]")
+
+
+def test_a_shape_that_its_family_cannot_export_is_warned_of_before_the_run():
+    (warning,) = small_config(None, "model.family=llama", "model.qk_norm=true").warnings
+    assert "model.qk_norm=True" in warning and "export will refuse" in warning
+    assert not small_config(None, "model.family=llama").warnings

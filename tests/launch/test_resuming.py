@@ -14,7 +14,7 @@ from launcher.files.atomic import checksum
 from launcher.files.manifest import Manifest, write_manifest
 from launcher.launch.keys import with_absolute_paths
 from launcher.launch.rate_change import describe_rate_change
-from launcher.launch.resuming import begin_training, open_run
+from launcher.launch.resuming import begin_training, learning_changes, open_run
 from tests.launch.commands import contents
 
 BASE = ("dataset=files", "dataset.path=a.txt", "run_dir=run")
@@ -211,3 +211,9 @@ def test_a_newer_or_damaged_record_of_implied_keys_is_named(text, message):
     (run_dir / "implied.json").write_text(text)
     with pytest.raises(UserError, match=rf"implied\.json: {message}"):
         resumed_config(run_dir, [])
+
+
+def test_a_field_that_changes_nothing_may_be_left_out_on_resume():
+    now = compose_config([]).model_dump(mode="json")
+    fields = {"clone_scatter_output_in_embedding": False, "softmax_scale": 0.5}
+    assert list(learning_changes(now | {"megatron": fields}, now)) == ["megatron.softmax_scale"]
