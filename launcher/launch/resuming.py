@@ -73,12 +73,12 @@ def _commits(config: Config, folder: Path) -> Values:
     """A data set on the hub stays at the commit that the run first read."""
     if not any(map(is_hub_path, config.dataset.paths + config.dataset.val_paths)):
         return {}
-    from launcher.data.folders.pinning import pinned_commits
+    from launcher.data.folders.pinning import pinned_commits_under
 
     earlier: list[str] = []
     with suppress(UserError):
         earlier = get_key(run_folder.read_stored_config(folder).values, "dataset.commits")
-    return {"dataset.commits": pinned_commits(config.dataset, earlier)}
+    return {"dataset.commits": pinned_commits_under(config.env, config.dataset, earlier)}
 
 
 def with_implied(config: Config, changes: Values) -> Config:

@@ -211,6 +211,11 @@ def test_the_default_subset_is_taken_however_the_readme_was_saved(bench, name, e
     assert parts_of(bench, folder_of(bench, CARD_FILES)) == CARD_PARTS
 
 
+def test_a_readme_header_that_was_pasted_with_its_fence(bench):
+    bench.write(f"```yaml\n{CARD}```\n", "set/README.md")
+    assert parts_of(bench, folder_of(bench, CARD_FILES), "dataset.subset=en") == CARD_PARTS
+
+
 def test_overlapping_globs_of_a_readme_leak_nothing(bench):
     folder = folder_of(bench, CARD_FILES)
     bench.write(CARD.replace("en/a*", "en/*"), "set/README.md")

@@ -25,6 +25,7 @@ from tests.data.folders import (
     parts_of,
 )
 from tests.launch.commands import launch
+from tests.launch.test_nodes import JOB, two_nodes
 from tests.support.hub import DATASET, FIRST_COMMIT, SECOND_COMMIT, serving
 
 ADDRESS = f"hf://datasets/{DATASET}"
@@ -100,7 +101,38 @@ def test_a_run_stays_at_its_commit_and_a_new_run_takes_the_new_one(bench, hub):
 
 
 @pytest.mark.slow
-def test_a_hub_that_fails_gives_way_to_the_cache(bench, hub, monkeypatch):
+def test_the_commit_is_asked_for_under_the_variables_of_the_ranks(bench, hub, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    online = ["+env.HF_HUB_OFFLINE=0", "run_dir=run"]
+    with (
+        pytest.raises(UserError, match="has no revision v9"),
+        open_run(compose_config([*overrides_for(bench, f"{ADDRESS}@v9"), *online])),
+    ):
+        pass
+    assert not Path("run").exists()
+    with open_run(compose_config([*overrides_for(bench, ADDRESS), *online])) as run:
+        assert run.config.dataset.commits == (f"{DATASET}@main:{FIRST_COMMIT}",)
+
+
+@pytest.mark.slow
+def test_nodes_with_a_hub_cache_each_are_told_how_to_fill_them(bench, hub):
+    def ends(*more):
+        def arguments(node):
+            own = (f"parallel.node_rank={node}", f"+env.HF_HUB_CACHE={bench.folder}/hub{node}")
+            return (*JOB, *overrides_for(bench, f"{ADDRESS}/de"), *own, "run_dir=run", *more)
+
+        with two_nodes(bench.folder, arguments) as nodes:
+            return [node.ended() for node in nodes]
+
+    refused = ends()[1]
+    assert refused.status == 2 and "not in the hub's cache on this node" in refused.stderr
+    for ended in ends(advice_in(refused.stderr).rstrip(".")):
+        assert ended.status == 0, ended.output
+
+
+@pytest.mark.slow
+def test_a_hub_that_fails_gives_way_to_the_cache(bench, hub):
     expected = parts_of(bench, f"{ADDRESS}/en/b.jsonl")
     hub.fault = 400
     assert parts_of(bench, f"{ADDRESS}/en/b.jsonl") == expected

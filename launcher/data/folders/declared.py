@@ -54,7 +54,8 @@ def declared_subsets(listing: Listing) -> list[Subset]:
     except UserError:
         # The prose may be in any encoding. The header's own words are ASCII.
         text = path.read_text(errors="replace") if path.is_file() else ""
-    header = HEADER.match(text)
+    # A header that was pasted from a web page may have kept its fence.
+    header = HEADER.match(re.sub(r"\A\s*```\w*", "", text))
     if header is None or not DECLARES_SUBSETS.search(header[0]):
         return []
     card = parse_yaml(header[0], path)
