@@ -130,6 +130,8 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
             export.write_adapter(folder, model, lora, adapters, dtype or torch.float32)
             if origin.source.kind == "run":
                 log.info("This adapter's base model is the export of %s.", origin.source.path)
+            if finetune.is_instruction_dataset:
+                settings.warn_of_stops_beyond_base(folder, model)
             return
         weights, base_settings = (
             _open_weights(reader, options).read,

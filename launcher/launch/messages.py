@@ -44,8 +44,10 @@ def log_to_terminal(level: int | None = None) -> None:
 
 
 @contextmanager
-def log_to_file(run_dir: Path) -> Iterator[None]:
-    handler = _LogFile(run_dir / LOG_NAME, encoding="utf-8", errors="backslashreplace")
+def log_to_file(run_dir: Path, errors_only: bool = False) -> Iterator[None]:
+    path = run_dir / LOG_NAME
+    handler = _LogFile(path, encoding="utf-8", errors="backslashreplace", delay=errors_only)
+    handler.setLevel(logging.ERROR if errors_only else logging.NOTSET)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logger = logging.getLogger("launcher")
     logger.addHandler(handler)

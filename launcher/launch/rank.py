@@ -70,8 +70,8 @@ def _train(job: Job, config: Config, rank: Any, stop: StopRequest) -> dict[str, 
             config, finished = _open_on_rank_zero(config, rank, folder)
             if finished is not None:
                 return {**finished, "run_dir": config.run_dir}
-        if rank.index == 0:
-            folder.enter_context(log_to_file(Path(str(config.run_dir))))
+        # When rank 0 is the one that hangs, another has to say so.
+        folder.enter_context(log_to_file(Path(str(config.run_dir)), errors_only=rank.index > 0))
 
         def on_start(first_step: int, total_steps: int, steps_per_epoch: float) -> None:
             start = f"Resuming after step {first_step}" if first_step else "Training"

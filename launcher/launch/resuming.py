@@ -20,6 +20,8 @@ from launcher.schema import Config, keys_with
 
 # What a job script or the system may put in a folder before the run starts.
 BYSTANDERS = (".*", "lost+found", "*.out", "*.err", "*.log")
+# They decide which tensors a checkpoint holds, so checkpoint.allow_changes cannot let them change.
+FIXED_KEYS = ("finetune.lora.also_train", "finetune.lora.rank")
 
 log = logging.getLogger(__name__)
 
@@ -204,6 +206,12 @@ def _refuse_changes(
     lines = {
         key: f"{key}: {show_value(old)} -> {show_value(new)}" for key, (old, new) in changes.items()
     }
+    if fixed := [lines[key] for key in changes if key in FIXED_KEYS]:
+        raise UserError(
+            f"{folder} holds a run at step {manifest.step}, whose tensors cannot change: "
+            f"{'; '.join(fixed)}. Pick another run_dir. A new run can start from this one's "
+            "weights, with checkpoint.init_from."
+        )
     if refused := [key for key in changes if not is_under(key, allowed)]:
         listed = "".join(f"\n  {lines[key]}" for key in refused)
         keys = ",".join([*allowed, *refused])

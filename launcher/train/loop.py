@@ -133,7 +133,7 @@ class Loop:
             cause, advice = "train.loss_scale is too high", "train.loss_scale=auto"
         return DivergedError(
             f"every step overflowed and was skipped, so nothing was learned: {cause}. "
-            f"Start again with {advice}."
+            f"Start again in another run_dir with {advice}."
         )
 
     def train_step(

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,12 +12,15 @@ from typing import Any
 from launcher.checkpoint.run_folder import SUMMARY_NAME
 from launcher.files.atomic import write_atomically
 from launcher.planning.plan import tokenizer_origin, weights_origin
+from launcher.schema import Config
 from launcher.train.loop import Loop
 from launcher.train.progress import Progress
 
 SUMMARY_VERSION = 1
 # A dynamic loss scale skips a few steps as it finds its level, and then about one in a thousand.
 USUAL_SKIPPED_SHARE = 0.1
+# Random weights start a little above the loss of an even guess.
+MARGIN_OVER_GUESSING = 1.0
 
 
 class _Collector(logging.Handler):
@@ -39,7 +43,7 @@ def collecting_warnings(messages: list[str]) -> Iterator[None]:
         logger.removeHandler(collector)
 
 
-def doubts_about_result(progress: Progress) -> Iterator[str]:
+def doubts_about_result(config: Config, progress: Progress) -> Iterator[str]:
     """Why a run that reached its last step may not have worked."""
     if progress.skipped_steps > USUAL_SKIPPED_SHARE * progress.step:
         yield (
@@ -52,6 +56,14 @@ def doubts_about_result(progress: Progress) -> Iterator[str]:
             f"The validation loss did not fall: it was {before:.4f} before training, and is "
             f"{after:.4f}. If it fell at first the run is too long, and else optimizer.lr is off."
         )
+    elif config.train.loss is None and progress.recent_losses:
+        loss = progress.recent_losses[-1] if after is None else after
+        guessing = math.log(config.description.vocab_size)
+        if loss > guessing + MARGIN_OVER_GUESSING:
+            yield (
+                f"The loss ended at {loss:.4f}, and guessing tokens at random gives "
+                f"{guessing:.4f}. Most often optimizer.lr is too high."
+            )
 
 
 def summarize(loop: Loop, warnings: list[str], signal: int | None = None) -> dict[str, Any]:

@@ -103,7 +103,7 @@ def train(
             raise
         stack.close()
         if progress.step >= data.total_steps:
-            warn(doubts_about_result(progress))
+            warn(doubts_about_result(config, progress))
         signal = next(filter(None, rank.gather_json(stop.signal)), None)
         summary: dict[str, Any] = rank.broadcast_json(summarize(loop, warnings, signal))
         if rank.index == 0:
@@ -195,14 +195,23 @@ def _starting_point(config: Config, data: Data, checkpoint: CheckpointReader | N
         return Progress(data.fingerprint, labels_version=LABELS_VERSION, family_plugin=plugin)
     progress = Progress(**checkpoint.manifest.progress)
     progress.family_plugin = plugin
-    if progress.data_fingerprint != data.fingerprint:
-        if not allows_other_tokens(config):
-            why = why_tokens_differ(data.sources, progress.labels_version, checkpoint.folder)
-            allowed = ",".join([*config.checkpoint.allow_changes, "dataset"])
-            raise UserError(
-                f"dataset: {why}. Add 'checkpoint.allow_changes=[{allowed}]' to go on with it."
-            )
-        progress.data_fingerprint = data.fingerprint
+    has_other_data = progress.data_fingerprint != data.fingerprint
+    if has_other_data and not allows_other_tokens(config):
+        why = why_tokens_differ(data.sources, progress.labels_version, checkpoint.folder)
+        allowed = ",".join([*config.checkpoint.allow_changes, "dataset"])
+        raise UserError(
+            f"dataset: {why}. Add 'checkpoint.allow_changes=[{allowed}]' to go on with it."
+        )
+    if has_other_data and progress.step >= data.total_steps:
+        # It would finish at once, with weights that have seen only the old data.
+        longer = f"train.steps={progress.step + math.ceil(data.steps_per_epoch)}"
+        if config.train.steps is None:
+            longer = f"train.epochs={math.floor(progress.step / data.steps_per_epoch) + 1}"
+        raise UserError(
+            f"dataset: with this data the run has {data.total_steps} step(s), and it is already at "
+            f"step {progress.step}. To start afresh, pick another run_dir. To go on, add {longer}."
+        )
+    progress.data_fingerprint = data.fingerprint
     progress.labels_version = LABELS_VERSION
     saved_scale = checkpoint.manifest.config["train"]
     if any(saved_scale[key] != getattr(config.train, key) for key in ("loss_scale", "precision")):

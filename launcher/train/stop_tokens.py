@@ -33,7 +33,7 @@ def warn_of_untrained_stop_tokens(config: Config, data: Data, first: FirstWeight
             log.warning(
                 "The answers end with %s, which the base model never learned: its row of the "
                 "frozen output layer is like another token's. The tuned model will not stop. "
-                "Start again with 'finetune.lora.also_train=[%s]'.",
+                "Start again in another run_dir with 'finetune.lora.also_train=[%s]'.",
                 data.tokenizer.decode(np.array([token])),
                 ",".join([*(lora.also_train or ()), "output_layer"]),
             )

@@ -132,3 +132,10 @@ def test_a_rank_that_hangs_is_named_with_its_place(tmp_path, two_rank_job):
     ended = launch(tmp_path, *arguments, variables={"HANG_ON_RANK": "1"}, status=1)
     assert "rank 1 is in loss (faults.py, line" in ended.stderr
     assert "Traceback" not in ended.stderr
+
+
+@pytest.mark.slow
+def test_the_log_names_a_first_rank_that_does_not_answer(tmp_path, two_rank_job):
+    arguments = *two_rank_job, "parallel.timeout_minutes=0.4", "run_dir=run"
+    launch(tmp_path, *arguments, variables={"FREEZE_RANK": "0"}, status=1)
+    assert "rank 0 is not answering" in (tmp_path / "run/train.log").read_text()

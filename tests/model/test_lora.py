@@ -6,8 +6,11 @@ import shlex
 import pytest
 import torch
 
+from launcher.errors import UserError
 from launcher.files.manifest import find_checkpoint
+from launcher.launch.resuming import open_run
 from launcher.planning.plan import make_plan
+from launcher.train.outcome import collecting_warnings
 from tests.support.configs import losses, metrics, saved_tensors
 from tests.weights.huggingface.models import load_model, logits_of, sample_ids, save_model
 from tests.weights.huggingface.runs import (
@@ -240,3 +243,26 @@ def test_a_stop_token_that_the_base_never_learned_is_named_and_the_advice_mends_
     # One label in three is the stop token, which shares its chance with three twins.
     assert stuck["loss"] > math.log(4) / 3 > 4 * mended["loss"]
     assert "also_train" not in str(mended["warnings"])
+
+
+@pytest.mark.engine
+def test_an_adapter_names_the_stop_token_that_its_base_lacks(tmp_path, train):
+    base = tmp_path / "base"
+    save_model(base, "qwen2")
+    (tmp_path / "chats.json").write_text(json.dumps([{"instruction": "Hi.", "output": "Ok"}] * 8))
+    data = "dataset.name=files", f"dataset.path={tmp_path / 'chats.json'}", "dataset.seq_length=32"
+    train(lora_config(tmp_path / "run", base, *data, "train.steps=1"))
+    for stops, advice in (([0], ["[0, 2]"]), ([0, 2], [])):
+        (base / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
+        with collecting_warnings(shown := []):
+            export(tmp_path / "run", tmp_path / f"adapter{len(stops)}", "--adapter")
+        assert re.findall(r"eos_token_id=(.*) to generate", " ".join(shown)) == advice
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("change", ["finetune.lora.also_train=[norms]", "finetune.lora.rank=4"])
+def test_a_change_of_the_trained_tensors_is_sent_to_a_new_run(reference, change):
+    base, run = reference("llama_biases")
+    config = lora_config(run, base, *SGD, change, "checkpoint.allow_changes=[finetune]")
+    with pytest.raises(UserError, match=r"tensors cannot change.*init_from"), open_run(config):
+        pass

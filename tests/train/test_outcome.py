@@ -9,7 +9,7 @@ import time
 import pytest
 
 from launcher.cli.compose import compose_config
-from launcher.errors import TrainingError
+from launcher.errors import TrainingError, UserError
 from launcher.files.manifest import checkpoint_folders
 from launcher.train.roll_call import describe_places
 from tests.support.configs import metrics, small_config
@@ -161,6 +161,29 @@ def test_a_fine_tune_that_got_worse_is_warned_of(tmp_path, train):
     summary = train(small_config(tmp_path / "second", start, "optimizer.lr=0.5"))
     assert summary["val_loss"] > summary["initial_val_loss"]
     assert [text for text in summary["warnings"] if "did not fall" in text]
+
+
+@pytest.mark.parametrize("evaluation", ["train.eval_batches=0", "train.eval_batches=1"])
+def test_a_run_that_ends_worse_than_guessing_is_warned_of(tmp_path, train, evaluation):
+    summary = train(small_config(tmp_path, "train.steps=4", "optimizer.lr=10", evaluation))
+    assert [text for text in summary["warnings"] if "guessing" in text]
+
+
+def test_other_data_that_leaves_no_step_is_refused_and_the_advice_goes_on(tmp_path, train):
+    def config(rows, *more):
+        chats = [{"instruction": f"Say {number}.", "output": "Ok"} for number in range(rows)]
+        (tmp_path / "chats.json").write_text(json.dumps(chats))
+        typed = shlex.split(
+            f"finetune=sft dataset=files dataset.path={tmp_path}/chats.json dataset.seq_length=32"
+            f" train.device=cpu dataset.cache_dir={tmp_path}/cache run_dir={tmp_path}/run"
+        )
+        return compose_config([*typed, *more])
+
+    train(config(40, "train.stop_after_steps=3"))
+    allowed = "checkpoint.allow_changes=[dataset]"
+    with pytest.raises(UserError, match=r"has 2 step\(s\), and it is already at step 3") as error:
+        train(config(16, allowed))
+    assert train(config(16, allowed, advised(str(error.value))))["step"] == 4
 
 
 def test_a_sound_run_has_no_warnings_and_a_schedule_that_ends_early_has(tmp_path, train):

@@ -1,6 +1,7 @@
 """The config.json and generation_config.json of an export."""
 
 import logging
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -34,13 +35,35 @@ def read_base_settings(model: ModelOptions) -> tuple[Json, Json]:
     if model.path is None:
         return {}, {}
     try:
-        config = read_config(model.path)
-        folder = model_folder(model.path, "model.path", ["generation_config.json"])
-        file = folder / "generation_config.json"
-        return config, read_json(file, "model.path") if file.exists() else {}
+        return _settings_at(model.path)
     except UserError as error:
         log.warning("%s. Its generation settings are left out; --base gives its new place.", error)
         return {}, {}
+
+
+def _settings_at(path: str) -> tuple[Json, Json]:
+    config = read_config(path)
+    file = model_folder(path, "model.path", ["generation_config.json"]) / "generation_config.json"
+    return config, read_json(file, "model.path") if file.exists() else {}
+
+
+def warn_of_stops_beyond_base(folder: Path, model: ModelOptions) -> None:
+    """For the adapter of a chat run in `folder`. PEFT generates with the settings of the base."""
+    from transformers import AutoTokenizer
+
+    known = []
+    # An adapter is exported without its base too.
+    with suppress(UserError):
+        config, generation = _settings_at(model.path) if model.path else ({}, {})
+        listed = _as_list((generation or config).get("eos_token_id"))
+        known = [token for token in listed if token is not None]
+    stops = _end_of_turn(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+    if not set(stops) <= set(known):
+        log.warning(
+            "An adapter holds no generation settings, and its base may not stop where the answers "
+            "end. Pass eos_token_id=%s to generate().",
+            list(dict.fromkeys([*known, *stops])),
+        )
 
 
 def write_settings(
