@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import signal
 import tempfile
 from collections import Counter
 from contextlib import suppress
@@ -22,6 +23,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_configure():
+    # A command inherits a signal that is ignored, as under nohup, but not one that is handled.
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     # With more ranks than cores, gloo's socket thread interrupts the holder of a lock and then
     # spins on that lock. Batch threads interrupt nobody, and every rank inherits the policy.
     with suppress(AttributeError, OSError):
