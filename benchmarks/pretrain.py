@@ -44,7 +44,7 @@ def stock_megatron(device: str, keeps_freed_memory: bool) -> Iterator[Step]:
     rank.keep_freed_memory = lambda: False
     ids, dtype = _setting(device, keeps_freed_memory)
     config = Config(**sections(device) | {"train": {"device": device}})
-    with rank.running_rank(config, None):
+    with rank.start_rank(config):
         from megatron.core import tensor_parallel
         from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 

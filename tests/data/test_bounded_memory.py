@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from launcher.checkpoint.stored_config import StoredConfig
 from launcher.cli.compose import compose_config
 from launcher.data import long_text
+from launcher.data.chat import locating
 from launcher.data.order import RUN_STREAM, Order, permuted
 from launcher.errors import UserError
 from tests.data.support import alpaca, real_template
@@ -84,6 +85,7 @@ def small_windows(monkeypatch):
     def shrink():
         monkeypatch.setattr(long_text, "WINDOW_CHARACTERS", 256)
         monkeypatch.setattr(long_text, "OVERLAP_CHARACTERS", 64)
+        monkeypatch.setattr(locating, "END_CHARACTERS", 16)
 
     return shrink
 

@@ -84,10 +84,12 @@ def wrong_updates():
 
 
 def moments_are_read_as_zeros():
-    from launcher.checkpoint.tensors import StoredTensor
+    from launcher.checkpoint.tensors import CheckpointReader
 
-    read = StoredTensor.__getitem__
-    StoredTensor.__getitem__ = lambda tensor, box: read(tensor, box) * ("exp_avg" not in tensor.key)
+    read = CheckpointReader.read_box
+    CheckpointReader.read_box = lambda reader, key, box: (
+        read(reader, key, box) * ("exp_avg" not in key)
+    )
 
 
 def large_sums_are_left_out():

@@ -11,6 +11,8 @@ from launcher.data.chat.template import ANSWER, ChatTemplate, Message, shared_en
 from launcher.data.readers.records import BadRow
 
 Span = tuple[int, int]
+# Of a long text, only this much of each end is rendered again, as each copy of it costs memory.
+END_CHARACTERS = 1 << 16
 
 
 def unused_character(text: str) -> str:
@@ -58,13 +60,18 @@ class RenderedMessages:
 
     def _texts_by_marks(self) -> dict[int, Span] | None:
         mark = unused_character(self.text)
-        marked = []
+        marked, whole_texts = [], {}
         for place, message in enumerate(self.messages):
             if core := text_of(message):
                 before, _, after = message["content"].partition(core)
+                if len(core) > 2 * END_CHARACTERS:
+                    whole, core = core, core[:END_CHARACTERS] + core[-END_CHARACTERS:]
+                    whole_texts[str(place), core] = whole
                 message = message | {"content": f"{before}{mark}{place}{mark}{core}{mark}{after}"}
             marked.append(message)
         pieces = re.split(f"{mark}([0-9]+){mark}([^{mark}]*){mark}", self.attempt(marked))
+        shown = zip(pieces[1::3], pieces[2::3], strict=True)
+        pieces[2::3] = [whole_texts.get((number, core), core) for number, core in shown]
         texts: dict[int, Span] = {}
         position = len(pieces[0])
         for number, core, gap in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):

@@ -98,9 +98,11 @@ def _read_lines(text: IO[str], path: Path) -> Records:
         if line.strip() not in ("", "\x1a"):
             where = f"{path}, line {number}"
             try:
-                yield _record(where, parse_json(line.rstrip().removesuffix(",")))
+                record = _record(where, parse_json(line.rstrip().removesuffix(",")))
             except BadRow as problem:
-                yield Record(where, problem)
+                record = Record(where, problem)
+            del line  # it may be a hundred megabytes
+            yield record
 
 
 class _ValueStream:

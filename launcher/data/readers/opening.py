@@ -7,6 +7,7 @@ import io
 import lzma
 import re
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
@@ -99,10 +100,11 @@ def _unmarked_encoding(start: bytes, path: Path) -> str:
 
 
 def numbered_lines(text: IO[str], path: Path) -> Iterator[tuple[int, str]]:
-    number = 0
-    while line := text.readline(MAX_ROW_CHARACTERS + 1):
-        number += 1
+    def numbered(number: int, line: str) -> tuple[int, str]:
         if len(line) > MAX_ROW_CHARACTERS:
             raise UserError(f"{path}, line {number}: {TOO_LONG}.")
         # Files that were joined with cat keep their byte order marks.
-        yield number, line.removeprefix("\ufeff")
+        return number, line.removeprefix("\ufeff")
+
+    # Unlike a generator, this keeps no line while its row is tokenised.
+    return map(numbered, count(1), iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""))
