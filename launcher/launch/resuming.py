@@ -177,7 +177,8 @@ def learning_changes(old: Values, new: Values) -> dict[str, tuple[Any, Any]]:
     ignored = [*keys_with(FREE_ON_RESUME, new), "checkpoint.init_from", "checkpoint.init_weights"]
     changes = differences(old, new, ignored) | _changed_start(old["checkpoint"], new["checkpoint"])
     # Release 0.1 took these along with first weights, though they change nothing.
-    for name in old["megatron"].keys() - inherited_fields(old["megatron"]) - new["megatron"].keys():
+    fields = old.get("megatron", {})
+    for name in fields.keys() - inherited_fields(fields) - new.get("megatron", {}).keys():
         changes.pop(f"megatron.{name}", None)
     for section in ("optimizer", "schedule"):
         if f"{section}.name" in changes:
