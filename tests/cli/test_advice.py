@@ -175,6 +175,11 @@ BOMBS = {
     "an alias of itself": "a: &a [*a]",
     "text": nested("x", lambda n, m: f"a{n}: " + f"${{a{m}}}" * 9),
     "lists": nested("[x]", lambda n, m: f"a{n}: {[f'${{a{m}}}'] * 9}"),
+    "hydra's own": "\n".join(
+        f"{' ' * 4}{line}"
+        for line in nested("x", lambda n, m: f"a{n}: " + f"${{.a{m}}}" * 9).splitlines()
+    )
+    + "\n  env_set:\n job:\nhydra:",
     "a default": nested("${train.seed}", lambda n, m: f"a{n}: " + f"${{oc.select:a{m},x}}" * 9),
 }
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
-from omegaconf import Container, Node
+from omegaconf import Container, Node, base
 
 from launcher.errors import UserError
 
@@ -17,7 +18,7 @@ class _LimitReached(BaseException):
 
 @contextmanager
 def limited_interpolation() -> Iterator[None]:
-    plain = Container.resolve_parse_tree
+    plain, plain_parse = Container.resolve_parse_tree, base.parse
     count, outermost_key = 0, ""
 
     def counted(container: Container, parse_tree: Any, node: Node, **details: Any) -> Any:
@@ -32,6 +33,8 @@ def limited_interpolation() -> Iterator[None]:
             raise
 
     Container.resolve_parse_tree = counted  # type: ignore[method-assign, assignment]
+    # Each look-up parses its text again, which takes most of its time.
+    base.parse = cache(plain_parse)
     try:
         yield
     except _LimitReached:
@@ -40,4 +43,5 @@ def limited_interpolation() -> Iterator[None]:
             "look-ups of ${...}, which is the limit. Nest fewer of them"
         ) from None
     finally:
+        base.parse = plain_parse
         Container.resolve_parse_tree = plain  # type: ignore[method-assign]

@@ -109,6 +109,9 @@ def _as_literal(value: Any) -> Any:
 @limited_interpolation()
 def resolve(composed: DictConfig, given_keys: list[str], problems: list[str]) -> Values:
     """Plain values, less those that cannot be resolved, which are added to `problems`."""
+    if "hydra" in composed:
+        # Hydra reads its own settings later, where nothing counts the look-ups.
+        _plain(composed.hydra, "hydra.", [])
     try:
         values = _plain(composed, "")
     except OmegaConfBaseException:
