@@ -164,6 +164,9 @@ class Loop:
             try:
                 self.scaler.update(overflowed)
             except TrainingError as error:
+                # For the summary. No checkpoint follows.
+                self.progress.step = step
+                self.progress.skipped_steps += 1
                 raise DivergedError(f"step {step}: {error}") from error
         elif not math.isfinite(norm):
             raise _not_finite(step, "the gradient's norm", norm)

@@ -9,6 +9,7 @@ from launcher.cli import prepare
 from launcher.cli.compose import compose_config
 from launcher.cli.eval import _with_data
 from launcher.data import DataRequest, open_data
+from launcher.data.folders.selection import select_files
 from launcher.errors import ConfigError, UserError
 from tests.data.folders import (
     CARD,
@@ -45,7 +46,7 @@ def library_parts(folder, *arguments):
         THREE,
         [shard("train"), shard("validation"), shard("test"), "extra/train.jsonl"],
         ["my_training_set.jsonl", "x.val.jsonl", "eval2.jsonl", "testing 1.jsonl", "stray.jsonl"],
-        ["a/train/1.jsonl", "a/train/test.jsonl", "valid_2/1.jsonl", "my-evaluation/x/1.jsonl"],
+        ["a/train/1.jsonl", "a/train/2.jsonl", "valid_2/1.jsonl", "my-evaluation/x/1.jsonl"],
         ["contest.jsonl", "devices.jsonl", "pretrain.jsonl", "interval/1.jsonl"],
         ["c4-train.00000-of-01024.jsonl", "c4-validation.00000-of-00008.jsonl"],
     ],
@@ -73,6 +74,32 @@ def test_names_split_a_folder_as_in_the_datasets_library(bench, names):
 )
 def test_where_the_library_would_train_on_held_out_files_or_on_nothing(bench, names, expected):
     assert parts_of(bench, folder_of(bench, names)) == expected
+
+
+@pytest.mark.parametrize("inner", ["training_data", "train", "train_test_split"])
+@pytest.mark.parametrize("glob", ["", "/*/*.jsonl"])
+def test_a_files_own_keyword_wins_over_a_folders_train(bench, inner, glob):
+    folder = folder_of(bench, [f"{inner}/{name}" for name in THREE])
+    expected = {part: [f"{inner}/{name}"] for part, (name,) in THREE_PARTS.items()}
+    assert parts_of(bench, f"{folder}{glob}") == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "glob", "validated", "warning"),
+    [
+        (["a.jsonl", "testSet.jsonl"], "", False, "(testSet.jsonl), named like held-out"),
+        (["a.jsonl", "holdout_2.jsonl"], "", False, "(holdout_2.jsonl), named like held-out"),
+        (["val.jsonl", "test.jsonl"], "/*.jsonl", False, "named like held-out"),
+        (["a.jsonl"], "", True, "val_loss is a loss on trained data"),
+    ],
+)
+def test_training_on_what_may_be_held_out_is_warned_of(bench, names, glob, validated, warning):
+    path = f"{folder_of(bench, names)}{glob}"
+    config = compose_config(
+        [*overrides_for(bench, path), *[f"dataset.val_path={path}"] * validated]
+    )
+    (selection,), _ = select_files(config.dataset)
+    assert warning in str(selection.warnings)
 
 
 def test_the_run_trains_on_the_training_files_alone_and_says_so(bench, warnings_shown, caplog):

@@ -96,6 +96,7 @@ def sharegpt(*turns):
         {"prompt": "q", "chosen": [QUESTION, GOOD], "rejected": [QUESTION, BAD]},
         {"chosen_messages": [QUESTION, GOOD], "rejected_messages": [QUESTION, BAD]},
         {"messages": [QUESTION], "chosen": GOOD, "rejected": BAD},
+        {"messages": [QUESTION], "chosen": GOOD, "rejected": ""},
         {
             "conversations": sharegpt(QUESTION, assistant("Old."), QUESTION),
             "chosen": sharegpt(GOOD)[0],

@@ -205,7 +205,7 @@ def test_diverging_stops_and_keeps_a_good_checkpoint(train, tmp_path):
 
 
 def test_an_overflow_uses_its_batch_and_changes_no_state(train, tmp_path):
-    scaled = "train.precision=fp16 train.initial_loss_scale=1e9 train.steps=2"
+    scaled = "train.precision=fp16 train.initial_loss_scale=1e9 train.stop_after_steps=2"
     train(config(tmp_path / "skipped", scaled))
     train(config(tmp_path / "still", "optimizer.lr=0 train.steps=1"))
     lines = metrics(tmp_path / "skipped")

@@ -66,6 +66,13 @@ def test_a_run_of_skipped_steps_fails_and_its_advice_trains(tmp_path, train, sca
     assert mended["status"] == "finished" and mended["skipped_steps"] < 3
 
 
+def test_a_run_that_keeps_overflowing_ends_early_with_its_count(tmp_path, train):
+    settings = "train.precision=fp16", "train.loss_scale=1e9", "train.eval_batches=0"
+    with pytest.raises(TrainingError, match="25 steps in a row"):
+        train(small_config(tmp_path, *settings, "train.steps=40", "train.global_batch_size=2"))
+    assert read_summary(tmp_path)["skipped_steps"] == read_summary(tmp_path)["step"] == 25
+
+
 @pytest.mark.parametrize(("first_step", "skipped"), [(1, 4), (3, 2)])
 def test_a_run_that_ends_without_a_finite_loss_fails(tmp_path, one_rank, first_step, skipped):
     settings = "train.precision=fp16", "train.loss_scale=128", "train.eval_batches=0"

@@ -91,7 +91,7 @@ def refuse_preference_pair(fields: Fields) -> None:
     for chosen, rejected in (("chosen", "rejected"), ("chosen_messages", "rejected_messages")):
         answer = fields.peek(chosen)
         # Some sets repeat the chosen conversation as `messages`, which is there to be trained.
-        if answer and fields.peek(rejected) and answer != fields.peek("messages"):
+        if answer and fields.peek(rejected) is not None and answer != fields.peek("messages"):
             raise UserError(
                 f"{fields.where}: the row has {chosen} and {rejected} answers. Those are for "
                 "preference training (finetune=dpo), which this release does not have. "

@@ -15,6 +15,7 @@ from launcher.data.folders.split_names import (
     folders_with_splits,
     glob_splits,
     is_held_out,
+    looks_held_out,
     part_named_in,
 )
 from launcher.errors import UserError, did_you_mean, first_few
@@ -238,6 +239,11 @@ def _assign(selection: Selection, options: DatasetOptions, validated: set[str]) 
     selection.parts["train"] = unseen or list(training)
     if not training:
         raise _nothing_to_train_on(selection, chosen["train"])
+    if not unseen:
+        selection.warnings.append("is dataset.val_path too, so val_loss is a loss on trained data.")
+    odd = [name for name in selection.parts["train"] if looks_held_out(Path(name).name)]
+    if odd and len(selection.readable) > 1 and "train" not in options.parts:
+        selection.warnings.append(f"is trained on {counted(odd)}, named like held-out data.")
     _warn_of_unused(selection, chosen, options)
 
 

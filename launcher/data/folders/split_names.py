@@ -12,13 +12,23 @@ KEYWORDS = {
     "validation": {"validation", "valid", "dev", "val"},
     "test": {"test", "testing", "eval", "evaluation"},
 }
+OTHER_HELD_OUT_WORDS = re.compile(r"(test|val|valid|validation|eval|dev)(set|data)|h[eo]ldout")
 BETWEEN_WORDS = re.compile(r"[-._ 0-9/]")
 SHARD = re.compile(r"data/([^/]+?)-\d{5}-of-\d{5}[^/]*\.[^/]*", re.IGNORECASE)
 
 
+def _words(text: str) -> set[str]:
+    return set(BETWEEN_WORDS.split(text.lower()))
+
+
+def looks_held_out(name: str) -> bool:
+    """By a keyword, or by a spelling that is too unsure to act on."""
+    return is_held_out(name) or any(map(OTHER_HELD_OUT_WORDS.fullmatch, _words(name)))
+
+
 def part_named_in(text: str) -> str | None:
     """The part whose keyword is a word of `text`. Of several, one that is held out wins."""
-    words = set(BETWEEN_WORDS.split(text.lower()))
+    words = _words(text)
     return next((part for part in reversed(KEYWORDS) if words & KEYWORDS[part]), None)
 
 
@@ -31,7 +41,12 @@ def _by_shard(name: str) -> str | None:
 
 
 def _by_folder(name: str) -> str | None:
-    return part_named_in(name.rpartition("/")[0])
+    """A folder such as training_data or train_test_split leaves the say to its files' names."""
+    folder, own = name.rpartition("/")[0], _by_file(name)
+    named = [part for part in folder.split("/") if part_named_in(part)]
+    if own and named and all(_words(part) & KEYWORDS["train"] for part in named):
+        return own
+    return part_named_in(folder)
 
 
 def _by_file(name: str) -> str | None:

@@ -62,7 +62,7 @@ def _swiglu(is_full: bool) -> Cases:
 
 def _rotate(is_full: bool) -> Cases:
     for tokens, rows, heads in [(4096, 2, HEADS)] if is_full else [(64, 2, HEADS), (4096, 1, 2)]:
-        frequencies = 500_000.0 ** -torch.linspace(0, 1, HEAD_SIZE // 2)
+        frequencies = 500_000.0 ** -(torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
         angles = torch.arange(tokens * rows).view(tokens, rows, 1, 1) * frequencies
         values = _differentiable(tokens, rows, heads, HEAD_SIZE)
         yield _heads_text(tokens, heads), [values, Fp32(angles.cos()), Fp32(angles.sin())]
