@@ -96,7 +96,6 @@ def sharegpt(*turns):
         {"prompt": "q", "chosen": [QUESTION, GOOD], "rejected": [QUESTION, BAD]},
         {"chosen_messages": [QUESTION, GOOD], "rejected_messages": [QUESTION, BAD]},
         {"messages": [QUESTION], "chosen": GOOD, "rejected": BAD},
-        {"messages": [QUESTION], "chosen": GOOD, "rejected": ""},
         {
             "conversations": sharegpt(QUESTION, assistant("Old."), QUESTION),
             "chosen": sharegpt(GOOD)[0],
@@ -114,6 +113,12 @@ def test_preference_pairs_are_an_error_whose_advice_works(bench, capsys, row):
     shown = capsys.readouterr().out
     assert re.findall(r"\[\[(.*?)\]\]", shown)[1:] == ["Good.<|end|>"]
     assert "Not used: rejected" in shown
+
+
+def test_an_empty_rejected_answer_still_makes_a_pair(bench):
+    history = [QUESTION, assistant("Old."), QUESTION]
+    with pytest.raises(UserError, match="finetune=dpo"):
+        bench.source(bench.write([{"messages": history, "chosen": GOOD, "rejected": ""}]))
 
 
 def test_preference_pairs_in_a_table_are_refused_as_such(bench):
