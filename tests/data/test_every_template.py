@@ -16,6 +16,9 @@ from launcher.errors import UserError
 from launcher.weights.huggingface.settings import _end_of_turn
 from tests.data.support import assistant, real_template, user
 
+# The environment of the second Megatron release has no TRL.
+pytest.importorskip("trl")
+
 SOURCES = {
     path.stem: path.read_text() for path in sorted(Path(real_template("_")).parent.glob("*.jinja"))
 }
