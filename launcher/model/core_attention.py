@@ -8,6 +8,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor, nn
 
+from launcher.devices.kernels.blocked_attention import Scoring
 from launcher.devices.kernels.portable import Segments
 from launcher.model.layers import own_random_stream
 from launcher.model.transformer_config import kernels_of
@@ -27,13 +28,31 @@ class RowLayout(PackedSeqParams):
 
 
 class CoreAttention(nn.Module):
-    """Causal attention that, unlike Megatron's own, never holds the whole score matrix."""
+    """Causal attention that, unlike Megatron's own, never holds the whole score matrix.
 
-    def __init__(self, config: Any, softmax_scale: float | None = None, **unused: Any) -> None:
+    With a `window`, a token sees itself and the `window - 1` before it. `soft_cap` bounds the
+    scaled scores by tanh. `sink_heads` is this rank's number of query heads, if each has a learned
+    sink. Values may be of another size than queries and keys.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        softmax_scale: float | None = None,
+        window: int | None = None,
+        soft_cap: float | None = None,
+        sink_heads: int = 0,
+        **unused: Any,
+    ) -> None:
         super().__init__()
         self.scale = softmax_scale or config.kv_channels**-0.5
+        self.window, self.soft_cap = window, soft_cap
         self.dropout = config.attention_dropout
         self.is_sequence_parallel = config.sequence_parallel
+        self.softmax_offset: nn.Parameter | None = None
+        if sink_heads:
+            self.softmax_offset = nn.Parameter(torch.zeros(sink_heads, dtype=config.params_dtype))
+            tensor_parallel.set_tensor_model_parallel_attributes(self.softmax_offset, True, 0, 1)
 
     def forward(
         self,
@@ -54,27 +73,49 @@ class CoreAttention(nn.Module):
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, dropout: float
     ) -> Tensor:
-        kernels = kernels_of(query)
         if layout.natural_order is not None:
             return self._attend_across_ranks(query, key, value, layout, dropout)
-        if layout.segments is None or len(layout.segments.lengths) == 1:
+        is_packed = layout.segments is not None and len(layout.segments.lengths) > 1
+        return self._run_kernel(query, key, value, layout.segments if is_packed else None, dropout)
+
+    def _run_kernel(
+        self, query: Tensor, key: Tensor, value: Tensor, segments: Segments | None, dropout: float
+    ) -> Tensor:
+        kernels, sinks = kernels_of(query), self.softmax_offset
+        longest = len(key) if segments is None else max(segments.lengths)
+        window = self.window if self.window and self.window < longest else None
+        if sinks is not None:
+            kernel = kernels.sink_attention
+        elif self.soft_cap:
+            kernel = kernels.capped_attention
+        elif window:
+            kernel = kernels.window_attention
+        elif segments is None:
             return kernels.attention(query, key, value, self.scale, dropout)
-        return kernels.packed_attention(query, key, value, layout.segments, self.scale, dropout)
+        else:
+            return kernels.packed_attention(query, key, value, segments, self.scale, dropout)
+        scoring = Scoring(self.scale, dropout, window, self.soft_cap)
+        return kernel(query, key, value, sinks, scoring, segments)
 
     def _attend_across_ranks(
         self, query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, dropout: float
     ) -> Tensor:
         """Gather all keys and values. Of each sequence's 2N chunks, rank R has R and 2N-1-R."""
         group = parallel_state.get_context_parallel_group()
-        chunks = 2 * group.size()
+        chunks, sizes = 2 * group.size(), [key.shape[3], value.shape[3]]
         gathered = tensor_parallel.gather_from_sequence_parallel_region(
-            torch.cat([key, value], dim=2), group=group
+            torch.cat([key, value], dim=3), group=group
         )[layout.natural_order]
         lengths = [len(gathered)] if layout.segments is None else layout.segments.lengths
         queries = iter(query.split([length // chunks for length in lengths for _ in range(2)]))
-        attention, outputs = kernels_of(query).attention, []
+        outputs = []
         for sequence in gathered.split(lengths):
+            count = len(sequence) // chunks
             for chunk in (group.rank(), chunks - 1 - group.rank()):
-                keys, values = sequence[: (chunk + 1) * len(sequence) // chunks].chunk(2, dim=2)
-                outputs.append(attention(next(queries), keys, values, self.scale, dropout))
+                seen = sequence[: (chunk + 1) * count]
+                if self.window and 2 * (count + self.window) < len(sequence):
+                    # A copy, so that backward does not keep the whole row alive.
+                    seen = seen[-(count + self.window - 1) :].clone()
+                keys, values = seen.split(sizes, dim=3)
+                outputs.append(self._run_kernel(next(queries), keys, values, None, dropout))
         return torch.cat(outputs)

@@ -108,9 +108,9 @@ def test_blocked_attention_matches_torchs(length, earlier, rows, heads_in_group)
     key, value = (torch.randn(earlier + length, rows, 2, 8, requires_grad=True) for _ in range(2))
 
     def kernel(query, key, value, scale, dropout):
-        return blocked_attention.BlockedAttention.apply(query, key, value, scale, torch.mm)
+        return blocked_attention.blocked_attention(query, key, value, None, portable.Scoring(scale))
 
-    with mock.patch.object(blocked_attention, "QUERIES_IN_BLOCK", 6):
+    with mock.patch.object(blocked_attention, "MOST_QUERIES", 6):
         assert_matches_float64("attention", kernel, [query, key, value, 0.3, 0.0])
 
 

@@ -31,10 +31,16 @@ class Kernels:
     add_matmul: Callable[..., None] = portable.add_matmul
     rms_norm: Callable[..., Tensor] = portable.rms_norm
     swiglu: Callable[..., Tensor] = portable.swiglu
+    geglu: Callable[..., Tensor] = portable.geglu
+    clamped_swiglu: Callable[..., Tensor] = portable.clamped_swiglu
     rotate: Callable[..., Tensor] = portable.rotate
     softmax_loss_: Callable[..., Tensor] = portable.softmax_loss_
     attention: Callable[..., Tensor] = portable.attention
     packed_attention: Callable[..., Tensor] = portable.packed_attention
+    window_attention: Callable[..., Tensor] = portable.window_attention
+    # These two may have a window as well.
+    capped_attention: Callable[..., Tensor] = portable.capped_attention
+    sink_attention: Callable[..., Tensor] = portable.sink_attention
     outcomes: tuple[Outcome, ...] = ()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from launcher.devices.extensions import UnavailableError
 from launcher.devices.kernels import Candidate, portable
-from launcher.devices.kernels.blocked_attention import BlockedAttention
+from launcher.devices.kernels.blocked_attention import Scoring, blocked_attention
 
 # With a side shorter than this, oneDNN's set-up costs more than it gains.
 SHORTEST_ONEDNN_SIDE = 96
@@ -59,13 +59,19 @@ def onednn_add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
         tile.add_(_onednn(rows, right))
 
 
+def _onednn_bmm(left: Tensor, right: Tensor) -> Tensor:
+    if len(left) == 1:
+        return _onednn(left[0], right[0])[None]
+    return torch.stack([_onednn(*pair) for pair in zip(left, right, strict=True)])
+
+
 def onednn_attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float
 ) -> Tensor:
     # On short rows and narrow heads torch's own kernel is the faster.
     if dropout or len(query) < 512 or query.shape[-1] < 64:
         return portable.attention(query, key, value, scale, dropout)
-    return BlockedAttention.apply(query, key, value, scale, _onednn)
+    return blocked_attention(query, key, value, None, Scoring(scale), _onednn_bmm)
 
 
 def _where_mkl_holds_back(kernel: Callable[..., Any]) -> Callable[[torch.dtype], Any]:

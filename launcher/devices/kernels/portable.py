@@ -12,6 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from launcher.devices.kernels.blocked_attention import Scoring, blocked_attention
+
+# gpt-oss's gate is x * sigmoid(GATE_SLOPE * x).
+GATE_SLOPE = 1.702
+
 
 @dataclass(frozen=True)
 class Segments:
@@ -45,6 +50,18 @@ def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 def swiglu(gate_and_up: Tensor) -> Tensor:
     gate, up = gate_and_up.chunk(2, dim=-1)
     return functional.silu(gate) * up
+
+
+def geglu(gate_and_up: Tensor) -> Tensor:
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    return functional.gelu(gate, approximate="tanh") * up
+
+
+def clamped_swiglu(gate_and_up: Tensor, limit: float) -> Tensor:
+    """gpt-oss's activation."""
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(gate * GATE_SLOPE) * (up.clamp(-limit, limit) + 1)
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -97,6 +114,8 @@ def _lower_right_mask_class() -> Callable[[int, int], Tensor]:
 
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
     """Causal attention. With fewer queries than keys, the queries are the last positions."""
+    if query.shape[-1] != value.shape[-1]:
+        return blocked_attention(query, key, value, None, Scoring(scale, dropout))
     mask = None if len(query) == len(key) else _lower_right_mask_class()(len(query), len(key))
     query, key, value = (part.permute(1, 2, 0, 3) for part in (query, key, value))
     attend = partial(
@@ -128,3 +147,26 @@ def packed_attention(
     """One call for each sample, so the cost is the sum of their squared lengths."""
     samples = zip(*(part.split(segments.lengths) for part in (query, key, value)), strict=True)
     return torch.cat([attend(q, k, v, scale, dropout) for q, k, v in samples])
+
+
+def variant_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    scoring: Scoring,
+    segments: Segments | None,
+    attend: Callable[..., Tensor] = blocked_attention,
+) -> Tensor:
+    """Attention with any of a window, a soft cap and sinks, on plain or packed rows.
+
+    `sinks` has a logit for each head, which takes a share of its softmax and has no value.
+    """
+    if segments is None:
+        return attend(query, key, value, sinks, scoring)
+    samples = zip(*(part.split(segments.lengths) for part in (query, key, value)), strict=True)
+    return torch.cat([attend(q, k, v, sinks, scoring) for q, k, v in samples])
+
+
+# Three operations, because a vendor's kernel may have one of them and lack another.
+window_attention = capped_attention = sink_attention = variant_attention
