@@ -41,6 +41,7 @@ class Kernels:
     # These two may have a window as well.
     capped_attention: Callable[..., Tensor] = portable.capped_attention
     sink_attention: Callable[..., Tensor] = portable.sink_attention
+    gated_delta_rule: Callable[..., Tensor] = portable.gated_delta_rule
     outcomes: tuple[Outcome, ...] = ()
 
 

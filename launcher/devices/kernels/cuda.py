@@ -129,6 +129,23 @@ def _on_one_row(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return packed_attention
 
 
+def _fla_delta_rule(dtype: torch.dtype) -> Kernel:
+    _require_16_bits(dtype)
+    in_chunks = optional_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+
+    def gated_delta_rule(
+        query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, bounds: Any
+    ) -> Tensor:
+        # Its older releases take as many key heads as value heads, and do not check.
+        if (repeats := value.shape[2] // key.shape[2]) > 1:
+            query, key = (part.repeat_interleave(repeats, dim=2) for part in (query, key))
+        by_row = (part.transpose(0, 1) for part in (query, key, value, log_decay, beta))
+        output, _ = in_chunks(*by_row, use_qk_l2norm_in_kernel=True, cu_seqlens=bounds)
+        return output.transpose(0, 1).contiguous()
+
+    return with_fallback("FLA's delta rule", gated_delta_rule, portable.gated_delta_rule)
+
+
 CANDIDATES = (
     Candidate("add_matmul", "Apex weight gradients", _apex_add_matmul),
     Candidate("add_matmul", "16-bit matmuls into fp32 gradients", _mixed_add_matmul),
@@ -137,6 +154,7 @@ CANDIDATES = (
     Candidate("swiglu", "compiled SwiGLU", _with_triton(compiled.swiglu)),
     Candidate("rotate", "compiled rope", _with_triton(compiled.rotate)),
     Candidate("softmax_loss_", "compiled cross-entropy", _with_triton(compiled.softmax_loss_)),
+    Candidate("gated_delta_rule", "FLA's delta rule", _fla_delta_rule),
     Candidate("packed_attention", "Transformer Engine attention", _transformer_engine_attention),
     Candidate("packed_attention", "variable-length flash attention", _flash_attention),
 )

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from launcher.devices.kernels.blocked_attention import Scoring, blocked_attention
+from launcher.devices.kernels.delta_rule import gated_delta_rule as gated_delta_rule
 
 # gpt-oss's gate is x * sigmoid(GATE_SLOPE * x).
 GATE_SLOPE = 1.702

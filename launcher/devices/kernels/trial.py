@@ -44,6 +44,13 @@ def trial_arguments(operation: str, device: torch.device, dtype: torch.dtype) ->
         ],
         "attention": lambda: [*heads(2), 0.125, 0.0],
         "packed_attention": lambda: [*heads(1), portable.Segments((7, 25, 16), device), 0.125, 0.0],
+        # Several chunks, and decays that are slow enough for the state to outlive one.
+        "gated_delta_rule": lambda: [
+            *(differentiable(160, 1, count, 128) for count in (2, 2, 4)),
+            (random(160, 1, 4, dtype=torch.float32).abs() / -32).requires_grad_(),
+            random(160, 1, 4).sigmoid().requires_grad_(),
+            portable.Segments((7, 137, 16), device).bounds,
+        ],
     }
     return arguments[operation]()
 

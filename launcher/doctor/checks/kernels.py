@@ -13,6 +13,7 @@ OPERATIONS = (
     "swiglu",
     "rotate",
     "softmax_loss_",
+    "gated_delta_rule",
     "attention",
     "packed_attention",
 )

@@ -1,5 +1,7 @@
 """What each layer kernel must compute, written out plainly. They share no code with the kernels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -7,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from launcher.devices.kernels.portable import Segments
 
 QUERIES_AT_ONCE = 256
+STATES_AT_ONCE = 32
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -38,6 +41,33 @@ def softmax_loss_(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
     logits[rows, labels] -= 1
     logits *= weights[:, None]
     return losses
+
+
+def gated_delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, bounds: Any
+) -> Tensor:
+    def unit(heads: Tensor) -> Tensor:
+        heads = heads / (heads.square().sum(-1, keepdim=True) + 1e-6).sqrt()
+        return heads.repeat_interleave(value.shape[2] // heads.shape[2], dim=2)
+
+    def steps(state: Tensor, first: int, *block: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = []
+        for position, (q, k, v, decay, strength) in enumerate(zip(*block, strict=True), first):
+            state = state * decay[..., None, None] * (position not in starts)
+            update = strength[..., None] * (v - (k[..., None, :] @ state).squeeze(-2))
+            state = state + k[..., None] * update[..., None, :]
+            outputs.append((q[..., None, :] @ state).squeeze(-2))
+        return state, torch.stack(outputs)
+
+    starts, blocks = [] if bounds is None else bounds.tolist(), []
+    tokens = unit(query), unit(key), value, log_decay.exp(), beta
+    state = value.new_zeros(*value.shape[1:3], key.shape[-1], value.shape[-1])
+    # In blocks that backward computes again, because all the states would take gigabytes.
+    for first in range(0, len(value), STATES_AT_ONCE):
+        block = (part[first : first + STATES_AT_ONCE] for part in tokens)
+        state, outputs = checkpoint(steps, state, first, *block, use_reentrant=False)
+        blocks.append(outputs)
+    return torch.cat(blocks) * key.shape[-1] ** -0.5
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:

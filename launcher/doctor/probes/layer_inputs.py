@@ -76,6 +76,16 @@ def _softmax_loss(is_full: bool) -> Cases:
     yield f"{tokens} tokens, vocabulary {VOCABULARY}", arguments
 
 
+def _gated_delta_rule(is_full: bool) -> Cases:
+    starts, tokens = ([0, 701, 702], 1024) if is_full else ([0, 530, 531], 568)
+    keys, size = (16, HEAD_SIZE) if is_full else (2, 32)
+    heads = [_differentiable(tokens, 1, count, size) for count in (keys, keys, 2 * keys)]
+    log_decay = (_random(tokens, 1, 2 * keys).abs() / -32).requires_grad_()
+    beta = _random(tokens, 1, 2 * keys).sigmoid().bfloat16().float().requires_grad_()
+    text = f"{len(starts)} samples in {tokens} tokens, {2 * keys} heads of {size}"
+    yield text, [*heads, Fp32(log_decay), beta, torch.tensor([*starts, tokens], dtype=torch.int32)]
+
+
 def _heads_text(tokens: object, heads: int) -> str:
     return f"{tokens} tokens, {heads} heads of {HEAD_SIZE}"
 
@@ -111,6 +121,7 @@ CASES: dict[str, Callable[[bool], Cases]] = {
     "swiglu": _swiglu,
     "rotate": _rotate,
     "softmax_loss_": _softmax_loss,
+    "gated_delta_rule": _gated_delta_rule,
     "attention": _attention,
     "packed_attention": _packed_attention,
 }
