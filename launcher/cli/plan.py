@@ -59,7 +59,7 @@ def main(arguments: list[str]) -> int:
     if options.sbatch:
         if options.json or options.patches or options.device_memory:
             raise UserError("--sbatch: it prints only the script. Leave out the other flags")
-        from launcher.cli.hydra.sweep import sbatch_script
+        from launcher.cli.hydra.sweep.sbatch import sbatch_script
 
         print(sbatch_script(overrides), end="")
         return 0

@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> int:
         composed, problems = request.compose()
         if not _is_sweep(composed):
             return _train(request, composed, problems)
-    from launcher.cli.hydra.sweep import sweep
+    from launcher.cli.hydra.sweep.running import sweep
 
     return sweep(request)
 

@@ -9,7 +9,7 @@ from launcher.checkpoint.stored_config import StoredConfig
 from launcher.cli.compose import compose_config
 from launcher.cli.eval import evaluation_config
 from launcher.cli.hydra.request import Request
-from launcher.cli.hydra.sweep import _validated_sweep
+from launcher.cli.hydra.sweep.validating import validated_sweep
 from launcher.cli.resume import resumed_config
 from launcher.data import DataRequest, open_corpus
 from launcher.errors import UserError
@@ -97,7 +97,7 @@ def test_a_key_of_the_model_comes_with_the_weights_and_must_agree_with_them(rele
 def test_a_stored_sweep_keeps_its_jobs(released):
     def numbers(*more):
         overrides = words(recorded("sweep")["overrides"], released)
-        sweep = _validated_sweep(Request(["-m", *overrides, "optimizer=sgd,lars", *more]))
+        sweep = validated_sweep(Request(["-m", *overrides, "optimizer=sgd,lars", *more]))
         return SweepFolder(released / "sweep", sweep.swept_keys).claim(sweep.grid)
 
     assert numbers() == numbers("checkpoint.tidy=false") == [0, 1]

@@ -156,7 +156,7 @@ def test_the_agent_reports_any_error_of_the_elastic_launcher(tmp_path, ranks_had
 
 
 def test_the_parent_of_the_ranks_imports_no_torch():
-    modules = "launcher.launch.agent, launcher.launch.supervisor, launcher.cli.hydra.sweep"
+    modules = "launcher.launch.agent, launcher.launch.supervisor, launcher.cli.hydra.sweep.running"
     modules += ", launcher.planning.memory_advice"
     code = f"import json, sys, {modules}; print(json.dumps([*sys.modules]))"
     output = subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, capture_output=True)

@@ -1,0 +1,1 @@
+"""`-m`: sweeps through Hydra's sweepers and launchers."""

@@ -1,0 +1,143 @@
+"""Hands the jobs to Hydra's sweeper and launcher. A job is known by its config, not its number."""
+
+import inspect
+import logging
+import os
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import Any
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf
+
+from launcher.cli.hydra.overrides import quote_override
+from launcher.cli.hydra.request import Request
+from launcher.cli.hydra.sweep.validating import (
+    Grid,
+    goes_to_slurm,
+    job_config,
+    job_label,
+)
+from launcher.errors import UserError
+from launcher.launch.messages import log_to_terminal
+from launcher.launch.processes import become_pool_worker
+from launcher.options.values import Values, with_keys
+from launcher.schema import Config
+from launcher.sweep.folder import SweepFolder
+from launcher.sweep.job import WORST, run_job
+from launcher.sweep.table import ranked_rows
+
+# These list the jobs by their place in the grid, which need not be the number of their folder.
+LAUNCHER_LOGGERS = (
+    "hydra._internal.core_plugins.basic_launcher",
+    "hydra_plugins.hydra_joblib_launcher",
+    "hydra_plugins.hydra_submitit_launcher",
+)
+
+log = logging.getLogger(__name__)
+
+
+def _this_process() -> tuple[str, int]:
+    return os.uname().nodename, os.getpid()
+
+
+class SweepStopped(BaseException):
+    """Not an Exception, because sweepers catch those and go on."""
+
+
+@dataclass
+class Task:
+    """The function that Hydra calls for each job. Launchers pickle it to other processes."""
+
+    sweep: SweepFolder
+    # For a grid, validated before the first job: by each job's overrides, its number, its
+    # config's values and its implied keys.
+    planned: dict[tuple[str, ...], tuple[int, Values, Values]] = field(default_factory=dict)
+    sweep_process: tuple[str, int] = field(default_factory=_this_process)
+
+    def __call__(self, composed: DictConfig) -> float:
+        log_to_terminal()
+        here = _this_process() == self.sweep_process
+        if self.sweep.asked_to_stop() is not None:
+            if here:
+                raise SweepStopped
+            return WORST
+        hydra = HydraConfig.get()
+        overrides: Any = OmegaConf.to_container(hydra.overrides.task, resolve=False)
+        if (planned := self.planned.get(tuple(overrides))) is not None:
+            number, values, implied = planned
+            config = Config.restore(values, implied)
+        else:
+            try:
+                config = job_config(composed, overrides)
+            except UserError as error:
+                [number] = self.sweep.claim([(overrides, None)], hydra.job.num)
+                log.error("job %d was refused: %s", number, error)
+                self.sweep.record_failure(number, str(error), 2)
+                return WORST
+            [number] = self.sweep.claim([(overrides, config)], hydra.job.num)
+        log.info("== Job %d: %s", number, job_label(overrides, self.sweep.swept_keys))
+        return run_job(self.sweep, number, config, here)
+
+
+def launch_jobs(request: Request, master: DictConfig, task: Task, grid: Grid | None) -> None:
+    callbacks = Callbacks(master)
+    context = HydraContext(config_loader=request.loader, callbacks=callbacks)
+    parts: dict[str, Any] = {"hydra_context": context, "task_function": task, "config": master}
+    # Each job's folder is found by its config, so Hydra must not make one by its number.
+    place = f"hydra.sweep.dir={quote_override(f'run_dir={task.sweep.path}', False)[8:]}"
+    master.hydra.overrides.hydra.extend([place, "hydra.sweep.subdir=''"])
+    for name in LAUNCHER_LOGGERS:
+        logging.getLogger(name).setLevel(logging.WARNING)
+    log.info("Sweeping in %s", task.sweep.path)
+    if ".hydra_submitit_launcher." in master.hydra.launcher._target_:
+        log.info("The jobs' output goes to %s", master.hydra.launcher.submitit_folder)
+    callbacks.on_multirun_start(config=master, config_name=request.config_name)
+    if grid is None:
+        typed: Any = OmegaConf.to_container(master.hydra.overrides.task, resolve=False)
+        sweeper = Plugins.instance().instantiate_sweeper(**parts)
+        _protect_workers(getattr(getattr(sweeper, "sweeper", sweeper), "launcher", None))
+        sweeper.sweep(arguments=typed)
+    else:
+        launcher = Plugins.instance().instantiate_launcher(**parts)
+        _protect_workers(launcher)
+        jobs = _plan(task, grid, skip_finished=goes_to_slurm(master))
+        size = master.hydra.sweeper.max_batch_size or len(jobs) or 1
+        for first in range(0, len(jobs), size):
+            for result in launcher.launch(jobs[first : first + size], initial_job_idx=first):
+                _ = result.return_value
+    callbacks.on_multirun_end(config=master, config_name=request.config_name)
+
+
+def _protect_workers(launcher: Any) -> None:
+    """If Ctrl-C killed one of joblib's idle workers, it would kill the busy ones, unsaved."""
+    settings = getattr(launcher, "joblib", None)
+    if settings is not None and "backend_kwargs" in _joblib_parameters():
+        settings.update(initializer=become_pool_worker, initargs=(os.getpid(),))
+
+
+def _joblib_parameters() -> Container[str]:
+    from joblib import Parallel
+
+    return inspect.signature(Parallel).parameters
+
+
+def _plan(task: Task, grid: Grid, skip_finished: bool) -> list[list[str]]:
+    """Give each job its folder, and leave out repeats of one config."""
+    numbers = task.sweep.claim(grid)
+    finished = {row["job"] for row in ranked_rows(task.sweep) if row["status"] == "finished"}
+    jobs: dict[int, list[str]] = {}
+    for number, (overrides, config) in zip(numbers, grid, strict=True):
+        values = with_keys(config.model_dump(mode="json"), {"run_dir": None})
+        task.planned[tuple(overrides)] = (number, values, config.implied)
+        label = job_label(overrides, task.sweep.swept_keys)
+        if number in jobs:
+            log.warning("%s is the same config as job %d, so it runs once.", label, number)
+        elif skip_finished and number in finished:
+            log.info("Job %d (%s) is already finished.", number, label)
+        else:
+            jobs[number] = overrides
+    return list(jobs.values())
