@@ -1,5 +1,7 @@
 """Tokenises pretraining text into one .bin/.idx pair."""
 
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from launcher.data.cache import Facts
@@ -7,7 +9,7 @@ from launcher.data.indexed import TEXT_SUFFIX, IndexedWriter, token_type
 from launcher.data.long_text import encode_long_document, is_long
 from launcher.data.readers.records import BadRow, Record, check_unicode
 from launcher.data.reading import Reading, batched
-from launcher.data.tokenizer import Tokenizer
+from launcher.data.tokenizer import Tokenizer, Tokens
 from launcher.errors import UserError
 
 # Many plain lines this short are more likely wrapped prose than documents.
@@ -33,19 +35,16 @@ def write_documents(prefix: Path | str, reading: Reading, tokenizer: Tokenizer) 
             raise BadRow(problem) if seen else UserError(f"{record.where}: {problem}.")
         seen += 1
         text = fields.text("text", required=True)
-        reading.tally.add_unused(fields.unread(), record.where)
+        if unread := fields.unread():
+            reading.tally.add_unused(unread, record.where)
         if not text or text.isspace():
             reading.tally.add("empty", record.where)
             return ""
         return text
 
     with IndexedWriter(f"{prefix}{TEXT_SUFFIX}", token_type(tokenizer.vocab_size)) as writer:
-        for texts in batched(filter(None, reading.convert(text_of)), len):
-            short_ones = iter(tokenizer.encode_documents([t for t in texts if not is_long(t)]))
-            for text in texts:
-                writer.add(
-                    encode_long_document(tokenizer, text) if is_long(text) else next(short_ones)
-                )
+        for tokens in _encoded(filter(None, reading.convert(text_of)), tokenizer):
+            writer.add(tokens)
         if not writer.lengths:
             raise reading.nothing_left()
     short = lines > MANY_LINES and line_characters < lines * SHORT_LINE_CHARACTERS
@@ -55,3 +54,26 @@ def write_documents(prefix: Path | str, reading: Reading, tokenizer: Tokenizer) 
             "set dataset.document=paragraph or dataset.document=file."
         )
     return reading.tally.facts()
+
+
+def _encoded(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[Tokens]:
+    """While the tokenizer's threads work on one batch, this one writes and reads the others."""
+    waiting: Iterable[Tokens] = ()
+    with ThreadPoolExecutor(1) as background:
+        for batch in batched(texts, len):
+            short_ones = [text for text in batch if not is_long(text)]
+            encoding = background.submit(tokenizer.encode_documents, short_ones)
+            yield from waiting
+            waiting = _in_order(batch, encoding, tokenizer)
+            if len(short_ones) < len(batch):
+                # No second long text is read while this one is in memory.
+                yield from waiting
+        yield from waiting
+
+
+def _in_order(
+    batch: list[str], encoding: Future[list[Tokens]], tokenizer: Tokenizer
+) -> Iterator[Tokens]:
+    short_ones = iter(encoding.result())
+    for text in batch:
+        yield encode_long_document(tokenizer, text) if is_long(text) else next(short_ones)

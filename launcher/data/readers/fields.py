@@ -63,13 +63,13 @@ class Columns:
         return 2 if self.conversations and keys >= {"chosen", "rejected"} else 0
 
     def form(self, fields: "Fields") -> str:
+        if not self.conversations and self.format == "auto" and fields.has("text"):
+            return "text"
         forms = [form for form, marks in FORMS if all(map(fields.has, marks))]
         # In a table of mixed rows, the columns of the other forms are there but empty.
         filled = [form for form, marks in FORMS if all(fields.peek(mark) for mark in marks)]
         if self.format != "auto":
             forms = [form for form in forms if form == self.format]
-        elif "text" in forms and not self.conversations:
-            return "text"
         if forms:
             return next((form for form in filled if form in forms and form != "text"), forms[0])
         for ours, theirs in self.renamed.items():

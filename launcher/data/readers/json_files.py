@@ -48,7 +48,8 @@ def parse_json(text: str, field: str | None = None) -> Any:
         raise BadRow(TOO_DEEP, field) from None
     except ValueError:
         raise BadRow("a number has too many digits", field) from None
-    if is_too_deep(value):
+    # Counting brackets is quicker than walking the value.
+    if text.count("{") + text.count("[") > MAX_NESTING and is_too_deep(value):
         raise BadRow(TOO_DEEP, field)
     return value
 
