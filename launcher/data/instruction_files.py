@@ -9,12 +9,14 @@ import numpy as np
 
 from launcher.data.cache import Facts
 from launcher.data.chat.rendering import TEMPLATE_TEXT
+from launcher.data.chat.units import UnitFinder
 from launcher.data.collate import IGNORED, segment_ids
 from launcher.data.indexed import IndexedFile, IndexedWriter, column_prefix
 from launcher.data.reading import Reading
 from launcher.data.request import DataRequest
 from launcher.data.sample_rows import SampleRows
 from launcher.data.samples import Sample, write_samples
+from launcher.data.tokenizer import Tokenizer
 from launcher.errors import UserError
 
 # Room for the end of the user's turn, the assistant's header and an empty thought.
@@ -34,7 +36,7 @@ class InstructionFiles:
     def token_paths(self) -> list[Path]:
         return [self.tokens.data_path, self.labels.data_path]
 
-    def convert(self, prefix: Path, name: str) -> Facts:
+    def convert(self, prefix: Path, name: str, tokenizer: Tokenizer) -> Facts:
         """Into our cache, where samples are cut and packed as any others are."""
         for file in self.columns:
             file.check_index()
@@ -46,10 +48,19 @@ class InstructionFiles:
                     f"{file.index_path}: its rows differ from {self.tokens.index_path}."
                 )
         largest = [self.tokens.largest_token(), self.labels.largest_token(ignored=IGNORED)]
-        facts = write_samples(prefix, self._samples(), Reading(name, [], self.request))
+        reading = Reading(name, [], self.request)
+        # With ids beyond its vocabulary, this is not the tokenizer that wrote the files.
+        units = UnitFinder(tokenizer) if largest[0] < tokenizer.vocab_size else None
+        facts = write_samples(prefix, self._samples(units), reading)
+        if units is None and facts["counts"]["cut"]:
+            facts["remarks"].append(
+                "its cuts may split a character or a tool call, as the run's tokenizer lacks some "
+                "of its ids. Set tokenizer.path to the tokenizer that wrote it."
+            )
         return {**facts, "largest_tokens": largest}
 
-    def _samples(self) -> Iterator[Sample]:
+    def _samples(self, units: UnitFinder | None) -> Iterator[Sample]:
+        longest = np.inf if self.request.finetune.no_cut_token else self.request.seq_length
         for row, (ids, mask, labels) in enumerate(zip(*self.columns[:3], strict=True)):
             where = f"{self.tokens.data_path}, sequence {row}"
             # A row that was packed neatly is taken apart again. 0 marks padding.
@@ -59,9 +70,11 @@ class InstructionFiles:
                 additional = [
                     self._value(file, row, piece, len(pieces)) for file in self.additional
                 ]
-                tokens = ids[piece].astype(np.int32)
-                turn = self._turns(labels[piece] != IGNORED)
-                yield Sample(where, tokens, labels[piece].astype(np.int32), turn, additional)
+                tokens, targets = ids[piece].astype(np.int32), labels[piece].astype(np.int32)
+                trained, continues = targets != IGNORED, None
+                if units is not None and len(tokens) > longest:
+                    continues = units.continues(tokens, trained)
+                yield Sample(where, tokens, targets, self._turns(trained), additional, continues)
 
     def _turns(self, trained: np.ndarray) -> np.ndarray:
         """The files do not mark role headers, so a prompt is one text with a header at its end."""

@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -47,7 +48,8 @@ def open_sources(
     if key == "path" and not entries:
         raise UserError(f"dataset.path: dataset={options.name} needs a path.")
     if options.name == "indexed":
-        open_one = _open_indexed_samples if request.conversations else _open_indexed_text
+        open_samples = partial(_open_indexed_samples, tokenizer=tokenizer)
+        open_one = open_samples if request.conversations else _open_indexed_text
         return [
             replace(open_one(name, entry, request, cache), part=PART_OF_KEY[key])
             for name, entry in zip(source_names(entries), entries, strict=True)
@@ -215,7 +217,9 @@ def _open_indexed_text(name: str, entry: str, request: DataRequest, cache: Cache
     return Source(name, tokens, digest(content), facts, checksums=checksums)
 
 
-def _open_indexed_samples(name: str, entry: str, request: DataRequest, cache: Cache) -> Source:
+def _open_indexed_samples(
+    name: str, entry: str, request: DataRequest, cache: Cache, tokenizer: Tokenizer
+) -> Source:
     prefix = _bare_prefix(entry).removesuffix(column_prefix("", "input_ids"))
     if not _exists(column_prefix(prefix, "input_ids")):
         if _text_prefix(entry):
@@ -224,7 +228,11 @@ def _open_indexed_samples(name: str, entry: str, request: DataRequest, cache: Ca
     files = InstructionFiles(prefix, request)
     key = [[cache.file_digest(path) for path in files.paths()], *cutting_options(request)]
     key += later_options(request)
-    cached = cache.entry("samples", key, lambda folder: files.convert(folder / STEM, name))
+    # They show where a cut would split a character or a call.
+    key += [tokenizer.fingerprint, tokenizer.chat_templates, {"labels_version": LABELS_VERSION}]
+    cached = cache.entry(
+        "samples", key, lambda folder: files.convert(folder / STEM, name, tokenizer)
+    )
     for path, largest in zip(files.token_paths(), cached.facts["largest_tokens"], strict=True):
         _check_vocabulary(str(path), largest, request)
     return _from_entry(name, cached, request)

@@ -90,6 +90,13 @@ class Tokenizer:
         shutil.copytree(self.folder, folder, dirs_exist_ok=True)
 
 
+def byte_of_letter() -> dict[str, int]:
+    """The byte-level alphabet spells a visible byte as itself, and the others from U+0100 on."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (letter for letter in alphabet if ord(letter) > 255)
+    return {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+
+
 class ByteTokenizer(Tokenizer):
     """Ids 0 to 255 are the bytes of UTF-8."""
 
@@ -106,13 +113,7 @@ class ByteTokenizer(Tokenizer):
         super().__init__(None, "bytes", facts)
 
     def _new_backend(self) -> tokenizers.Tokenizer:
-        # The byte-level alphabet spells a visible byte as itself, and the others from U+0100 on.
-        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-        stand_ins = (letter for letter in alphabet if ord(letter) > 255)
-        vocabulary = {
-            chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)
-        }
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(byte_of_letter(), []))
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
             add_prefix_space=False, use_regex=False
         )

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 
 from launcher.data.chat.cutting import share_budget, tokens_to_keep
 from launcher.data.chat.stops import trained_stop_ids
+from launcher.data.preparing import prepare
 from launcher.errors import UserError
 from launcher.weights.huggingface.settings import _end_of_turn
 from tests.data.support import END, alpaca, assistant, real_template, user
+from tests.weights.huggingface.test_tokenizers import save_sentencepiece
 
 EMPTY = "<think>\n\n</think>\n\n"
 TWO_ROUNDS = [user("Is Oslo far?"), assistant("Oslo is near."), user("Yes"), assistant("Yes")]
@@ -496,10 +498,15 @@ def test_a_call_that_the_template_drops_makes_the_row_bad(bench, with_template, 
 
 @pytest.mark.parametrize("cut_max_seqlen", [False, True])
 @pytest.mark.parametrize("tools_as_text", [False, True])
-def test_no_cut_falls_in_a_call_or_a_character(bench, cut_max_seqlen, tools_as_text):
+@pytest.mark.parametrize("indexed", [False, True])
+def test_no_cut_falls_in_a_call_or_a_character(bench, indexed, cut_max_seqlen, tools_as_text):
     calling = assistant("好的🙂", tool_calls=[call("add", {"x": 1})])
     rows = [alpaca(), {"messages": [user("你好吗"), calling]}]
-    options = {"cut_max_seqlen": cut_max_seqlen, "tools_as_text": tools_as_text}
+    options = {"tools_as_text": tools_as_text}
+    if indexed:
+        rows = prepare(str(bench.folder / "out"), bench.request(rows, **options)).path
+        options = {"name": "indexed"}
+    options["cut_max_seqlen"] = cut_max_seqlen
     seen = set()
     for length in (*range(6, 28), *range(30, 100, 9)):
         shown = bench.shown(rows, seq_length=length, **options)[-1]
@@ -508,6 +515,35 @@ def test_no_cut_falls_in_a_call_or_a_character(bench, cut_max_seqlen, tools_as_t
         assert begun == bool(re.search(r"1}}(<\|end\|>|\n</tool_call>)", shown))
         seen.add(begun)
     assert seen == {False, True}
+
+
+@pytest.mark.parametrize(
+    "kind", ["byte-level", pytest.param("byte fallback", marks=pytest.mark.slow)]
+)
+def test_indexed_files_are_cut_where_the_raw_file_is(bench, merging_tokenizer, kind):
+    tokenizer = merging_tokenizer
+    if kind == "byte fallback":
+        save_sentencepiece(tokenizer := bench.folder / "llama")
+    options = {"tokenizer": str(tokenizer), "chat_template": real_template("qwen2_5")}
+    rows = [{"messages": [SYSTEM, user("Hi"), assistant("The 好的🙂 café is here. " * 9)]}]
+    prepared = prepare(str(bench.folder / "out"), bench.request(rows, seq_length=999, **options))
+    moved = 0
+    for length in range(prepared.tokens - 40, prepared.tokens - 20):
+        cut = {"cut_max_seqlen": True, "seq_length": length, **options}
+        indexed = bench.source(prepared.path, name="indexed", **cut)
+        assert indexed.tokens[0].tolist() == bench.source(rows, **cut).tokens[0].tolist()
+        moved += indexed.count("cut_moved")
+    assert 0 < moved < 20
+
+
+def test_cuts_without_the_files_tokenizer_are_warned_of(bench, with_template):
+    options = with_template("qwen2_5")
+    rows = [alpaca(answer="The answer is here. " * 20, system="Be brief.")]
+    prepared = prepare(str(bench.folder / "out"), bench.request(rows, seq_length=999, **options))
+    cut = {"name": "indexed", "seq_length": 64, "vocab_size": 500}
+    assert "Set tokenizer.path" in bench.source(prepared.path, **cut).facts["remarks"][0]
+    mended = bench.source(prepared.path, tokenizer=options["tokenizer"], **cut)
+    assert mended.count("cut") and not mended.facts["remarks"]
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,12 @@ import re
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tokenizers
 
 from launcher.data.chat.stops import trained_stop_ids
+from launcher.data.chat.units import UnitFinder
 from launcher.errors import UserError
 from launcher.weights.huggingface.settings import _end_of_turn
 from tests.data.support import assistant, real_template, user
@@ -279,6 +281,21 @@ def check(oracle, messages, tools, ids, labels):
         assert all(letter in remaining for letter in theirs)
 
 
+def check_calls_are_found(units, ids, labels):
+    """From the ids alone, as in indexed files: a call cannot be cut, and all other text can."""
+    trained = labels != -100
+    starts = np.flatnonzero(~units.continues(ids, trained))[1:]
+    pieces = [
+        units.tokenizer.decode(piece)
+        for piece, kept in zip(np.split(ids, starts), np.split(trained, starts), strict=True)
+        if kept.any()
+    ]
+    found = [piece for piece in pieces if "stock" in piece]
+    assert words(found, "Arg") == words("".join(pieces), "Arg")
+    assert str(found).count("stock") == "".join(pieces).count("stock")
+    assert not words(pieces, "Say|Hmm")
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=() if n in QUICK_TIER else pytest.mark.slow) for n in SOURCES]
 )
@@ -311,10 +328,12 @@ def test_ids_follow_transformers_and_labels_follow_the_generation_prompt(bench, 
                     bench.source([{"messages": messages, "tools": tools}], **options)
         assert {"plain", "multi-turn", "thought", "thoughts"} <= taken.keys()
         source = bench.source(rows, enable_thinking=mode, **options)
+        units = UnitFinder(bench.tokenizer)
         for number, (title, (messages, tools)) in enumerate(taken.items()):
             ids, labels = source.tokens[number].tolist(), source.labels[number].tolist()
             try:
                 check(oracle, messages, tools, ids, labels)
+                check_calls_are_found(units, source.tokens[number], source.labels[number])
             except AssertionError as error:
                 error.add_note(f"In {title!r} with enable_thinking={mode}.")
                 raise
