@@ -53,7 +53,15 @@ class Uniform:
     bound: float
 
 
-Initialisation = Constant | Normal | Uniform
+@dataclass(frozen=True)
+class LogOfUniform:
+    """Values are the logarithms of numbers drawn evenly between `low` and `high`."""
+
+    low: float
+    high: float
+
+
+Initialisation = Constant | Normal | Uniform | LogOfUniform
 
 
 class Split(NamedTuple):

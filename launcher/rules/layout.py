@@ -2,6 +2,7 @@
 
 import math
 
+from launcher.families.blocks.delta_net import DeltaNetBlock
 from launcher.rules.draft import Draft, UndecidedError
 from launcher.rules.model import described_blocks
 
@@ -67,9 +68,14 @@ def check_model_split(draft: Draft) -> None:
             f"{parallel.expert} does not divide model.moe.num_experts ({moe.num_experts}). "
             f"Use {_nearest_divisors(moe.num_experts, parallel.expert)}",
         )
-    sizes = {
-        key: size for block in described_blocks(draft) for key, size in block.split_sizes().items()
-    }
+    blocks = described_blocks(draft)
+    if parallel.context > 1 and any(isinstance(block, DeltaNetBlock) for block in blocks):
+        draft.refuse(
+            "parallel.context",
+            "the delta net (`linear` in model.layer_types) needs whole rows. "
+            "Use parallel.tensor with parallel.sequence, or train.recompute",
+        )
+    sizes = {key: size for block in blocks for key, size in block.split_sizes().items()}
     if uneven := [f"{key} ({size})" for key, size in sizes.items() if size % parallel.tensor]:
         draft.refuse(
             "parallel.tensor",

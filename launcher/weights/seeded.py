@@ -4,7 +4,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from launcher.families.tensors import Constant, Normal, TensorSpec, Uniform
+from launcher.families.tensors import Constant, LogOfUniform, Normal, TensorSpec, Uniform
 
 
 def derived_seed(*parts: object) -> int:
@@ -21,5 +21,7 @@ def draw(tensor: TensorSpec, seed: int) -> Tensor:
             return values.fill_(value)
         case Uniform(bound):
             return values.uniform_(-bound, bound, generator=generator)
+        case LogOfUniform(low, high):
+            return values.uniform_(low, high, generator=generator).log_()
         case Normal(std):
             return values.normal_(0, std, generator=generator)

@@ -48,7 +48,7 @@ def trial_arguments(operation: str, device: torch.device, dtype: torch.dtype) ->
         "gated_delta_rule": lambda: [
             *(differentiable(160, 1, count, 128) for count in (2, 2, 4)),
             (random(160, 1, 4, dtype=torch.float32).abs() / -32).requires_grad_(),
-            random(160, 1, 4).sigmoid().requires_grad_(),
+            random(160, 1, 4, dtype=torch.float32).sigmoid().requires_grad_(),
             portable.Segments((7, 137, 16), device).bounds,
         ],
     }

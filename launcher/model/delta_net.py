@@ -1,0 +1,81 @@
+"""The gated delta net. Megatron's own needs the FLA package, and on 0.16 refuses packed rows."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer.spec_utils import ModuleSpec
+from torch import Tensor, nn
+from torch.nn import functional
+
+from launcher.devices.kernels.causal_conv import causal_conv_silu
+from launcher.devices.kernels.portable import Segments
+from launcher.families.blocks.delta_net import DeltaNetBlock
+from launcher.model.core_attention import RowLayout
+from launcher.model.linear import ColumnLinear, RowLinear
+from launcher.model.transformer_config import kernels_of
+
+
+def delta_net_spec(config: Any, block: DeltaNetBlock) -> Any:
+    return ModuleSpec(DeltaNet, {"block": block})
+
+
+class DeltaNet(nn.Module):
+    """It takes attention's place in a layer. A tensor rank has some heads, over whole rows."""
+
+    def __init__(
+        self, config: Any, block: DeltaNetBlock, pg_collection: Any, **unused: Any
+    ) -> None:
+        super().__init__()
+        self.block, self.epsilon, self.group = block, config.layernorm_epsilon, pg_collection.tp
+        self.recomputes_core = (
+            config.recompute_granularity == "selective" and "core_attn" in config.recompute_modules
+        )
+        tensors = {tensor.name: tensor for tensor in block.tensors()}
+
+        def parameter(name: str) -> nn.Parameter:
+            shape = tensors[name].local_shape(self.group.size())
+            return nn.Parameter(torch.empty(shape, dtype=config.params_dtype))
+
+        def linear(kind: Any, name: str, **options: Any) -> Any:
+            outputs, inputs = tensors[f"{name}.weight"].shape
+            options |= {"bias": False, "skip_bias_add": True, "tp_group": self.group}
+            return kind(inputs, outputs, config=config, init_method=config.init_method, **options)
+
+        self.in_proj = linear(ColumnLinear, "in_proj")
+        self.conv1d = nn.ParameterDict({"weight": parameter("conv1d.weight")})
+        self.dt_bias, self.A_log = parameter("dt_bias"), parameter("A_log")
+        self.out_norm = nn.ParameterDict({"weight": parameter("out_norm.weight")})
+        self.out_proj = linear(RowLinear, "out_proj", input_is_parallel=True)
+
+    def forward(self, hidden_states: Tensor, *, packed_seq_params: RowLayout, **unused: Any) -> Any:
+        projected, _ = self.in_proj(hidden_states)
+        core = partial(self._core, packed_seq_params.segments)
+        if self.recomputes_core and self.training:
+            return self.out_proj(tensor_parallel.checkpoint(core, False, projected))
+        return self.out_proj(core(projected))
+
+    def _core(self, segments: Segments | None, projected: Tensor) -> Tensor:
+        """All that lies between the two projections."""
+        rows, kernels = self.block.projected.rows, kernels_of(projected)
+        by_key_head = projected.unflatten(2, (-1, sum(rows)))
+        mixed, gate, beta, step = by_key_head.split([sum(rows[:3]), *rows[3:]], dim=3)
+        mixed = causal_conv_silu(mixed, self.conv1d["weight"], segments)
+        # The values need a copy. Views of the other two would keep them a second time.
+        query, key, value = (part.contiguous() for part in mixed.split(rows[:3], dim=3))
+        step = functional.softplus(step.flatten(2).float() + self.dt_bias)
+        output = kernels.gated_delta_rule(
+            query,
+            key,
+            value.view(*step.shape, -1),
+            -self.A_log.float().exp() * step,
+            beta.flatten(2).float().sigmoid(),
+            None if segments is None else segments.bounds,
+        )
+        gain = self.out_norm["weight"]
+        if self.group.size() > 1 and gain.requires_grad:
+            # All heads share it, so its gradient is the sum over the ranks.
+            gain = tensor_parallel.copy_to_tensor_model_parallel_region(gain, self.group)
+        output = kernels.rms_norm(output, gain, self.epsilon)
+        return (output.reshape(gate.shape) * functional.silu(gate)).flatten(2)
