@@ -6,6 +6,7 @@ import json
 
 import pyarrow
 import pyarrow.ipc
+import pyarrow.parquet
 import pytest
 from backports import zstd
 
@@ -68,6 +69,27 @@ def test_a_damaged_offset_in_an_arrow_file_is_refused(bench):
     path = bench.write(content.replace(offsets, b"\0\0\0\0\0\0\0\x7fN\0\0\0"), "a.arrow")
     with pytest.raises(UserError, match=r"a\.arrow: cannot be read as Arrow"):
         bench.source(path, sft=False)
+
+
+@pytest.mark.parametrize("container", ["arrow", "parquet"])
+def test_columns_of_one_name_are_refused_only_where_they_would_be_read(bench, container):
+    def shown(*names):
+        table, path = pyarrow.table([["a"]] * len(names), names), bench.folder / f"a.{container}"
+        writer = pyarrow.ipc.new_file if container == "arrow" else pyarrow.parquet.ParquetWriter
+        with writer(path, table.schema) as file:
+            file.write_table(table)
+        return bench.shown(str(path), sft=False)
+
+    assert shown("", "text", "") == ["a<|end|>"]
+    with pytest.raises(UserError, match=f"a.{container}: there are two columns named text"):
+        shown("text", "text")
+    with pytest.raises(UserError, match=r"row 1: the row has the fields .*Title.*needs one of"):
+        shown("Title", "", "")
+
+
+def test_a_stray_nul_does_not_turn_a_short_file_into_utf_16(bench):
+    path = bench.write(packed("Café\0\nTwo\n"), "a.txt.zst")
+    assert bench.shown(path, sft=False) == ["Café\0<|end|>", "Two<|end|>"]
 
 
 def test_a_bad_row_is_named_by_its_number(bench):

@@ -1,5 +1,6 @@
 """Parquet, and Arrow as a stream or as a file."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -40,8 +41,11 @@ def read_columnar(
 
     def choose(names: list[str]) -> list[str]:
         others.update({name: NOT_LOADED for name in names if not wanted(name)})
-        # When none is wanted, all are read, so that the error can list them.
-        return list(filter(wanted, names)) or names
+        repeated = [name for name, count in Counter(names).items() if count > 1]
+        for name in filter(wanted, repeated):
+            raise UserError(f"{path}: there are two columns named {name}.")
+        # When none is wanted, the others are read, so that the error can list them.
+        return list(filter(wanted, names)) or [name for name in names if name not in repeated]
 
     batches = _parquet_batches if container == "parquet" else _arrow_batches
     try:

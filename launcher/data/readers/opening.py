@@ -90,7 +90,8 @@ def decoded(stream: IO[bytes], path: Path, encoding: str | None) -> io.TextIOWra
 
 def _unmarked_encoding(start: bytes, path: Path) -> str:
     even, odd = start[::2].count(0), start[1::2].count(0)
-    if even + odd <= len(start) // 50:
+    # One stray NUL does not make a short file UTF-16, unless it is half of the only character.
+    if even + odd <= max(len(start) // 50, len(start) > 2):
         return "utf-8"
     if path.suffix != ".bin" and min(even, odd) <= max(even, odd) // 10:
         return "utf-16-le" if odd > even else "utf-16-be"
