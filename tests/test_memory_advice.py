@@ -1,12 +1,15 @@
 """The warning before a run that is too large, and the advice after memory has run out."""
 
+import re
 import shlex
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
 from launcher.cli.compose import compose_config
+from launcher.cli.eval import evaluation_config
 from launcher.launch.job import Failure
 from launcher.out_of_memory import exhausted_memory
 from launcher.planning.host_memory import usable_memory
@@ -56,6 +59,20 @@ def test_an_evaluation_is_warned_of_no_optimizer_state_or_activations():
     assert "74.8 GiB" in warning_before_start(compose_config(LLAMA), H100, trains=False)
     split = compose_config([*LLAMA, "parallel.tensor=2"])
     assert warning_before_start(split, H100, trains=False) is None
+
+
+@pytest.mark.parametrize("capacity", [H100, Capacity("cpu", "bf16", 80 * GIB)], ids=["cuda", "cpu"])
+def test_eval_takes_the_advised_keys_and_they_end_the_warning(capacity):
+    warning = warning_before_start(compose_config(["model=llama3_8b"]), capacity, trains=False)
+    keys = [f"{key}=2" for key in re.findall(r"parallel\.\w+", warning)]
+    devices = re.findall(r"train\.device=\w+", warning)
+    assert devices == ["train.device=cpu"] * (capacity.device != "cpu")
+    # A stored run shows that `eval` takes them, and the large model that they help.
+    run = Path(__file__).parent / "fixtures/release_0_1/stored/sweep/0"
+    layout = evaluation_config(run, [*keys, *devices], "raw").parallel
+    assert layout.pipeline == 2 and (layout.nproc == 1 or capacity.device != "cpu")
+    split = compose_config(["model=llama3_8b", *keys])
+    assert warning_before_start(split, capacity, trains=False) is None
 
 
 def test_a_layout_that_failed_though_it_should_fit_is_not_advised_again():

@@ -31,8 +31,12 @@ def write_documents(prefix: Path | str, reading: Reading, tokenizer: Tokenizer) 
             return check_unicode(record.value)
         fields = reading.fields(record)
         if reading.columns.form(fields) != "text":
-            problem = "this is a conversation. Add finetune=sft to train on its answers"
-            raise BadRow(problem) if seen else UserError(f"{record.where}: {problem}.")
+            if seen or lines:
+                raise BadRow("this is a conversation, but the rows before it are plain text")
+            raise UserError(
+                f"{record.where}: this is a conversation. "
+                f"Add {reading.request.override_for_other_kind} to train on its answers."
+            )
         seen += 1
         text = fields.text("text", required=True)
         if unread := fields.unread():

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from launcher.data import demo
 from launcher.data.cache import Facts
 from launcher.data.notes import MOST_UNUSED_FIELDS, OTHER_FIELDS, UNUSED, WARNINGS, field_name
-from launcher.data.readers import read_file
+from launcher.data.readers import for_rows, may_be_plain_text, read_file
 from launcher.data.readers.fields import Columns, Fields
 from launcher.data.readers.records import BadRow, Record, Records
 from launcher.data.request import DataRequest
@@ -79,6 +79,8 @@ class Reading:
             yield from demo.records(self.request.conversations)
             return
         sizes = [path.stat().st_size for path in self.files]
+        given = self.request.dataset
+        of_rows = for_rows(given) if any(map(may_be_plain_text, self.files)) else given
         with byte_progress(f"Tokenising {self.name}", sum(sizes)) as show:
             done = 0
             for path, size in zip(self.files, sizes, strict=True):
@@ -86,7 +88,8 @@ class Reading:
                 def on_progress(position: int, before: int = done) -> None:
                     show(before + position)
 
-                for record in read_file(path, self.request.dataset, self.columns, on_progress):
+                options = given if may_be_plain_text(path) else of_rows
+                for record in read_file(path, options, self.columns, on_progress):
                     yield from self._unwrapped(record)
                 done += size
 

@@ -68,5 +68,12 @@ class DataRequest:
         return self.finetune.is_instruction_dataset
 
     @property
+    def override_for_other_kind(self) -> str:
+        """What turns a run on text to conversations, or the reverse. Adapters stay."""
+        if self.finetune.name == ("sft" if self.conversations else "none"):
+            return "finetune=none" if self.conversations else "finetune=sft"
+        return f"finetune.is_instruction_dataset={str(not self.conversations).lower()}"
+
+    @property
     def seq_length(self) -> int:
         return self.dataset.seq_length

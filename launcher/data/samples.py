@@ -97,11 +97,12 @@ class _Conversations:
             if (form := self.reading.columns.form(fields)) != "text":
                 self.saw_conversation = True
                 return fields, form
-        problem = (
-            "this is plain text, not a conversation. Use finetune=none, or with LoRA "
-            "finetune.is_instruction_dataset=false"
+        if self.saw_conversation:
+            raise BadRow("this is plain text, but the rows before it are conversations")
+        raise UserError(
+            f"{record.where}: this is plain text, not a conversation. "
+            f"Use {self.reading.request.override_for_other_kind}."
         )
-        raise BadRow(problem) if self.saw_conversation else UserError(f"{record.where}: {problem}.")
 
     def _render(self, record: Record) -> _Row | None:
         fields, form = self._fields(record)

@@ -15,6 +15,7 @@ from launcher.data.folders.selection import Selection, select_files
 from launcher.data.indexed import TEXT_SUFFIX, IndexedFile, column_prefix
 from launcher.data.instruction_files import InstructionFiles
 from launcher.data.notes import LABELS_VERSION
+from launcher.data.readers import for_rows, may_be_plain_text
 from launcher.data.readers.opening import container_by_name
 from launcher.data.reading import Reading
 from launcher.data.request import DataRequest
@@ -58,14 +59,27 @@ def open_sources(
     for selection in own if key == "path" else given:
         if build and warn:
             selection.say()
+    names = (name for each in own + given for part in each.parts.values() for name in part)
+    open_part = partial(
+        _open_part,
+        request=request,
+        tokenizer=tokenizer,
+        cache=cache,
+        has_plain_text=any(may_be_plain_text(Path(name)) for name in names),
+    )
     if key == "path":
-        return _open_part("train", own, request, tokenizer, cache)
+        return open_part("train", own)
     groups = (("validation", given), ("validation", own), ("test", own))
-    return [source for group in groups for source in _open_part(*group, request, tokenizer, cache)]
+    return [source for group in groups for source in open_part(*group)]
 
 
 def _open_part(
-    part: str, selections: list[Selection], request: DataRequest, tokenizer: Tokenizer, cache: Cache
+    part: str,
+    selections: list[Selection],
+    request: DataRequest,
+    tokenizer: Tokenizer,
+    cache: Cache,
+    has_plain_text: bool,
 ) -> list[Source]:
     sources = []
     names = source_names(tuple(selection.listing.entry for selection in selections))
@@ -75,8 +89,11 @@ def _open_part(
         own_parts = tuple(held for held in PARTS[1:] if selection.parts.get(held))
         is_beside_training = part != "train" and "train" in selection.parts
         title = f"{name} ({part})" if is_beside_training else name
+        own_request = request
+        if has_plain_text and not any(map(may_be_plain_text, files)):
+            own_request = replace(request, dataset=for_rows(request.dataset))
         try:
-            source = _open_files(title, files, request, tokenizer, cache)
+            source = _open_files(title, files, own_request, tokenizer, cache)
         except UserError as error:
             # Many test splits come without their answers.
             if is_beside_training and type(error) is UserError and cache.may_build:
@@ -199,7 +216,9 @@ def _not_found(entry: str, expected: str) -> UserError:
 def _open_indexed_text(name: str, entry: str, request: DataRequest, cache: Cache) -> Source:
     prefix = _text_prefix(entry)
     if prefix is None and _exists(column_prefix(entry, "input_ids")):
-        raise UserError(f"dataset.path: {entry} holds conversations. Add finetune=sft.")
+        raise UserError(
+            f"dataset.path: {entry} holds conversations. Add {request.override_for_other_kind}."
+        )
     if prefix is None:
         raise _not_found(entry, entry)
     tokens = IndexedFile(prefix)
@@ -223,7 +242,9 @@ def _open_indexed_samples(
     prefix = _bare_prefix(entry).removesuffix(column_prefix("", "input_ids"))
     if not _exists(column_prefix(prefix, "input_ids")):
         if _text_prefix(entry):
-            raise UserError(f"dataset.path: {entry} holds plain text. Use finetune=none.")
+            raise UserError(
+                f"dataset.path: {entry} holds plain text. Use {request.override_for_other_kind}."
+            )
         raise _not_found(entry, column_prefix(prefix, "input_ids"))
     files = InstructionFiles(prefix, request)
     key = [[cache.file_digest(path) for path in files.paths()], *cutting_options(request)]

@@ -13,9 +13,6 @@ from launcher.units import bytes_text
 SHARE_AFTER_FAILURE = 0.8
 # `eval` builds the model as training does, but no optimizer, and keeps no activations.
 PARTS_IN_EVAL = ("weights", "gradients", "master_weights")
-EVAL_ADVICE = (
-    "Split the model further (parallel.tensor, parallel.pipeline), or use train.device=cpu."
-)
 
 
 @dataclass(frozen=True)
@@ -42,10 +39,9 @@ def warning_before_start(config: Config, capacity: Capacity, trains: bool = True
     needed = _needed(config, capacity, trains)
     if needed <= USABLE_SHARE * capacity.memory_bytes:
         return None
-    return (
-        f"The run may run out of memory. {_comparison(needed, capacity)} "
-        f"{_layout_advice(config, capacity, capacity.memory_bytes) if trains else EVAL_ADVICE}"
-    )
+    budget = capacity.memory_bytes
+    advice = _layout_advice(config, capacity, budget) if trains else _eval_advice(capacity)
+    return f"The run may run out of memory. {_comparison(needed, capacity)} {advice}"
 
 
 def advice_after_failure(config: Config, capacity: Capacity, trains: bool = True) -> str:
@@ -55,7 +51,8 @@ def advice_after_failure(config: Config, capacity: Capacity, trains: bool = True
     if needed <= USABLE_SHARE * capacity.memory_bytes:
         advice += " So the estimate is too low, or another process holds some of it."
     budget = min(capacity.memory_bytes, int(SHARE_AFTER_FAILURE * needed / USABLE_SHARE))
-    return f"{advice} {_layout_advice(config, capacity, budget) if trains else EVAL_ADVICE}"
+    remedy = _layout_advice(config, capacity, budget) if trains else _eval_advice(capacity)
+    return f"{advice} {remedy}"
 
 
 def host_advice(config: Config, device: str) -> str:
@@ -84,6 +81,13 @@ def _comparison(needed: int, capacity: Capacity) -> str:
     if capacity.device == "cpu":
         has = f"its share of the machine's memory is {size}"
     return f"A rank needs about {bytes_text(needed)}, and {has}."
+
+
+def _eval_advice(capacity: Capacity) -> str:
+    if capacity.device == "cpu":
+        # More ranks on one machine's CPU would only share the same memory.
+        return "Split the model over more nodes (parallel.nnodes, parallel.pipeline)."
+    return "Split the model further (parallel.tensor, parallel.pipeline), or use train.device=cpu."
 
 
 def _layout_advice(config: Config, capacity: Capacity, budget: int) -> str:

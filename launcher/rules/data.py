@@ -43,8 +43,9 @@ def fill_finetune(draft: Draft) -> None:
             "dataset.shuffle_table_rows", "it needs finetune.full_shuffle_instruction_dataset=true"
         )
     if not draft.finetune.is_instruction_dataset:
+        advice = "finetune=sft" if name == "none" else "finetune.is_instruction_dataset=true"
         for key in _keys_in_use(draft, CONVERSATIONS_ONLY):
-            draft.refuse(key, "it applies to conversations only. Add finetune=sft")
+            draft.refuse(key, f"it applies to conversations only. Add {advice}")
     elif draft.finetune.no_cut_token:
         draft.set("finetune.cut_max_seqlen", False)
 

@@ -18,11 +18,7 @@ MOST_CORES_FOR_THREADS = 16
 NODE_BYTES = 2 * GIB
 MEMORY_MARGIN = 1.1
 
-HOW_TO_ASK = {
-    "cpu": "The job asks for accelerators too. hydra/launcher=slurm_cpu asks for none.",
-    "cuda": "The job asks for no GPUs. Use hydra/launcher=slurm.",
-    "npu": "The job asks for none. Use hydra/launcher=slurm_cpu hydra.launcher.gres=npu:N.",
-}
+ASKED_FOR = {"cpu": "no accelerator", "cuda": "GPUs", "npu": "NPUs"}
 
 Settings = Mapping[str, Any]
 
@@ -51,8 +47,7 @@ def job_needs(configs: Sequence[Config], settings: Settings) -> dict[str, int | 
     Each is None where the user asks for it in another way, since Slurm takes only one.
     """
     plans = [make_plan(config, job_device(config, settings)) for config in configs]
-    for device in {plan.device for plan in plans} - {_asked_device(settings)}:
-        log.warning("train.device: the run uses %s. %s", device.upper(), HOW_TO_ASK[device])
+    _warn_of_other_devices(plans, settings)
     memory = max(p.config.parallel.nproc * rank_host_bytes(p) for p in plans) + NODE_BYTES
     cores = max(map(_node_cores, plans)) / max(1, settings.get("tasks_per_node") or 1)
     asked = {
@@ -63,6 +58,29 @@ def job_needs(configs: Sequence[Config], settings: Settings) -> dict[str, int | 
         "mem_gb": None if has_memory else math.ceil(MEMORY_MARGIN * memory / GIB),
         "cpus_per_task": None if asked & {"cpus_per_gpu", "cpus_per_task"} else math.ceil(cores),
     }
+
+
+def _warn_of_other_devices(plans: Sequence[Plan], settings: Settings) -> None:
+    asked = _asked_device(settings)
+    for device in {plan.device for plan in plans} - {asked}:
+        ranks = max(plan.config.parallel.nproc for plan in plans)
+        log.warning(
+            "train.device: the run uses %s, but the job asks for %s. Add %s",
+            *(device.upper(), ASKED_FOR[asked], " ".join(_asking_for(device, ranks, settings))),
+        )
+
+
+def _asking_for(device: str, ranks: int, settings: Settings) -> list[str]:
+    """Overrides that withdraw each request for accelerators, and make the right one."""
+    wanted = {"cuda": {"gpus_per_node": str(ranks)}, "npu": {"gres": f"npu:{ranks}"}}
+    changes = {name: "null" for name in settings if _asked_device({name: settings[name]}) != "cpu"}
+    changes.pop("additional_parameters", None)
+    changes |= wanted.get(device, {})
+    return [f"hydra.launcher.{name}={value}" for name, value in changes.items()] + [
+        f"'~hydra.launcher.additional_parameters.{name}'"
+        for name, value in (settings.get("additional_parameters") or {}).items()
+        if _asked_device({name: value}) != "cpu"
+    ]
 
 
 def _additional(settings: Settings) -> dict[str, Any]:

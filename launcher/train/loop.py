@@ -125,9 +125,12 @@ class Loop:
             raise _not_finite(progress.step, "the loss", math.nan)
 
     def _nothing_learned(self) -> DivergedError:
-        if self.progress.steps_without_loss:
+        initial = self.config.train.initial_loss_scale
+        is_dynamic = self.scaler is not None and self.scaler.dynamic
+        if self.progress.steps_without_loss or (is_dynamic and initial and initial <= 128):
             cause, advice = "the model's values overflow in fp16", "train.precision=bf16"
-        elif self.scaler is not None and self.scaler.dynamic:
+            advice += " train.initial_loss_scale=null" * (initial is not None)
+        elif is_dynamic:
             cause, advice = "the loss scale started too high", "train.initial_loss_scale=128"
         else:
             cause, advice = "train.loss_scale is too high", "train.loss_scale=auto"

@@ -2,19 +2,25 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
 from launcher.cli.compose import compose_config
+from launcher.cli.eval import evaluation_config
+from launcher.cli.hydra.request import Request
+from launcher.cli.hydra.sweep.validating import validated_sweep
 from launcher.cli.plan import main as plan
-from launcher.cli.prepare import main as prepare
-from launcher.cli.preview import main as preview
 from launcher.cli.train import main as train_command
+from launcher.devices import hardware
 from launcher.errors import UserError
+from launcher.rules.megatron.reserved import KEY_THAT_SETS
 from tests.weights.huggingface.models import save_model
 
 LARGE = "model=llama3_70b train.device=cuda"
 EXPERTS = "model.moe.num_experts=6 model.moe.top_k=2"
+SPEC = "model.spec=launcher.model.spec:layer_spec"
+STORED_RUN = Path(__file__).parents[1] / "fixtures/format_1/run"
 
 
 def refusal(*arguments):
@@ -48,6 +54,7 @@ def advised_overrides(message):
         "parallel.nproc=3 train.global_batch_size=16",
         "parallel.context=2 dataset.seq_length=30",
         "finetune.no_cut_token=true",
+        "finetune.no_cut_token=true finetune=lora finetune.is_instruction_dataset=false",
         "finetune.lora.rank=4",
         "train.initial_loss_scale=128",
         "dataset.path=corpus.txt",
@@ -68,29 +75,85 @@ def test_each_advised_override_is_accepted(typed):
 @pytest.mark.parametrize(
     "typed",
     [
-        "dataset=files dataset.path=chats.jsonl",
-        "dataset=files dataset.path=texts.jsonl finetune=sft",
-        "dataset=indexed dataset.path=texts.jsonl",
-        "dataset=files dataset.path=texts_text_document",
-        "dataset=files dataset.path=texts_text_document.idx",
-        "dataset=files dataset.path=texts_text_document.bin",
-        "dataset=indexed dataset.path=texts finetune=sft",
-        "dataset=indexed dataset.path=chats",
+        f"{SPEC} megatron.window_size=[8,0]",
+        f"{SPEC} megatron.window_size=[8,0] megatron.fp8_margin=1 model.spec_fields=[fp8_margin]",
+        f"{SPEC} megatron.window_size=[8,0] megatron.fp8_margin=1",
     ],
 )
-def test_the_advice_on_data_of_another_kind_reads_it(tmp_path, monkeypatch, capsys, typed):
-    monkeypatch.chdir(tmp_path)
-    turns = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello."}]
-    for name, row in {"chats": {"messages": turns}, "texts": {"text": "Hello. " * 20}}.items():
-        (tmp_path / f"{name}.jsonl").write_text(f"{json.dumps(row)}\n" * 9)
-        kind = ["finetune=sft"] * (name == "chats")
-        assert prepare([name, "dataset=files", f"dataset.path={name}.jsonl", *kind]) == 0
+def test_a_field_for_a_spec_is_declared_as_advised(typed):
+    (override,) = set(re.findall(r"add '(.*?)'", refusal(*typed.split())))
+    assert compose_config([*typed.split(), override]).megatron["window_size"] == [8, 0]
+
+
+def test_a_field_for_other_layers_is_accepted_with_a_spec_as_advised():
+    typed = "megatron.window_size=[8,0]"
+    override = re.search(r"through model.spec, and add '(.*?)'", refusal(typed))[1]
+    assert not compose_config([typed, SPEC, override]).warnings
+
+
+def test_each_key_that_is_advised_for_a_megatron_field_exists():
+    keys = compose_config([]).model_dump()
+    for key in set(KEY_THAT_SETS.values()):
+        section, name = key.split(".")
+        assert name in keys[section]
+    key = re.search(r"set (\S+) instead", refusal("megatron.kv_channels=8"))[1]
+    assert compose_config([f"{key}=8"]).model.head_size == 8
+
+
+def test_a_weighting_without_effect_takes_effect_as_advised():
+    typed = [*EXPERTS.split(), "model.moe.normalize_top_k=false"]
+    typed.append("megatron.moe_router_score_function=sigmoid")
+    (warning,) = compose_config(typed).warnings
+    assert not compose_config([*typed, *advised_overrides(warning)]).warnings
+
+
+@pytest.mark.parametrize("typed", ["model.num_layers=7", "model.vocab_size=9"])
+def test_a_key_that_contradicts_the_weights_can_be_left_out(typed):
+    start = f"checkpoint.init_from={STORED_RUN}"
+    key = re.fullmatch(r"(\S+): .* differs from .* Leave it out\.", refusal(start, typed))[1]
+    rest = [each for each in (start, typed) if not each.startswith(key)]
+    assert compose_config(rest).model == evaluation_config(STORED_RUN, [], "raw").model
+
+
+def test_an_unknown_vocabulary_is_planned_with_the_advised_key(tmp_path):
+    typed = f"tokenizer.path={tmp_path}/absent"
     with pytest.raises(UserError) as error:
-        preview(typed.split())
-    capsys.readouterr()
-    override = re.search(r"(?:[Uu]se|Add) (\w+=\w+)", str(error.value))[1]
-    assert preview([*typed.split(), override]) == 0
-    assert "Hello." in capsys.readouterr().out
+        _ = compose_config([typed]).description
+    override = re.search(r"Give (\S+=)N", str(error.value))[1] + "300"
+    assert compose_config([typed, override]).description.tensors
+
+
+@pytest.mark.parametrize(
+    ("typed", "pattern"),
+    [
+        ("optimizer.lr=0.1,0.2", r"Add (-m)"),
+        ("-m optimizer.lr=interval(0.1,0.2)", r"needs (\S+)\. "),
+    ],
+)
+def test_several_values_make_a_sweep_as_advised(tmp_path, typed, pattern):
+    pytest.importorskip("optuna")
+    typed = [*typed.split(), f"run_dir={tmp_path}/sweep"]
+    with pytest.raises(UserError) as error:
+        train_command(typed)
+    sweep = validated_sweep(Request([*typed, re.search(pattern, str(error.value))[1]]))
+    assert sweep.swept_keys == ("optimizer.lr",) and sweep.grid[0][1].optimizer.lr == 0.1
+
+
+@pytest.mark.parametrize(
+    ("gpus", "typed"),
+    [(0, "train.device=cuda"), (1, "train.device=cuda"), (1, "train.device=auto")],
+)
+def test_too_few_devices_give_way_to_the_cpu_as_advised(monkeypatch, gpus, typed):
+    found = {"cuda": hardware.Found(gpus), "npu": hardware.Found(0)}
+    monkeypatch.setattr(hardware, "look_for", found.get)
+
+    def device(*more):
+        config = compose_config([typed, "parallel.nproc=2", *more])
+        return hardware.find_device(config.train.device, 0, config.parallel.nproc)
+
+    with pytest.raises(UserError) as error:
+        device()
+    assert device(re.search(r"train\.device=\w+", str(error.value))[0]).type == "cpu"
 
 
 def test_more_ranks_than_a_node_has_are_advised_as_nodes():

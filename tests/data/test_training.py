@@ -2,10 +2,12 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from launcher.errors import UserError
 from tests.data.support import alpaca
 from tests.support.configs import losses, metrics, small_config
 
@@ -83,3 +85,21 @@ def test_a_blend_with_workers_on_two_ranks_equals_one_rank(train, bench):
         metrics(one)[-1]["val_loss/alpha.txt"], abs=1e-4
     )
     assert last["val_loss/alpha.txt"] < last["val_loss/omega.txt"]
+
+
+def open_as_a_node_of_its_own(config, rank):
+    from launcher.train.session import open_rank_data
+
+    own_cache = {"cache_dir": f"{config.dataset.cache_dir}/{rank.index}"}
+    config = config.model_copy(update={"dataset": config.dataset.model_copy(update=own_cache)})
+    return open_rank_data(config, replace(rank, local_index=0)).fingerprint
+
+
+@pytest.mark.slow
+def test_nodes_with_a_cache_each_open_the_data_as_advised(tmp_path, two_ranks):
+    settings = ["parallel.nproc=2", f"dataset.cache_dir={tmp_path}"]
+    with pytest.raises(UserError, match="missing or damaged on this node") as error:
+        two_ranks.call(open_as_a_node_of_its_own, small_config(None, *settings))
+    advice = re.search(r"set (\S+=\w+)", str(error.value))[1]
+    first, second = two_ranks.call(open_as_a_node_of_its_own, small_config(None, *settings, advice))
+    assert first == second

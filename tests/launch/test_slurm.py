@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shlex
 import shutil
 
 import pytest
@@ -137,3 +138,25 @@ def test_a_run_without_gpus_asks_for_none(script, caplog, device):
     logging.getLogger("launcher").addHandler(caplog.handler)
     assert "gpus-per-node" not in flags(script(f"train.device={device}"))
     assert ("hydra.launcher.gres=npu" in caplog.text) == (device == "npu")
+
+
+@pytest.mark.parametrize(
+    ("device", "asked"),
+    [
+        ("cpu", "hydra/launcher=slurm"),
+        ("cuda", "hydra/launcher=slurm_cpu"),
+        ("npu", "hydra/launcher=slurm"),
+        ("cpu", "hydra/launcher=slurm_cpu hydra.launcher.gres=gpu:2"),
+        ("cuda", "hydra/launcher=slurm hydra.launcher.gres=npu:2"),
+        ("npu", "hydra/launcher=slurm_cpu +hydra.launcher.additional_parameters.gpus-per-task=1"),
+    ],
+)
+def test_the_advice_asks_for_the_runs_device_and_no_other(script, caplog, device, asked):
+    logging.getLogger("launcher").addHandler(caplog.handler)
+    typed = (f"train.device={device}", "parallel.nproc=2", *asked.split())
+    script(*typed)
+    advice = shlex.split(caplog.messages[-1].partition(". Add ")[2])
+    caplog.clear()
+    found = {k: v for k, v in flags(script(*typed, *advice)).items() if re.match("gpus|gres", k)}
+    assert found == {"cpu": {}, "cuda": {"gpus-per-node": "2"}, "npu": {"gres": "npu:2"}}[device]
+    assert not caplog.messages

@@ -66,6 +66,25 @@ def test_a_run_of_skipped_steps_fails_and_its_advice_trains(tmp_path, train, sca
     assert mended["status"] == "finished" and mended["skipped_steps"] < 3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "cause",
+    [
+        "megatron.embedding_init_method_std=1e5",
+        # The loss is finite here, but not its gradient.
+        "model.moe.num_experts=4 megatron.moe_z_loss_coeff=1e6 train.initial_loss_scale=128",
+    ],
+)
+def test_values_beyond_fp16_train_with_the_advised_precision(tmp_path, train, cause):
+    settings = ["train.precision=fp16", "train.steps=2", "train.eval_batches=0", *cause.split()]
+    with pytest.raises(TrainingError, match="values overflow in fp16") as failure:
+        train(small_config(tmp_path / "first", *settings))
+    assert (metrics(tmp_path / "first")[0]["loss"] is None) == ("init_method" in cause)
+    advice = re.findall(r"[a-z_.]+=\w+", str(failure.value))
+    mended = train(small_config(tmp_path / "second", *settings, *advice))
+    assert (mended["status"], mended["skipped_steps"]) == ("finished", 0)
+
+
 def test_a_run_that_keeps_overflowing_ends_early_with_its_count(tmp_path, train):
     settings = "train.precision=fp16", "train.loss_scale=1e9", "train.eval_batches=0"
     with pytest.raises(TrainingError, match="25 steps in a row"):

@@ -43,6 +43,15 @@ def read_file(
         raise UserError(f"{where}: cannot be read: {reason}.") from None
 
 
+def may_be_plain_text(path: Path) -> bool:
+    return container_by_name(path) in ("text", None)
+
+
+def for_rows(options: DatasetOptions) -> DatasetOptions:
+    """For files of rows beside plain text, for which `dataset.document` is meant."""
+    return options.model_copy(update={"document": "line"})
+
+
 def _records(stream: IO[bytes], path: Path, options: DatasetOptions, columns: Columns) -> Records:
     container = columnar_container(stream) or container_by_name(path)
     text = None
@@ -90,7 +99,8 @@ def _read_plain_text(text: IO[str], path: Path, document: str) -> Records:
         if line or (lines and document == "file"):
             lines.append(line)
             size += len(line) + 1
-            if size > MAX_ROW_CHARACTERS:
+            # The last line has no line end. One that is too long by itself never gets here.
+            if size - 1 > MAX_ROW_CHARACTERS:
                 raise UserError(f"{path}, line {first}: {TOO_LONG}. Try dataset.document=line.")
         if lines and (document == "line" or (document == "paragraph" and not line)):
             yield Record(f"{path}, line {first}", "\n".join(lines))
