@@ -12,10 +12,13 @@ from launcher.devices.kernels import choose, compiled, cuda, portable
 from launcher.devices.kernels.trial import results_of, trial_arguments
 from launcher.errors import UserError
 from launcher.optim.kernels import CANDIDATES as UPDATE_CANDIDATES
+from tests.support.attention import assert_close_in_16_bits
 from tests.support.configs import losses, small_config
 
 CPU = torch.device("cpu")
-ATTENTION = [candidate for candidate in cuda.CANDIDATES if "attention" in candidate.operation]
+ATTENTION = [
+    candidate for candidate in cuda.CANDIDATES if candidate.operation == "packed_attention"
+]
 
 
 def attend_between(bounds, query, key, value, scale):
@@ -83,7 +86,7 @@ def test_a_shape_that_transformer_engine_has_no_kernel_for_goes_to_torch(monkeyp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("operation", ["swiglu", "rotate", "softmax_loss_"])
+@pytest.mark.parametrize("operation", ["swiglu", "clamped_swiglu", "rotate", "softmax_loss_"])
 @pytest.mark.parametrize("graphs_that_compile", [0, 1, 2])
 def test_a_failure_to_compile_forward_or_backward_costs_only_speed(
     monkeypatch, caplog, operation, graphs_that_compile
@@ -108,6 +111,26 @@ def test_a_failure_to_compile_forward_or_backward_costs_only_speed(
     assert len(graphs) == (1 if operation == "softmax_loss_" else 2)
     warned = [line for line in caplog.messages if line.startswith("Going on without compiled")]
     assert len(warned) == max(0, len(graphs) - graphs_that_compile)
+
+
+def test_geglus_own_gradient(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    arguments = trial_arguments("geglu", CPU, torch.float32)
+    results = (results_of("geglu", each, arguments) for each in (compiled.geglu(), portable.geglu))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
+def test_narrower_values_reach_the_packed_kernels_padded(monkeypatch, capability):
+    calls = install_mocks(monkeypatch, capability)
+    kernel = choose(ATTENTION, CPU, torch.bfloat16, with_trial=False).packed_attention
+    torch.manual_seed(0)
+    heads = [torch.randn(9, 1, 2, size) for size in (24, 24, 16)]
+    assert_close_in_16_bits(
+        lambda q, k, v, sinks, scoring, segments: kernel(q, k, v, segments, scoring.scale, 0.0),
+        [*heads, None, portable.Scoring(0.2), portable.Segments((4, 5), CPU)],
+    )
+    assert len(calls) == 1
 
 
 def train_on_cudas_kernels(config, rank):

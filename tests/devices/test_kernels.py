@@ -1,5 +1,6 @@
 import logging
-from unittest import mock
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,6 @@ from hypothesis import strategies as st
 from launcher.devices.extensions import optional_module
 from launcher.devices.kernels import (
     Candidate,
-    blocked_attention,
     choose,
     cpu,
     kernels_for,
@@ -36,7 +36,9 @@ def assert_matches_float64(operation, kernel, arguments):
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4, check_dtype=False)
 
 
-@pytest.mark.parametrize("operation", ["matmul", "add_matmul", "rms_norm", "swiglu", "rotate"])
+@pytest.mark.parametrize(
+    "operation", ["matmul", "add_matmul", "rms_norm", "swiglu", "clamped_swiglu", "rotate"]
+)
 def test_cpu_kernels_match_plain_torch(operation):
     arguments = trial_arguments(operation, CPU, torch.float32)
     assert_matches_float64(operation, getattr(FAST, operation), arguments)
@@ -62,6 +64,31 @@ def test_norm_and_rope_on_strided_heads(positions, rows, pairs, unturned):
     heads, weight = heads.requires_grad_(), torch.randn(width, requires_grad=True)
     assert_matches_float64("rotate", FAST.rotate, [heads, angles.cos(), angles.sin()])
     assert_matches_float64("rms_norm", FAST.rms_norm, [heads, weight, 1e-2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("tokens", [0, 200])
+def test_activations_are_transformers(dtype, tokens):
+    from transformers.activations import ACT2FN
+    from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+
+    def of_gpt_oss(both, limit):
+        interleaved = torch.stack(both.chunk(2, dim=-1), dim=-1).flatten(-2)
+        return GptOssExperts._apply_gate(SimpleNamespace(alpha=1.702, limit=limit), interleaved)
+
+    def of_gemma(both):
+        return ACT2FN["gelu_pytorch_tanh"](both[:, :16]) * both[:, 16:]
+
+    torch.manual_seed(0)
+    # In halves, so that many values lie exactly on the limit.
+    values = torch.randn(tokens, 32).mul_(4).round_().div_(2).to(dtype).requires_grad_()
+    tolerance = {"atol": 2**-5, "rtol": 2**-6} if dtype == torch.bfloat16 else {}
+    for name, theirs, settings_ in (("geglu", of_gemma, []), ("clamped_swiglu", of_gpt_oss, [1.5])):
+        expected = results_of(name, theirs, [values, *settings_])
+        for kernels in (portable, kernels_for(CPU, dtype)):
+            found = results_of(name, getattr(kernels, name), [values, *settings_])
+            torch.testing.assert_close(found, expected, **tolerance)
 
 
 @pytest.mark.parametrize("kernel", [portable.softmax_loss_, FAST.softmax_loss_])
@@ -100,20 +127,6 @@ def test_packed_attention_is_block_diagonal(lengths):
     torch.testing.assert_close(found, expected)
 
 
-@settings(max_examples=25)
-@given(st.integers(1, 20), st.integers(0, 9), st.integers(1, 2), st.integers(1, 3))
-def test_blocked_attention_matches_torchs(length, earlier, rows, heads_in_group):
-    torch.manual_seed(length)
-    query = torch.randn(length, rows, 2 * heads_in_group, 8, requires_grad=True)
-    key, value = (torch.randn(earlier + length, rows, 2, 8, requires_grad=True) for _ in range(2))
-
-    def kernel(query, key, value, scale, dropout):
-        return blocked_attention.blocked_attention(query, key, value, None, portable.Scoring(scale))
-
-    with mock.patch.object(blocked_attention, "MOST_QUERIES", 6):
-        assert_matches_float64("attention", kernel, [query, key, value, 0.3, 0.0])
-
-
 def test_this_processors_attention_on_long_rows():
     torch.manual_seed(0)
     heads = [torch.randn(530, 1, count, 64, requires_grad=True) for count in (4, 2, 2)]
@@ -148,7 +161,7 @@ def test_a_kernel_that_is_wrong_or_raises_is_left_out_with_one_line(caplog):
 
 def test_attention_without_a_fused_kernel_for_groups_repeats_no_keys(monkeypatch):
     """As on CUDA in fp32, where context parallelism would otherwise keep a copy for each head."""
-    monkeypatch.setattr(portable, "_shares_keys_in_place", lambda *_: False)
+    monkeypatch.setattr(portable, "fused_kernel", lambda *_: "single heads")
     torch.manual_seed(0)
     query = torch.randn(4, 2, 6, 8, requires_grad=True)
     key, value = (torch.randn(64, 2, 2, 8, requires_grad=True) for _ in range(2))
@@ -177,6 +190,40 @@ def test_a_kernel_that_is_wrong_only_for_late_queries_fails_its_trial():
     candidates = [Candidate("attention", "wrong", lambda dtype: aligned_at_the_start)]
     (outcome,) = choose(candidates, CPU, torch.float32, with_trial=True).outcomes
     assert "differs from torch" in outcome.why
+
+
+FAULTS = {
+    "window_attention": lambda sinks, scoring, segments: (
+        sinks,
+        replace(scoring, window=scoring.window + 1),
+        segments,
+    ),
+    "capped_attention": lambda sinks, scoring, segments: (
+        sinks,
+        replace(scoring, soft_cap=None),
+        segments,
+    ),
+    "sink_attention": lambda sinks, scoring, segments: (
+        sinks.detach() + 0 * sinks,
+        scoring,
+        segments,
+    ),
+}
+ONE_SAMPLE = [(operation, lambda sinks, scoring, _: (sinks, scoring, None)) for operation in FAULTS]
+
+
+@pytest.mark.parametrize(("operation", "fault"), [*FAULTS.items(), *ONE_SAMPLE])
+def test_a_variant_of_attention_that_is_slightly_wrong_fails_its_trial(operation, fault):
+    def wrong(query, key, value, *rest):
+        return portable.variant_attention(query, key, value, *fault(*rest))
+
+    candidates = [
+        Candidate(operation, "wrong", lambda dtype: wrong),
+        Candidate(operation, "right", lambda dtype: portable.variant_attention),
+    ]
+    with torch.no_grad():
+        outcomes = choose(candidates, CPU, torch.bfloat16, with_trial=True).outcomes
+    assert "differs from torch" in outcomes[0].why and outcomes[1].active
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,9 @@ def refusals(config, rank):
         "too many samples": lambda: attend(
             layout="TND", actual_seq_qlen=many, actual_seq_kvlen=many
         ),
+        "16-bit sinks": lambda: attend(sink=ones(1).half()),
+        "too many sinks": lambda: attend(sink=ones(2)),
+        "an empty band": lambda: attend(sparse_mode=4, pre_tockens=-1, next_tockens=0),
         "empty SwiGLU": lambda: torch_npu.npu_swiglu(ones(0, 8)),
         "strided SwiGLU": lambda: torch_npu.npu_swiglu(ones(8, 8).t()),
         "a narrower norm weight": lambda: torch_npu.npu_rms_norm(ones(2, 8), ones(8).half()),
@@ -91,6 +94,7 @@ def kernels_at_the_operators_limits(config, rank):
     cases = [
         ("swiglu", [torch.randn(0, 8)], []),
         ("swiglu", [torch.randn(8, 4).t()], []),
+        ("geglu", [torch.randn(0, 8)], []),
         ("rotate", [torch.randn(1, 1000, 1, 64)], [angles.cos(), angles.sin()]),
         (
             "packed_attention",
@@ -116,4 +120,45 @@ def test_every_kernel_passes_its_trial_and_keeps_to_the_operators_limits(one_npu
     config = small_config(tmp_path, "train.device=npu")
     (outcomes,) = one_npu.call(kernels_at_the_operators_limits, config)
     assert [outcome for outcome in outcomes if not outcome.active] == []
-    assert len(outcomes) == 15
+    assert len(outcomes) == 24
+
+
+def variants_of_attention(config, rank):
+    import torch
+    from hypothesis import given, settings
+    from torch_npu._records import calls
+
+    from launcher.devices.kernels import kernels_for, portable
+    from tests.support.attention import assert_matches_whole_matrix, cases, through_the_module
+
+    def on_device(kernel):
+        def run(*arguments):
+            moved = [each.to(rank.device) if torch.is_tensor(each) else each for each in arguments]
+            return kernel(*moved).cpu()
+
+        return run
+
+    @settings(max_examples=20, deadline=None, derandomize=True, database=None)
+    @given(cases())
+    def check(arguments):
+        assert_matches_whole_matrix(on_device(through_the_module), arguments)
+
+    kernels_for(rank.device, torch.float32)
+    before = calls.copy()
+    check()
+    # With values of the identity, the output is the dropped weights, which backward must redraw.
+    query, key = torch.randn(2, 300, 1, 1, 4, device=rank.device)
+    value = torch.eye(300).view(300, 1, 1, 300).to(rank.device).requires_grad_()
+    scoring = portable.Scoring(0.5, dropout=0.5, soft_cap=2.0)
+    weights = kernels_for(rank.device, torch.float32).capped_attention(
+        query, key, value, None, scoring, None
+    )
+    (gradient,) = torch.autograd.grad(weights, value, value.detach())
+    torch.testing.assert_close(gradient.cpu().squeeze(), weights.detach().cpu().squeeze().t())
+    return {name for name, count in calls.items() if count > before.get(name, 0)}
+
+
+@pytest.mark.slow
+def test_windows_and_sinks_go_to_the_operator_and_soft_caps_to_blocks(one_npu, tmp_path):
+    (called,) = one_npu.call(variants_of_attention, small_config(tmp_path, "train.device=npu"))
+    assert called >= {f"npu_fusion_attention {use}" for use in ("SBH", "TND", "band", "sink")}

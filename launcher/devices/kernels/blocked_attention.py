@@ -5,19 +5,19 @@ scores again. A block meets only the keys that it sees, so the cost is in propor
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from launcher.devices.kernels import dropout_mask
+aten = torch.ops.aten
 
-MOST_QUERIES, FEWEST_QUERIES = 128, 16
 # A block should stay in a processor's cache, and should keep an accelerator busy.
-SCORES_ON_CPU, SCORES_ON_ACCELERATORS = 1 << 19, 1 << 26
-
-BatchedMatmul = Callable[[Tensor, Tensor], Tensor]
+QUERIES_ON_CPU, SCORES_FOR_A_THREAD = 128, 1 << 19
+QUERIES_ON_ACCELERATORS, SCORES_ON_ACCELERATORS = 256, 1 << 26
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,72 @@ class Scoring:
     soft_cap: float | None = None
 
 
+class Method(NamedTuple):
+    """How a device computes the blocks."""
+
+    queries: int
+    # A block takes as many groups of heads as fit in this many scores, and at least one.
+    scores: int
+    # Scores and softmax are always fp32. The other matmuls may be of the inputs' 16-bit type.
+    multiplies_in_16_bits: bool = False
+    matmul: Callable[[Tensor, Tensor], Tensor] = torch.bmm
+
+
+def usual_method(device: torch.device) -> Method:
+    if device.type == "cpu":
+        return Method(QUERIES_ON_CPU, SCORES_FOR_A_THREAD * torch.get_num_threads())
+    return Method(QUERIES_ON_ACCELERATORS, SCORES_ON_ACCELERATORS, multiplies_in_16_bits=True)
+
+
+def blocked_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    scoring: Scoring,
+    method: Method | None = None,
+) -> Tensor:
+    """With fewer queries than keys, the queries are the last positions."""
+    method = method or usual_method(query.device)
+    if _draws_as_torch(query, scoring):
+        if (repeats := query.shape[2] // key.shape[2]) > 1:
+            key, value = (part.repeat_interleave(repeats, dim=2) for part in (key, value))
+        queries = max(1, method.scores // len(key))
+        # Several heads share a block only if it holds all their queries.
+        method = method._replace(queries=queries, scores=method.scores * (queries >= len(query)))
+    return _BlockedAttention.apply(query, key, value, sinks, scoring, method)
+
+
+def _draws_as_torch(query: Tensor, scoring: Scoring) -> bool:
+    """Whether dropout must draw for one head after another, and for the hidden keys too.
+
+    torch's CPU attention does, so a seed gives the losses that it gives there.
+    """
+    return bool(scoring.dropout) and query.device.type == "cpu" and scoring.window is None
+
+
+class _BlockedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, *arguments: Any) -> Tensor:
+        blocks = _Blocks(*arguments)
+        context.save_for_backward(*arguments[:4])
+        context.settings = arguments[4:]
+        context.random_state = _random_state(blocks.device) if blocks.scoring.dropout else None
+        return blocks.output()
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        blocks, state = _Blocks(*context.saved_tensors, *context.settings), context.random_state
+        with nullcontext() if state is None else _drawing_again(state, blocks.device):
+            return *blocks.gradients(upstream), None, None
+
+
 class _Block(NamedTuple):
     """Tensors are [group, query and head of the group, ...], or [group, key, size]."""
 
     groups: slice
     positions: slice
     seen: slice
-    # Scaled.
     queries: Tensor
     keys: Tensor
     values: Tensor
@@ -50,59 +109,127 @@ class _Block(NamedTuple):
     capped: Tensor | None
 
 
-def _by_group(heads: Tensor, groups: int) -> Tensor:
-    """[position, row, head, size] as [group of any row, position, head of the group, size]."""
-    return heads.unflatten(2, (groups, -1)).flatten(1, 2).transpose(0, 1)
+class _Blocks:
+    """One pass over the blocks of a call, forward or backward."""
 
+    def __init__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        scoring: Scoring,
+        method: Method,
+    ) -> None:
+        self.query, self.key, self.value, self.sinks = query, key, value, sinks
+        self.scoring, self.method, self.device = scoring, method, query.device
+        self.rows, self.groups = key.shape[1:3]
+        self.heads_in_group = query.shape[2] // self.groups
+        self.wide = torch.promote_types(query.dtype, torch.float32)
+        self.narrow = query.dtype if method.multiplies_in_16_bits else self.wide
+        self.most_queries = min(method.queries, len(query))
+        corner = query.new_full((self.most_queries,) * 2, -torch.inf, dtype=self.wide)
+        self.future, self.past = corner.triu(1)[:, None], corner.tril(-1)[:, None]
 
-def _block_size(query: Tensor, key: Tensor, window: int | None) -> tuple[int, int]:
-    """How many groups, and how many queries."""
-    budget = SCORES_ON_CPU if query.device.type == "cpu" else SCORES_ON_ACCELERATORS
-    seen = min(len(key), (window or len(key)) + MOST_QUERIES)
-    scores_of_query = seen * query.shape[2] // key.shape[2]
-    queries = min(max(budget // scores_of_query, FEWEST_QUERIES), MOST_QUERIES, len(query))
-    return max(1, budget // (queries * scores_of_query)), queries
+    def output(self) -> Tensor:
+        output = self.query.new_empty(*self.query.shape[:3], self.value.shape[3])
+        by_group = self._by_group(output)
+        for block in self._each():
+            place = by_group[block.groups, block.positions]
+            place.copy_(self.method.matmul(self._dropped(block), block.values).view(place.shape))
+        return output
 
-
-def _blocks(
-    inputs: tuple[Tensor, ...], scoring: Scoring, matmul: BatchedMatmul, is_backward: bool
-) -> Iterator[_Block]:
-    query, key, value, sinks, seed = inputs
-    (length, rows, heads, _), groups = query.shape, key.shape[2]
-    dtype, earlier = torch.promote_types(query.dtype, torch.float32), len(key) - length
-    most_groups, most_queries = _block_size(query, key, scoring.window)
-    future = query.new_full((most_queries,) * 2, -torch.inf, dtype=dtype).triu_(1)
-    past = future.t().contiguous()
-    all_queries, all_keys, all_values = (_by_group(part, groups) for part in (query, key, value))
-    if sinks is not None:
-        sinks = sinks.to(dtype).view(groups, 1, -1, 1).repeat(rows, 1, 1, 1)
-    if seed is not None:
-        mask = dropout_mask.DropoutMask(seed, scoring.dropout, rows * heads, length, len(key))
-    for some in _slices(rows * groups, most_groups):
-        keys, values = (_dense(part[some, :, 0], dtype) for part in (all_keys, all_values))
-        for positions in _slices(length, most_queries):
-            count, end = positions.stop - positions.start, earlier + positions.stop
-            oldest = end - count + 1 - (scoring.window or len(key))
-            seen = slice(max(0, oldest), end)
-            queries = _dense(all_queries[some, positions], dtype).flatten(1, 2)
-            queries = queries * (scoring.scale / (scoring.soft_cap or 1))
-            scores, capped = matmul(queries, keys[:, seen].mT), None
-            if scoring.soft_cap:
-                capped = scores.tanh_()
-                scores = torch.mul(capped, scoring.soft_cap, out=None if is_backward else capped)
-            by_query = scores.unflatten(1, (count, -1))
-            by_query[..., -count:].add_(future[:count, None, :count])
-            if (before_start := seen.start - oldest) < count - 1:
-                by_query[..., : count - before_start].add_(past[:count, None, before_start:count])
-            _softmax_(by_query, None if sinks is None else sinks[some])
-            kept = None
-            if seed is not None:
-                own = slice(some.start * heads // groups, some.stop * heads // groups)
-                kept = mask.block(own, positions, seen).unflatten(0, (len(scores), -1))
-                kept = _dense(kept.transpose(1, 2), dtype).flatten(1, 2).div_(1 - scoring.dropout)
-            yield _Block(
-                some, positions, seen, queries, keys[:, seen], values[:, seen], scores, kept, capped
+    def gradients(self, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        matmul, scale, groups = self.method.matmul, self.scoring.scale, self.rows * self.groups
+        of_query = self.query.new_empty(self.query.shape)
+        upstream, of_query_by_group = self._by_group(upstream), self._by_group(of_query)
+        # Position last, so that only the narrow factor of their matmuls is transposed.
+        of_key, of_value = (
+            part.new_zeros(groups, part.shape[3], len(part), dtype=self.wide)
+            for part in (self.key, self.value)
+        )
+        of_sinks = of_key.new_zeros(groups, self.heads_in_group)
+        for block in self._each():
+            some = block.groups
+            of_output = _dense(upstream[some, block.positions], self.narrow).flatten(1, 2)
+            of_scores = matmul(of_output, block.values.mT).to(self.wide)
+            if block.kept is not None:
+                of_scores.mul_(block.kept)
+            aten._softmax_backward_data.out(
+                of_scores, block.weights, 2, self.wide, grad_input=of_scores
             )
+            if self.sinks is not None:
+                # Raising a sink and all of its scores alike would change nothing.
+                of_sinks[some].sub_(of_scores.sum(2).unflatten(1, (-1, self.heads_in_group)).sum(1))
+            if block.capped is not None:
+                aten.tanh_backward.grad_input(of_scores, block.capped, grad_input=of_scores)
+            of_scores = of_scores.to(self.narrow)
+            of_value[some, :, block.seen].add_(matmul(of_output.mT, self._dropped(block)))
+            of_key[some, :, block.seen].add_(matmul(block.queries.mT, of_scores), alpha=scale)
+            place = of_query_by_group[some, block.positions]
+            torch.mul(matmul(of_scores, block.keys).view(place.shape), scale, out=place)
+        of_key, of_value = (
+            part.permute(2, 0, 1).unflatten(1, (self.rows, -1)).to(self.key.dtype)
+            for part in (of_key, of_value)
+        )
+        if self.sinks is None:
+            return of_query, of_key, of_value, None
+        return of_query, of_key, of_value, of_sinks.view(self.rows, -1).sum(0).to(self.sinks.dtype)
+
+    def _by_group(self, heads: Tensor) -> Tensor:
+        """[position, row, head, size] as [group of any row, position, head of the group, size]."""
+        return heads.unflatten(2, (self.groups, -1)).flatten(1, 2).transpose(0, 1)
+
+    def _each(self) -> Iterator[_Block]:
+        scoring, earlier = self.scoring, len(self.key) - len(self.query)
+        window, factor = scoring.window or len(self.key), scoring.scale / (scoring.soft_cap or 1)
+        most_keys = min(len(self.key), window + self.most_queries)
+        most_groups = self.method.scores // (self.most_queries * self.heads_in_group * most_keys)
+        all_queries, all_keys, all_values = map(self._by_group, (self.query, self.key, self.value))
+        sinks = self.sinks
+        if sinks is not None:
+            sinks = sinks.to(self.wide).view(self.groups, 1, -1, 1).repeat(self.rows, 1, 1, 1)
+        for some in _slices(self.rows * self.groups, max(1, most_groups)):
+            keys, values = (
+                _dense(part[some, :, 0], self.narrow) for part in (all_keys, all_values)
+            )
+            wide_keys = keys.to(self.wide)
+            for positions in _slices(len(self.query), self.most_queries):
+                oldest = earlier + positions.start + 1 - window
+                seen = slice(max(0, oldest), earlier + positions.stop)
+                queries = _dense(all_queries[some, positions], self.narrow).flatten(1, 2)
+                scores = self.method.matmul(queries.to(self.wide) * factor, wide_keys[:, seen].mT)
+                capped = self._tanh_(scores) if scoring.soft_cap else None
+                if capped is not None:
+                    scores = capped * scoring.soft_cap
+                by_query = scores.unflatten(1, (-1, self.heads_in_group))
+                self._hide_(by_query, keys_cut_off=seen.start - oldest)
+                _softmax_(by_query, None if sinks is None else sinks[some])
+                factors = queries, keys[:, seen], values[:, seen]
+                yield _Block(some, positions, seen, *factors, scores, self._draw(scores), capped)
+
+    def _tanh_(self, scores: Tensor) -> Tensor:
+        if self.device.type == "cpu" and self.query.dtype != self.wide:
+            # Several times as fast. It is less exact near 0, by far less than 16 bits resolve.
+            return scores.mul_(2).sigmoid_().mul_(2).sub_(1)
+        return scores.tanh_()
+
+    def _hide_(self, scores: Tensor, keys_cut_off: int) -> None:
+        """`keys_cut_off` of the first query's window lie before the sequence's start."""
+        count = scores.shape[1]
+        scores[..., -count:].add_(self.future[:count, :, :count])
+        if keys_cut_off < count - 1:
+            scores[..., : count - keys_cut_off].add_(self.past[:count, :, keys_cut_off:count])
+
+    def _draw(self, weights: Tensor) -> Tensor | None:
+        if not self.scoring.dropout:
+            return None
+        share, seen = 1 - self.scoring.dropout, weights.shape[2]
+        drawn = len(self.key) if _draws_as_torch(self.query, self.scoring) else seen
+        return weights.new_empty(*weights.shape[:2], drawn).bernoulli_(share)[..., :seen] / share
+
+    def _dropped(self, block: _Block) -> Tensor:
+        return (block.weights if block.kept is None else block.weights * block.kept).to(self.narrow)
 
 
 def _slices(total: int, size: int) -> Iterator[slice]:
@@ -124,72 +251,20 @@ def _softmax_(scores: Tensor, sinks: Tensor | None) -> None:
     scores.mul_((log_sum - sinks).sigmoid_())
 
 
-class _BlockedAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, scoring: Scoring, matmul: BatchedMatmul, *inputs: Tensor) -> Tensor:
-        context.save_for_backward(*inputs)
-        context.scoring, context.matmul = scoring, matmul
-        query, key, value = inputs[:3]
-        output = query.new_empty(*query.shape[:3], value.shape[3])
-        by_group = _by_group(output, key.shape[2])
-        for block in _blocks(inputs, scoring, matmul, is_backward=False):
-            weights = block.weights if block.kept is None else block.weights.mul_(block.kept)
-            place = by_group[block.groups, block.positions]
-            place.copy_(matmul(weights, block.values).view(place.shape))
-        return output
-
-    @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, scoring, matmul = context.saved_tensors, context.scoring, context.matmul
-        query, key, value, sinks, _ = inputs
-        (rows, groups), dtype = key.shape[1:3], torch.promote_types(query.dtype, torch.float32)
-        upstream, of_query = _by_group(upstream, groups), query.new_empty(query.shape)
-        # Position last, so that only the narrow factor of their matmuls is transposed.
-        of_key, of_value = (
-            part.new_zeros(rows * groups, part.shape[3], len(key), dtype=dtype)
-            for part in (key, value)
-        )
-        of_sinks = of_key.new_zeros(rows * groups, query.shape[2] // groups)
-        for block in _blocks(inputs, scoring, matmul, is_backward=True):
-            some, weights = block.groups, block.weights
-            of_output = _dense(upstream[some, block.positions], dtype).flatten(1, 2)
-            of_scores = matmul(of_output, block.values.mT)
-            if block.kept is not None:
-                of_scores.mul_(block.kept)
-            torch.ops.aten._softmax_backward_data.out(
-                of_scores, weights, 2, dtype, grad_input=of_scores
-            )
-            if sinks is not None:
-                # Raising a sink and all its scores alike changes nothing.
-                of_sinks[some].sub_(of_scores.sum(2).unflatten(1, (-1, of_sinks.shape[1])).sum(1))
-            if block.capped is not None:
-                torch.ops.aten.tanh_backward.grad_input(
-                    of_scores, block.capped, grad_input=of_scores
-                )
-            if block.kept is not None:
-                weights.mul_(block.kept)
-            of_value[some, :, block.seen].add_(matmul(of_output.mT, weights))
-            of_key[some, :, block.seen].add_(
-                matmul(block.queries.mT, of_scores), alpha=scoring.soft_cap or 1
-            )
-            place = _by_group(of_query, groups)[some, block.positions]
-            place.copy_(matmul(of_scores, block.keys).mul_(scoring.scale).view(place.shape))
-        of_key, of_value = (
-            part.permute(2, 0, 1).unflatten(1, (rows, groups)).to(key.dtype)
-            for part in (of_key, of_value)
-        )
-        of_sinks = None if sinks is None else of_sinks.view(rows, -1).sum(0).to(sinks.dtype)
-        return None, None, of_query, of_key, of_value, of_sinks, None
+def _random_state(device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
 
 
-def blocked_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sinks: Tensor | None,
-    scoring: Scoring,
-    matmul: BatchedMatmul = torch.bmm,
-) -> Tensor:
-    """With fewer queries than keys, the queries are the last positions."""
-    seed = dropout_mask.draw_seed(query.device) if scoring.dropout else None
-    return _BlockedAttention.apply(scoring, matmul, query, key, value, sinks, seed)
+@contextmanager
+def _drawing_again(state: Tensor, device: torch.device) -> Iterator[None]:
+    set_state: Callable[[Tensor], None] = torch.set_rng_state
+    if device.type != "cpu":
+        set_state = partial(torch.get_device_module(device).set_rng_state, device=device)
+    before = _random_state(device)
+    set_state(state)
+    try:
+        yield
+    finally:
+        set_state(before)

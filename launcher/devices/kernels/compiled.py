@@ -1,4 +1,4 @@
-"""SwiGLU, rope and cross-entropy through torch.compile.
+"""Gated activations, rope and cross-entropy through torch.compile.
 
 Training compiles other graphs than a trial does, so any call can fail. Each backward is therefore a
 compiled function of its own, and not a graph that autograd would compile out of our reach.
@@ -26,24 +26,57 @@ def _swiglu_gradient(gate_and_up: Tensor, upstream: Tensor) -> Tensor:
     return torch.cat([of_gate, upstream * gate * sigmoid], dim=-1).to(gate_and_up.dtype)
 
 
+def _geglu_gradient(gate_and_up: Tensor, upstream: Tensor) -> Tensor:
+    gate, up = gate_and_up.float().chunk(2, dim=-1)
+    of_gate = torch.ops.aten.gelu_backward(upstream * up, gate, approximate="tanh")
+    of_up = upstream * torch.nn.functional.gelu(gate, approximate="tanh")
+    return torch.cat([of_gate, of_up], dim=-1).to(gate_and_up.dtype)
+
+
+def _clamped_swiglu_gradient(gate_and_up: Tensor, upstream: Tensor, limit: float) -> Tensor:
+    gate, up = gate_and_up.float().chunk(2, dim=-1)
+    clamped = gate.clamp(max=limit)
+    sigmoid = (portable.GATE_SLOPE * clamped).sigmoid()
+    slope = sigmoid * (1 + portable.GATE_SLOPE * clamped * (1 - sigmoid))
+    of_gate = upstream * (up.clamp(-limit, limit) + 1) * slope * (gate <= limit)
+    of_up = upstream * clamped * sigmoid * (up.abs() <= limit)
+    return torch.cat([of_gate, of_up], dim=-1).to(gate_and_up.dtype)
+
+
 def _rotate_back(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return portable.rotate(heads, cos, -sin)
 
 
-def swiglu() -> Callable[..., Tensor]:
-    activate, differentiate = _compiled(portable.swiglu), _compiled(_swiglu_gradient)
+def _gated(
+    function: Callable[..., Tensor], gradient: Callable[..., Tensor]
+) -> Callable[..., Tensor]:
+    activate, differentiate = _compiled(function), _compiled(gradient)
 
-    class Swiglu(torch.autograd.Function):
+    class Gated(torch.autograd.Function):
         @staticmethod
-        def forward(context: Any, gate_and_up: Tensor) -> Tensor:
+        def forward(context: Any, gate_and_up: Tensor, *settings: float) -> Tensor:
             context.save_for_backward(gate_and_up)
-            return activate(gate_and_up.detach())
+            context.settings = settings
+            return activate(gate_and_up.detach(), *settings)
 
         @staticmethod
-        def backward(context: Any, upstream: Tensor) -> Tensor:
-            return differentiate(context.saved_tensors[0].detach(), upstream)
+        def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+            (gate_and_up,), settings = context.saved_tensors, context.settings
+            return differentiate(gate_and_up.detach(), upstream, *settings), *[None] * len(settings)
 
-    return Swiglu.apply
+    return Gated.apply
+
+
+def swiglu() -> Callable[..., Tensor]:
+    return _gated(portable.swiglu, _swiglu_gradient)
+
+
+def geglu() -> Callable[..., Tensor]:
+    return _gated(portable.geglu, _geglu_gradient)
+
+
+def clamped_swiglu() -> Callable[..., Tensor]:
+    return _gated(portable.clamped_swiglu, _clamped_swiglu_gradient)
 
 
 def rotate() -> Callable[..., Tensor]:

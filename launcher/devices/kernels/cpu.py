@@ -12,12 +12,19 @@ from torch import Tensor
 
 from launcher.devices.extensions import UnavailableError
 from launcher.devices.kernels import Candidate, portable
-from launcher.devices.kernels.blocked_attention import Scoring, blocked_attention
+from launcher.devices.kernels.blocked_attention import (
+    Method,
+    Scoring,
+    blocked_attention,
+    usual_method,
+)
 
 # With a side shorter than this, oneDNN's set-up costs more than it gains.
 SHORTEST_ONEDNN_SIDE = 96
 # oneDNN returns a new tensor. Made in tiles, it stays in the cache and leaves no hole in the heap.
 TILE = 1024
+# On shorter rows and narrower heads, torch's own attention is faster than blocks.
+SHORTEST_BLOCKED_ROW, NARROWEST_BLOCKED_HEAD = 512, 64
 
 
 @cache
@@ -59,19 +66,32 @@ def onednn_add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
         tile.add_(_onednn(rows, right))
 
 
-def _onednn_bmm(left: Tensor, right: Tensor) -> Tensor:
-    if len(left) == 1:
-        return _onednn(left[0], right[0])[None]
-    return torch.stack([_onednn(*pair) for pair in zip(left, right, strict=True)])
+# oneDNN's operator has no batches, so a block is one group.
+ONEDNN_BLOCKS = Method(256, 0, matmul=lambda left, right: _onednn(left[0], right[0])[None])
+
+
+def _fast_blocks(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scoring: Scoring
+) -> Tensor:
+    """oneDNN, which also serves torch in bf16, compiles for each shape. Long rows repay that."""
+    method = usual_method(query.device)
+    if len(query) >= SHORTEST_BLOCKED_ROW and not scoring.dropout:
+        if query.dtype == torch.bfloat16:
+            method = method._replace(multiplies_in_16_bits=True)
+        elif (scoring.window or len(key)) >= SHORTEST_BLOCKED_ROW:
+            method = ONEDNN_BLOCKS
+    return blocked_attention(query, key, value, sinks, scoring, method)
 
 
 def onednn_attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float
 ) -> Tensor:
-    # On short rows and narrow heads torch's own kernel is the faster.
-    if dropout or len(query) < 512 or query.shape[-1] < 64:
+    is_short = len(query) < SHORTEST_BLOCKED_ROW
+    # In bf16, blocks gain too little over torch's kernel to be worth other roundings.
+    prefers_torch = query.shape[-1] < NARROWEST_BLOCKED_HEAD or query.dtype != torch.float32
+    if is_short or (prefers_torch and portable.fused_kernel(query, key, value, dropout)):
         return portable.attention(query, key, value, scale, dropout)
-    return blocked_attention(query, key, value, None, Scoring(scale), _onednn_bmm)
+    return _fast_blocks(query, key, value, None, Scoring(scale, dropout))
 
 
 def _where_mkl_holds_back(kernel: Callable[..., Any]) -> Callable[[torch.dtype], Any]:
@@ -81,6 +101,17 @@ def _where_mkl_holds_back(kernel: Callable[..., Any]) -> Callable[[torch.dtype],
         # Each row length leaves its own compiled matmuls there, of about 1 MB each.
         for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(cache_size, "128")
+        return kernel
+
+    return load
+
+
+def _where_blocks_gain(kernel: Callable[..., Any]) -> Callable[[torch.dtype], Any]:
+    def load(dtype: torch.dtype) -> Callable[..., Any]:
+        if dtype != torch.bfloat16:
+            return _where_mkl_holds_back(kernel)(dtype)
+        if not (torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()):
+            raise UnavailableError("this processor has no bf16 matmuls")
         return kernel
 
     return load
@@ -125,6 +156,37 @@ class _Swiglu(torch.autograd.Function):
         return gradient
 
 
+@cache
+def _just_above(limit: float, dtype: torch.dtype) -> float:
+    return float(torch.nextafter(*torch.tensor([limit, torch.inf], dtype=dtype)))
+
+
+class _ClampedSwiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, gate_and_up: Tensor, limit: float) -> Tensor:
+        context.save_for_backward(gate_and_up)
+        context.limit = limit
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        gate = gate.clamp(max=limit)
+        gate.mul_((gate * portable.GATE_SLOPE).sigmoid_())
+        return up.clamp(-limit, limit).add_(1).mul_(gate)
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        (gate_and_up,), limit, aten = context.saved_tensors, context.limit, torch.ops.aten
+        gradient = torch.empty_like(gate_and_up)
+        (gate, up), (of_gate, of_up) = gate_and_up.chunk(2, dim=-1), gradient.chunk(2, dim=-1)
+        # A clamp passes the gradient at its limit. hardtanh, which is faster, only inside it.
+        beyond = _just_above(limit, gate.dtype)
+        clamped = gate.clamp(max=limit)
+        steeper = clamped * portable.GATE_SLOPE
+        inner = aten.silu_backward(up.clamp(-limit, limit).add_(1).mul_(upstream), steeper)
+        aten.hardtanh_backward.grad_input(inner, gate, -torch.inf, beyond, grad_input=of_gate)
+        inner = clamped.mul_(steeper.sigmoid_()).mul_(upstream)
+        aten.hardtanh_backward.grad_input(inner, up, -beyond, beyond, grad_input=of_up)
+        return gradient, None
+
+
 def _turned(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     half = cos.shape[-1]
     sizes = [half, half, heads.shape[-1] - 2 * half]
@@ -165,17 +227,23 @@ def _softmax_loss_in_place_(logits: Tensor, labels: Tensor, weights: Tensor | No
     )
 
 
+_variants_on_onednn = _where_blocks_gain(partial(portable.variant_attention, attend=_fast_blocks))
+
 CANDIDATES = (
     Candidate("matmul", "oneDNN matmuls", _where_mkl_holds_back(onednn_matmul)),
     Candidate("add_matmul", "oneDNN weight gradients", _where_mkl_holds_back(onednn_add_matmul)),
-    Candidate("attention", "oneDNN attention", _where_mkl_holds_back(onednn_attention)),
+    Candidate("attention", "oneDNN attention", _where_blocks_gain(onednn_attention)),
     Candidate(
         "packed_attention",
         "oneDNN attention, packed",
-        _where_mkl_holds_back(partial(portable.packed_attention, attend=onednn_attention)),
+        _where_blocks_gain(partial(portable.packed_attention, attend=onednn_attention)),
     ),
+    Candidate("window_attention", "oneDNN attention in windows", _variants_on_onednn),
+    Candidate("capped_attention", "oneDNN attention with soft caps", _variants_on_onednn),
+    Candidate("sink_attention", "oneDNN attention with sinks", _variants_on_onednn),
     Candidate("rms_norm", "fused RMSNorm", _in_fp32(_RmsNorm.apply)),
     Candidate("swiglu", "fused SwiGLU", _in_fp32(_Swiglu.apply)),
+    Candidate("clamped_swiglu", "fused clamped SwiGLU", lambda dtype: _ClampedSwiglu.apply),
     Candidate("rotate", "fused rope", _in_fp32(_Rotate.apply)),
     Candidate("softmax_loss_", "in-place cross-entropy", _in_fp32(_softmax_loss_in_place_)),
 )

@@ -1,4 +1,4 @@
-"""Kernels for CUDA, from Transformer Engine and Apex where present, else from torch."""
+"""Kernels for CUDA, from Transformer Engine, Apex and flash-attn where present, else from torch."""
 
 import os
 from collections.abc import Callable
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from launcher.devices.extensions import UnavailableError, optional_module
-from launcher.devices.kernels import Candidate, compiled, portable
+from launcher.devices.kernels import Candidate, compiled, flash, portable
 from launcher.devices.kernels.fallback import with_fallback
 from launcher.devices.kernels.portable import Segments
 
 Kernel = Callable[..., Tensor]
-HOPPER = 9
+AMPERE, HOPPER = 8, 9
 
 
 def _require_16_bits(dtype: torch.dtype) -> None:
@@ -121,10 +121,11 @@ def _on_one_row(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def packed_attention(
         query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, dropout: float
     ) -> Tensor:
-        if dropout or query.shape[-1] % 8 or query.shape[-1] > 256:
+        if not flash.takes(query, value, dropout):
             return portable.packed_attention(query, key, value, segments, scale, dropout)
-        flat = (part.squeeze(1).contiguous() for part in (query, key, value))
-        return attend(*flat, segments, scale).view(query.shape)
+        flat = (part.squeeze(1).contiguous() for part in portable.of_one_size(query, key, value))
+        output = attend(*flat, segments, scale).view(*query.shape[:3], -1)
+        return portable.first_values(output, value.shape[-1])
 
     return packed_attention
 
@@ -146,15 +147,30 @@ def _fla_delta_rule(dtype: torch.dtype) -> Kernel:
     return with_fallback("FLA's delta rule", gated_delta_rule, portable.gated_delta_rule)
 
 
+def _flash_variant(operation: str, name: str, build: Callable[[], Kernel]) -> Candidate:
+    def load(dtype: torch.dtype) -> Kernel:
+        _require_16_bits(dtype)
+        if torch.cuda.get_device_capability()[0] < AMPERE:
+            raise UnavailableError("flash attention runs from Ampere on")
+        return with_fallback(name, build(), portable.variant_attention)
+
+    return Candidate(operation, name, load)
+
+
 CANDIDATES = (
     Candidate("add_matmul", "Apex weight gradients", _apex_add_matmul),
     Candidate("add_matmul", "16-bit matmuls into fp32 gradients", _mixed_add_matmul),
     Candidate("rms_norm", "Apex RMSNorm", _apex_rms_norm),
     Candidate("swiglu", "Transformer Engine SwiGLU", _transformer_engine_swiglu),
     Candidate("swiglu", "compiled SwiGLU", _with_triton(compiled.swiglu)),
+    Candidate("geglu", "compiled GeGLU", _with_triton(compiled.geglu)),
+    Candidate("clamped_swiglu", "compiled clamped SwiGLU", _with_triton(compiled.clamped_swiglu)),
     Candidate("rotate", "compiled rope", _with_triton(compiled.rotate)),
     Candidate("softmax_loss_", "compiled cross-entropy", _with_triton(compiled.softmax_loss_)),
     Candidate("gated_delta_rule", "FLA's delta rule", _fla_delta_rule),
     Candidate("packed_attention", "Transformer Engine attention", _transformer_engine_attention),
     Candidate("packed_attention", "variable-length flash attention", _flash_attention),
+    _flash_variant("window_attention", "flash attention in windows", flash.with_windows_and_sinks),
+    _flash_variant("sink_attention", "flash attention with sinks", flash.with_windows_and_sinks),
+    _flash_variant("capped_attention", "flash-attn with soft caps", flash.with_soft_caps),
 )

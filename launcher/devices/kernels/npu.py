@@ -10,10 +10,11 @@ from torch import Tensor
 
 from launcher.devices.extensions import optional_module
 from launcher.devices.kernels import Candidate, portable
+from launcher.devices.kernels.blocked_attention import Scoring
 from launcher.devices.kernels.portable import Segments
 
-# npu_fusion_attention's causal mode, aligned at the last position, and the one mask size it takes.
-RIGHT_DOWN_CAUSAL = 3
+# npu_fusion_attention's modes that align at the last position, and the one mask size they take.
+RIGHT_DOWN_CAUSAL, BAND = 3, 4
 MASK_SIZE = 2048
 # The operators' documented limits.
 MOST_PACKED_SEQUENCES = 1024
@@ -37,6 +38,18 @@ def _swiglu(dtype: torch.dtype) -> Callable[..., Tensor]:
     return swiglu
 
 
+def _geglu(dtype: torch.dtype) -> Callable[..., Tensor]:
+    npu_geglu = optional_module("torch_npu").npu_geglu
+
+    def geglu(hidden: Tensor) -> Tensor:
+        if not hidden.numel():
+            return portable.geglu(hidden)
+        # 1 is the tanh form.
+        return npu_geglu(hidden, dim=-1, approximate=1, activate_left=True)[0]
+
+    return geglu
+
+
 def _rotate(dtype: torch.dtype) -> Callable[..., Tensor]:
     npu_rotary_mul = optional_module("torch_npu").npu_rotary_mul
 
@@ -57,42 +70,78 @@ def _future_mask(device: torch.device) -> Tensor:
 
 
 def _fusion_attention(
-    heads: list[Tensor], count: int, layout: str, scale: float, dropout: float, **lengths: Any
+    heads: list[Tensor],
+    count: int,
+    layout: str,
+    sinks: Tensor | None,
+    scoring: Scoring,
+    **options: Any,
 ) -> Tensor:
+    if scoring.window:
+        options |= {"pre_tockens": scoring.window - 1, "next_tockens": 0}
+    if sinks is not None:
+        options["sink"] = sinks.float()
     return optional_module("torch_npu").npu_fusion_attention(
         *heads,
         count,
         layout,
         atten_mask=_future_mask(heads[0].device),
-        scale=scale,
-        keep_prob=1 - dropout,
-        sparse_mode=RIGHT_DOWN_CAUSAL,
-        **lengths,
+        scale=scoring.scale,
+        keep_prob=1 - scoring.dropout,
+        sparse_mode=BAND if scoring.window else RIGHT_DOWN_CAUSAL,
+        **options,
     )[0]
 
 
+def _on_samples(
+    heads: list[Tensor], sinks: Tensor | None, scoring: Scoring, segments: Segments
+) -> Tensor:
+    outputs, start, count = [], 0, heads[0].shape[2]
+    for first in range(0, len(segments.lengths), MOST_PACKED_SEQUENCES):
+        ends = list(accumulate(segments.lengths[first : first + MOST_PACKED_SEQUENCES]))
+        some = [part.squeeze(1).narrow(0, start, ends[-1]) for part in heads]
+        lengths = {"actual_seq_qlen": ends, "actual_seq_kvlen": ends}
+        outputs.append(_fusion_attention(some, count, "TND", sinks, scoring, **lengths))
+        start += ends[-1]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def variant_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    scoring: Scoring,
+    segments: Segments | None,
+) -> Tensor:
+    if scoring.soft_cap:
+        return portable.variant_attention(query, key, value, sinks, scoring, segments)
+    heads = portable.of_one_size(query, key, value)
+    if segments is None:
+        flat = [part.flatten(2) for part in heads]
+        output = _fusion_attention(flat, query.shape[2], "SBH", sinks, scoring)
+    else:
+        output = _on_samples(heads, sinks, scoring, segments)
+    return portable.first_values(output.view(heads[0].shape), value.shape[-1])
+
+
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
-    heads = [part.flatten(2) for part in (query, key, value)]
-    return _fusion_attention(heads, query.shape[2], "SBH", scale, dropout).view(query.shape)
+    return variant_attention(query, key, value, None, Scoring(scale, dropout), None)
 
 
 def packed_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, dropout: float
 ) -> Tensor:
-    outputs, start = [], 0
-    for first in range(0, len(segments.lengths), MOST_PACKED_SEQUENCES):
-        ends = list(accumulate(segments.lengths[first : first + MOST_PACKED_SEQUENCES]))
-        heads = [part.squeeze(1).narrow(0, start, ends[-1]) for part in (query, key, value)]
-        lengths = {"actual_seq_qlen": ends, "actual_seq_kvlen": ends}
-        outputs.append(_fusion_attention(heads, query.shape[2], "TND", scale, dropout, **lengths))
-        start += ends[-1]
-    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).view(query.shape)
+    return variant_attention(query, key, value, None, Scoring(scale, dropout), segments)
 
 
 CANDIDATES = (
     Candidate("rms_norm", "npu_rms_norm", _rms_norm),
     Candidate("swiglu", "npu_swiglu", _swiglu),
+    Candidate("geglu", "npu_geglu", _geglu),
     Candidate("rotate", "npu_rotary_mul", _rotate),
     Candidate("attention", "npu_fusion_attention", lambda dtype: attention),
     Candidate("packed_attention", "npu_fusion_attention, packed", lambda dtype: packed_attention),
+    Candidate("window_attention", "npu_fusion_attention, band", lambda dtype: variant_attention),
+    Candidate("sink_attention", "npu_fusion_attention, sinks", lambda dtype: variant_attention),
 )

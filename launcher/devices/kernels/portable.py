@@ -90,14 +90,38 @@ def loss_from_log_softmax_(
     return losses
 
 
-def _shares_keys_in_place(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
-    """Whether torch has a fused kernel for grouped queries. On CUDA only flash attention is one."""
+def of_one_size(*heads: Tensor) -> list[Tensor]:
+    """Queries, keys and values, padded with zeros for a kernel that takes only one head size."""
+    size = max(part.shape[-1] for part in heads)
+    return [
+        part if part.shape[-1] == size else functional.pad(part, (0, size - part.shape[-1]))
+        for part in heads
+    ]
+
+
+def first_values(output: Tensor, size: int) -> Tensor:
+    """Undoes `of_one_size`."""
+    return output if output.shape[-1] == size else output[..., :size]
+
+
+def fused_kernel(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> str | None:
+    """What torch's fused attention takes here: "groups", "single heads" or nothing.
+
+    Beyond that, torch would hold all scores, or on CPU a mask of their size.
+    """
+    if query.device.type == "cpu":
+        is_square = len(query) == len(key) and query.shape[-1] == value.shape[-1]
+        is_dense = all(part.stride(-1) == 1 for part in (query, key, value))
+        return "groups" if is_square and is_dense and not dropout else None
     # Not `is_cuda`, which torch_npu makes true of NPU tensors.
     if query.device.type != "cuda":
-        return True
-    cuda = torch.backends.cuda
-    call = cuda.SDPAParams(query, key, value, None, dropout, False, True)
-    return cuda.can_use_flash_attention(call)
+        return None
+    cuda, groups = torch.backends.cuda, key.shape[2]
+    query, key, value = (part.permute(1, 2, 0, 3) for part in of_one_size(query, key, value))
+    if cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, dropout, False, True)):
+        return "groups"
+    call = cuda.SDPAParams(query[:, :groups], key, value, None, dropout, False, False)
+    return "single heads" if cuda.can_use_efficient_attention(call) else None
 
 
 @cache
@@ -115,10 +139,11 @@ def _lower_right_mask_class() -> Callable[[int, int], Tensor]:
 
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
     """Causal attention. With fewer queries than keys, the queries are the last positions."""
-    if query.shape[-1] != value.shape[-1]:
+    if (fused := fused_kernel(query, key, value, dropout)) is None:
         return blocked_attention(query, key, value, None, Scoring(scale, dropout))
     mask = None if len(query) == len(key) else _lower_right_mask_class()(len(query), len(key))
-    query, key, value = (part.permute(1, 2, 0, 3) for part in (query, key, value))
+    size = value.shape[-1]
+    query, key, value = (part.permute(1, 2, 0, 3) for part in of_one_size(query, key, value))
     attend = partial(
         functional.scaled_dot_product_attention,
         attn_mask=mask,
@@ -127,13 +152,13 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: 
         scale=scale,
     )
     groups = key.shape[1]
-    if query.shape[1] == groups or _shares_keys_in_place(query, key, value, dropout):
+    if query.shape[1] == groups or fused == "groups":
         output = attend(query, key, value, enable_gqa=query.shape[1] != groups)
     else:
         # One head of each group at a time, so that keys and values are never repeated.
         turns = query.unflatten(1, (groups, -1)).unbind(2)
         output = torch.stack([attend(heads, key, value) for heads in turns], dim=2).flatten(1, 2)
-    return output.permute(2, 0, 1, 3)
+    return first_values(output.permute(2, 0, 1, 3), size)
 
 
 def packed_attention(

@@ -1,17 +1,20 @@
 """Tries a kernel on a small input, forward and backward, before a run relies on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from launcher.devices.kernels import portable
+from launcher.devices.kernels.blocked_attention import Scoring
 from launcher.devices.kernels.fallback import without_fallbacks
 
 # Largest error, as a share of the largest value. A wrong formula is far beyond these.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 WRITE_TO_FIRST_ARGUMENT = ("add_matmul", "softmax_loss_")
+ATTENTION_VARIANTS = ("window_attention", "capped_attention", "sink_attention")
 
 
 def trial_arguments(operation: str, device: torch.device, dtype: torch.dtype) -> list[Any]:
@@ -26,6 +29,8 @@ def trial_arguments(operation: str, device: torch.device, dtype: torch.dtype) ->
     def heads(rows: int) -> list[Tensor]:
         return [differentiable(48, rows, count, 64) for count in (4, 2, 2)]
 
+    # So narrow that one key too many or too few shows.
+    windowed = Scoring(0.125, window=5)
     angles = random(48, 2, 1, 32, dtype=torch.float32)
     arguments: dict[str, Callable[[], list[Any]]] = {
         "matmul": lambda: [random(160, 256), random(192, 256).t()],
@@ -36,6 +41,8 @@ def trial_arguments(operation: str, device: torch.device, dtype: torch.dtype) ->
         ],
         "rms_norm": lambda: [differentiable(48, 2, 64), differentiable(64), 1e-5],
         "swiglu": lambda: [differentiable(48, 2, 128)],
+        "geglu": lambda: [differentiable(48, 2, 128)],
+        "clamped_swiglu": lambda: [differentiable(48, 2, 128), 1.0],
         "rotate": lambda: [differentiable(48, 2, 4, 64), angles.cos(), angles.sin()],
         "softmax_loss_": lambda: [
             random(48, 100),
@@ -51,8 +58,29 @@ def trial_arguments(operation: str, device: torch.device, dtype: torch.dtype) ->
             random(160, 1, 4, dtype=torch.float32).sigmoid().requires_grad_(),
             portable.Segments((7, 137, 16), device).bounds,
         ],
+        "window_attention": lambda: [*heads(2), None, windowed, None],
+        "capped_attention": lambda: [*heads(2), None, replace(windowed, soft_cap=1.5), None],
+        "sink_attention": lambda: [*heads(2), differentiable(4), windowed, None],
     }
     return arguments[operation]()
+
+
+def _trial_cases(operation: str, device: torch.device, dtype: torch.dtype) -> Iterator[list[Any]]:
+    """Attention meets each kind of call that training makes."""
+    first, *rest = trial_arguments(operation, device, dtype)
+    yield [first, *rest]
+    # Context parallelism gives fewer queries than keys.
+    if operation == "attention":
+        yield [first[32:], *rest]
+    elif operation in ATTENTION_VARIANTS:
+        key, value, sinks, windowed, _ = rest
+        one_row = [part[:, :1] for part in (first, key, value)]
+        yield [first[32:], *rest]
+        yield [*one_row, sinks, windowed, portable.Segments((3, 29, 16), device)]
+        if operation != "window_attention":
+            whole = replace(windowed, window=None)
+            yield [first[32:], key, value, sinks, whole, None]
+            yield [*one_row, sinks, whole, portable.Segments((3, 29, 16), device)]
 
 
 def results_of(operation: str, kernel: Callable[..., Any], arguments: list[Any]) -> list[Tensor]:
@@ -75,16 +103,15 @@ def try_kernel(
 
     On the host, because a fault of the device's plain operators must not condemn a right kernel.
     """
-    # With fewer queries than keys too, as context parallelism gives them.
-    for queries in (slice(None), slice(32, None))[: 1 + (operation == "attention")]:
-        on_device = trial_arguments(operation, device, dtype)
-        on_host = [
-            _in_fp32(part) for part in trial_arguments(operation, torch.device("cpu"), dtype)
+    # Slices made without gradients would have none to compare.
+    with torch.enable_grad():
+        cases = [
+            list(_trial_cases(operation, each, dtype)) for each in (device, torch.device("cpu"))
         ]
-        on_device[0], on_host[0] = on_device[0][queries], on_host[0][queries]
+    for on_device, on_host in zip(*cases, strict=True):
         with without_fallbacks():
             found = results_of(operation, kernel, on_device)
-        expected = results_of(operation, getattr(portable, operation), on_host)
+        expected = results_of(operation, getattr(portable, operation), list(map(_in_fp32, on_host)))
         for ours, theirs in zip(found, expected, strict=True):
             error = float((ours.cpu().float() - theirs).abs().max() / theirs.abs().max())
             if ours.shape != theirs.shape or not error <= TOLERANCES[dtype]:

@@ -11,11 +11,16 @@ OPERATIONS = (
     "add_matmul",
     "rms_norm",
     "swiglu",
+    "geglu",
+    "clamped_swiglu",
     "rotate",
     "softmax_loss_",
     "gated_delta_rule",
     "attention",
     "packed_attention",
+    "window_attention",
+    "capped_attention",
+    "sink_attention",
 )
 
 

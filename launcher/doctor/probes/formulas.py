@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from launcher.devices.kernels.blocked_attention import Scoring
 from launcher.devices.kernels.portable import Segments
 
 QUERIES_AT_ONCE = 256
@@ -27,6 +28,17 @@ def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 def swiglu(gate_and_up: Tensor) -> Tensor:
     gate, up = gate_and_up.chunk(2, -1)
     return gate * gate.sigmoid() * up
+
+
+def geglu(gate_and_up: Tensor) -> Tensor:
+    gate, up = gate_and_up.chunk(2, -1)
+    return gate * (1 + ((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3)).tanh()) / 2 * up
+
+
+def clamped_swiglu(gate_and_up: Tensor, limit: float) -> Tensor:
+    gate, up = gate_and_up.chunk(2, -1)
+    gate, up = torch.where(gate > limit, limit, gate), torch.where(up > limit, limit, up)
+    return gate * (1.702 * gate).sigmoid() * (torch.where(up < -limit, -limit, up) + 1)
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -70,28 +82,60 @@ def gated_delta_rule(
     return torch.cat(blocks) * key.shape[-1] ** -0.5
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+def _one_sequence(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scoring: Scoring
+) -> Tensor:
+    window = scoring.window or len(key)
+
     def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        grouped = queries.unflatten(2, (keys.shape[2], -1)) * scale
+        grouped = queries.unflatten(2, (keys.shape[2], -1)) * scoring.scale
         scores = torch.einsum("qbghd,kbgd->bghqk", grouped, keys)
-        is_future = torch.ones(len(queries), len(keys), dtype=torch.bool)
-        scores = scores.masked_fill(is_future.triu(len(keys) - len(queries) + 1), -torch.inf)
-        return torch.einsum("bghqk,kbgd->qbghd", scores.softmax(-1), values).flatten(2, 3)
+        if scoring.soft_cap:
+            scores = (scores / scoring.soft_cap).tanh() * scoring.soft_cap
+        positions = torch.arange(len(keys))
+        ages = positions[-len(queries) :, None] - positions
+        scores = scores.masked_fill((ages < 0) | (ages >= window), -torch.inf)
+        if sinks is not None:
+            column = sinks.view(keys.shape[2], -1, 1, 1).expand_as(scores[..., :1])
+            scores = torch.cat([scores, column], -1)
+        weights = scores.softmax(-1)[..., : len(keys)]
+        return torch.einsum("bghqk,kbgd->qbghd", weights, values).flatten(2, 3)
 
     # In blocks that backward computes again, because all the scores would take gigabytes.
     end, outputs = len(key) - len(query), []
     for block in query.split(QUERIES_AT_ONCE):
+        seen = slice(max(0, end - window), end + len(block))
+        outputs.append(checkpoint(attend, block, key[seen], value[seen], use_reentrant=False))
         end += len(block)
-        outputs.append(checkpoint(attend, block, key[:end], value[:end], use_reentrant=False))
     return torch.cat(outputs)
+
+
+def _variant_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    scoring: Scoring,
+    segments: Segments | None,
+) -> Tensor:
+    if segments is None:
+        return _one_sequence(query, key, value, sinks, scoring)
+    start, outputs = 0, []
+    for length in segments.lengths:
+        own = slice(start, start + length)
+        outputs.append(_one_sequence(query[own], key[own], value[own], sinks, scoring))
+        start += length
+    return torch.cat(outputs)
+
+
+window_attention = capped_attention = sink_attention = _variant_attention
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+    return _one_sequence(query, key, value, None, Scoring(scale))
 
 
 def packed_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, dropout: float
 ) -> Tensor:
-    start, outputs = 0, []
-    for length in segments.lengths:
-        own = slice(start, start + length)
-        outputs.append(attention(query[own], key[own], value[own], scale, dropout))
-        start += length
-    return torch.cat(outputs)
+    return _variant_attention(query, key, value, None, Scoring(scale), segments)

@@ -4,15 +4,19 @@ At reduced size there are fewer rows, and the long rows of attention have fewer 
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from launcher.devices.kernels.blocked_attention import Scoring
 from launcher.devices.kernels.portable import Segments
 
 HIDDEN, INNER, VOCABULARY = 4096, 14336, 128256
 HEADS, GROUPS, HEAD_SIZE = 32, 8, 128
+# Of queries and keys in DeepSeek's latent attention.
+LATENT_SIZE = 192
 
 
 class Fp32(NamedTuple):
@@ -55,9 +59,9 @@ def _rms_norm(is_full: bool) -> Cases:
         yield f"{tokens} x 2 x {' x '.join(map(str, shape))} ({name})", arguments
 
 
-def _swiglu(is_full: bool) -> Cases:
+def _gated(is_full: bool, settings: tuple[float, ...] = ()) -> Cases:
     tokens = 1024 if is_full else 40
-    yield f"{tokens} x 2 x {2 * INNER}", [_differentiable(tokens, 2, 2 * INNER)]
+    yield f"{tokens} x 2 x {2 * INNER}", [_differentiable(tokens, 2, 2 * INNER), *settings]
 
 
 def _rotate(is_full: bool) -> Cases:
@@ -103,6 +107,11 @@ def _attention(is_full: bool) -> Cases:
     for queries, keys, rows, heads in full if is_full else reduced:
         text = _heads_text(keys if queries == keys else f"the last {queries} of {keys}", heads)
         yield text, [*_heads(queries, keys, rows, heads), HEAD_SIZE**-0.5, 0.0]
+    tokens, heads = (2048, 16) if is_full else (520, 1)
+    latent = [
+        _differentiable(tokens, 1, heads, size) for size in (LATENT_SIZE, LATENT_SIZE, HEAD_SIZE)
+    ]
+    yield f"{_heads_text(tokens, heads)}, keys of {LATENT_SIZE}", [*latent, LATENT_SIZE**-0.5, 0.0]
 
 
 def _packed_attention(is_full: bool) -> Cases:
@@ -114,14 +123,39 @@ def _packed_attention(is_full: bool) -> Cases:
         yield text, [*_heads(tokens, tokens, 1, heads), segments, HEAD_SIZE**-0.5, 0.0]
 
 
+def _variant_attention(
+    is_full: bool, soft_cap: float | None = None, has_sinks: bool = False
+) -> Cases:
+    tokens, heads, window = (4096, 8, 1024) if is_full else (520, 2, 128)
+    packed = Segments((tokens - 131, 1, 130), torch.device("cpu"))
+    cases = [
+        (f"{tokens}", tokens, window, None),
+        (f"the last {tokens // 4} of {tokens}", tokens // 4, window, None),
+        # Without a cap or sinks, that would be plain attention.
+        (f"3 samples in {tokens}", tokens, None if soft_cap or has_sinks else window, packed),
+    ]
+    for length_text, queries, own_window, segments in cases:
+        # Large enough to take a good share of the softmax.
+        sinks = _random(heads).add_(5).bfloat16().float().requires_grad_() if has_sinks else None
+        scoring = Scoring(HEAD_SIZE**-0.5, window=own_window, soft_cap=soft_cap)
+        text = _heads_text(length_text, heads) + (f", window {window}" if own_window else "")
+        yield text, [*_heads(queries, tokens, 1, heads), sinks, scoring, segments]
+
+
 CASES: dict[str, Callable[[bool], Cases]] = {
     "matmul": _product,
     "add_matmul": _add_product,
     "rms_norm": _rms_norm,
-    "swiglu": _swiglu,
+    "swiglu": _gated,
+    "geglu": _gated,
+    # A limit that many of the values pass.
+    "clamped_swiglu": partial(_gated, settings=(1.5,)),
     "rotate": _rotate,
     "softmax_loss_": _softmax_loss,
     "gated_delta_rule": _gated_delta_rule,
     "attention": _attention,
     "packed_attention": _packed_attention,
+    "window_attention": _variant_attention,
+    "capped_attention": partial(_variant_attention, soft_cap=2.0),
+    "sink_attention": partial(_variant_attention, has_sinks=True),
 }

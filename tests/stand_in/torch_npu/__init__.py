@@ -17,12 +17,20 @@ torch.autograd.set_multithreading_enabled(False)
 from torch_npu import _dispatch, _hccl, _records, _tensor_methods  # noqa: E402
 from torch_npu._operators import (  # noqa: E402
     npu_fusion_attention,
+    npu_geglu,
     npu_rms_norm,
     npu_rotary_mul,
     npu_swiglu,
 )
 
-__all__ = ["npu", "npu_fusion_attention", "npu_rms_norm", "npu_rotary_mul", "npu_swiglu"]
+__all__ = [
+    "npu",
+    "npu_fusion_attention",
+    "npu_geglu",
+    "npu_rms_norm",
+    "npu_rotary_mul",
+    "npu_swiglu",
+]
 
 _dispatch.OnHost().__enter__()
 _tensor_methods.install()

@@ -12,7 +12,7 @@ from torch_npu._memory import Crossing, is_on_device
 from torch_npu._records import calls
 
 FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
-LEFT_UP_CAUSAL, RIGHT_DOWN_CAUSAL = 2, 3
+LEFT_UP_CAUSAL, RIGHT_DOWN_CAUSAL, BAND = 2, 3, 4
 COMPRESSED_MASK_SIZE = 2048
 MOST_PACKED_SEQUENCES = 1024
 
@@ -82,6 +82,18 @@ def npu_swiglu(input, dim=-1):
     return _Fused.apply(formula, input)
 
 
+def npu_geglu(self, dim=-1, approximate=1, activate_left=False):
+    calls["npu_geglu"] += 1
+    _require_floats(self)
+    _require(self.numel() and self.shape[dim] % 2 == 0, "The input is empty, or of an odd size")
+
+    def formula(both):
+        gate, up = both.chunk(2, dim)[:: 1 if activate_left else -1]
+        return functional.gelu(gate, approximate=("none", "tanh")[approximate]) * up
+
+    return _Fused.apply(formula, self), None
+
+
 def npu_rotary_mul(input, r1, r2, rotary_mode="half"):
     calls["npu_rotary_mul"] += 1
     _require_floats(input, r1, r2)
@@ -102,6 +114,7 @@ def npu_fusion_attention(
     query, key, value, head_num, input_layout, pse=None, padding_mask=None, atten_mask=None,
     scale=1.0, keep_prob=1.0, pre_tockens=2147483647, next_tockens=2147483647, inner_precise=0,
     prefix=None, actual_seq_qlen=None, actual_seq_kvlen=None, sparse_mode=0,
+    gen_mask_parallel=True, sync=False, softmax_layout="", sink=None,
 ):  # fmt: skip
     calls[f"npu_fusion_attention {input_layout}"] += 1
     _require_floats(query, key, value)
@@ -115,15 +128,25 @@ def npu_fusion_attention(
     size = query.shape[2] if input_layout == "TND" else query.shape[2] // head_num
     groups = key.shape[1] if input_layout == "TND" else key.shape[2] // size
     _require(size <= 768 and head_num <= 256 and head_num % groups == 0, "Unsupported heads")
-    attend = partial(_attend, mode=mode, scale=scale, dropout=1 - keep_prob)
+    sinks = [] if sink is None else [sink]
+    if sinks:
+        calls["npu_fusion_attention sink"] += 1
+        _require(is_on_device(sink) and sink.dtype == torch.float32, "sink is fp32 only")
+        _require(sink.shape == (head_num,), "sink has one value for each head")
+    if mode == BAND:
+        calls["npu_fusion_attention band"] += 1
+        _require(pre_tockens + next_tockens >= 0, "The band is empty")
+    band = (pre_tockens, next_tockens)
+    attend = partial(_attend, mode=mode, band=band, scale=scale, dropout=1 - keep_prob)
 
-    def plain(*parts):
-        return attend(*(part.unflatten(2, (-1, size)) for part in parts)).flatten(2)
+    def plain(queries, keys, values, sink=None):
+        heads = (part.unflatten(2, (-1, size)) for part in (queries, keys, values))
+        return attend(*heads, sink).flatten(2)
 
-    def packed(queries, keys, values):
+    def packed(queries, keys, values, sink=None):
         bounds = (pairwise([0, *ends]) for ends in (actual_seq_qlen, actual_seq_kvlen))
         outputs = [
-            attend(queries[a:b, None], keys[c:d, None], values[c:d, None])[:, 0]
+            attend(queries[a:b, None], keys[c:d, None], values[c:d, None], sink)[:, 0]
             for (a, b), (c, d) in zip(*bounds, strict=True)
         ]
         return torch.cat(outputs)
@@ -134,12 +157,12 @@ def npu_fusion_attention(
             _require(isinstance(ends, list | tuple), "The sequences' ends are a list of integers")
             _require(0 < len(ends) <= MOST_PACKED_SEQUENCES, "Too many sequences, or none")
             _require(ends[-1] == len(part), "The last sequence must end at the last token")
-    output = _Fused.apply(packed if input_layout == "TND" else plain, query, key, value)
+    output = _Fused.apply(packed if input_layout == "TND" else plain, query, key, value, *sinks)
     return output, None, None, None, 0, 0, 0
 
 
 def _causal_mode(mask, sparse_mode):
-    _require(sparse_mode in (LEFT_UP_CAUSAL, RIGHT_DOWN_CAUSAL), "The stand-in is causal only")
+    _require(sparse_mode in (LEFT_UP_CAUSAL, RIGHT_DOWN_CAUSAL, BAND), "Not in the stand-in")
     _require(is_on_device(mask) and mask.dtype in (torch.bool, torch.uint8), "Unsupported mask")
     _require(mask.shape == (COMPRESSED_MASK_SIZE,) * 2, "This sparse_mode takes a 2048 x 2048 mask")
     if not hasattr(mask, "is_checked"):
@@ -151,11 +174,18 @@ def _causal_mode(mask, sparse_mode):
     return sparse_mode
 
 
-def _attend(query, key, value, mode, scale, dropout):
+def _attend(query, key, value, sink, mode, band, scale, dropout):
     """On [position, row, head, size]."""
-    seen = torch.ones(len(query), len(key), dtype=torch.bool)
-    if mode is not None:
-        seen = seen.tril(len(key) - len(query) if mode == RIGHT_DOWN_CAUSAL else 0)
+    seen, earlier = torch.ones(len(query), len(key), dtype=torch.bool), len(key) - len(query)
+    if mode == BAND:
+        seen = seen.triu(earlier - band[0]).tril(earlier + band[1])
+    elif mode is not None:
+        seen = seen.tril(earlier if mode == RIGHT_DOWN_CAUSAL else 0)
+    if sink is not None:
+        # One more key, whose score is the sink and whose value is 0.
+        key, value = (torch.cat([part, torch.zeros_like(part[:1])]) for part in (key, value))
+        bias = torch.where(seen, 0.0, -torch.inf).expand(len(sink), -1, -1)
+        seen = torch.cat([bias, sink[:, None, None].expand(-1, len(query), 1)], dim=2)
     parts = (part.permute(1, 2, 0, 3) for part in (query, key, value))
     output = functional.scaled_dot_product_attention(
         *parts, attn_mask=seen, dropout_p=dropout, scale=scale, enable_gqa=True
