@@ -199,8 +199,9 @@ class _Blocks:
                 seen = slice(max(0, oldest), earlier + positions.stop)
                 queries = _dense(all_queries[some, positions], self.narrow).flatten(1, 2)
                 scores = self.method.matmul(queries.to(self.wide) * factor, wide_keys[:, seen].mT)
-                capped = self._tanh_(scores) if scoring.soft_cap else None
-                if capped is not None:
+                capped = None
+                if scoring.soft_cap:
+                    capped = self._tanh_(scores)
                     scores = capped * scoring.soft_cap
                 by_query = scores.unflatten(1, (-1, self.heads_in_group))
                 self._hide_(by_query, keys_cut_off=seen.start - oldest)

@@ -130,7 +130,7 @@ def _variant_attention(
     packed = Segments((tokens - 131, 1, 130), torch.device("cpu"))
     cases = [
         (f"{tokens}", tokens, window, None),
-        (f"the last {tokens // 4} of {tokens}", tokens // 4, window, None),
+        (f"the last {tokens // 2} of {tokens}", tokens // 2, window, None),
         # Without a cap or sinks, that would be plain attention.
         (f"3 samples in {tokens}", tokens, None if soft_cap or has_sinks else window, packed),
     ]
