@@ -92,6 +92,25 @@ class _BlockedAttention(torch.autograd.Function):
             return *blocks.gradients(upstream), None, None
 
 
+class _Cap(NamedTuple):
+    """A soft cap as outer * function(inner * score) - shift. The shift is left to any sinks."""
+
+    inner: float
+    outer: float
+    shift: float
+    function_: Callable[[Tensor], Tensor]
+    backward: Callable[..., Tensor]
+
+
+def _cap_for(query: Tensor, cap: float | None) -> _Cap | None:
+    if cap is None:
+        return None
+    if query.device.type == "cpu" and query.element_size() == 2:
+        # tanh(x) = 2 sigmoid(2x) - 1. That is faster, and less exact by far less than 16 bits are.
+        return _Cap(2 / cap, 2 * cap, cap, torch.sigmoid_, aten.sigmoid_backward.grad_input)
+    return _Cap(1 / cap, cap, 0.0, torch.tanh_, aten.tanh_backward.grad_input)
+
+
 class _Block(NamedTuple):
     """Tensors are [group, query and head of the group, ...], or [group, key, size]."""
 
@@ -105,7 +124,7 @@ class _Block(NamedTuple):
     weights: Tensor
     # What dropout multiplies the weights by.
     kept: Tensor | None
-    # tanh(score / soft_cap).
+    # The output of the soft cap's function.
     capped: Tensor | None
 
 
@@ -127,6 +146,7 @@ class _Blocks:
         self.heads_in_group = query.shape[2] // self.groups
         self.wide = torch.promote_types(query.dtype, torch.float32)
         self.narrow = query.dtype if method.multiplies_in_16_bits else self.wide
+        self.cap = _cap_for(query, scoring.soft_cap)
         self.most_queries = min(method.queries, len(query))
         corner = query.new_full((self.most_queries,) * 2, -torch.inf, dtype=self.wide)
         self.future, self.past = corner.triu(1)[:, None], corner.tril(-1)[:, None]
@@ -141,6 +161,8 @@ class _Blocks:
 
     def gradients(self, upstream: Tensor) -> tuple[Tensor | None, ...]:
         matmul, scale, groups = self.method.matmul, self.scoring.scale, self.rows * self.groups
+        if self.cap:
+            scale *= self.cap.inner * self.cap.outer
         of_query = self.query.new_empty(self.query.shape)
         upstream, of_query_by_group = self._by_group(upstream), self._by_group(of_query)
         # Position last, so that only the narrow factor of their matmuls is transposed.
@@ -161,8 +183,8 @@ class _Blocks:
             if self.sinks is not None:
                 # Raising a sink and all of its scores alike would change nothing.
                 of_sinks[some].sub_(of_scores.sum(2).unflatten(1, (-1, self.heads_in_group)).sum(1))
-            if block.capped is not None:
-                aten.tanh_backward.grad_input(of_scores, block.capped, grad_input=of_scores)
+            if self.cap:
+                self.cap.backward(of_scores, block.capped, grad_input=of_scores)
             of_scores = of_scores.to(self.narrow)
             of_value[some, :, block.seen].add_(matmul(of_output.mT, self._dropped(block)))
             of_key[some, :, block.seen].add_(matmul(block.queries.mT, of_scores), alpha=scale)
@@ -182,13 +204,15 @@ class _Blocks:
 
     def _each(self) -> Iterator[_Block]:
         scoring, earlier = self.scoring, len(self.key) - len(self.query)
-        window, factor = scoring.window or len(self.key), scoring.scale / (scoring.soft_cap or 1)
+        window = scoring.window or len(self.key)
+        factor = scoring.scale * (self.cap.inner if self.cap else 1)
         most_keys = min(len(self.key), window + self.most_queries)
         most_groups = self.method.scores // (self.most_queries * self.heads_in_group * most_keys)
         all_queries, all_keys, all_values = map(self._by_group, (self.query, self.key, self.value))
         sinks = self.sinks
         if sinks is not None:
             sinks = sinks.to(self.wide).view(self.groups, 1, -1, 1).repeat(self.rows, 1, 1, 1)
+            sinks += self.cap.shift if self.cap else 0
         for some in _slices(self.rows * self.groups, max(1, most_groups)):
             keys, values = (
                 _dense(part[some, :, 0], self.narrow) for part in (all_keys, all_values)
@@ -200,20 +224,14 @@ class _Blocks:
                 queries = _dense(all_queries[some, positions], self.narrow).flatten(1, 2)
                 scores = self.method.matmul(queries.to(self.wide) * factor, wide_keys[:, seen].mT)
                 capped = None
-                if scoring.soft_cap:
-                    capped = self._tanh_(scores)
-                    scores = capped * scoring.soft_cap
+                if self.cap:
+                    capped = self.cap.function_(scores)
+                    scores = capped * self.cap.outer
                 by_query = scores.unflatten(1, (-1, self.heads_in_group))
                 self._hide_(by_query, keys_cut_off=seen.start - oldest)
                 _softmax_(by_query, None if sinks is None else sinks[some])
                 factors = queries, keys[:, seen], values[:, seen]
                 yield _Block(some, positions, seen, *factors, scores, self._draw(scores), capped)
-
-    def _tanh_(self, scores: Tensor) -> Tensor:
-        if self.device.type == "cpu" and self.query.dtype != self.wide:
-            # Several times as fast. It is less exact near 0, by far less than 16 bits resolve.
-            return scores.mul_(2).sigmoid_().mul_(2).sub_(1)
-        return scores.tanh_()
 
     def _hide_(self, scores: Tensor, keys_cut_off: int) -> None:
         """`keys_cut_off` of the first query's window lie before the sequence's start."""
