@@ -44,13 +44,12 @@ class DataRequest:
         if config.model.vocab_size is None:
             raise UserError(f"tokenizer.path: {config.tokenizer.path} could not be read.")
         train = config.train
-        limits = (config.model.max_positions, config.model.sliding_window)
         return cls(
             dataset=config.dataset,
             finetune=config.finetune,
             tokenizer=config.tokenizer,
             vocab_size=config.model.vocab_size,
-            max_positions=min(filter(None, limits), default=None),
+            max_positions=config.model.max_positions,
             global_batch_size=train.global_batch_size,
             micro_batch_size=train.micro_batch_size,
             seed=train.seed,

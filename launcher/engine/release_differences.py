@@ -15,15 +15,16 @@ def mlp_spec(mlp_class: Any, submodules: Any) -> Any:
     return partial(mlp_class.as_mlp_submodule, submodules=submodules)
 
 
-def experts_spec(submodules: Any, router: Any) -> Any:
-    """A mixture of experts that run one after another, in the form that this release builds."""
-    from megatron.core.transformer.moe.experts import SequentialMLP
-    from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+def experts_spec(mixture: Any, experts: Any, submodules: Any, router: Any, **options: Any) -> Any:
+    """A mixture of experts, in the form that this release builds. `options` are the mixture's."""
+    from megatron.core.transformer.moe.moe_layer import MoESubmodules
     from megatron.core.transformer.spec_utils import ModuleSpec
 
-    builder: Any = ModuleSpec if is_old_release() else partial
-    experts = builder(SequentialMLP, submodules=submodules)
-    return builder(MoELayer, submodules=MoESubmodules(experts=experts, router=router))
+    if is_old_release():
+        parts = MoESubmodules(experts=ModuleSpec(experts, submodules=submodules), router=router)
+        return ModuleSpec(mixture, options, parts)
+    parts = MoESubmodules(experts=partial(experts, submodules=submodules), router=router)
+    return partial(mixture, submodules=parts, **options)
 
 
 def forget_expert_metrics() -> None:

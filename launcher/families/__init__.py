@@ -13,5 +13,9 @@ from launcher.families.registry import FAMILIES, choose_family, register_family
 __all__ = ["FAMILIES", "Description", "Family", "choose_family", "describe", "register_family"]
 
 # In the order in which an export tries them.
-for _model_type in ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt2"):
-    import_module(f"{__name__}.{_model_type}")
+_MODULES = (
+    *("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt2", "mixtral", "qwen2_moe"),
+    *("glm4_moe", "deepseek", "gemma", "gpt_oss", "phi3"),
+)
+for _module in _MODULES:
+    import_module(f"{__name__}.{_module}")

@@ -3,16 +3,17 @@
 from pydantic import ValidationError
 
 from launcher.errors import UserError
-from launcher.families.family import Family, Json
+from launcher.families.family import Family, Json, value_of
 from launcher.families.registry import FAMILIES, choose_family
+from launcher.families.rope_json import read_rope, write_rope
 from launcher.files.hub import model_folder, read_json
 from launcher.options.model import ModelOptions
 
-LLAMA3_KEYS = {
-    "low_freq_factor": "low_freq_factor",
-    "high_freq_factor": "high_freq_factor",
-    "original_max_positions": "original_max_position_embeddings",
-}
+# A null in config.json means something for these, although transformers' default is another value.
+MAY_BE_NULL = (
+    *("sliding_window", "num_query_groups", "attention_soft_cap", "logit_soft_cap"),
+    "latent_attention.query_rank",
+)
 
 
 def read_config(path_or_id: str) -> Json:
@@ -42,14 +43,13 @@ def shape_from_config(config: Json) -> Json:
         )
     family = FAMILIES[name]
     _refuse_unsupported(config, family)
-    respelled = family.other_spellings.items()
-    config = config | {usual: config[other] for other, usual in respelled if other in config}
-    shape = _validated(_from_tables(config, family), family)
+    config = family.respelled(config)
+    flat = _from_tables(config, family)
+    shape = _validated(flat, family)
     for ours, (theirs, default) in family.variable_keys.items():
-        may_be_null = default is None or ours in ("sliding_window", "num_query_groups")
-        if shape[ours] is None and not may_be_null:
+        if flat[ours] is None and default is not None and ours not in MAY_BE_NULL:
             raise UserError(f"{theirs} is null")
-    shape |= family.read_config(config, shape)
+    shape = _validated(flat | family.read_config(config, shape), family)
     implied = {
         "num_query_groups": shape["num_heads"],
         "head_size": shape["hidden_size"] // shape["num_heads"],
@@ -73,51 +73,32 @@ def _refuse_unsupported(config: Json, family: Family) -> None:
 
 
 def _from_tables(config: Json, family: Family) -> Json:
-    shape = {ours: config.get(*theirs) for ours, theirs in family.keys.items()}
+    """By dotted key."""
+    shape = {ours: config.get(*theirs) for ours, theirs in family.variable_keys.items()}
     shape |= {**family.fixed, "family": family.model_type}
     if "activation" in family.variable_keys:
         if (theirs := shape["activation"]) not in list(family.activations):
             raise UserError(f"{family.keys['activation'][0]}={theirs!r} is not supported")
         shape["activation"] = family.activations[theirs]
-    if family.expert_keys:
-        shape["moe"] = {ours: config.get(*theirs) for ours, theirs in family.expert_keys.items()}
     if shape["position_embedding"] == "rope":
-        shape |= _read_rope(config, shape)
+        shape |= read_rope(config, shape, family)
     return shape
 
 
-def _validated(shape: Json, family: Family) -> Json:
+def _validated(flat: Json, family: Family) -> Json:
+    shape: Json = {key: value for key, value in flat.items() if "." not in key}
+    for key, value in flat.items():
+        section, _, name = key.partition(".")
+        if name:
+            shape[section] = shape.get(section, {}) | {name: value}
     try:
         fields = ModelOptions(**shape).model_dump()
     except ValidationError as error:
         first = error.errors()[0]
-        keys = family.expert_keys if first["loc"][0] == "moe" else family.keys
-        key = keys.get(str(first["loc"][-1]), [".".join(map(str, first["loc"]))])[0]
+        ours = ".".join(map(str, first["loc"]))
+        key = family.variable_keys.get(ours, [ours])[0]
         raise UserError(f"{key}={first['input']!r}: {first['msg']}") from None
     return {name: fields[name] for name in shape}
-
-
-def _read_rope(config: Json, shape: Json) -> Json:
-    """transformers 4 wrote `rope_theta` and `rope_scaling`; 5 writes `rope_parameters`."""
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    rope = config.get(key) or {}
-    if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
-        raise UserError(f"{key} is supported only as one set of numbers for all layers")
-    if (rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1) != 1:
-        raise UserError("partial_rotary_factor is not supported in this family")
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    scaling: Json | None = None
-    if kind == "linear":
-        scaling = {"type": kind, "factor": rope.get("factor")}
-    elif kind == "llama3":
-        rope = {"original_max_position_embeddings": shape["max_positions"]} | rope
-        scaling = {"type": kind, "factor": rope.get("factor")}
-        scaling |= {ours: rope.get(theirs) for ours, theirs in LLAMA3_KEYS.items()}
-    elif kind != "default":
-        raise UserError(f"{key}.rope_type={kind!r} is not supported, only llama3 and linear")
-    # A family's tables may give it another name or another default.
-    theta = rope.get("rope_theta") or shape.get("rope_theta") or config.get("rope_theta") or 10000.0
-    return {"rope_theta": theta, "rope_scaling": scaling}
 
 
 def config_from_shape(model: ModelOptions) -> Json:
@@ -125,16 +106,10 @@ def config_from_shape(model: ModelOptions) -> Json:
     family = choose_family(model)
     config: Json = {"architectures": [family.architecture], "model_type": family.model_type}
     config |= family.required
-    config |= {theirs: getattr(model, ours) for ours, (theirs, _) in family.variable_keys.items()}
-    config |= {theirs: getattr(model.moe, ours) for ours, (theirs, _) in family.expert_keys.items()}
+    config |= {theirs: value_of(model, ours) for ours, (theirs, _) in family.variable_keys.items()}
     if "activation" in family.variable_keys:
         names = (theirs for theirs, ours in family.activations.items() if ours == model.activation)
         config[family.keys["activation"][0]] = next(names)
     if model.position_embedding == "rope":
-        config |= {"rope_theta": model.rope_theta, "rope_scaling": None}
-    if scaling := model.rope_scaling:
-        keys = LLAMA3_KEYS if scaling.type == "llama3" else {}
-        config["rope_scaling"] = {"rope_type": scaling.type, "factor": scaling.factor} | {
-            theirs: getattr(scaling, ours) for ours, theirs in keys.items()
-        }
+        config |= write_rope(model)
     return config | family.write_config(model)

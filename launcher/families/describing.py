@@ -54,11 +54,13 @@ def _describe(
     after = [tensor.under("decoder.final_layernorm") for tensor in blocks.norm().tensors()]
     if not is_tied:
         after.append(TensorSpec(OUTPUT, table, Role.OUTPUT, Normal(model.init_std), BY_VOCABULARY))
+    layers = describe_layers(blocks, lora)
     return Description(
         hidden_size=model.hidden_size,
         vocab_size=model.vocab_size,
         before_layers=tuple(before),
-        layers=describe_layers(blocks, lora),
+        layers=layers,
         after_layers=tuple(after),
         lora=lora,
+        mtp_layers=(Layer(blocks.mtp_layer(layers[-1].blocks), lora),) * model.num_mtp_layers,
     )

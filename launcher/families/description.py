@@ -13,6 +13,7 @@ from launcher.options.finetune import LoraOptions
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
 LAYERS = "decoder.layers"
+MTP_LAYERS = "mtp.layers"
 
 # Blocks by the slot of Megatron's layer that each fills, in the order that a token meets them.
 Blocks = Mapping[str, Block]
@@ -71,21 +72,24 @@ class Description:
     layers: tuple[Layer, ...]
     after_layers: tuple[TensorSpec, ...]
     lora: LoraOptions | None
+    # Those of multi-token prediction. They follow the final norm, and run in training alone.
+    mtp_layers: tuple[Layer, ...] = ()
 
     @cached_property
     def tensors(self) -> dict[str, TensorSpec]:
         """All of them by global name, in the order that a token meets them."""
-        inside = (
-            tensor
-            for number, layer in enumerate(self.layers)
-            for tensor in layer.tensors(f"{LAYERS}.{number}")
-        )
-        return {each.name: each for each in (*self.before_layers, *inside, *self.after_layers)}
+        inside, ahead = _tensors_of(self.layers, LAYERS), _tensors_of(self.mtp_layers, MTP_LAYERS)
+        ordered = (*self.before_layers, *inside, *self.after_layers, *ahead)
+        return {each.name: each for each in ordered}
 
     @cached_property
     def base_tensors(self) -> dict[str, TensorSpec]:
         """Without LoRA's adapters."""
         return {name: each for name, each in self.tensors.items() if each.role is not Role.ADAPTER}
+
+    @property
+    def all_layers(self) -> tuple[Layer, ...]:
+        return (*self.layers, *self.mtp_layers)
 
     @property
     def embedding(self) -> TensorSpec:
@@ -102,10 +106,17 @@ class Description:
 
     def repeated_tensors(self) -> Iterator[Repeated]:
         yield from map(Repeated, (*self.before_layers, *self.after_layers))
-        for layer, times in Counter(self.layers).items():
+        for layer, times in Counter(self.all_layers).items():
             for each in layer.repeated_tensors:
                 yield each._replace(total=times * each.total, active=times * each.active)
 
     def blocks(self) -> Iterator[Block]:
         """Each block of each distinct layer."""
-        return (block for layer in dict.fromkeys(self.layers) for block in layer.blocks.values())
+        return (
+            block for layer in dict.fromkeys(self.all_layers) for block in layer.blocks.values()
+        )
+
+
+def _tensors_of(layers: Iterable[Layer], prefix: str) -> Iterator[TensorSpec]:
+    for number, layer in enumerate(layers):
+        yield from layer.tensors(f"{prefix}.{number}")

@@ -1,7 +1,8 @@
 """A family of Hugging Face models: its config.json, its layers, and its tensors' names."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
+from functools import reduce
 from typing import Any, ClassVar
 
 from launcher.errors import UserError
@@ -12,7 +13,8 @@ from launcher.families.tensors import Role, TensorSpec
 from launcher.options.model import ModelOptions
 
 Json = dict[str, Any]
-# Our field to the key in config.json, and the value that transformers takes when it is absent.
+# Our key to the one in config.json, and the value that transformers takes when that is absent.
+# Here and in the other tables, a key of a section has a dot: "latent_attention.query_rank".
 ConfigKeys = Mapping[str, tuple[str, Any]]
 # Our module or tensor to theirs, or to one of theirs for each matrix that we fuse.
 StoredNames = Mapping[str, str | tuple[str, ...]]
@@ -31,6 +33,10 @@ class Family:
     other_spellings: ClassVar[Mapping[str, str]] = {}
     # Our fields that have one value in this family. They win over `keys`, which may be inherited.
     fixed: ClassVar[Mapping[str, Any]]
+    # Our keys that `read_config` and `write_config` translate.
+    translated: ClassVar[Set[str]] = frozenset()
+    # The types of `model.rope_scaling` that it can have.
+    rope_methods: ClassVar[Sequence[str]] = ("llama3", "linear", "yarn", "longrope")
     # Their names for our activations. The first that fits is written.
     activations: ClassVar[Mapping[str, str]]
     # Their keys that we can honour only at this value, which is also their default.
@@ -49,7 +55,12 @@ class Family:
 
     def layer(self, blocks: StandardBlocks, number: int) -> Blocks:
         """The blocks of the layer with this number, from 0."""
-        return blocks.layer()
+        return blocks.layer(number)
+
+    def respelled(self, config: Json) -> Json:
+        """A config.json with its keys in the one form that the tables and `read_config` know."""
+        spellings = self.other_spellings.items()
+        return config | {usual: config[other] for other, usual in spellings if other in config}
 
     def read_config(self, config: Json, shape: Json) -> Json:
         """Changes to the `shape` that the tables gave. Raise UserError to refuse it."""
@@ -89,4 +100,11 @@ class Family:
 
     @property
     def variable_keys(self) -> ConfigKeys:
-        return {ours: theirs for ours, theirs in self.keys.items() if ours not in self.fixed}
+        experts = {f"moe.{ours}": theirs for ours, theirs in self.expert_keys.items()}
+        keys = {**self.keys, **experts}
+        return {ours: theirs for ours, theirs in keys.items() if ours not in self.fixed}
+
+
+def value_of(model: ModelOptions, key: str) -> Any:
+    """Of a key in a family's tables. None if the model lacks its section."""
+    return reduce(lambda section, name: section and getattr(section, name), key.split("."), model)

@@ -1,9 +1,16 @@
 """Llama 1 to 3, SmolLM2 and their like. Most other families differ from it in a few entries."""
 
 from launcher.errors import UserError
-from launcher.families.family import Family, Json
+from launcher.families.family import Family, Json, StoredNames
 from launcher.families.registry import register_family
 from launcher.options.model import ModelOptions
+
+# What most families with experts add to `names_in_layer`.
+EXPERT_NAMES: StoredNames = {
+    "mlp.router": "mlp.gate",
+    "mlp.experts.{}.linear_fc1": ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"),
+    "mlp.experts.{}.linear_fc2": "mlp.experts.{}.down_proj",
+}
 
 
 class LlamaLike(Family):

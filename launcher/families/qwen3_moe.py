@@ -1,8 +1,11 @@
-"""Qwen3 with experts in every layer."""
+"""Qwen3 with experts."""
 
 from launcher.families.family import Json
+from launcher.families.layer_lists import read_dense_layers, write_dense_layers
+from launcher.families.llama import EXPERT_NAMES
 from launcher.families.qwen3 import Qwen3
 from launcher.families.registry import register_family
+from launcher.options.model import ModelOptions
 
 
 @register_family
@@ -25,13 +28,13 @@ class Qwen3Moe(Qwen3):
         "aux_loss_coeff": ("router_aux_loss_coef", 0.001),
     }
     other_spellings = {"num_local_experts": "num_experts"}
-    required = {**Qwen3.required, "decoder_sparse_step": 1, "mlp_only_layers": []}
-    names_in_layer = {
-        **Qwen3.names_in_layer,
-        "mlp.router": "mlp.gate",
-        "mlp.experts.{}.linear_fc1": ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"),
-        "mlp.experts.{}.linear_fc2": "mlp.experts.{}.down_proj",
-    }
+    translated = {"moe.dense_layers"}
+    names_in_layer = {**Qwen3.names_in_layer, **EXPERT_NAMES}
 
-    def has_sliding_layer(self, config: Json, shape: Json) -> bool:
-        return True
+    def read_config(self, config: Json, shape: Json) -> Json:
+        """A window holds for all its layers."""
+        window = {} if config.get("use_sliding_window") else {"sliding_window": None}
+        return window | read_dense_layers(config, shape)
+
+    def write_config(self, model: ModelOptions) -> Json:
+        return {"use_sliding_window": model.sliding_window is not None} | write_dense_layers(model)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from launcher.errors import UserError, did_you_mean
-from launcher.families.family import Family
+from launcher.families.family import Family, value_of
 from launcher.options.keys import own_keys
 from launcher.options.model import ModelOptions
 from launcher.options.traits import NOT_INHERITED, Fallback
@@ -14,10 +14,11 @@ from launcher.options.traits import NOT_INHERITED, Fallback
 # A model without `model.family` is exported as the first of these that can hold it.
 FAMILIES: dict[str, Family] = {}
 FAMILIES_OF_0_1 = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt2")
-# The keys of `model` that need no entry in a family's tables.
+# The keys of `model` that need no entry in a family's tables. Some only shape the training.
 ANY_FAMILY_HOLDS = (
     *("family", "spec", "spec_fields", "moe", "activation", "max_positions"),
-    *("rope_theta", "rope_fraction", "rope_scaling"),
+    *("rope_theta", "rope_fraction", "rope_scaling", "mtp"),
+    *("moe.aux_loss_coeff", "moe.sequence_aux_loss_coeff", "moe.bias_update_rate"),
 )
 
 Registered = TypeVar("Registered", bound=type[Family])
@@ -53,23 +54,36 @@ def plugin_of(name: str | None) -> str | None:
 
 def misfits(model: ModelOptions, family: Family) -> list[str]:
     """Why the family can't hold this model, field by field."""
+    needs = family.needs(model)
     reasons = [
-        f"model.{ours}={getattr(model, ours)} (needs {value})"
-        for ours, value in family.needs(model).items()
-        if getattr(model, ours) != value
+        f"model.{ours}={value_of(model, ours)} (needs {value})"
+        for ours, value in needs.items()
+        if _has_section_of(model, ours) and value_of(model, ours) != value
     ]
+    if (scaling := model.rope_scaling) and scaling.type not in family.rope_methods:
+        methods = " or ".join(family.rope_methods)
+        reasons.append(f"model.rope_scaling.type={scaling.type} (needs {methods})")
     if model.activation not in family.activations.values():
         choices = " or ".join(dict.fromkeys(family.activations.values()))
         reasons.append(f"model.activation={model.activation} (needs {choices})")
     if bool(model.moe) != bool(family.expert_keys):
         reasons.append(f"model.moe (needs {'a dense model' if model.moe else 'experts'})")
-    known = {*ANY_FAMILY_HOLDS, *family.keys, *family.needs(model)}
-    reasons += _unknown_settings(model, known, "model")
-    if model.moe is not None and family.expert_keys:
-        reasons += _unknown_settings(
-            model.moe, {"aux_loss_coeff", *family.expert_keys}, "model.moe"
-        )
+    known = {*ANY_FAMILY_HOLDS, *family.variable_keys, *family.translated, *needs}
+    if "sliding_window" in known and len(set(model.layer_pattern)) == 1 and not model.delta_net:
+        known.add("layer_types")
+    sections = sorted({key.partition(".")[0] for key in family.variable_keys if "." in key})
+    reasons += _unknown_settings(model, {*known, *sections}, "")
+    for name in sections:
+        if (section := getattr(model, name)) is not None:
+            reasons += _unknown_settings(section, known, f"{name}.")
+        elif name != "moe":
+            reasons.append(f"a model without model.{name}")
     return reasons + family.other_misfits(model)
+
+
+def _has_section_of(model: ModelOptions, key: str) -> bool:
+    section, _, name = key.partition(".")
+    return not name or getattr(model, section) is not None
 
 
 def _unknown_settings(section: BaseModel, known: set[str], prefix: str) -> list[str]:
@@ -79,8 +93,10 @@ def _unknown_settings(section: BaseModel, known: set[str], prefix: str) -> list[
         fallback = key.trait(Fallback)
         is_derived = key.is_always_filled and fallback is None
         usual = key.default if fallback is None else fallback.value
-        if not (name in known or is_derived or key.has(NOT_INHERITED)) and values[name] != usual:
-            reasons.append(f"{prefix}.{name}={values[name]} (needs {usual})")
+        if prefix + name in known or is_derived or key.has(NOT_INHERITED) or values[name] == usual:
+            continue
+        setting = name if key.section else f"{name}={values[name]}"
+        reasons.append(f"model.{prefix}{setting} (needs {usual})")
     return reasons
 
 

@@ -5,8 +5,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from launcher.families.blocks import AttentionBlock, Block, ExpertsBlock, MlpBlock, NormBlock
-from launcher.options.model import ModelOptions
+from launcher.families.blocks import (
+    AttentionBlock,
+    AttentionCore,
+    Block,
+    ExpertsBlock,
+    LatentAttentionBlock,
+    MlpBlock,
+    NormBlock,
+    ProjectionBlock,
+    Routing,
+)
+from launcher.options.model import ModelOptions, MoeOptions
 
 
 @dataclass(frozen=True)
@@ -30,11 +40,20 @@ class StandardBlocks:
         return NormBlock(
             width or self.model.hidden_size,
             is_layer_norm=self.model.normalization == "layernorm",
-            is_zero_centered=bool(self.megatron.get("layernorm_zero_centered_gamma")),
+            is_zero_centered=bool(
+                self.model.norm_zero_centered or self.megatron.get("layernorm_zero_centered_gamma")
+            ),
         )
 
-    def attention(self) -> AttentionBlock:
+    def attention(self, layer_type: str = "full") -> Block:
+        """What mixes the tokens in a layer of this type."""
         model = self.model
+        window = model.sliding_window if layer_type == "sliding" else None
+        core = AttentionCore(window, model.attention_soft_cap, model.attention_sinks)
+        if (latent := model.latent_attention) is not None:
+            sizes = model.hidden_size, model.num_heads, model.head_size
+            stds = model.init_std, self.output_std
+            return LatentAttentionBlock(*sizes, latent, self.norm(), *stds, core)
         return AttentionBlock(
             model.hidden_size,
             model.num_heads,
@@ -47,6 +66,8 @@ class StandardBlocks:
             has_dropout=bool(model.attention_dropout),
             std=model.init_std,
             output_std=self.output_std,
+            has_gate=model.attention_gate,
+            core=core,
         )
 
     def mlp(self, inner_size: int | None = None) -> MlpBlock:
@@ -54,36 +75,64 @@ class StandardBlocks:
         return MlpBlock(
             model.hidden_size,
             inner_size or model.ffn_hidden_size,
-            is_gated=model.activation == "swiglu",
+            is_gated=model.is_gated,
             has_bias=model.bias,
             std=model.init_std,
             output_std=self.output_std,
         )
 
-    def layer(self) -> dict[str, Block]:
-        """Llama's layer, with experts in place of the MLP under `model.moe`."""
-        mlp: Block = self.mlp()
-        if (moe := self.model.moe) is not None:
-            mlp = ExpertsBlock(self.mlp(moe.ffn_hidden_size), moe.num_experts, moe.top_k)
-        return {
+    def mixture(self, moe: MoeOptions) -> ExpertsBlock:
+        return ExpertsBlock(
+            self.mlp(moe.ffn_hidden_size),
+            moe.num_experts,
+            moe.top_k,
+            routing_of(moe),
+            moe.shared_ffn_hidden_size,
+            moe.shared_gate,
+        )
+
+    def layer(self, number: int) -> dict[str, Block]:
+        """The layer with this number. With no further keys it is Llama's."""
+        model, moe = self.model, self.model.moe
+        blocks = {
             "input_layernorm": self.norm(),
-            "self_attention": self.attention(),
+            "self_attention": self.attention(model.layer_type(number)),
+            "post_attention_layernorm": self.norm() if model.post_norms else None,
             "pre_mlp_layernorm": self.norm(),
-            "mlp": mlp,
+            "mlp": self.mlp() if moe is None or number in moe.dense_layers else self.mixture(moe),
+            "post_mlp_layernorm": self.norm() if model.post_norms else None,
+        }
+        return {slot: block for slot, block in blocks.items() if block is not None}
+
+    def mtp_layer(self, inner: Mapping[str, Block]) -> dict[str, Block]:
+        """A layer of multi-token prediction, around the blocks of an ordinary one."""
+        hidden, norm = self.model.hidden_size, self.norm()
+        projection = ProjectionBlock(2 * hidden, hidden, self.model.init_std)
+        return {
+            "enorm": norm,
+            "hnorm": norm,
+            "eh_proj": projection,
+            **inner,
+            "final_layernorm": norm,
         }
 
     def unbuilt_settings(self, block: Block) -> list[str]:
-        """The settings of a block that its builder would ignore, as ours read the config alone."""
-        standard = (self.mlp(), *self.layer().values())
+        """The settings of a block that its builder would ignore, as it takes the config's."""
+        standard = [self.norm(), self.attention(), self.mlp()]
+        if self.model.moe is not None:
+            standard.append(self.mixture(self.model.moe))
         built = next((each for each in standard if each.builder == block.builder), None)
         return [] if built is None else list(_differences(block, built))
 
 
+def routing_of(moe: MoeOptions) -> Routing:
+    return Routing(**{field.name: getattr(moe, field.name) for field in fields(Routing)})
+
+
 def _differences(described: Block, built: Block) -> Iterator[str]:
-    for name in (field.name for field in fields(built)):
+    for name in built.follows_config:
         theirs, ours = getattr(described, name, None), getattr(built, name)
         if isinstance(theirs, Block) and isinstance(ours, Block):
             yield from (f"{name}.{each}" for each in _differences(theirs, ours))
-        # First values are drawn from the description, so they need no builder.
-        elif hasattr(described, name) and theirs != ours and name not in ("std", "output_std"):
+        elif hasattr(described, name) and theirs != ours:
             yield f"{name}={theirs}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,12 @@ from launcher.families.tensors import Fusion, TensorSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+def place_in_stack(name: str) -> tuple[str, int] | None:
+    """A name such as "down_proj[3]" means that slice of a tensor which holds all the experts."""
+    match = re.fullmatch(r"(.+)\[(\d+)\]", name)
+    return None if match is None else (match[1], int(match[2]))
 
 
 @dataclass(frozen=True)

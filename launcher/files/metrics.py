@@ -6,6 +6,8 @@ import re
 LOOP_KEYS = (
     *("step", "loss", "lr", "grad_norm", "loss_scale", "skipped"),
     *("tokens", "tokens_per_s", "tflops", "mfu"),
+    *("balancing_loss", "sequence_balancing_loss", "expert_load_max", "expert_load_min"),
+    "mtp_loss",
 )
 HELD_OUT_PREFIXES = ("val_", "test_", "initial_val_")
 

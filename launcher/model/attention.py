@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
@@ -16,15 +17,27 @@ class Attention(SelfAttention):
 
     def forward(self, hidden_states: Tensor, attention_mask: Any, **options: Any) -> Any:
         config, layout = self.config, options["packed_seq_params"]
-        if config.rotary_interleaved or config.no_rope_freq or config.attention_output_gate:
-            return super().forward(hidden_states, attention_mask, **options)
-        query, key, value = self.get_query_key_value_tensors(hidden_states)
-        if layout.cos is not None:
-            rotate = kernels_of(query).rotate
-            query, key = rotate(query, layout.cos, layout.sin), rotate(key, layout.cos, layout.sin)
+        query, key, value, *gate = self.get_query_key_value_tensors(
+            hidden_states, output_gate=config.attention_output_gate
+        )
+        skips_rope = config.no_rope_freq and config.no_rope_freq[self.layer_number - 1]
+        is_sliding = getattr(self.core_attention, "window", None) is not None
+        if (rope := layout.rope(is_sliding)) and not skips_rope:
+            query = rotated(query, *rope, config.rotary_interleaved)
+            key = rotated(key, *rope, config.rotary_interleaved)
         recomputes = self.checkpoint_core_attention and self.training
         attend = self._checkpointed_attention_forward if recomputes else self.core_attention
         output = attend(
             query, key, value, None, attn_mask_type=self.attn_mask_type, packed_seq_params=layout
         )
+        if gate:
+            output = output * gate[0].sigmoid().flatten(2)
         return self.linear_proj(output)
+
+
+def rotated(heads: Tensor, cos: Tensor, sin: Tensor, is_interleaved: bool) -> Tensor:
+    """Neighbouring pairs come out as two halves, which changes no score of a query and a key."""
+    if is_interleaved:
+        width = 2 * cos.shape[-1]
+        heads = torch.cat([heads[..., :width:2], heads[..., 1:width:2], heads[..., width:]], dim=-1)
+    return kernels_of(heads).rotate(heads, cos, sin)

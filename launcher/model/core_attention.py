@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from launcher.devices.kernels.blocked_attention import Scoring
 from launcher.devices.kernels.portable import Segments
 from launcher.model.layers import own_random_stream
+from launcher.model.micro_batch import Samples
 from launcher.model.transformer_config import kernels_of
 
 
@@ -25,6 +26,15 @@ class RowLayout(PackedSeqParams):
     # Rope's tables, [position, row, 1, pairs].
     cos: Tensor | None = None
     sin: Tensor | None = None
+    # The same two for layers with a window, if those have a rope of their own.
+    sliding_rope: tuple[Tensor, Tensor] | None = None
+    # This rank's share of the tokens that the routers see.
+    samples: Samples | None = None
+
+    def rope(self, is_sliding: bool) -> tuple[Tensor, Tensor] | None:
+        if is_sliding and self.sliding_rope is not None:
+            return self.sliding_rope
+        return None if self.cos is None or self.sin is None else (self.cos, self.sin)
 
 
 class CoreAttention(nn.Module):

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
 
 from launcher.model.linear import gradient_stand_in
@@ -23,18 +23,26 @@ class _Lookup(torch.autograd.Function):
 
 
 class WordEmbedding(nn.Module):
-    """Takes the place and the weight of Megatron's, which writes through a mask.
+    """Takes the place of Megatron's, which writes through a mask.
 
     Off CUDA that makes the host wait for the device, three times in each micro-batch.
     """
 
-    def __init__(self, megatrons: Any) -> None:
+    def __init__(
+        self, weight: Tensor, config: Any, scale: float, scatters_positions: bool = False
+    ) -> None:
         super().__init__()
-        self.weight, self.group = megatrons.weight, megatrons.tp_group
-        self.scatters_positions = megatrons.reduce_scatter_embeddings
-        self.is_deterministic = megatrons.deterministic_mode
+        self.weight, self.group = weight, parallel_state.get_tensor_model_parallel_group()
+        # Rounded to the weights' type, as transformers does for Gemma.
+        self.scale = torch.tensor(scale, dtype=config.params_dtype).item()
+        self.scatters_positions = scatters_positions
+        self.is_deterministic = config.deterministic_mode
 
     def forward(self, ids: Tensor) -> Tensor:
+        rows = self._look_up(ids)
+        return rows if self.scale == 1 else rows * self.scale
+
+    def _look_up(self, ids: Tensor) -> Tensor:
         if self.group.size() == 1:
             # On CPU, backward then touches only the rows that were used. Elsewhere index_add_
             # adds in no fixed order, which would break exact resuming.

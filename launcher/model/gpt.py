@@ -1,24 +1,31 @@
 """Megatron's GPTModel, with rope by position id and the loss in place of the output layer."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer.spec_utils import build_module
 from megatron.core.transformer.transformer_block import (
     TransformerBlockSubmodules,
     get_num_layers_to_build,
 )
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
-from torch import Tensor
+from torch import Tensor, nn
 
+from launcher.families.description import OUTPUT, Layer
 from launcher.model.attention import RowLayout
 from launcher.model.embedding import WordEmbedding
+from launcher.model.layer_additions import complete_layer
 from launcher.model.layers import Norm
 from launcher.model.loss import OutputLayer
 from launcher.model.micro_batch import MicroBatch
-from launcher.model.rope import rope_frequencies
+from launcher.model.mtp import MultiTokenPrediction
+from launcher.model.rope import ropes_of
 from launcher.schema import Config
+
+MTP_EMBEDDING = "mtp.embedding.weight"
 
 
 class Gpt(GPTModel):
@@ -43,13 +50,61 @@ class Gpt(GPTModel):
             position_embedding_type="learned_absolute" if is_learned else "none",
             vp_stage=chunk,
         )
-        self.frequencies = None if is_learned else rope_frequencies(model).to(device)
+        self.rope, self.sliding_rope = ropes_of(model, device)
         self.tensor_group = parallel_state.get_tensor_model_parallel_group()
+        for module, layer in zip(self.decoder.layers, description.layers[first:], strict=False):
+            complete_layer(module, layer, config)
+        self.embedding_scale = model.hidden_size**0.5 if model.scale_embeddings else 1.0
+        # The local names under which a later stage holds the first stage's embedding again.
+        self.embedding_copies = {OUTPUT} if model.tie_embeddings else set()
         if self.pre_process:
-            self.embedding.word_embeddings = WordEmbedding(self.embedding.word_embeddings)
+            megatrons = self.embedding.word_embeddings
+            self.embedding.word_embeddings = WordEmbedding(
+                megatrons.weight, config, self.embedding_scale, megatrons.reduce_scatter_embeddings
+            )
         if self.post_process:
             weight = self.output_layer.weight  # type: ignore[has-type]
-            self.output_layer = OutputLayer(weight, description.vocab_size, self.tensor_group)
+            self.output_layer = OutputLayer(
+                weight, description.vocab_size, self.tensor_group, model.logit_soft_cap
+            )
+        if description.mtp_layers and (self.pre_process or self.post_process):
+            self._add_mtp(specs[-1], description.mtp_layers)
+
+    def _add_mtp(self, spec: Any, described: Sequence[Layer]) -> None:
+        """The last stage gets the layers, and needs the embedding for them."""
+        config, is_tied = self.config, OUTPUT in self.embedding_copies
+        if self.pre_process:
+            table = self.embedding.word_embeddings.weight
+        elif is_tied:
+            table = self.output_weight
+            # Its gradient now comes both through autograd and beside it.
+            vars(table)["zero_out_wgrad"] = True
+        else:
+            table = nn.Parameter(torch.empty_like(self.output_weight))
+            self.embedding_copies.add(MTP_EMBEDDING)
+        if self.post_process:
+            # Megatron's per-layer settings are those of the last ordinary layer.
+            place = {"layer_number": len(self.decoder.layers), "vp_stage": self.vp_stage}
+            layers = [build_module(spec, config=config, **place) for _ in described]
+            for module, layer in zip(layers, described, strict=True):
+                complete_layer(module, layer, config)
+            embedding = WordEmbedding(table, config, self.embedding_scale, config.sequence_parallel)
+            self.mtp = MultiTokenPrediction(config, embedding, layers)
+        if not (self.pre_process and self.post_process):
+            # Megatron then sums the gradients of the two stages' copies.
+            self.share_embeddings_and_output_weights = True
+            self.setup_embeddings_and_output_layer()
+
+    def numbered_layers(self) -> Iterator[tuple[int, Any]]:
+        """This chunk's layers, each with its place in the description's `all_layers`."""
+        yield from ((layer.layer_number - 1, layer) for layer in self.decoder.layers)
+        if hasattr(self, "mtp"):
+            yield from enumerate(self.mtp.layers, start=self.config.num_layers)
+
+    def shared_embedding_or_output_weight(self) -> Any:
+        if MTP_EMBEDDING in getattr(self, "embedding_copies", ()):
+            return self.mtp.embedding.weight
+        return super().shared_embedding_or_output_weight()
 
     def setup_embeddings_and_output_layer(self) -> None:
         """Megatron's also copies the tied weight between stages. The parameter table fills both."""
@@ -62,26 +117,51 @@ class Gpt(GPTModel):
                 weight.shared_embedding = True
 
     def forward(self, batch: MicroBatch) -> Tensor:
-        """Hidden states. The last stage gives them for all positions, on every tensor rank."""
+        """Hidden states. The last stage gives them for all positions, on every tensor rank.
+
+        After them, along the positions, come those for each of `batch.ahead`.
+        """
         hidden = self.embedding(batch.input_ids, batch.position_ids) if self.pre_process else None
+        options = self._layer_options(batch)
+        hidden = self.decoder(hidden, attention_mask=None, **options, **self._padding(batch))
+        if not self.post_process:
+            return hidden
+        outputs = [self._on_every_tensor_rank(hidden)]
+        for depth, ahead in enumerate(batch.ahead):
+            hidden = self.mtp(depth, hidden, ahead.input_ids, **options, **self._padding(ahead))
+            outputs.append(self._on_every_tensor_rank(hidden))
+        return torch.cat(outputs) if batch.ahead else outputs[0]
+
+    def _layer_options(self, batch: MicroBatch) -> dict[str, Any]:
         layout = RowLayout(segments=batch.segments, natural_order=batch.natural_order)
-        options: dict[str, Any] = {}
-        if self.frequencies is not None:
-            angles = batch.position_ids.t().contiguous()[:, :, None, None] * self.frequencies
-            layout.cos, layout.sin = angles.cos(), angles.sin()
+        options: dict[str, Any] = {"packed_seq_params": layout}
+        if self.rope is not None:
+            angles = self.rope.angles(batch)
+            layout.cos, layout.sin = self.rope.tables(angles)
             # The form that Megatron's own attention takes.
             options["rotary_pos_emb"] = (
                 angles.repeat_interleave(2, dim=-1)
                 if self.config.rotary_interleaved
                 else torch.cat([angles, angles], dim=-1)
             )
-        if (is_padding := batch.is_padding) is not None:
-            if self.config.sequence_parallel:
-                shares = is_padding.chunk(self.tensor_group.size(), dim=1)
-                is_padding = shares[self.tensor_group.rank()]
-            options["padding_mask"] = is_padding
-        hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=layout, **options)
-        if not self.post_process or self.tensor_group.size() == 1:
+        if self.sliding_rope is not None:
+            layout.sliding_rope = self.sliding_rope.tables(self.sliding_rope.angles(batch))
+        if (samples := batch.samples) is not None:
+            layout.samples = samples._replace(numbers=self._own_positions(samples.numbers, dim=0))
+        return options
+
+    def _padding(self, batch: MicroBatch) -> dict[str, Tensor]:
+        if batch.is_padding is None:
+            return {}
+        return {"padding_mask": self._own_positions(batch.is_padding, dim=1)}
+
+    def _own_positions(self, values: Tensor, dim: int) -> Tensor:
+        if not self.config.sequence_parallel:
+            return values
+        return values.chunk(self.tensor_group.size(), dim)[self.tensor_group.rank()]
+
+    def _on_every_tensor_rank(self, hidden: Tensor) -> Tensor:
+        if self.tensor_group.size() == 1:
             return hidden
         if self.config.sequence_parallel:
             return tensor_parallel.gather_from_sequence_parallel_region(hidden)

@@ -1,5 +1,6 @@
 """The norm and the MLP of the layer spec."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -8,7 +9,7 @@ from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor, nn
 
-from launcher.model.transformer_config import kernels_of
+from launcher.model.transformer_config import ACTIVATIONS, kernels_of
 
 
 def own_random_stream(is_sequence_parallel: bool) -> AbstractContextManager[Any]:
@@ -46,18 +47,27 @@ class Norm(nn.Module):
         return torch.layer_norm(hidden, weight.shape, weight, self.bias, self.epsilon)
 
 
+def own_activation(config: Any) -> Callable[[Tensor], Tensor] | None:
+    """From the first layer's output to the second's input. None: only Megatron's MLP has it."""
+    function, limit = config.activation_func, config.activation_func_clamp_value
+    if config.bias_activation_fusion or getattr(config, "activation_func_tanh_clamp_scale", None):
+        return None
+    if not config.gated_linear_unit:
+        return function
+    if function is ACTIVATIONS["clamped_swiglu"]:
+        return lambda inner: kernels_of(inner).clamped_swiglu(inner, limit)
+    if config.glu_linear_offset or limit is not None:
+        return None
+    if function is ACTIVATIONS["geglu"]:
+        return lambda inner: kernels_of(inner).geglu(inner)
+    return lambda inner: kernels_of(inner).swiglu(inner)
+
+
 class FeedForward(MLP):
-    """Megatron's MLP, with the device's SwiGLU kernel where the activation is plain SwiGLU."""
+    """Megatron's MLP, with the device's kernel for the activation."""
 
     def forward(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> Any:
-        config = self.config
-        if (
-            not config.gated_linear_unit
-            or config.bias_activation_fusion
-            or config.glu_linear_offset
-            or config.activation_func_clamp_value is not None
-            or getattr(config, "activation_func_tanh_clamp_scale", None) is not None
-        ):
+        if (activation := own_activation(self.config)) is None:
             return super().forward(hidden_states, *arguments, **options)
         inner, bias = self.linear_fc1(hidden_states)
-        return self.linear_fc2(kernels_of(inner).swiglu(inner if bias is None else inner + bias))
+        return self.linear_fc2(activation(inner if bias is None else inner + bias))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import tensor_parallel
-from torch import Tensor
+from torch import Tensor, nn
 
 from launcher.model.transformer_config import kernels_of
 
@@ -89,3 +89,24 @@ class ColumnLinear(_AccumulatesInPlace, tensor_parallel.ColumnParallelLinear):
 
 class RowLinear(_AccumulatesInPlace, tensor_parallel.RowParallelLinear):
     """A linear layer whose inputs are split over the tensor ranks."""
+
+
+def replicated_parameter(config: Any, *shape: int) -> nn.Parameter:
+    """One that every tensor rank holds whole, and applies to its share of the residual stream."""
+    parameter = nn.Parameter(torch.zeros(shape, dtype=config.params_dtype))
+    # Makes Megatron sum its gradient over the tensor ranks.
+    vars(parameter)["sequence_parallel"] = config.sequence_parallel
+    return parameter
+
+
+class ReplicatedLinear(nn.Module):
+    """A linear layer that is not split. Like Megatron's, it returns its output and a bias."""
+
+    tp_group = None
+
+    def __init__(self, config: Any, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = replicated_parameter(config, outputs, inputs)
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
+        return _Linear.apply(hidden, self.weight, None, False), None

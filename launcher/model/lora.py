@@ -18,6 +18,7 @@ from torch.nn import functional
 
 from launcher.errors import UserError
 from launcher.model.layers import own_random_stream
+from launcher.model.linear import ReplicatedLinear
 from launcher.options.finetune import LoraOptions
 
 
@@ -29,7 +30,7 @@ def add_adapters(
     for name, layer in model_chunk.named_modules():
         if not is_target(name):
             continue
-        if not isinstance(layer, ColumnParallelLinear | RowParallelLinear):
+        if not isinstance(layer, ColumnParallelLinear | RowParallelLinear | ReplicatedLinear):
             raise UserError(
                 f"finetune.lora.targets: {name} is a {type(layer).__name__}. Adapters need "
                 "Megatron's ColumnParallelLinear or RowParallelLinear there; see model.spec"
@@ -37,8 +38,9 @@ def add_adapters(
         rows, columns = layer.weight.shape
         for factor, shape in ("lora_a", (options.rank, columns)), ("lora_b", (rows, options.rank)):
             parameter = nn.Parameter(layer.weight.new_zeros(shape))
-            # Tells Megatron which ranks share the parameter: an expert's are fewer.
-            parameter.allreduce = getattr(layer.weight, "allreduce", True)  # type: ignore[attr-defined]
+            # They tell Megatron over which ranks to sum the gradient.
+            for mark, usual in ("allreduce", True), ("sequence_parallel", False):
+                vars(parameter)[mark] = getattr(layer.weight, mark, usual)
             layer.register_parameter(factor, parameter)
         layer.register_forward_hook(partial(_add_adapter_output, options))
     chunk: Any = model_chunk

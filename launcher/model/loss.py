@@ -20,10 +20,17 @@ CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28, "npu": 1 << 28}
 class OutputLayer(nn.Module):
     """The output layer, which gives each labelled position's loss in place of its logits."""
 
-    def __init__(self, weight: nn.Parameter | None, vocab_size: int, group: Any) -> None:
+    def __init__(
+        self,
+        weight: nn.Parameter | None,
+        vocab_size: int,
+        group: Any,
+        soft_cap: float | None = None,
+    ) -> None:
         """`weight` is None when it is this stage's embedding. `vocab_size` excludes padding."""
         super().__init__()
         self.weight, self.vocab_size, self.group = weight, vocab_size, group
+        self.soft_cap = soft_cap
         self._logits_buffer = torch.empty(0)
 
     def forward(
@@ -44,7 +51,8 @@ class OutputLayer(nn.Module):
         vars(weight)["zero_out_wgrad"] = True
         logits = nn.functional.linear(hidden, weight)
         logits = tensor_parallel.gather_from_tensor_model_parallel_region(logits, group=self.group)
-        return logits[..., : self.vocab_size].float()
+        logits = logits[..., : self.vocab_size].float()
+        return logits if self.soft_cap is None else self.soft_cap * (logits / self.soft_cap).tanh()
 
     def sweep(
         self, hidden: Tensor, weight: Any, labels: Tensor, weights: Tensor | None
@@ -60,17 +68,29 @@ class OutputLayer(nn.Module):
             rows = slice(chunk * len(hidden) // chunks, (chunk + 1) * len(hidden) // chunks)
             logits = self._buffer_for(rows.stop - rows.start, weight)
             kernels.matmul(hidden[rows], weight.t(), out=logits)
+            cap_slopes = self._cap_(logits, needs_slopes=weights is not None)
             logits[:, real_rows:] = -torch.inf
             chunk_weights = None if weights is None else weights[rows]
             if self.group.size() == 1:
                 losses[rows] = kernels.softmax_loss_(logits, labels[rows], chunk_weights)
             else:
                 losses[rows] = self._split_loss_(logits, labels[rows] - first_id, chunk_weights)
+            if cap_slopes is not None:
+                logits.mul_(cap_slopes)
             if weights is not None:
                 hidden_gradient[rows] = kernels.matmul(logits, weight)
                 if weight.requires_grad:
                     kernels.add_matmul(weight.main_grad, logits.t(), hidden[rows])
         return losses, hidden_gradient
+
+    def _cap_(self, logits: Tensor, needs_slopes: bool) -> Tensor | None:
+        """Applies any soft cap, and gives its derivative."""
+        if self.soft_cap is None:
+            return None
+        bounded = logits.div_(self.soft_cap).tanh_()
+        slopes = bounded.new_ones(()).addcmul(bounded, bounded, value=-1) if needs_slopes else None
+        bounded.mul_(self.soft_cap)
+        return slopes
 
     def _buffer_for(self, rows: int, weight: Tensor) -> Tensor:
         """On CPU the memory is kept, because blocks this large would break up the heap."""

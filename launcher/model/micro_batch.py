@@ -6,7 +6,8 @@ every sequence, one early and one late, which evens out their attention work.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,17 @@ from torch import Tensor
 from launcher.devices.kernels.portable import Segments
 
 IGNORED_LABEL = -100
+
+
+class Samples(NamedTuple):
+    """The sequences of a micro-batch: its rows, or what is packed into them."""
+
+    # [position, row]: which of them each token belongs to.
+    numbers: Tensor
+    # For each, its last position plus one. 0 for one of padding alone.
+    spans: Tensor
+    # How many are not padding alone.
+    real_count: int
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,10 @@ class MicroBatch:
     natural_order: Tensor | None
     # As the loader gave it.
     batch: Mapping[str, Tensor]
+    # Only where the model asks for them.
+    samples: Samples | None = None
+    # For multi-token prediction: the same rows one token ahead, two tokens ahead, and so on.
+    ahead: tuple["MicroBatch", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,29 +54,39 @@ class Arranger:
     device: torch.device
     drops_padding: bool
     marks_padding: bool = False
+    marks_samples: bool = False
     context_rank: int = 0
     context_ranks: int = 1
     # What a rank's share of a row must divide by.
     share_multiple: int = 1
     needs_equal_lengths: bool = False
 
-    def arrange_step(self, batches: Sequence[Mapping[str, Tensor]]) -> list[MicroBatch]:
+    def arrange_step(
+        self, batches: Sequence[Mapping[str, Tensor]], tokens_ahead: int = 0
+    ) -> list[MicroBatch]:
         length = 0
         if self.needs_equal_lengths and self.drops_padding:
             length = max(sum(self._end_to_end(batch, 0)[1]) for batch in batches)
-        return [self.arrange(batch, length) for batch in batches]
+        return [self._with_ahead(batch, length, tokens_ahead) for batch in batches]
 
-    def arrange(self, batch: Mapping[str, Tensor], shortest: int = 0) -> MicroBatch:
+    def _with_ahead(self, batch: Mapping[str, Tensor], shortest: int, depth: int) -> MicroBatch:
+        ahead = tuple(self.arrange(batch, shortest, shift) for shift in range(1, depth + 1))
+        return replace(self.arrange(batch, shortest), ahead=ahead)
+
+    def arrange(self, batch: Mapping[str, Tensor], shortest: int = 0, shift: int = 0) -> MicroBatch:
+        """With a `shift`, each position has the token and label that many further in its sample."""
         rows, width = batch["input_ids"].shape
         if self.drops_padding or "segment_ids" in batch:
             source, lengths = self._end_to_end(batch, shortest)
             segments = Segments(tuple(lengths), self.device)
         else:
             source, lengths, segments = torch.arange(rows * width).view(rows, width), [width], None
-        natural_order = None
+        ids, labels, is_real = _shifted(batch, shift)
+        natural_order, whole_source, own = None, source, torch.arange(source.shape[1])
         if self.context_ranks > 1:
             shares = [self._share(lengths, rank) for rank in range(self.context_ranks)]
-            source = source[:, shares[self.context_rank]]
+            own = shares[self.context_rank]
+            source = source[:, own]
             natural_order = self._send(torch.cat(shares).argsort())
 
         def take(values: Tensor, padding: int) -> Tensor:
@@ -68,18 +94,24 @@ class Arranger:
                 return values
             return values.take(source).masked_fill_(source < 0, padding)
 
-        labels = take(batch["labels"], IGNORED_LABEL).t().flatten()
+        labels = take(labels, IGNORED_LABEL).t().flatten()
         labelled = (labels != IGNORED_LABEL).nonzero().squeeze(1)
+        samples = None
+        if self.marks_samples:
+            numbers, spans = _samples(batch, whole_source, lengths)
+            by_position = self._send(numbers[:, own].t().contiguous())
+            samples = Samples(by_position, self._send(spans), int(spans.count_nonzero()))
         return MicroBatch(
-            input_ids=self._send(take(batch["input_ids"], 0)),
+            input_ids=self._send(take(ids, 0)),
             position_ids=self._send(take(batch["position_ids"], 0)),
             source=source,
-            is_padding=self._send(~take(_is_real(batch), False)) if self.marks_padding else None,
+            is_padding=self._send(~take(is_real, False)) if self.marks_padding else None,
             labelled=self._send(labelled),
             labels=self._send(labels[labelled]),
             segments=segments,
             natural_order=natural_order,
             batch=batch,
+            samples=samples,
         )
 
     def _send(self, tensor: Tensor) -> Tensor:
@@ -117,3 +149,29 @@ class Arranger:
 
 def _is_real(batch: Mapping[str, Tensor]) -> Tensor:
     return torch.arange(batch["input_ids"].shape[1]) < batch["lengths"][:, None]
+
+
+def _shifted(batch: Mapping[str, Tensor], shift: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The tokens and labels that lie `shift` positions further, and where there are any."""
+    ids, labels, is_real = batch["input_ids"], batch["labels"], _is_real(batch)
+    if shift == 0:
+        return ids, labels, is_real
+    is_real = torch.arange(ids.shape[1]) + shift < batch["lengths"][:, None]
+    if (segment_ids := batch.get("segment_ids")) is not None:
+        is_real &= segment_ids == segment_ids.roll(-shift, dims=1)
+    return (
+        ids.roll(-shift, dims=1).where(is_real, 0),
+        labels.roll(-shift, dims=1).where(is_real, IGNORED_LABEL),
+        is_real,
+    )
+
+
+def _samples(
+    batch: Mapping[str, Tensor], source: Tensor, lengths: list[int]
+) -> tuple[Tensor, Tensor]:
+    """The sequence of each position of `source`, and each sequence's span."""
+    of_all_rows = torch.tensor(lengths * len(source))
+    numbers = torch.repeat_interleave(of_all_rows)
+    ends = ((batch["position_ids"] + 1) * _is_real(batch)).take(source) * (source >= 0)
+    spans = torch.zeros_like(of_all_rows).scatter_reduce_(0, numbers, ends.flatten(), "amax")
+    return numbers.view(source.shape), spans

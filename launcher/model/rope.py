@@ -1,27 +1,105 @@
-"""Rope's frequencies. Megatron's own ignore position ids and most scaling settings."""
+"""Rope's angles. Megatron's own ignore position ids and most scaling settings."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from launcher.options.model import ModelOptions
+from launcher.model.micro_batch import MicroBatch
+from launcher.options.model import ModelOptions, RopeScaling
 
 
-def rope_frequencies(model: ModelOptions) -> Tensor:
-    """Radians per position, for each pair of values that is turned."""
-    if model.rope_fraction is None or model.rope_theta is None:
-        raise ValueError("a model with learned positions has no rope")
-    width = int(model.head_size * model.rope_fraction)
-    frequencies = 1.0 / model.rope_theta ** (torch.arange(0, width, 2).float() / width)
-    if (scaling := model.rope_scaling) is None:
+class Rope:
+    """The rope of one kind of layer."""
+
+    def __init__(
+        self, width: int, theta: float, scaling: RopeScaling | None, device: torch.device
+    ) -> None:
+        self.scaling = scaling
+        # Radians per position, for each pair of values that is turned.
+        plain = 1.0 / theta ** (torch.arange(0, width, 2).float() / width)
+        self.frequencies = _stretched(plain, theta, scaling).to(device)
+        self.long_frequencies = None
+        if scaling is not None and scaling.long_factors is not None:
+            self.long_frequencies = (plain / torch.tensor(scaling.long_factors)).to(device)
+        self.amplitude = _amplitude(scaling)
+
+    def angles(self, batch: MicroBatch) -> Tensor:
+        """[position, row, 1, pairs]"""
+        frequencies, samples = self.frequencies, batch.samples
+        if self.scaling and samples and self.long_frequencies is not None:
+            # By sample, so that its neighbours in a batch do not change what it is to the model.
+            is_long = samples.spans > self.scaling.original_max_positions
+            by_token = is_long[samples.numbers][:, :, None, None]
+            frequencies = torch.where(by_token, self.long_frequencies, frequencies)
+        return batch.position_ids.t().contiguous()[:, :, None, None] * frequencies
+
+    def tables(self, angles: Tensor) -> tuple[Tensor, Tensor]:
+        cos, sin = angles.cos(), angles.sin()
+        return (cos, sin) if self.amplitude == 1 else (cos * self.amplitude, sin * self.amplitude)
+
+
+def ropes_of(model: ModelOptions, device: torch.device) -> tuple[Rope | None, Rope | None]:
+    """The model's rope, and the sliding layers' if they have their own."""
+    width, theta, sliding_theta = model.rope_width, model.rope_theta, model.sliding_rope_theta
+    return (
+        None if theta is None else Rope(width, theta, model.rope_scaling, device),
+        None if sliding_theta is None else Rope(width, sliding_theta, None, device),
+    )
+
+
+def attention_scale(model: ModelOptions) -> float | None:
+    """What multiplies attention's scores. None: the usual 1 / sqrt(head size)."""
+    scaling = model.rope_scaling
+    if model.latent_attention is None or scaling is None or not scaling.mscale_all_dim:
+        return model.attention_scale
+    plain = model.attention_scale or model.head_size**-0.5
+    return float(plain * _temperature(scaling.factor, scaling.mscale_all_dim) ** 2)
+
+
+def _stretched(frequencies: Tensor, theta: float, scaling: RopeScaling | None) -> Tensor:
+    if scaling is None:
         return frequencies
-    stretched = frequencies / scaling.factor
+    if scaling.type == "longrope":
+        return frequencies / torch.tensor(scaling.short_factors)
+    slowed = frequencies / scaling.factor
     if scaling.type == "linear":
-        return stretched
+        return slowed
+    if scaling.type == "yarn":
+        return torch.lerp(frequencies, slowed, _yarn_ramp(len(frequencies), theta, scaling))
     # Llama 3 blends by how many turns a pair makes within the original context.
     turns = scaling.original_max_positions * frequencies / (2 * math.pi)
     band = scaling.high_freq_factor - scaling.low_freq_factor
-    return torch.lerp(
-        stretched, frequencies, ((turns - scaling.low_freq_factor) / band).clamp(0, 1)
-    )
+    return torch.lerp(slowed, frequencies, ((turns - scaling.low_freq_factor) / band).clamp(0, 1))
+
+
+def _yarn_ramp(pairs: int, theta: float, scaling: RopeScaling) -> Tensor:
+    """How far each pair is stretched, from 0 to 1."""
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(scaling.original_max_positions / (2 * math.pi * times), theta)
+
+    first, last = pair_that_turns(scaling.beta_fast), pair_that_turns(scaling.beta_slow)
+    if scaling.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    # The published models bound it by the number of values, and not of pairs.
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    return ((torch.arange(pairs) - first) / ((last - first) or 1e-3)).clamp(0, 1)
+
+
+def _temperature(factor: float, weight: float = 1.0) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+def _amplitude(scaling: RopeScaling | None) -> float:
+    """YaRN and LongRoPE sharpen attention by lengthening what they turn."""
+    if scaling is None or scaling.type not in ("yarn", "longrope"):
+        return 1.0
+    if scaling.attention_factor is not None:
+        return scaling.attention_factor
+    factor = scaling.factor
+    if scaling.type == "longrope":
+        return math.sqrt(1 + math.log(max(factor, 1), scaling.original_max_positions))
+    if scaling.mscale and scaling.mscale_all_dim:
+        return _temperature(factor, scaling.mscale) / _temperature(factor, scaling.mscale_all_dim)
+    return _temperature(factor)

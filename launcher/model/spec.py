@@ -1,6 +1,8 @@
 """Megatron's spec for a described layer. It is the same on every device, and so are its names."""
 
 from contextvars import ContextVar
+from dataclasses import fields
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -14,13 +16,24 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 
 from launcher.engine.release_differences import experts_spec, mlp_spec
 from launcher.errors import UserError
-from launcher.families.blocks import Block
+from launcher.families.blocks import (
+    AttentionBlock,
+    AttentionCore,
+    Block,
+    ExpertsBlock,
+    LatentAttentionBlock,
+    ProjectionBlock,
+)
 from launcher.families.description import Layer
 from launcher.model.attention import Attention, CoreAttention
+from launcher.model.experts import Experts, Mixture
+from launcher.model.latent_attention import LatentAttention
 from launcher.model.layers import FeedForward, Norm
-from launcher.model.linear import ColumnLinear, RowLinear
+from launcher.model.linear import ColumnLinear, ReplicatedLinear, RowLinear
 from launcher.model.router import Router
 
+# The other slots of a described layer are filled once it is built, in `layer_additions`.
+MEGATRONS_SLOTS = {field.name for field in fields(TransformerLayerSubmodules)}
 # A user's `model.spec` is given the TransformerConfig alone, and calls `layer_spec` with it.
 _layer_being_built: ContextVar[Layer | None] = ContextVar("layer", default=None)
 
@@ -29,11 +42,21 @@ def norm_spec(config: Any, block: Block | None = None) -> Any:
     return Norm
 
 
-def attention_spec(config: Any, block: Block | None = None) -> Any:
+def _core_spec(config: Any, core: AttentionCore) -> Any:
+    if core == AttentionCore():
+        return CoreAttention
+    heads = config.num_attention_heads // config.tensor_model_parallel_size
+    return partial(
+        CoreAttention, window=core.window, soft_cap=core.soft_cap, sink_heads=heads * core.has_sinks
+    )
+
+
+def attention_spec(config: Any, block: AttentionBlock | None = None) -> Any:
+    core = AttentionCore() if block is None else block.core
     head_norm = Norm if config.qk_layernorm else IdentityOp
     submodules = SelfAttentionSubmodules(
         linear_qkv=ColumnLinear,
-        core_attention=CoreAttention,
+        core_attention=_core_spec(config, core),
         linear_proj=RowLinear,
         q_layernorm=head_norm,
         k_layernorm=head_norm,
@@ -41,19 +64,33 @@ def attention_spec(config: Any, block: Block | None = None) -> Any:
     return ModuleSpec(Attention, {"attn_mask_type": AttnMaskType.causal}, submodules)
 
 
+def latent_attention_spec(config: Any, block: LatentAttentionBlock) -> Any:
+    return ModuleSpec(LatentAttention, {"block": block, "core": _core_spec(config, block.core)})
+
+
+def projection_spec(config: Any, block: ProjectionBlock) -> Any:
+    return ModuleSpec(ReplicatedLinear, {"inputs": block.inputs, "outputs": block.outputs})
+
+
 def dense_mlp_spec(config: Any, block: Block | None = None) -> Any:
     return mlp_spec(FeedForward, MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear))
 
 
-def mixture_spec(config: Any, block: Block | None = None) -> Any:
-    return experts_spec(MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear), Router)
+def mixture_spec(config: Any, block: ExpertsBlock | None = None) -> Any:
+    mlp = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
+    router = partial(Router, routing=None if block is None else block.routing)
+    return experts_spec(Mixture, Experts, mlp, router, block=block, mlp=mlp)
+
+
+def block_spec(config: Any, block: Block) -> Any:
+    return resolve_name(block.builder)(config, block)
 
 
 def layer_spec(config: Any) -> Any:
     """The spec of a layer, for a TransformerConfig. A `model.spec` function can start from it."""
     if (layer := _layer_being_built.get()) is not None:
-        blocks = layer.blocks.items()
-        slots = {slot: resolve_name(block.builder)(config, block) for slot, block in blocks}
+        blocks = ((slot, block) for slot, block in layer.blocks.items() if slot in MEGATRONS_SLOTS)
+        slots = {slot: block_spec(config, block) for slot, block in blocks}
     else:
         slots = {
             "input_layernorm": norm_spec(config),

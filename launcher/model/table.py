@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from launcher.engine.parameters import Entry, Span, split_spans
 from launcher.errors import UserError
-from launcher.families.description import EMBEDDING, LAYERS, OUTPUT
+from launcher.families.description import EMBEDDING, LAYERS, MTP_LAYERS
 from launcher.families.own_tensors import own_tensor
 from launcher.families.tensors import Split, TensorSpec
 from launcher.model.gpt import Gpt
@@ -23,14 +23,15 @@ def parameter_table(chunks: Sequence[Gpt], config: Config) -> list[Entry]:
 
 def global_name(chunk: Gpt, local_name: str) -> str:
     """Megatron numbers layers within a chunk, and experts within a rank."""
-    if local_name == OUTPUT and chunk.share_embeddings_and_output_weights:
+    if local_name in chunk.embedding_copies:
         return EMBEDDING
-    if (match := re.fullmatch(rf"{LAYERS}\.(\d+)\.(.+)", local_name)) is None:
+    if (match := re.fullmatch(rf"({LAYERS}|{MTP_LAYERS})\.(\d+)\.(.+)", local_name)) is None:
         return local_name
-    layer, rest = chunk.decoder.layers[int(match[1])], match[2]
+    layers, number, rest = match.groups()
+    layer: Any = chunk.get_submodule(f"{layers}.{number}")
     if expert := re.fullmatch(r"mlp\.experts\.local_experts\.(\d+)\.(.+)", rest):
         rest = f"mlp.experts.{layer.mlp.local_expert_indices[int(expert[1])]}.{expert[2]}"
-    return f"{LAYERS}.{layer.layer_number - 1}.{rest}"
+    return f"{layers}.{layer.layer_number - 1 if layers == LAYERS else number}.{rest}"
 
 
 def _entries(chunk: Gpt, config: Config) -> Iterator[Entry]:
@@ -38,7 +39,6 @@ def _entries(chunk: Gpt, config: Config) -> Iterator[Entry]:
     for local_name, values in (*chunk.named_parameters(), *_described_buffers(chunk, config)):
         owner = chunk.get_submodule(local_name.rpartition(".")[0])
         name = global_name(chunk, local_name)
-        is_tied_copy = local_name == OUTPUT and name == EMBEDDING
         tensor = described.get(name)
         fits = tensor is not None and tensor.local_shape(group.size()) == values.shape
         if not fits and config.model.spec is not None and isinstance(values, nn.Parameter):
@@ -49,7 +49,7 @@ def _entries(chunk: Gpt, config: Config) -> Iterator[Entry]:
         if (split := tensor.split) is not None:
             sizes = values.shape[split.dim], tensor.shape[split.dim]
             spans = split_spans(*sizes, group.rank(), split.sections if group.size() > 1 else 1)
-        is_replica = is_tied_copy or (split is None and group.rank() > 0)
+        is_replica = local_name in chunk.embedding_copies or (split is None and group.rank() > 0)
         # Megatron marks the parameters that fewer data ranks share with allreduce=False.
         is_expert = ".local_experts." in local_name or not getattr(values, "allreduce", True)
         yield Entry(tensor, values, owner, spans, is_replica, is_expert)
@@ -91,7 +91,7 @@ def _as_built(name: str, owner: nn.Module, parameter: Any, config: Config) -> Te
     shape, split = list(parameter.shape), None
     if dim is not None:
         shape[dim] *= config.parallel.tensor
-        is_gated = module_name.endswith("linear_fc1") and config.model.activation == "swiglu"
+        is_gated = module_name.endswith("linear_fc1") and config.model.is_gated
         split = Split(dim, sections=2 if is_gated else 1)
     return own_tensor(name, tuple(shape), split, config.model, config.megatron)
 

@@ -4,16 +4,21 @@ from functools import partial
 from typing import Any
 
 import torch
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer import TransformerConfig
 from torch.nn import functional
 
 from launcher.devices.kernels import Kernels, kernels_for
 from launcher.errors import UserError
+from launcher.model.rope import attention_scale
 from launcher.options.run import ParallelOptions
+from launcher.rules.megatron.consequences import is_default
 from launcher.schema import Config
 
 ACTIVATIONS = {
     "swiglu": functional.silu,
+    "geglu": partial(functional.gelu, approximate="tanh"),
+    "clamped_swiglu": quick_gelu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
@@ -51,11 +56,14 @@ def build_transformer_config(config: Config, device: torch.device, dtype: torch.
         "attention_dropout": model.attention_dropout,
         "normalization": "RMSNorm" if model.normalization == "rmsnorm" else "LayerNorm",
         "layernorm_epsilon": model.norm_epsilon,
-        "gated_linear_unit": model.activation == "swiglu",
+        "gated_linear_unit": model.is_gated,
         "activation_func": ACTIVATIONS[str(model.activation)],
         "add_bias_linear": model.bias,
         "add_qkv_bias": model.qkv_bias,
         "qk_layernorm": model.qk_norm,
+        "attention_output_gate": model.attention_gate,
+        "softmax_scale": attention_scale(model),
+        "layernorm_zero_centered_gamma": model.norm_zero_centered,
         "init_method_std": model.init_std,
         "bf16": dtype == torch.bfloat16,
         "fp16": dtype == torch.float16,
@@ -83,6 +91,8 @@ def build_transformer_config(config: Config, device: torch.device, dtype: torch.
         "perform_initialization": False,
         "use_cpu_initialization": device.type == "cpu",
     }
+    if model.activation == "clamped_swiglu":
+        fields |= {"activation_func_clamp_value": model.activation_limit, "glu_linear_offset": 1.0}
     if config.train.recompute != "none":
         fields["recompute_granularity"] = config.train.recompute
     if config.train.recompute == "full":
@@ -97,8 +107,8 @@ def build_transformer_config(config: Config, device: torch.device, dtype: torch.
             "moe_router_dtype": "fp32",
         }
     for name, value in config.megatron.items():
-        # Megatron has no default for how to recompute, so null leaves ours.
-        if value is not None or not name.startswith("recompute_"):
+        # A field that is written out at its default leaves what our own keys have set.
+        if name not in fields or not is_default(name, value):
             fields[name] = value
     try:
         return TransformerConfig(**fields)

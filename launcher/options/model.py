@@ -11,10 +11,16 @@ from launcher.options.base import (
     Fraction,
     FunctionReference,
     Items,
-    NonNegative,
     PathText,
     Positive,
     Section,
+)
+from launcher.options.blocks import (
+    DeltaNetOptions,
+    LatentAttentionOptions,
+    MoeOptions,
+    MtpOptions,
+    RopeScaling,
 )
 from launcher.options.traits import (
     ADJUSTABLE,
@@ -26,35 +32,19 @@ from launcher.options.traits import (
     Fallback,
     Filled,
     Follows,
+    IfAbsent,
 )
+
+__all__ = ["BYTE_VOCAB_SIZE", "ModelOptions", "MoeOptions", "RopeScaling", "TokenizerOptions"]
 
 BYTE_VOCAB_SIZE = 264  # 256 bytes and 8 special tokens
 
 Normalization = Annotated[Literal["rmsnorm", "layernorm"], AnyCase]
-Activation = Annotated[Literal["swiglu", "gelu", "gelu_tanh"], AnyCase]
+Activation = Annotated[Literal["swiglu", "geglu", "clamped_swiglu", "gelu", "gelu_tanh"], AnyCase]
 PositionEmbedding = Annotated[Literal["rope", "learned"], AnyCase]
-
-
-class RopeScaling(Section):
-    """Stretches rope to a longer context."""
-
-    type: Literal["llama3", "linear"] = Field("llama3", description="The method.")
-    factor: Positive = Field(8.0, description="How far the slow frequencies are stretched.")
-    low_freq_factor: Positive = Field(1.0, description="llama3: where stretching is complete.")
-    high_freq_factor: Positive = Field(4.0, description="llama3: where stretching starts.")
-    original_max_positions: Count = Field(8192, description="llama3: the length first trained.")
-
-
-class MoeOptions(Section):
-    """Replaces each MLP with a mixture of experts."""
-
-    num_experts: Count = Field(description="Experts in each layer.")
-    top_k: Count = Field(2, description="Experts that see each token.")
-    ffn_hidden_size: Filled[Count] = Field(
-        UNSET, description="Inner width of an expert. null: the model's `ffn_hidden_size`."
-    )
-    normalize_top_k: bool = Field(True, description="The chosen experts' weights sum to 1.")
-    aux_loss_coeff: NonNegative = Field(0.001, description="Weight of the load-balancing loss.")
+LayerType = Annotated[Literal["full", "sliding", "linear"], AnyCase]
+# Off unless the user or pretrained weights turn it on.
+Switch = Annotated[Filled[bool], Fallback(False), IfAbsent(False)]
 
 
 class ModelOptions(Section):
@@ -96,7 +86,13 @@ class ModelOptions(Section):
         None, description="The longest row. Default: no limit under rope, else `seq_length`."
     )
     sliding_window: Annotated[Count | None, ADJUSTABLE] = Field(
-        None, description="A pretrained model's attention window. Longer rows are refused."
+        None, description="Tokens that a `sliding` layer sees, the current one included."
+    )
+    layer_types: Annotated[Items[LayerType] | None, ADJUSTABLE, IfAbsent(None)] = Field(
+        None,
+        min_length=1,
+        description="Each layer's attention, as a pattern that repeats. `linear` is the gated "
+        "delta net. Default: all sliding if there is a window, else all full.",
     )
     normalization: Annotated[Filled[Normalization], Fallback("rmsnorm")] = Field(
         UNSET, description="Default: rmsnorm."
@@ -104,8 +100,18 @@ class ModelOptions(Section):
     norm_epsilon: Annotated[Filled[Positive], ADJUSTABLE, Fallback(1e-5)] = Field(
         UNSET, description="Default: 1e-5."
     )
+    norm_zero_centered: Switch = Field(
+        UNSET, description="A norm's gain is 1 plus its weight. Default: false."
+    )
+    post_norms: Switch = Field(
+        UNSET, description="A norm after attention and after the MLP too. Default: false."
+    )
     activation: Annotated[Filled[Activation], Fallback("swiglu")] = Field(
-        UNSET, description="Default: swiglu."
+        UNSET,
+        description="geglu gates with gelu_tanh; clamped_swiglu is gpt-oss's. Default: swiglu.",
+    )
+    activation_limit: Positive | None = Field(
+        None, description="Where clamped_swiglu clamps its inputs. Default: 7."
     )
     position_embedding: Annotated[Filled[PositionEmbedding], Fallback("rope")] = Field(
         UNSET, description="Default: rope."
@@ -119,6 +125,9 @@ class ModelOptions(Section):
     rope_scaling: Annotated[RopeScaling | None, ADJUSTABLE] = Field(
         None, description="Default: none."
     )
+    sliding_rope_theta: Annotated[Positive | None, ADJUSTABLE] = Field(
+        None, description="Gives `sliding` layers an unscaled rope of their own, with this base."
+    )
     bias: Annotated[Filled[bool], Fallback(False)] = Field(
         UNSET, description="Biases in all linear layers. Default: false."
     )
@@ -126,12 +135,35 @@ class ModelOptions(Section):
     qk_norm: Annotated[Filled[bool], Fallback(False)] = Field(
         UNSET, description="Normalise each query and key head. Default: false."
     )
+    attention_scale: Annotated[Positive | None, ADJUSTABLE] = Field(
+        None, description="Multiplies attention's scores. Default: 1 / sqrt(`head_size`)."
+    )
+    attention_soft_cap: Annotated[Positive | None, ADJUSTABLE] = Field(
+        None, description="Bounds attention's scores with a tanh. Default: none."
+    )
+    attention_sinks: Switch = Field(
+        UNSET, description="Each head learns a score for attending to nothing. Default: false."
+    )
+    attention_gate: Switch = Field(
+        UNSET, description="A learned sigmoid multiplies the heads' output. Default: false."
+    )
+    latent_attention: LatentAttentionOptions | None = Field(None, description="Default: none.")
+    delta_net: DeltaNetOptions | None = Field(
+        None, description="Default: none, or the attention's sizes if there are `linear` layers."
+    )
+    scale_embeddings: Switch = Field(
+        UNSET, description="Multiply the embedded tokens by sqrt(`hidden_size`). Default: false."
+    )
+    logit_soft_cap: Annotated[Positive | None, ADJUSTABLE] = Field(
+        None, description="Bounds the logits with a tanh. Default: none."
+    )
     tie_embeddings: Annotated[Filled[bool], Fallback(True)] = Field(
         UNSET, description="The output layer is the embedding. Default: true."
     )
     moe: Annotated[MoeOptions | None, ADJUSTABLE] = Field(
         None, description="Default: a dense model."
     )
+    mtp: Annotated[MtpOptions | None, ADJUSTABLE] = Field(None, description="Default: none.")
     init_std: Annotated[Positive, NOT_INHERITED] = Field(
         0.02, description="Standard deviation of new weights."
     )
@@ -141,6 +173,29 @@ class ModelOptions(Section):
     attention_dropout: Annotated[Filled[BelowOne], NOT_INHERITED, Follows("model.dropout")] = Field(
         UNSET, description="Dropout on attention weights. Default: `dropout`."
     )
+
+    @property
+    def layer_pattern(self) -> tuple[str, ...]:
+        return self.layer_types or ("full" if self.sliding_window is None else "sliding",)
+
+    def layer_type(self, number: int) -> str:
+        return self.layer_pattern[number % len(self.layer_pattern)]
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether an MLP's first layer holds a gate beside its up matrix."""
+        return self.activation in ("swiglu", "geglu", "clamped_swiglu")
+
+    @property
+    def rope_width(self) -> int:
+        """The values of each head that rope turns."""
+        if self.latent_attention is not None:
+            return self.latent_attention.rope_head_size
+        return int(self.head_size * (self.rope_fraction or 0))
+
+    @property
+    def num_mtp_layers(self) -> int:
+        return 0 if self.mtp is None else self.mtp.num_layers
 
 
 class TokenizerOptions(Section):

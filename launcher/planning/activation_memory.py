@@ -102,5 +102,6 @@ def loss_workspace(config: Config, device: str, value_bytes: int, tokens: float)
     costs, vocabulary = kernel_costs(device, value_bytes), local_vocabulary(config)
     chunks = math.ceil(tokens / max(1, costs.logits_in_chunk // vocabulary))
     copies = costs.logit_copies if config.parallel.tensor == 1 else 1
-    size = tokens / chunks * vocabulary * (value_bytes + copies * FP32)
+    cap_slopes = 0 if config.model.logit_soft_cap is None else value_bytes
+    size = tokens / chunks * vocabulary * (value_bytes + copies * FP32 + cap_slopes)
     return size if costs.adds_gradients_in_place else size + table_gradient(config, value_bytes)

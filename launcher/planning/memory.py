@@ -59,6 +59,7 @@ def _layers_of_stages(config: Config) -> list[Counter[Layer]]:
     for chunk in range(chunks):
         for stage, share in zip(stages, shares, strict=True):
             stage.update(islice(remaining, share // chunks + (chunk < share % chunks)))
+    stages[-1].update(config.description.mtp_layers)
     return stages
 
 
@@ -91,7 +92,7 @@ def _stage_tensors(config: Config, stage: int) -> Iterator[Repeated]:
         yield from (each._replace(total=times * each.total) for each in layer.repeated_tensors)
     if stage == config.parallel.pipeline - 1:
         yield from map(Repeated, description.after_layers)
-        if description.is_tied and stage > 0:  # its own copy of the embedding
+        if stage > 0 and (description.is_tied or description.mtp_layers):  # its own copy
             yield Repeated(description.embedding)
 
 
@@ -147,7 +148,8 @@ def _passing(config: Config, stage: int, device: str, value_bytes: int) -> dict[
         workspace = max(workspace, table_gradient(config, value_bytes))
     if stage == parallel.pipeline - 1:
         final_norm = StandardBlocks(config.model, config.megatron).norm().kept_bytes(keeping)
-        activations += tokens * (sum(final_norm.values()) + 2 * hidden * value_bytes)
+        outputs = 1 + config.model.num_mtp_layers
+        activations += tokens * (sum(final_norm.values()) + 2 * outputs * hidden * value_bytes)
         workspace = max(workspace, loss_workspace(config, device, value_bytes, tokens))
     costs = kernel_costs(device, value_bytes)
     holes = costs.holes_in_activations * activations + costs.holes_in_workspace * workspace

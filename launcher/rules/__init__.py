@@ -1,14 +1,18 @@
 """The rules that span sections. They fill implied keys and refuse what cannot take effect."""
 
-from launcher.rules import data, layout, megatron, model, training
+from launcher.rules import data, layout, megatron, model, shape, training
 from launcher.rules.draft import Draft
 
 # In order: a rule may read what an earlier one filled.
 RULES = (
     model.fill_shape,
     model.check_family,
+    shape.check_shape,
+    shape.check_layer_types,
+    shape.check_latent_attention,
+    shape.check_experts,
+    shape.check_rope,
     model.check_blocks,
-    model.check_shape,
     data.fill_finetune,
     data.check_sources,
     data.fill_packing,

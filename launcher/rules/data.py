@@ -130,11 +130,17 @@ def fill_seq_length(draft: Draft) -> None:
         default = 64
     elif draft.is_tiny and draft.dataset.name == "demo":
         default = 256
-    limits = {key: draft.get(key) for key in ("model.max_positions", "model.sliding_window")}
-    draft.fill("dataset.seq_length", min(filter(None, (default, *limits.values()))))
+    model, window = draft.model, draft.model.sliding_window
+    # A window over all layers bounds the default, as it did when longer rows were refused.
+    limits = (default, model.max_positions, window if model.layer_types is None else None)
+    draft.fill("dataset.seq_length", min(filter(None, limits)))
     length = draft.known("dataset.seq_length")
-    for key, limit in limits.items():
-        if limit is not None and length > limit:
-            draft.refuse("dataset.seq_length", f"{length} exceeds {key}, which is {limit}")
+    if model.max_positions is not None and length > model.max_positions:
+        message = f"{length} exceeds model.max_positions, which is {model.max_positions}"
+        draft.refuse("dataset.seq_length", message)
+    if window and length <= window and not draft.is_pretrained and not draft.finetune.no_cut_token:
+        draft.warnings.append(
+            f"model.sliding_window has no effect: dataset.seq_length is only {length}."
+        )
     if draft.model.position_embedding == "learned":
         draft.fill("model.max_positions", length)

@@ -62,7 +62,7 @@ def check_model_split(draft: Draft) -> None:
     parallel, moe = draft.parallel, draft.model.moe
     if moe is None and parallel.expert > 1:
         draft.refuse("parallel.expert", "the model has no experts. Set model.moe.num_experts")
-    elif moe is not None and moe.num_experts % parallel.expert:
+    elif moe is not None and draft.known("model.moe.num_experts") % parallel.expert:
         draft.refuse(
             "parallel.expert",
             f"{parallel.expert} does not divide model.moe.num_experts ({moe.num_experts}). "

@@ -1,7 +1,9 @@
-"""Completes the model's shape from its source, and checks that it can be built."""
+"""Completes the model's shape from its source, and checks it against its family."""
 
 from pathlib import Path
 from typing import Any
+
+from pydantic import BaseModel
 
 from launcher.errors import UserError
 from launcher.families.blocks import Block
@@ -11,14 +13,21 @@ from launcher.families.registry import FAMILIES, family_named, misfits, without_
 from launcher.families.standard import StandardBlocks
 from launcher.files.manifest import find_checkpoint
 from launcher.files.vocabulary import tokenizer_size
+from launcher.options.blocks import DeltaNetOptions
 from launcher.options.keys import Key, own_keys, unfilled_keys, with_absent_keys
 from launcher.options.model import BYTE_VOCAB_SIZE, ModelOptions
-from launcher.options.traits import ADJUSTABLE, NOT_INHERITED, Fallback
+from launcher.options.traits import ADJUSTABLE, NOT_INHERITED, Fallback, IfAbsent
 from launcher.rules.draft import Draft, UndecidedError
 from launcher.rules.megatron import inherited_fields
 
 TINY_SHAPE = {"num_layers": 4, "hidden_size": 64, "num_heads": 4, "ffn_hidden_size": 128}
 REQUIRED_KEYS = ("num_layers", "hidden_size", "num_heads")
+DELTA_NET_DEFAULTS = {
+    "num_key_heads": "num_heads",
+    "num_value_heads": "delta_net.num_key_heads",
+    "key_head_size": "head_size",
+    "value_head_size": "delta_net.key_head_size",
+}
 
 
 def _inherited_keys() -> dict[str, Key]:
@@ -37,7 +46,8 @@ def _is_complete(model: ModelOptions) -> bool:
     return model.vocab_size is not None and not any(
         _is_left_out(model, name)
         for name, key in _inherited_keys().items()
-        if key.is_always_filled or key.default is not None
+        # A shape that was complete before a key was added still is.
+        if (key.is_always_filled or key.default is not None) and key.trait(IfAbsent) is None
     )
 
 
@@ -101,6 +111,9 @@ def _inherit(draft: Draft, shape: dict[str, Any], origin: str) -> None:
     source = ModelOptions(**{name: shape[name] for name in keys if name in shape})
     for name, key in keys.items():
         given, theirs = getattr(draft.model, name), getattr(source, name)
+        if key.section is not None and given is not None and theirs is not None:
+            given = _merged(given, theirs)
+            draft.set(f"model.{name}", given)
         if _is_left_out(draft.model, name):
             draft.set(f"model.{name}", theirs)
         elif name == "vocab_size" and theirs is not None and given > theirs:
@@ -108,6 +121,19 @@ def _inherit(draft: Draft, shape: dict[str, Any], origin: str) -> None:
         elif not key.has(ADJUSTABLE) and theirs is not None and given != theirs:
             message = f"{given} differs from {theirs} in {origin}. Leave it out"
             draft.refuse(f"model.{name}", message)
+
+
+def _merged(given: BaseModel, inherited: BaseModel) -> BaseModel:
+    """The typed keys of a section over the inherited ones, unless it is of another `type`."""
+    typed = {
+        name: getattr(given, name)
+        for name, key in own_keys(type(given)).items()
+        if name in given.model_fields_set
+        if not (key.is_always_filled and getattr(given, name) is None)
+    }
+    if "type" in typed and typed["type"] != getattr(inherited, "type", None):
+        return given
+    return inherited.model_copy(update=typed)
 
 
 def _check_new_tokens_are_trained(draft: Draft, trained_tokens: int) -> None:
@@ -137,10 +163,30 @@ def _fill_defaults(draft: Draft) -> None:
     if draft.model.position_embedding == "rope":
         draft.fill("model.rope_theta", 10000.0)
         draft.fill("model.rope_fraction", 1.0)
-    if draft.model.moe is not None:
-        draft.fill("model.moe.ffn_hidden_size", draft.model.ffn_hidden_size)
+    if draft.model.activation == "clamped_swiglu":
+        draft.fill("model.activation_limit", 7.0)
     if draft.model.vocab_size is None:
         _fill_vocab_size(draft)
+    _fill_sections(draft)
+
+
+def _fill_sections(draft: Draft) -> None:
+    if "linear" in draft.model.layer_pattern:
+        draft.fill("model.delta_net", DeltaNetOptions())
+    model = draft.model
+    if model.moe is not None:
+        draft.fill("model.moe.ffn_hidden_size", model.ffn_hidden_size)
+        if draft.is_open("model.moe.num_experts"):
+            draft.refuse("model.moe.num_experts", "give a value")
+    if model.latent_attention is not None:
+        if draft.is_open("model.latent_attention.key_value_rank"):
+            draft.refuse("model.latent_attention.key_value_rank", "give a value")
+        head_size = draft.known("model.head_size")
+        draft.fill("model.latent_attention.rope_head_size", max(1, head_size // 2))
+        draft.fill("model.latent_attention.value_head_size", head_size)
+    if model.delta_net is not None:
+        for key, cause in DELTA_NET_DEFAULTS.items():
+            draft.fill(f"model.delta_net.{key}", draft.known(f"model.{cause}"))
 
 
 def _fill_vocab_size(draft: Draft) -> None:
@@ -194,38 +240,3 @@ def check_blocks(draft: Draft) -> None:
                     f"{draft.model.family} gives {slot} {', '.join(settings)}, but the built-in "
                     "module follows the config. Give the block a builder of its own",
                 )
-
-
-def check_shape(draft: Draft) -> None:
-    model = draft.model
-    draft.require_multiple(
-        "model.num_heads", draft.known("model.num_query_groups"), "model.num_query_groups"
-    )
-    if model.bias and not model.qkv_bias:
-        draft.refuse("model.qkv_bias", "model.bias puts a bias in every layer. Set it to null")
-    if model.moe is not None:
-        if model.moe.top_k > model.moe.num_experts:
-            draft.refuse("model.moe.top_k", f"there are only {model.moe.num_experts} experts")
-        if model.moe.top_k == 1 and model.moe.normalize_top_k:
-            draft.refuse(
-                "model.moe.normalize_top_k",
-                "with top_k=1 the router would get no gradient. Set it to false",
-            )
-        if model.bias:
-            draft.refuse("model.bias", "experts have no biases. Use model.qkv_bias")
-    if draft.known("model.position_embedding") == "rope":
-        _check_rope(draft)
-        return
-    for key in ("rope_theta", "rope_fraction", "rope_scaling"):
-        if getattr(model, key) is not None:
-            draft.refuse(f"model.{key}", "it has no effect on learned positions")
-
-
-def _check_rope(draft: Draft) -> None:
-    turned = int(draft.known("model.head_size") * draft.known("model.rope_fraction"))
-    if turned == 0 or turned % 2:
-        key = "model.head_size" if draft.model.rope_fraction == 1 else "model.rope_fraction"
-        draft.refuse(key, f"rope turns pairs, so it cannot turn {turned} values of each head")
-    scaling = draft.model.rope_scaling
-    if scaling is not None and scaling.high_freq_factor <= scaling.low_freq_factor:
-        draft.refuse("model.rope_scaling.high_freq_factor", "it must exceed low_freq_factor")

@@ -153,11 +153,14 @@ class Loop:
             norm = self.updater.step(rate, to_mean_gradient)
         elif self.config.train.precision != "fp16":
             raise _not_finite(step, "the loss", totals.loss)
+        if math.isfinite(norm) and self.passes.balancing is not None:
+            self.passes.balancing.update_bias()
         if not self.state.replicas.gathers_in_forward:
             self.state.replicas.gather_weights()
 
         line: dict[str, Any] = {"step": step, "loss": totals.loss, "lr": rate, "grad_norm": norm}
         line |= totals.metrics
+        line |= {key: value for key, value in totals.figures.items() if math.isfinite(value)}
         if self.scaler is not None:
             line["loss_scale"] = loss_scale
             overflowed = not math.isfinite(norm)

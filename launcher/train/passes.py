@@ -13,7 +13,9 @@ from torch import Tensor
 from launcher.data import Batch
 from launcher.devices.kernels import kernels_for
 from launcher.model.micro_batch import Arranger, MicroBatch
+from launcher.train.balancing import Balancing
 from launcher.train.local_model import LocalModel
+from launcher.train.mtp_loss import MtpLoss
 from launcher.train.objectives import choose_objective
 from launcher.train.objectives.base import Score
 from launcher.train.totals import Adder, Totals, on_device
@@ -29,10 +31,16 @@ class Passes:
         self.schedule = get_forward_backward_func()
         self.objective = choose_objective(config)
         self.adder = Adder(state.rank, self.objective, parallel.context)
+        moe, mtp, scaling = config.model.moe, config.model.mtp, config.model.rope_scaling
+        self.balancing = None if moe is None else Balancing(state, moe)
+        self.mtp_loss = MtpLoss(mtp, state.rank) if mtp and mtp.num_layers else None
         self.arranger = Arranger(
             self.device,
             drops_padding=bool(config.finetune.variable_seq_lengths),
-            marks_padding=config.model.moe is not None,
+            marks_padding=moe is not None,
+            marks_samples=bool(
+                (moe and moe.sequence_aux_loss_coeff) or (scaling and scaling.type == "longrope")
+            ),
             context_rank=parallel_state.get_context_parallel_rank(),
             context_ranks=parallel.context,
             share_multiple=parallel.tensor if parallel.sequence else 1,
@@ -57,16 +65,21 @@ class Passes:
         flags: Callable[[], Sequence[bool]] = tuple,
     ) -> Totals:
         """Leaves `loss_scale / divisor` times the gradient of the loss sum in the buffers."""
-        micro_batches = self.arranger.arrange_step(batches)
+        micro_batches = self.arranger.arrange_step(batches, self.state.config.model.num_mtp_layers)
         self._set_training(True)
         self.loss_scale = loss_scale
         divisor = self._divisor(micro_batches, step)
         self._reseed(step)
         self.state.replicas.zero_gradients()
+        if self.balancing is not None:
+            self.balancing.begin_step(micro_batches)
         # Megatron averages gradients over the ranks, and we want their sum.
         loss_weight = self.batch_group.size() / divisor
         scores = self._run(micro_batches, loss_weight)
-        return self._totals(scores, micro_batches, divisor, flags())
+        figures = {} if self.balancing is None else self.balancing.end_step()
+        if self.mtp_loss is not None:
+            figures |= self.mtp_loss.end_step()
+        return self._totals(scores, micro_batches, divisor, flags(), figures)
 
     def evaluate(self, batches: Sequence[Batch]) -> Totals:
         """Forward alone, without dropout."""
@@ -75,7 +88,7 @@ class Passes:
 
     def _divisor(self, micro_batches: Sequence[MicroBatch], step: int) -> Tensor:
         """The loss's count over the global batch, as well as it can be known before backward."""
-        if not self.objective.knows_count and self.state.config.model.moe is not None:
+        if not self.objective.knows_count and self.balancing is not None:
             # The experts' balancing loss joins in backward, so the count must be exact by then.
             self._reseed(step)
             exact_count = self._forward_only(micro_batches).count
@@ -89,7 +102,7 @@ class Passes:
     @torch.no_grad()
     def _forward_only(self, micro_batches: Sequence[MicroBatch]) -> Totals:
         scores = self._run(micro_batches, loss_weight=None)
-        return self._totals(scores, micro_batches, on_device([1], self.device), flags=())
+        return self._totals(scores, micro_batches, on_device([1], self.device), (), {})
 
     def _set_training(self, is_training: bool) -> None:
         if is_training != self._is_training:
@@ -129,15 +142,21 @@ class Passes:
         """Megatron's forward step: the output, and what the last stage makes a loss of it with."""
         batch = next(stream)
 
-        def loss_of(hidden: Tensor) -> tuple[Tensor, Tensor, Score]:
+        def loss_of(output: Tensor) -> tuple[Tensor, Tensor, Score]:
+            hidden, *ahead = output.chunk(1 + len(batch.ahead)) if batch.ahead else [output]
             # Megatron divides the loss by the second value, and by the number of micro-batches.
             one = torch.tensor(1, dtype=torch.int)
             if loss_weight is None:
                 score = self.objective.score(model.module, hidden, batch, None)
                 return score.loss.total.clone(), one, score  # a copy, as it divides in place
-            score = self.objective.score(model.module, hidden, batch, loss_weight * self.loss_scale)
-            loss = score.loss.total * (loss_weight[0] * micro_batch_count)
-            return loss, one, score.detached()
+            gradient_scale = loss_weight * self.loss_scale
+            score = self.objective.score(model.module, hidden, batch, gradient_scale)
+            total = score.loss.total
+            if self.mtp_loss is not None:
+                total = total + self.mtp_loss.total(
+                    model.module, ahead, batch.ahead, gradient_scale
+                )
+            return total * (loss_weight[0] * micro_batch_count), one, score.detached()
 
         return model(batch), loss_of
 
@@ -147,8 +166,10 @@ class Passes:
         micro_batches: Sequence[MicroBatch],
         divisor: Tensor,
         flags: Sequence[bool],
+        figures: dict[str, Tensor],
     ) -> Totals:
         tokens = 0
         if self.speaks_for_replica and self.arranger.context_rank == 0:
             tokens = sum(int(batch.batch["lengths"].sum()) for batch in micro_batches)
-        return self.adder.add_up(scores if self.speaks_for_replica else [], tokens, divisor, flags)
+        own_scores = scores if self.speaks_for_replica else []
+        return self.adder.add_up(own_scores, tokens, divisor, flags, figures)

@@ -38,6 +38,8 @@ class Totals:
     divisor: float
     # For each flag, read after backward, whether any rank raised it.
     flags: tuple[bool, ...]
+    # What the model's own parts report of a training step.
+    figures: Mapping[str, float]
 
     @property
     def loss(self) -> float:
@@ -60,9 +62,17 @@ class Adder:
 
     @torch.no_grad()
     def add_up(
-        self, scores: Sequence[Score], tokens: int, divisor: Tensor, flags: Sequence[bool]
+        self,
+        scores: Sequence[Score],
+        tokens: int,
+        divisor: Tensor,
+        flags: Sequence[bool],
+        figures: Mapping[str, Tensor],
     ) -> Totals:
-        """Every rank calls it. One that does not speak for its replica gives no `scores`."""
+        """Every rank calls it. One that does not speak for its replica gives no `scores`.
+
+        `figures` are scalars that are the same on all ranks, and only come along to the host.
+        """
         names = self._agreed_names(scores)
         size = 2 * (1 + len(names))
         from_host = [*[0] * size, *divmod(tokens, TOKENS_IN_HIGH_PART), *flags]
@@ -71,7 +81,8 @@ class Adder:
             sums[:size] = torch.stack([self._as_row(score, names) for score in scores]).sum(0)
         self.rank.sum_over_ranks(sums)
 
-        values = torch.cat([sums, divisor]).tolist()
+        values = torch.cat([sums, divisor, *(each[None] for each in figures.values())]).tolist()
+        values, fetched = values[: len(sums) + 1], values[len(sums) + 1 :]
         loss, *metrics = (Summed(*values[start : start + 2]) for start in range(0, size, 2))
         high_part, low_part, *raised, divided_by = values[size:]
         return Totals(
@@ -81,6 +92,7 @@ class Adder:
             tokens=int(high_part * TOKENS_IN_HIGH_PART + low_part),
             divisor=divided_by,
             flags=tuple(map(bool, raised)),
+            figures=dict(zip(figures, fetched, strict=True)),
         )
 
     def _as_row(self, score: Score, names: Sequence[str]) -> Tensor:

@@ -17,7 +17,7 @@ class DenseFirst(Qwen3Moe):
     required = Qwen3Moe.required | {"mlp_only_layers": [0]}
 
     def layer(self, blocks, number):
-        return blocks.layer() | ({"mlp": blocks.mlp()} if number == 0 else {})
+        return blocks.layer(number) | ({"mlp": blocks.mlp()} if number == 0 else {})
 
 
 class DriftingNorm(torch.nn.Module):
@@ -65,7 +65,7 @@ class Drifting(Mistral):
 
     def layer(self, blocks, number):
         norm = DriftingNormBlock(blocks.model.hidden_size, self.described)
-        return blocks.layer() | ({"pre_mlp_layernorm": norm} if number % 2 else {})
+        return blocks.layer(number) | ({"pre_mlp_layernorm": norm} if number % 2 else {})
 
 
 @register_family

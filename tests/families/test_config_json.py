@@ -12,8 +12,14 @@ from launcher.errors import UserError
 from launcher.families import FAMILIES, choose_family
 from launcher.families.config_json import config_from_shape, read_shape, shape_from_config
 from launcher.files.vocabulary import tokenizer_size
-from launcher.options.model import ModelOptions, MoeOptions
-from tests.weights.huggingface.models import LLAMA3_ROPE, VARIANTS, make_config, save_tokenizer
+from launcher.options.model import ModelOptions, MoeOptions, RopeScaling
+from tests.weights.huggingface.models import (
+    LLAMA3_ROPE,
+    LLAMA_LIKE,
+    VARIANTS,
+    make_config,
+    save_tokenizer,
+)
 
 CLASSIC = {
     "normalization": "layernorm",
@@ -35,12 +41,20 @@ def test_old_and_new_rope_settings_read_alike():
     shape = shape_from_config(old)
     assert shape == shape_from_config(new)
     assert shape["rope_theta"] == 5e5
-    assert list(shape["rope_scaling"].values()) == ["llama3", 6.0, 1.5, 5.0, 64]
+    assert list(shape["rope_scaling"].values())[:5] == ["llama3", 6.0, 1.5, 5.0, 64]
     oldest = {"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 4}}
     assert shape_from_config(oldest)["rope_scaling"]["factor"] == 4
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+def test_a_shape_comes_back_through_the_config_of_transformers(variant):
+    shape = shape_from_config(make_config(variant).to_dict())
+    written = config_from_shape(Config(model=shape).model)
+    assert shape_from_config(json.loads(json.dumps(written))) == shape
+    assert shape_from_config(AutoConfig.for_model(**written).to_dict()) == shape
+
+
+@pytest.mark.parametrize("variant", LLAMA_LIKE)
 def test_transformers_reads_our_config_as_its_own(variant):
     original = make_config(variant)
     model = Config(model=shape_from_config(original.to_dict())).model
@@ -54,7 +68,7 @@ def test_transformers_reads_our_config_as_its_own(variant):
 @pytest.mark.parametrize(
     ("family", "fields", "named"),
     [
-        ("gemma2", {}, "model_type 'gemma2'"),
+        ("mamba", {}, "model_type 'mamba'"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClass"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"hidden_act": "relu"}, "hidden_act"),
@@ -63,10 +77,21 @@ def test_transformers_reads_our_config_as_its_own(variant):
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ("llama", {"num_hidden_layers": 0}, "num_hidden_layers"),
         ("llama", {"hidden_size": None}, "hidden_size"),
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ("qwen2", {"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4, "beta": 1}}, "beta"),
+        ("qwen2", {"use_sliding_window": True, "layer_types": ["full_attention"]}, "32 layers"),
+        ("gemma2", {"num_hidden_layers": 1, "layer_types": ["chunked"]}, "layer_types"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("deepseek_v2", {"topk_method": "group_limited_greedy"}, "n_group"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("deepseek_v3", {"kv_lora_rank": 0}, "kv_lora_rank"),
+        ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
+        ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
-        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
-        ("qwen3_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers"),
+        ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
     ],
 )
@@ -77,24 +102,33 @@ def test_what_we_cannot_honour_is_refused_by_name(tmp_path, family, fields, name
 
 
 @pytest.mark.parametrize(
-    ("fields", "has_window"),
+    "fields",
     [
-        ({"model_type": "mistral"}, True),
-        ({"model_type": "qwen2"}, False),
-        ({"model_type": "qwen2", "use_sliding_window": True}, True),
-        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 32}, False),
-        ({"model_type": "qwen3_moe", "use_sliding_window": True}, True),
+        {"model_type": "qwen2"},
+        {"model_type": "qwen2", "use_sliding_window": True},
+        {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 32},
+        {"model_type": "qwen2_moe", "use_sliding_window": True, "max_window_layers": 5},
+        {"model_type": "gemma3_text"},
+        {"model_type": "gpt_oss"},
     ],
 )
-def test_rows_longer_than_a_sliding_window_are_refused(tmp_path, fields, has_window):
+def test_the_same_layers_slide_as_in_transformers(tmp_path, fields):
     (tmp_path / "config.json").write_text(json.dumps({"sliding_window": 64, **fields}))
-    model = {"name": "hf", "path": str(tmp_path)}
-    Config(model=model, dataset={"seq_length": 64})
-    if has_window:
-        with pytest.raises(UserError, match="sliding_window"):
-            Config(model=model, dataset={"seq_length": 65})
-    else:
-        assert Config(model=model, dataset={"seq_length": 65}).model.sliding_window is None
+    model = Config(model={"name": "hf", "path": str(tmp_path)}, dataset={"seq_length": 65}).model
+    types = [f"{model.layer_type(number)}_attention" for number in range(model.num_layers)]
+    assert types == AutoConfig.from_pretrained(tmp_path).layer_types
+
+
+def test_a_typed_key_of_a_section_leaves_the_others_as_the_model_has_them(tmp_path):
+    make_config("deepseek_v3").save_pretrained(tmp_path)
+    source = {"name": "hf", "path": str(tmp_path)}
+    typed = {"moe": {"bias_update_rate": 0.0}, "rope_scaling": {"factor": 9.0}}
+    expected = Config(model=source).model.model_dump()
+    for section, values in typed.items():
+        expected[section] |= values
+    assert Config(model=source | typed).model.model_dump() == expected
+    other_method = Config(model=source | {"rope_scaling": {"type": "linear"}}).model.rope_scaling
+    assert other_method == RopeScaling(type="linear")
 
 
 @pytest.mark.parametrize("text", [None, "", "{", "[]"])
@@ -132,6 +166,10 @@ def test_any_config_gives_a_whole_shape_or_a_short_error(family, fields):
         ({"qk_norm": True}, "qwen3"),
         ({"qk_norm": True, "moe": {"num_experts": 4}}, "qwen3_moe"),
         (CLASSIC, "gpt2"),
+        ({"moe": {"num_experts": 4}}, "mixtral"),
+        ({"rope_fraction": 0.5}, "phi3"),
+        ({"sliding_window": 8, "layer_types": ["sliding", "full"]}, "mistral"),
+        ({"mtp": {"num_layers": 1}}, "llama"),
     ],
 )
 def test_a_new_model_takes_the_first_family_that_holds_it(fields, family):
@@ -141,9 +179,11 @@ def test_a_new_model_takes_the_first_family_that_holds_it(fields, family):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"rope_fraction": 0.5}, "model.rope_fraction=0.5"),
+        ({"rope_fraction": 0.5, "qk_norm": True}, "model.rope_fraction=0.5"),
+        ({"post_norms": True}, "model.post_norms=True"),
+        ({"latent_attention": {"key_value_rank": 8}}, "model.latent_attention"),
+        ({"moe": {"num_experts": 4, "scale": 2.0}}, "mixtral, can't hold model.moe.scale=2.0"),
         ({"activation": "gelu"}, "model.activation=gelu"),
-        ({"moe": {"num_experts": 4}}, "qwen3_moe, can't hold model.qk_norm"),
         ({**CLASSIC, "num_query_groups": 2}, "model.num_query_groups=2"),
         ({"family": "qwen2"}, "model.qkv_bias"),
         ({"family": "lama"}, "llama"),

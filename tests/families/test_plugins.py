@@ -213,7 +213,7 @@ def family_with(slot, change):
         model_type, architecture = "changed", "None"
 
         def layer(self, blocks, number):
-            layer = blocks.layer()
+            layer = blocks.layer(number)
             return layer | ({slot: change(layer[slot])} if number == 1 else {})
 
     return {"family": "changed", "qk_norm": True, "moe": {"num_experts": 4}}

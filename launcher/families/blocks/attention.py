@@ -2,10 +2,34 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from launcher.families.blocks.base import FP32, Block, Keeping, linear
 from launcher.families.blocks.norm import NormBlock
-from launcher.families.tensors import Fusion, Split, TensorSpec
+from launcher.families.tensors import Constant, Fusion, Role, Split, TensorSpec
+
+
+class AttentionCore(NamedTuple):
+    """How the core of attention makes weights of queries and keys."""
+
+    # Tokens seen, the current one included. None: all that came before.
+    window: int | None = None
+    soft_cap: float | None = None
+    has_sinks: bool = False
+
+    def tensors(self, num_heads: int) -> Iterator[TensorSpec]:
+        if self.has_sinks:
+            name = "core_attention.softmax_offset"
+            yield TensorSpec(name, (num_heads,), Role.OTHER, Constant(0), Split(0))
+
+    def flops(self, widths: int, seq_length: int) -> float:
+        """For one token. `widths` is that of all query heads plus that of their output."""
+        seen = min(self.window or seq_length, seq_length)
+        # The first tokens of a row have fewer before them. Backward costs twice the forward pass.
+        return 6.0 * widths * seen * (1 - seen / (2 * seq_length))
+
+
+PLAIN_CORE = AttentionCore()
 
 
 @dataclass(frozen=True)
@@ -13,6 +37,10 @@ class AttentionBlock(Block):
     """The fused QKV layer, any norms of the heads, and the output projection."""
 
     builder = "launcher.model.spec:attention_spec"
+    follows_config = (
+        *("hidden_size", "num_heads", "num_query_groups", "head_size", "has_qkv_bias"),
+        *("has_output_bias", "head_norm", "has_rope", "has_dropout", "has_gate"),
+    )
 
     hidden_size: int
     num_heads: int
@@ -26,17 +54,22 @@ class AttentionBlock(Block):
     has_dropout: bool
     std: float
     output_std: float
+    # The QKV layer also makes a gate for each value of the heads' output.
+    has_gate: bool = False
+    core: AttentionCore = PLAIN_CORE
 
     def tensors(self) -> Iterator[TensorSpec]:
         hidden, size, groups = self.hidden_size, self.head_size, self.num_query_groups
         queries = self.num_heads * size
-        # Megatron keeps each group's queries, key and value together, so a rank gets whole groups.
-        fusion = Fusion((queries // groups, size, size), groups)
-        shape = (queries + 2 * groups * size, hidden)
+        # Megatron keeps each group's queries, gates, key and value together, so a rank gets whole
+        # groups.
+        fusion = Fusion((*[queries // groups] * (1 + self.has_gate), size, size), groups)
+        shape = (groups * sum(fusion.rows), hidden)
         yield from linear("linear_qkv", shape, Split(0), self.std, self.has_qkv_bias, fusion)
         if self.head_norm is not None:
             for name in ("q_layernorm", "k_layernorm"):
                 yield from (tensor.under(name) for tensor in self.head_norm.tensors())
+        yield from self.core.tensors(self.num_heads)
         yield from linear(
             "linear_proj", (hidden, queries), Split(1), self.output_std, self.has_output_bias
         )
@@ -45,8 +78,7 @@ class AttentionBlock(Block):
         return {"model.num_heads": self.num_heads, "model.num_query_groups": self.num_query_groups}
 
     def flops_without_weights(self, seq_length: int) -> float:
-        # Two matmuls forward and four backward, each over half of the row on average.
-        return 6.0 * self.num_heads * self.head_size * seq_length
+        return self.core.flops(2 * self.num_heads * self.head_size, seq_length)
 
     def kept_bytes(self, keeping: Keeping) -> dict[str, float]:
         parallel, value_bytes = keeping.parallel, keeping.value_bytes
@@ -55,7 +87,9 @@ class AttentionBlock(Block):
         # The values are a view that holds the whole QKV output. Rope and QK norms make new Q and K.
         size = (2 * query + 2 * key) * value_bytes
         size += keeping.linear_input("linear_qkv", keeping.stream_width(self.hidden_size))
-        size += keeping.linear_input("linear_proj", query, is_kept_anyway=True)
+        size += keeping.linear_input("linear_proj", query, is_kept_anyway=not self.has_gate)
+        if self.has_gate:  # in the QKV output, and after its sigmoid
+            size += 2 * query * value_bytes
         if self.has_rope or self.head_norm:
             size += (query + key) * value_bytes
             if parallel.context > 1:  # K and V are gathered, so only the new Q stays

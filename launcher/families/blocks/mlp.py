@@ -12,6 +12,7 @@ class MlpBlock(Block):
     """A dense MLP, or one expert. With a gate, the first layer holds the gate and up matrices."""
 
     builder = "launcher.model.spec:dense_mlp_spec"
+    follows_config = ("hidden_size", "inner_size", "is_gated", "has_bias")
 
     hidden_size: int
     inner_size: int

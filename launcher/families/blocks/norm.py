@@ -12,6 +12,7 @@ class NormBlock(Block):
     """A norm over the last `width` values."""
 
     builder = "launcher.model.spec:norm_spec"
+    follows_config = ("width", "is_layer_norm", "is_zero_centered")
 
     width: int
     is_layer_norm: bool

@@ -34,6 +34,7 @@ LAYER_FIELDS = (
         POSITIVE,
         default=None,
         changes=Changes.EVALUATION,
+        needs=(needs.NO_OTHER_SCALE,),
     ),
     MegatronField(
         "rotary_interleaved",
@@ -41,7 +42,10 @@ LAYER_FIELDS = (
         BOOL,
         default=False,
         changes=Changes.EVALUATION,
-        needs=(needs.ROPE,),
+        needs=(
+            needs.NO_LATENT_ATTENTION,
+            needs.ROPE,
+        ),
     ),
     MegatronField(
         "no_rope_freq",
@@ -49,7 +53,7 @@ LAYER_FIELDS = (
         PERIOD_OR_FLAGS,
         default=None,
         changes=Changes.EVALUATION,
-        needs=(needs.FITS_THE_LAYERS, needs.ROPE),
+        needs=(needs.NO_LATENT_ATTENTION, needs.FITS_THE_LAYERS, needs.ROPE),
         is_off=lambda value: not (any(value) if isinstance(value, list) else value),
     ),
     MegatronField(
@@ -65,7 +69,7 @@ LAYER_FIELDS = (
         NUMBER,
         default=0.0,
         changes=Changes.EVALUATION,
-        needs=(needs.SWIGLU, needs.without_field("bias_activation_fusion")),
+        needs=(needs.NO_OTHER_GATE, needs.SWIGLU, needs.without_field("bias_activation_fusion")),
     ),
     MegatronField(
         "activation_func_clamp_value",
@@ -73,7 +77,7 @@ LAYER_FIELDS = (
         POSITIVE,
         default=None,
         changes=Changes.EVALUATION,
-        needs=(needs.SWIGLU, needs.CLAMPING, needs.CLAMP_NOT_FUSED),
+        needs=(needs.NO_OTHER_GATE, needs.SWIGLU, needs.CLAMPING, needs.CLAMP_NOT_FUSED),
     ),
     MegatronField(
         "activation_func_tanh_clamp_scale",
@@ -81,7 +85,11 @@ LAYER_FIELDS = (
         POSITIVE,
         default=None,
         changes=Changes.EVALUATION,
-        needs=(needs.without_field("activation_func_clamp_value"), needs.FUSED_ONLY_WITH_SWIGLU),
+        needs=(
+            needs.NO_OTHER_GATE,
+            needs.without_field("activation_func_clamp_value"),
+            needs.FUSED_ONLY_WITH_SWIGLU,
+        ),
     ),
     MegatronField(
         "activation_func_tanh_clamp_scale_linear",
@@ -133,7 +141,10 @@ LAYER_FIELDS = (
         COUNT,
         default=1,
         changes=Changes.TRAINING,
-        needs=(needs.MLP_NOT_RECOMPUTED,),
+        needs=(
+            needs.NO_SEQUENCE_LOSS,
+            needs.MLP_NOT_RECOMPUTED,
+        ),
     ),
 )
 
@@ -145,7 +156,7 @@ EXPERT_FIELDS = (
         one_of("aux_loss", "seq_aux_loss", "sinkhorn", "none"),
         default="aux_loss",
         changes=Changes.TRAINING,
-        needs=(needs.EXPERTS, needs.SINKHORN_ALONE, needs.BALANCING_WEIGHT),
+        needs=(needs.EXPERTS, needs.MEGATRONS_ROUTER, needs.SINKHORN_ALONE, needs.BALANCING_WEIGHT),
         changes_evaluation_if=lambda _, kind: kind == "sinkhorn",
     ),
     MegatronField(
@@ -170,7 +181,7 @@ EXPERT_FIELDS = (
         one_of("softmax", "sigmoid", "sqrtsoftplus"),
         default="softmax",
         changes=Changes.EVALUATION,
-        needs=(needs.EXPERTS, needs.NO_SINKHORN),
+        needs=(needs.EXPERTS, needs.NO_SEQUENCE_LOSS, needs.MEGATRONS_ROUTER, needs.NO_SINKHORN),
     ),
     MegatronField(
         "moe_router_topk_scaling_factor",
@@ -178,7 +189,7 @@ EXPERT_FIELDS = (
         POSITIVE,
         default=None,
         changes=Changes.EVALUATION,
-        needs=(needs.EXPERTS, needs.NO_SINKHORN),
+        needs=(needs.EXPERTS, needs.MEGATRONS_ROUTER, needs.NO_SINKHORN),
         is_off=lambda factor: factor == 1,
     ),
     MegatronField(
@@ -198,6 +209,7 @@ EXPERT_FIELDS = (
         changes=Changes.EVALUATION,
         needs=(
             needs.EXPERTS,
+            needs.MEGATRONS_ROUTER,
             needs.with_field("moe_router_num_groups"),
             needs.without_field("moe_router_topk_limited_devices"),
             *NAMED_GROUPS,
@@ -210,7 +222,7 @@ EXPERT_FIELDS = (
         COUNT,
         default=None,
         changes=Changes.EVALUATION,
-        needs=(needs.EXPERTS, *RANKS_AS_GROUPS, needs.NO_SINKHORN),
+        needs=(needs.EXPERTS, needs.MEGATRONS_ROUTER, *RANKS_AS_GROUPS, needs.NO_SINKHORN),
     ),
     MegatronField(
         "moe_expert_capacity_factor",
@@ -219,7 +231,7 @@ EXPERT_FIELDS = (
         NOT_ZERO,
         default=None,
         changes=Changes.EVALUATION,
-        needs=(needs.EXPERTS, needs.CAPACITY_WITHOUT_SINKHORN),
+        needs=(needs.EXPERTS, needs.MEGATRONS_ROUTER, needs.CAPACITY_WITHOUT_SINKHORN),
         is_off=lambda factor: factor < 0,
     ),
     MegatronField(

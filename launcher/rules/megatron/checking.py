@@ -36,7 +36,7 @@ def _problem_alone(name: str, value: Any) -> str | None:
     if not installed.accepts(value):
         return f"{value!r} is not a {installed.type_text}."
     if name in OUTSIDE_THE_LAYERS and not is_default(name, value):
-        return "it adds to the model outside its layers, where not even model.spec can build it."
+        return "it adds to the model outside its layers. Set model.mtp.num_layers instead."
     return None
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from launcher.families.standard import routing_of
 from launcher.options.model import MoeOptions
 from launcher.releases import is_old_release
 from launcher.rules.draft import Draft, UndecidedError
@@ -46,6 +47,20 @@ def _experts(draft: Draft) -> MoeOptions:
 
 ROPE = key_is("model.position_embedding", "rope", WARNED)
 SWIGLU = key_is("model.activation", "swiglu", WARNED)
+NO_OTHER_GATE = Need(
+    "another model.activation than geglu and clamped_swiglu, and no experts with biases",
+    lambda draft, _: (
+        draft.known("model.activation") not in ("geglu", "clamped_swiglu")
+        and not (draft.model.moe and draft.model.bias)
+    ),
+)
+NO_LATENT_ATTENTION = Need(
+    "no model.latent_attention", lambda draft, _: not draft.model.latent_attention
+)
+NO_OTHER_SCALE = Need(
+    "no model.attention_scale, and no model.latent_attention",
+    lambda draft, _: not (draft.model.attention_scale or draft.model.latent_attention),
+)
 NEW_WEIGHTS = Need("new weights", lambda draft, _: not draft.is_pretrained, WARNED)
 SIXTEEN_BITS = Need("bf16 or fp16", lambda draft, _: draft.train.precision != "fp32", WARNED)
 CUDA = Need("a CUDA device", lambda draft, _: draft.train.device in ("auto", "cuda"), WARNED)
@@ -93,6 +108,10 @@ FUSED_ONLY_WITH_SWIGLU = Need(
 # The experts
 
 EXPERTS = Need("experts", lambda draft, _: draft.model.moe, REFUSED, "the model has no experts")
+MEGATRONS_ROUTER = Need(
+    "Megatron's router, which model.moe's score_function, scale, groups and balancing_bias replace",
+    lambda draft, _: routing_of(_experts(draft)).is_plain,
+)
 ONE_EXPERT_A_TOKEN = Need("model.moe.top_k=1", lambda draft, _: _experts(draft).top_k == 1)
 BALANCING_WEIGHT = Need(
     "model.moe.aux_loss_coeff above 0, except for sinkhorn",
@@ -155,8 +174,15 @@ BUILT_IN_MODULES = {"core_attn", "layernorm", "mlp", "moe", "shared_experts"}
 
 
 def _has_the_modules(draft: Draft, names: list[str]) -> bool:
-    present = {"core_attn", "layernorm", "mlp" if draft.model.moe is None else "moe"}
-    return present.issuperset(names)
+    moe = draft.model.moe
+    present = {
+        "core_attn": True,
+        "layernorm": True,
+        "mlp": moe is None or moe.dense_layers,
+        "moe": moe,
+        "shared_experts": moe and moe.shared_ffn_hidden_size,
+    }
+    return all(map(present.get, names))
 
 
 def _loses_padding_mask(draft: Draft, method: str) -> bool:
@@ -181,6 +207,10 @@ PRESENT_MODULES = Need(
 )
 BLOCK_KEEPS_PADDING = new_release("for block with experts on conversations", _loses_padding_mask)
 WHOLE_UNITS = new_release("unless it divides each chunk's layers", _reads_past_last_layer)
+NO_SEQUENCE_LOSS = Need(
+    "model.moe.sequence_aux_loss_coeff=0",
+    lambda draft, _: not (draft.model.moe and draft.model.moe.sequence_aux_loss_coeff),
+)
 MLP_NOT_RECOMPUTED = Need(
     "an MLP that is not recomputed on its own",
     lambda draft, _: (

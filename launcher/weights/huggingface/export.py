@@ -1,6 +1,7 @@
 """A run's weights as a Hugging Face model, or as a PEFT adapter."""
 
 import logging
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from torch import Tensor
 from launcher.errors import UserError, first_few
 from launcher.families import Description, Family, choose_family, describe
 from launcher.families.description import OUTPUT
-from launcher.families.stored import StoredAs
+from launcher.families.stored import place_in_stack
 from launcher.families.tensors import TensorSpec, adapters_of
 from launcher.files.manifest import Manifest
 from launcher.options.finetune import LoraOptions
@@ -99,7 +100,25 @@ def write_weights(
         return _converted(pieces, torch.float32 if tensor.is_buffer else dtype)
 
     tensors = (pair for tensor in description.base_tensors.values() for pair in stored(tensor))
-    write_shards(folder, tensors, shard_bytes)
+    names = (
+        name for each in description.base_tensors.values() for name in family.stored_as(each).names
+    )
+    write_shards(folder, _stacked(tensors, names), shard_bytes)
+
+
+def _stacked(
+    tensors: Iterable[tuple[str, Tensor]], names: Iterable[str]
+) -> Iterator[tuple[str, Tensor]]:
+    """Joins the experts that a family stores in one tensor. They come in their order."""
+    sizes = Counter(place[0] for place in map(place_in_stack, names) if place)
+    waiting: dict[str, list[Tensor]] = defaultdict(list)
+    for name, tensor in tensors:
+        if (place := place_in_stack(name)) is None:
+            yield name, tensor
+            continue
+        waiting[stack := place[0]].append(tensor)
+        if len(waiting[stack]) == sizes[stack]:
+            yield stack, torch.stack(waiting.pop(stack))
 
 
 def write_adapter(
@@ -109,9 +128,9 @@ def write_adapter(
     family, tensors, modules = choose_family(model), {}, []
     described = describe(model).tensors.values()
     for weight in (tensor for tensor in described if adapters_of(tensor, lora)):
-        (down, up), names = adapters_of(weight, lora), family.stored_as(weight).names
-        pieces = StoredAs(up, names).split(adapters(up))
-        for name, piece in zip(names, pieces, strict=True):
+        (down, up), stored_as = adapters_of(weight, lora), family.stored_as(weight)
+        pieces = replace(stored_as, tensor=up, is_transposed=False).split(adapters(up))
+        for name, piece in zip(stored_as.names, pieces, strict=True):
             modules.append(name.removesuffix(".weight"))
             tensors[f"base_model.model.{modules[-1]}.lora_A.weight"] = adapters(down)
             tensors[f"base_model.model.{modules[-1]}.lora_B.weight"] = piece

@@ -5,6 +5,7 @@ Fetching the files and checking their headers needs no torch.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from launcher.errors import UserError, first_few
 from launcher.families.config_json import read_shape
 from launcher.families.description import EMBEDDING, OUTPUT, Description
 from launcher.families.registry import choose_family, family_named
+from launcher.families.stored import place_in_stack
 from launcher.families.tensors import TensorSpec
 from launcher.files.hub import model_folder, read_json
 from launcher.options.model import ModelOptions
@@ -67,9 +69,10 @@ class HuggingFaceWeights:
         expected = {
             theirs: shape for each in self.names.values() for theirs, shape in each.shapes().items()
         }
+        stacks = {place[0] for place in map(place_in_stack, expected) if place}
         self._stored = stored = {
             family.prefix + key if family.prefix + key in expected else key: entry
-            for key, entry in _unstack_experts(_read_headers(weight_files(path))).items()
+            for key, entry in _unstack_experts(_read_headers(weight_files(path)), stacks).items()
             if not key.endswith(family.ignored_names)
         }
         # A tied weight may be stored under either name, or under both.
@@ -141,10 +144,19 @@ def _read_headers(files: list[Path]) -> dict[str, SafetensorsEntry]:
     return stored
 
 
-def _unstack_experts(stored: dict[str, SafetensorsEntry]) -> dict[str, SafetensorsEntry]:
-    """transformers 5 can save all experts of a layer as one tensor. Name them one by one."""
+def _unstack_experts(
+    stored: dict[str, SafetensorsEntry], stacks: Collection[str]
+) -> dict[str, SafetensorsEntry]:
+    """transformers 5 can save all experts of a layer as one tensor. Name them one by one.
+
+    `stacks` are those that the family itself stores so.
+    """
     result = {}
     for key, tensor in stored.items():
+        if key in stacks and tensor.shape:
+            for expert in range(tensor.shape[0]):
+                result[f"{key}[{expert}]"] = replace(tensor, shape=tensor.shape[1:], part=(expert,))
+            continue
         experts, _, last = key.rpartition(".")
         parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(last)
         if not parts or len(tensor.shape) != 3 or tensor.shape[1] % len(parts):

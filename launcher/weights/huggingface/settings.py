@@ -11,7 +11,7 @@ import torch
 from launcher.data.chat.stops import Stops
 from launcher.data.chat.template import ChatTemplate
 from launcher.errors import UserError
-from launcher.families.config_json import config_from_shape, read_config
+from launcher.families.config_json import config_from_shape, read_config, shape_from_config
 from launcher.families.family import Json
 from launcher.files.hub import model_folder, read_json
 from launcher.options.model import ModelOptions
@@ -23,7 +23,7 @@ TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 STALE_KEYS = (
     *("_name_or_path", "_from_model_config", "auto_map", "transformers_version"),
     *("transformers.js_config", "transformers_weights", "rope_parameters", "num_local_experts"),
-    "original_max_position_embeddings",
+    *("original_max_position_embeddings", "layer_types"),
 )
 SAMPLE_TEXT = "It's 12345.6,  or\tso.\n\n  Cafe\u0301 中文 🙂"
 
@@ -86,11 +86,9 @@ def write_settings(
         {key: value for key, value in settings.items() if key not in STALE_KEYS}
         for settings in base_settings
     )
-    shape = config_from_shape(model)
+    shape = config_from_shape(_with_layer_types_of(base_settings[0], model))
     if config.get("model_type") != shape["model_type"]:
         config = {}
-    if shape.get("use_sliding_window") and not config:
-        config["max_window_layers"] = 0
     # transformers 4 reads the second name.
     config |= shape | dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
 
@@ -126,6 +124,15 @@ def write_settings(
             shape["model_type"],
             type(reloaded).__name__,
         )
+
+
+def _with_layer_types_of(base_config: Json, model: ModelOptions) -> ModelOptions:
+    """Release 0.1 did not record which layers slide, as no row was longer than the window."""
+    if model.sliding_window is not None and model.layer_types is None:
+        with suppress(UserError):
+            types = shape_from_config(base_config).get("layer_types")
+            return model.model_copy(update={"layer_types": types})
+    return model
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -29,7 +29,7 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 64,
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "head_dim": 6}
-VARIANTS = {
+LLAMA_LIKE = {
     "llama3": ("llama", {"head_dim": 16, "rope_scaling": LLAMA3_ROPE, "tie_word_embeddings": True}),
     "llama_biases": (
         "llama",
@@ -46,6 +46,117 @@ VARIANTS = {
     "qwen3_moe_unnormalised": ("qwen3_moe", {**EXPERTS, "norm_topk_prob": False}),
     "gpt2": ("gpt2", {}),
 }
+# Every window is shorter than the tests' rows, and so is every original context.
+YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+    "beta_fast": 6.0,
+    "beta_slow": 0.5,
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.3, 2.0],
+    "long_factor": [1.5, 4.0, 7.0],
+}
+LATENT = {
+    "num_key_value_heads": 8,
+    "kv_lora_rank": 12,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 6,
+    "v_head_dim": 10,
+    "rope_scaling": {**YARN, "mscale": 0.9, "mscale_all_dim": 0.7},
+}
+GROUPED_EXPERTS = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 12,
+    "n_shared_experts": 3,
+    "n_group": 3,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.7,
+    "first_k_dense_replace": 1,
+}
+GEMMA = {
+    "head_dim": 6,
+    "query_pre_attn_scalar": 3,
+    "sliding_window": 9,
+    "final_logit_softcapping": 4.0,
+    "pad_token_id": None,
+}
+WINDOW = {"use_sliding_window": True, "sliding_window": 9}
+LATER = {
+    "deepseek_v2": (
+        "deepseek_v2",
+        {**LATENT, **GROUPED_EXPERTS, "q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    ),
+    "deepseek_v3": ("deepseek_v3", {**LATENT, **GROUPED_EXPERTS, "q_lora_rank": 14}),
+    "deepseek_v3_other": (
+        "deepseek_v3",
+        {
+            **LATENT,
+            **GROUPED_EXPERTS,
+            "q_lora_rank": 14,
+            "rope_interleave": False,
+            "norm_topk_prob": False,
+            "first_k_dense_replace": 0,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        {
+            **GROUPED_EXPERTS,
+            "head_dim": 16,
+            "partial_rotary_factor": 0.25,
+            "attention_bias": True,
+            "use_qk_norm": True,
+        },
+    ),
+    "qwen2_moe": (
+        "qwen2_moe",
+        {**EXPERTS, **WINDOW, "shared_expert_intermediate_size": 20, "mlp_only_layers": [1]},
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 6, "num_experts_per_tok": 3, "sliding_window": 9}),
+    "gemma2": ("gemma2", {**GEMMA, "attn_logit_softcapping": 2.0}),
+    "gemma3_text": (
+        "gemma3_text",
+        {
+            **GEMMA,
+            "sliding_window_pattern": 2,
+            "rope_local_base_freq": 40.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 3.0},
+        },
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "head_dim": 16,
+            "sliding_window": 9,
+            "swiglu_limit": 1.1,
+            "rope_scaling": {**YARN, "truncate": False},
+        },
+    ),
+    "phi3": (
+        "phi3",
+        {
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "partial_rotary_factor": 0.75,
+            "sliding_window": 9,
+            "rope_scaling": LONGROPE,
+            "original_max_position_embeddings": 24,
+            "pad_token_id": None,
+        },
+    ),
+    "mistral_window": ("mistral", {"sliding_window": 9, "head_dim": 16, "rope_scaling": YARN}),
+    "qwen2_window": ("qwen2", {**WINDOW, "max_window_layers": 1, "head_dim": 6}),
+    "qwen3_yarn": ("qwen3", {"head_dim": 16, "rope_scaling": {**YARN, "attention_factor": 1.4}}),
+    "qwen3_moe_dense": ("qwen3_moe", {**EXPERTS, **WINDOW, "decoder_sparse_step": 2}),
+}
+VARIANTS = LLAMA_LIKE | LATER
 GPT2 = {
     "vocab_size": VOCABULARY,
     "n_embd": 32,
@@ -75,6 +186,9 @@ def make_model(variant, **changes):
         values = torch.randn(parameter.shape, generator=generator)
         is_gain = parameter.ndim == 1 and name.endswith("weight")
         parameter.data = 1 + 0.3 * values if is_gain else 0.2 * values
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))
     return model.eval()
 
 

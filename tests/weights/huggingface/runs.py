@@ -38,6 +38,25 @@ def batches_of(config):
         return list(islice(data.train_steps(), data.total_steps))
 
 
+def samples_of(micro_batches):
+    """Each sample as a batch of its own, without padding."""
+    samples = []
+    for batch in micro_batches:
+        for row, length in enumerate(batch["lengths"].tolist()):
+            numbers = batch.get("segment_ids", torch.ones_like(batch["labels"]))[row, :length]
+            sizes = numbers.unique_consecutive(return_counts=True)[1].tolist()
+            ids, labels = (
+                batch[key][row : row + 1, :length].split(sizes, 1)
+                for key in ("input_ids", "labels")
+            )
+            samples += [
+                {"input_ids": each, "labels": own}
+                for each, own in zip(ids, labels, strict=True)
+                if length
+            ]
+    return samples
+
+
 def loss_and_backward(model, micro_batches):
     """The mean over the step's trained tokens."""
     count = sum((batch["labels"] != -100).sum() for batch in micro_batches)

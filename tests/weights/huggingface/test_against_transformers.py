@@ -5,7 +5,7 @@ from launcher.errors import UserError
 from tests.support import probes
 from tests.support.configs import losses
 from tests.weights.huggingface.models import (
-    VARIANTS,
+    LLAMA_LIKE,
     assert_same_tensors,
     load_model,
     logits_of,
@@ -30,7 +30,7 @@ NO_UPDATE = ("train.steps=1", "optimizer.lr=1e-30")
 @pytest.mark.parametrize(
     ("variant", "layout"),
     [
-        *((variant, layout) for variant in VARIANTS for layout in LAYOUTS),
+        *((variant, layout) for variant in LLAMA_LIKE for layout in LAYOUTS),
         ("qwen3_moe", "parallel.expert=2"),
     ],
 )

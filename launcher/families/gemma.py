@@ -1,0 +1,135 @@
+"""Gemma 2 and 3: norms around each block, GeGLU, scaled embeddings, and windows in most layers."""
+
+import math
+
+from launcher.errors import UserError
+from launcher.families.family import Json
+from launcher.families.layer_lists import count_in, layer_types_of, read_layer_types
+from launcher.families.llama import LlamaLike, heads_must_divide_width
+from launcher.families.registry import register_family
+from launcher.options.model import ModelOptions
+
+
+@register_family
+class Gemma2(LlamaLike):
+    model_type = "gemma2"
+    architecture = "Gemma2ForCausalLM"
+    keys = {
+        **LlamaLike.keys,
+        "num_layers": ("num_hidden_layers", 26),
+        "hidden_size": ("hidden_size", 2304),
+        "num_heads": ("num_attention_heads", 8),
+        "num_query_groups": ("num_key_value_heads", 4),
+        "head_size": ("head_dim", 256),
+        "ffn_hidden_size": ("intermediate_size", 9216),
+        "vocab_size": ("vocab_size", 256000),
+        "max_positions": ("max_position_embeddings", 8192),
+        "activation": ("hidden_activation", "gelu_pytorch_tanh"),
+        "tie_embeddings": ("tie_word_embeddings", True),
+        "sliding_window": ("sliding_window", 4096),
+        "attention_soft_cap": ("attn_logit_softcapping", 50.0),
+        "logit_soft_cap": ("final_logit_softcapping", 30.0),
+    }
+    fixed = {
+        **LlamaLike.fixed,
+        "bias": False,
+        "qkv_bias": False,
+        "norm_zero_centered": True,
+        "post_norms": True,
+        "scale_embeddings": True,
+    }
+    required = {"attention_bias": False, "use_bidirectional_attention": False}
+    activations = {"gelu_pytorch_tanh": "geglu"}
+    translated = {"layer_types", "attention_scale"}
+    names_in_layer = {
+        **LlamaLike.names_in_layer,
+        "post_attention_layernorm": "post_attention_layernorm",
+        "pre_mlp_layernorm": "pre_feedforward_layernorm",
+        "post_mlp_layernorm": "post_feedforward_layernorm",
+    }
+
+    def full_layer_period(self, config: Json) -> int:
+        """For a config.json without `layer_types`: every layer of this many is a full one."""
+        return 2
+
+    def read_config(self, config: Json, shape: Json) -> Json:
+        period, width = (
+            self.full_layer_period(config),
+            count_in(config, "query_pre_attn_scalar", 256, 1),
+        )
+        scale = None if width == shape["head_size"] else width**-0.5
+        types = read_layer_types(config, shape, "sliding", lambda number: (number + 1) % period)
+        return types | {"attention_scale": scale}
+
+    def write_config(self, model: ModelOptions) -> Json:
+        return {
+            "layer_types": layer_types_of(model),
+            # transformers builds the sliding mask even if no layer uses it.
+            "sliding_window": model.sliding_window or model.max_positions or 4096,
+            "query_pre_attn_scalar": round(_scaled_width(model)),
+        }
+
+    def other_misfits(self, model: ModelOptions) -> list[str]:
+        reasons, width = heads_must_divide_width(model), _scaled_width(model)
+        if not math.isclose(width, round(width), rel_tol=1e-6):
+            wanted = "1 / sqrt of a whole number"
+            reasons.append(f"model.attention_scale={model.attention_scale} (needs {wanted})")
+        return reasons
+
+
+def _scaled_width(model: ModelOptions) -> float:
+    """The head size for which the model's scale would be the usual one."""
+    return model.head_size if model.attention_scale is None else model.attention_scale**-2
+
+
+@register_family
+class Gemma3Text(Gemma2):
+    model_type = "gemma3_text"
+    architecture = "Gemma3ForCausalLM"
+    keys = {
+        **Gemma2.keys,
+        "vocab_size": ("vocab_size", 262208),
+        "max_positions": ("max_position_embeddings", 131072),
+        "logit_soft_cap": ("final_logit_softcapping", None),
+        "rope_theta": ("rope_theta", 1e6),
+        "sliding_rope_theta": ("rope_local_base_freq", 1e4),
+    }
+    # transformers leaves this family's attention uncapped, whatever config.json says.
+    fixed = {**Gemma2.fixed, "qk_norm": True, "attention_soft_cap": None}
+    required = {**Gemma2.required, "attn_logit_softcapping": None}
+
+    def respelled(self, config: Json) -> Json:
+        """transformers 5 writes a rope for each type of layer."""
+        ropes = config.get("rope_parameters")
+        if not isinstance(ropes, dict):
+            return config
+        full, sliding = ropes.get("full_attention") or {}, ropes.get("sliding_attention") or {}
+        if not (isinstance(full, dict) and isinstance(sliding, dict)) or not (full or sliding):
+            raise UserError("rope_parameters must hold full_attention and sliding_attention")
+        if sliding.get("rope_type", "default") != "default":
+            raise UserError("rope_parameters.sliding_attention is supported only without scaling")
+        scaling = config.get("rope_scaling")
+        rope = full | scaling if isinstance(scaling, dict) else full
+        local = sliding.get("rope_theta", config.get("rope_local_base_freq", 1e4))
+        return config | {
+            "rope_parameters": rope,
+            "rope_scaling": None,
+            "rope_local_base_freq": local,
+        }
+
+    def full_layer_period(self, config: Json) -> int:
+        return count_in(config, "sliding_window_pattern", 6, least=1)
+
+    def read_config(self, config: Json, shape: Json) -> Json:
+        changes = super().read_config(config, shape)
+        return changes if "layer_types" in changes else changes | {"sliding_rope_theta": None}
+
+    def write_config(self, model: ModelOptions) -> Json:
+        local = model.sliding_rope_theta or model.rope_theta
+        return super().write_config(model) | {"rope_local_base_freq": local}
+
+    def other_misfits(self, model: ModelOptions) -> list[str]:
+        reasons = super().other_misfits(model)
+        if model.rope_scaling and model.sliding_window and model.sliding_rope_theta is None:
+            reasons.append("model.rope_scaling in sliding layers (needs model.sliding_rope_theta)")
+        return reasons

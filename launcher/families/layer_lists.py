@@ -1,0 +1,67 @@
+"""What config.json says of single layers: their kind of attention, and whether they are dense."""
+
+from collections.abc import Callable, Sequence
+
+from launcher.errors import UserError
+from launcher.families.family import Json
+from launcher.options.model import ModelOptions
+
+
+def count_in(config: Json, key: str, default: int, least: int = 0) -> int:
+    """A whole number that our shape is worked out from."""
+    value = config.get(key, default)
+    if type(value) is not int or value < least:
+        raise UserError(f"{key}={value!r} is not a whole number from {least} up")
+    return value
+
+
+def read_layer_types(
+    config: Json, shape: Json, other: str, is_other: Callable[[int], object]
+) -> Json:
+    """For a family with full layers and an `other` type. `is_other` answers if no list is given."""
+    layers, listed = range(shape["num_layers"]), config.get("layer_types")
+    if listed is None:
+        types = [other if is_other(number) else "full" for number in layers]
+    elif not isinstance(listed, list) or len(listed) != len(layers):
+        raise UserError(f"layer_types must name {len(layers)} layers")
+    elif odd := [each for each in listed if each not in ("full_attention", f"{other}_attention")]:
+        raise UserError(f"layer_types: {odd[0]!r} is not supported in this family")
+    else:
+        types = [each.removesuffix("_attention") for each in listed]
+    if other == "sliding" and ("sliding" not in types or shape["sliding_window"] is None):
+        if listed is not None and "sliding" in types:
+            raise UserError("layer_types has sliding_attention, but there is no sliding_window")
+        return {"sliding_window": None}
+    return {"layer_types": _shortest_pattern(types)}
+
+
+def _shortest_pattern(types: Sequence[str]) -> tuple[str, ...]:
+    periods = range(1, len(types) + 1)
+    return tuple(types[: next(each for each in periods if types[each:] == types[:-each])])
+
+
+def layer_types_of(model: ModelOptions) -> list[str]:
+    return [f"{model.layer_type(number)}_attention" for number in range(model.num_layers)]
+
+
+def only_layer_types(model: ModelOptions, *held: str) -> list[str]:
+    """For `Family.other_misfits`."""
+    is_held = set(model.layer_pattern) <= set(held)
+    return [] if is_held else [f"model.layer_types (needs only {' and '.join(held)} layers)"]
+
+
+def read_dense_layers(config: Json, shape: Json) -> Json:
+    """As the Qwen families say it."""
+    step, listed = (
+        count_in(config, "decoder_sparse_step", 1, 1),
+        config.get("mlp_only_layers") or [],
+    )
+    if not isinstance(listed, list):
+        raise UserError(f"mlp_only_layers={listed!r} is not a list")
+    layers = range(shape["num_layers"])
+    return {"moe.dense_layers": [each for each in layers if each in listed or (each + 1) % step]}
+
+
+def write_dense_layers(model: ModelOptions) -> Json:
+    dense = sorted(set(model.moe.dense_layers)) if model.moe else []
+    return {"decoder_sparse_step": 1, "mlp_only_layers": dense}

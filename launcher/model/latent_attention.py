@@ -1,0 +1,89 @@
+"""Multi-head latent attention, under the names of Megatron's, which needs Transformer Engine."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from torch import Tensor, nn
+
+from launcher.families.blocks import LatentAttentionBlock
+from launcher.model.attention import rotated
+from launcher.model.core_attention import RowLayout
+from launcher.model.layers import Norm
+from launcher.model.linear import ColumnLinear, ReplicatedLinear, RowLinear
+
+
+class LatentAttention(nn.Module):
+    """All heads share the part of the key that rope turns."""
+
+    def __init__(
+        self, config: Any, block: LatentAttentionBlock, core: Callable[..., Any], **unused: Any
+    ) -> None:
+        super().__init__()
+        self.config, self.block = config, block
+        self.group = parallel_state.get_tensor_model_parallel_group()
+        latent, hidden, heads = block.latent, block.hidden_size, block.num_heads
+        plain = {"config": config, "init_method": config.init_method, "bias": False}
+        up, norm = partial(ColumnLinear, **plain), partial(Norm, config, eps=latent.norm_epsilon)
+        if latent.query_rank is None:
+            self.linear_q_proj = up(hidden, heads * block.head_size)
+        else:
+            self.linear_q_down_proj = ReplicatedLinear(config, hidden, latent.query_rank)
+            self.q_layernorm = norm(latent.query_rank)
+            self.linear_q_up_proj = up(latent.query_rank, heads * block.head_size)
+        rank, value_size = latent.key_value_rank, latent.value_head_size
+        self.linear_kv_down_proj = ReplicatedLinear(config, hidden, rank + latent.rope_head_size)
+        self.kv_layernorm = norm(rank)
+        self.linear_kv_up_proj = up(rank, heads * (block.plain_head_size + value_size))
+        self.core_attention = core(config, softmax_scale=config.softmax_scale)
+        self.linear_proj = RowLinear(
+            heads * value_size, hidden, input_is_parallel=True, skip_bias_add=True, **plain
+        )
+        self.recomputes_core = (
+            config.recompute_granularity == "selective" and "core_attn" in config.recompute_modules
+        )
+
+    def forward(
+        self, hidden: Tensor, attention_mask: Any, *, packed_seq_params: RowLayout, **unused: Any
+    ) -> Any:
+        plain_size, latent = self.block.plain_head_size, self.block.latent
+        query = self._queries(hidden).unflatten(2, (-1, self.block.head_size))
+        plain_query, turned_query = query.split([plain_size, latent.rope_head_size], dim=3)
+        plain_key, turned_key, value = self._keys_and_values(hidden)
+        if rope := packed_seq_params.rope(self.block.core.window is not None):
+            turned_query = rotated(turned_query, *rope, latent.rope_interleaved)
+            turned_key = rotated(turned_key, *rope, latent.rope_interleaved)
+        query = torch.cat([plain_query, turned_query], dim=3)
+        key = torch.cat([plain_key, turned_key.expand_as(turned_query)], dim=3)
+        attend = partial(
+            self.core_attention, attention_mask=None, packed_seq_params=packed_seq_params
+        )
+        if self.recomputes_core and self.training:
+            return self.linear_proj(tensor_parallel.checkpoint(attend, False, query, key, value))
+        return self.linear_proj(attend(query, key, value))
+
+    def _queries(self, hidden: Tensor) -> Tensor:
+        if self.block.latent.query_rank is None:
+            queries, _ = self.linear_q_proj(hidden)
+        else:
+            narrow, _ = self.linear_q_down_proj(hidden)
+            queries, _ = self.linear_q_up_proj(self.q_layernorm(narrow))
+        return queries
+
+    def _keys_and_values(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The keys' plain part, the one part that is still to be turned, and the values."""
+        latent = self.block.latent
+        compressed, _ = self.linear_kv_down_proj(hidden)
+        narrow, shared_key = compressed.split([latent.key_value_rank, latent.rope_head_size], dim=2)
+        wide, _ = self.linear_kv_up_proj(self.kv_layernorm(narrow.contiguous()))
+        sizes = [self.block.plain_head_size, latent.value_head_size]
+        plain_key, value = wide.unflatten(2, (-1, sum(sizes))).split(sizes, dim=3)
+        # Each tensor rank uses it for its own heads, so backward adds their gradients up.
+        to_all_heads = (
+            tensor_parallel.gather_from_sequence_parallel_region
+            if self.config.sequence_parallel
+            else tensor_parallel.copy_to_tensor_model_parallel_region
+        )
+        return plain_key, to_all_heads(shared_key.contiguous(), group=self.group)[:, :, None], value

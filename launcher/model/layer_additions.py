@@ -1,0 +1,43 @@
+"""What Megatron's layer has no slot for. It is added once the layer is built, from any spec."""
+
+from functools import partial
+from typing import Any
+
+from megatron.core.transformer.spec_utils import build_module
+from torch import Tensor, nn
+
+from launcher.families.blocks import NormBlock
+from launcher.families.description import Layer
+from launcher.model.experts import Mixture
+from launcher.model.spec import MEGATRONS_SLOTS, block_spec
+
+# The slot of each norm, and that of the block whose output it takes.
+POST_NORMS = {"post_attention_layernorm": "self_attention", "post_mlp_layernorm": "mlp"}
+
+
+def complete_layer(module: Any, layer: Layer, config: Any) -> None:
+    for slot, block in layer.blocks.items():
+        if slot in MEGATRONS_SLOTS:
+            continue
+        sizes = (
+            {"hidden_size": block.width, "eps": config.layernorm_epsilon}
+            if isinstance(block, NormBlock)
+            else {}
+        )
+        added = build_module(block_spec(config, block), config=config, **sizes)
+        module.add_module(slot, added)
+        if slot in POST_NORMS:
+            module.get_submodule(POST_NORMS[slot]).register_forward_hook(partial(_normalise, added))
+    if isinstance(getattr(module, "mlp", None), Mixture):
+        module.register_forward_pre_hook(_hand_samples_to_mixture, with_kwargs=True)
+
+
+def _normalise(
+    norm: nn.Module, block: nn.Module, inputs: Any, outputs: tuple[Tensor, Tensor | None]
+) -> tuple[Tensor, None]:
+    output, bias = outputs
+    return norm(output if bias is None else output + bias), None
+
+
+def _hand_samples_to_mixture(module: Any, arguments: Any, options: dict[str, Any]) -> None:
+    module.mlp.samples = options["packed_seq_params"].samples

@@ -1,0 +1,123 @@
+"""The sections of `model` that each describe one part of it."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from launcher.options.base import AnyCase, Count, Index, Items, NonNegative, Positive, Section
+from launcher.options.traits import UNSET, Filled
+
+
+class RopeScaling(Section):
+    """Stretches rope to a longer context."""
+
+    type: Literal["llama3", "linear", "yarn", "longrope"] = Field(
+        "llama3", description="The method."
+    )
+    factor: Positive = Field(8.0, description="How many times longer the context is made.")
+    low_freq_factor: Positive = Field(1.0, description="llama3: where stretching is complete.")
+    high_freq_factor: Positive = Field(4.0, description="llama3: where stretching starts.")
+    original_max_positions: Count = Field(
+        8192, description="llama3, yarn, longrope: the length first trained."
+    )
+    beta_fast: Positive = Field(
+        32.0, description="yarn: pairs that make more turns in that length are not stretched."
+    )
+    beta_slow: Positive = Field(
+        1.0, description="yarn: pairs that make fewer turns are stretched in full."
+    )
+    truncate: bool = Field(True, description="yarn: round those two bounds to whole pairs.")
+    mscale: NonNegative = Field(
+        0.0, description="yarn: DeepSeek's temperature for the turned values. 0: none."
+    )
+    mscale_all_dim: NonNegative = Field(
+        0.0, description="yarn: the same for all values of latent attention. 0: none."
+    )
+    attention_factor: Positive | None = Field(
+        None, description="yarn, longrope: multiplies the turned values. null: by `factor`."
+    )
+    short_factors: Items[Positive] | None = Field(
+        None, description="longrope: what each pair's frequency is divided by."
+    )
+    long_factors: Items[Positive] | None = Field(
+        None, description="longrope: the same for samples beyond `original_max_positions`."
+    )
+
+
+class MoeOptions(Section):
+    """Replaces each MLP with a mixture of experts."""
+
+    num_experts: Filled[Count] = Field(UNSET, description="Experts in each layer.")
+    top_k: Count = Field(2, description="Experts that see each token.")
+    ffn_hidden_size: Filled[Count] = Field(
+        UNSET, description="Inner width of an expert. null: the model's `ffn_hidden_size`."
+    )
+    normalize_top_k: bool = Field(True, description="The chosen experts' weights sum to 1.")
+    aux_loss_coeff: NonNegative = Field(
+        0.001, description="Weight of the loss that balances the experts over a micro-batch."
+    )
+    sequence_aux_loss_coeff: NonNegative = Field(
+        0.0, description="Weight of the loss that balances them within each sample."
+    )
+    dense_layers: Items[Index] = Field(
+        (), description="The layers that keep a plain MLP, numbered from 0."
+    )
+    shared_ffn_hidden_size: Count | None = Field(
+        None, description="Inner width of a shared expert, which sees every token. null: none."
+    )
+    shared_gate: bool = Field(False, description="A learned sigmoid weighs the shared expert.")
+    score_function: Annotated[Literal["softmax", "sigmoid"], AnyCase] = Field(
+        "softmax", description="Turns the router's logits into scores."
+    )
+    scale: Positive = Field(1.0, description="Multiplies the chosen experts' weights.")
+    num_groups: Count = Field(1, description="Splits the experts into groups of neighbours.")
+    top_groups: Count = Field(1, description="How many of the groups a token may use.")
+    group_score_experts: Count = Field(
+        2, description="A group's score is the sum over this many of its best experts."
+    )
+    balancing_bias: bool = Field(
+        False, description="A bias steers the choice of experts to an even load, without a loss."
+    )
+    bias_update_rate: NonNegative = Field(
+        0.001, description="How far that bias moves in a step. Under LoRA it stays fixed."
+    )
+
+
+class LatentAttentionOptions(Section):
+    """Queries, keys and values are made from narrow latents, as in DeepSeek (MLA)."""
+
+    key_value_rank: Filled[Count] = Field(UNSET, description="Width of the keys' and values' one.")
+    query_rank: Count | None = Field(
+        None, description="Width of the queries' one. null: they are made directly."
+    )
+    rope_head_size: Filled[Count] = Field(
+        UNSET, description="The part of `model.head_size` that rope turns. null: half."
+    )
+    value_head_size: Filled[Count] = Field(
+        UNSET, description="Width of a value head. null: `model.head_size`."
+    )
+    norm_epsilon: Positive = Field(1e-6, description="Of the latents' norms.")
+    rope_interleaved: bool = Field(
+        True, description="Rope turns neighbouring pairs, and not the two halves."
+    )
+
+
+class DeltaNetOptions(Section):
+    """The gated delta net of the `linear` layers."""
+
+    num_key_heads: Filled[Count] = Field(
+        UNSET, description="Query and key heads. null: `model.num_heads`."
+    )
+    num_value_heads: Filled[Count] = Field(UNSET, description="Value heads. null: as many.")
+    key_head_size: Filled[Count] = Field(
+        UNSET, description="Width of a query or key head. null: `model.head_size`."
+    )
+    value_head_size: Filled[Count] = Field(UNSET, description="Of a value head. null: the same.")
+    conv_size: Count = Field(4, description="Tokens that the causal convolution spans.")
+
+
+class MtpOptions(Section):
+    """Multi-token prediction: further layers that each look one more token ahead, in training."""
+
+    num_layers: Index = Field(1, description="How many. 0 leaves out those of a run's weights.")
+    loss_weight: Positive = Field(0.1, description="Weight of the mean of their losses.")

@@ -1,0 +1,137 @@
+"""Checks that the model's shape can be built, and that each of its keys has an effect."""
+
+from launcher.options.model import RopeScaling
+from launcher.rules.draft import Draft
+
+# The keys of `rope_scaling` that only some methods read. Release 0.1 let llama3's pass.
+ROPE_METHODS = {
+    **dict.fromkeys(("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"), ("yarn",)),
+    **dict.fromkeys(("short_factors", "long_factors"), ("longrope",)),
+    "attention_factor": ("yarn", "longrope"),
+}
+
+
+def check_shape(draft: Draft) -> None:
+    model = draft.model
+    draft.require_multiple(
+        "model.num_heads", draft.known("model.num_query_groups"), "model.num_query_groups"
+    )
+    if model.bias and not model.qkv_bias:
+        draft.refuse("model.qkv_bias", "model.bias puts a bias in every layer. Set it to null")
+    if model.activation_limit is not None and model.activation != "clamped_swiglu":
+        draft.refuse("model.activation_limit", "it needs model.activation=clamped_swiglu")
+
+
+def check_layer_types(draft: Draft) -> None:
+    model, types = draft.model, draft.model.layer_pattern
+    if "sliding" in types and model.sliding_window is None:
+        draft.refuse("model.layer_types", "sliding layers need model.sliding_window")
+    for key, needed in (
+        ("sliding_window", "sliding"),
+        ("sliding_rope_theta", "sliding"),
+        ("delta_net", "linear"),
+    ):
+        if getattr(model, key) is not None and needed not in types:
+            draft.refuse(f"model.{key}", f"it needs a {needed} layer in model.layer_types")
+    if model.delta_net is not None:
+        key_heads = draft.known("model.delta_net.num_key_heads")
+        draft.require_multiple("model.delta_net.num_value_heads", key_heads, "its num_key_heads")
+
+
+def check_latent_attention(draft: Draft) -> None:
+    model = draft.model
+    if model.latent_attention is None:
+        return
+    needs = {
+        "num_query_groups": draft.known("model.num_heads"),
+        "position_embedding": "rope",
+        **({} if model.rope_fraction is None else {"rope_fraction": 1}),
+        **dict.fromkeys(("bias", "qkv_bias", "qk_norm", "attention_gate"), False),
+    }
+    for key, value in needs.items():
+        if draft.known(f"model.{key}") != value:
+            wanted = str(value).lower()
+            draft.refuse(f"model.{key}", f"latent attention needs model.{key}={wanted}")
+    if draft.known("model.latent_attention.rope_head_size") > model.head_size:
+        message = f"it is a part of model.head_size, which is {model.head_size}"
+        draft.refuse("model.latent_attention.rope_head_size", message)
+
+
+def check_experts(draft: Draft) -> None:
+    if (moe := draft.model.moe) is None:
+        return
+    experts, layers = draft.known("model.moe.num_experts"), draft.known("model.num_layers")
+    if moe.top_k > experts:
+        draft.refuse("model.moe.top_k", f"there are only {experts} experts")
+    elif draft.require_multiple("model.moe.num_experts", moe.num_groups, "model.moe.num_groups"):
+        _check_groups(draft, experts // moe.num_groups)
+    if moe.top_k == 1 and moe.normalize_top_k:
+        draft.refuse(
+            "model.moe.normalize_top_k",
+            "with top_k=1 the router would get no gradient. Set it to false",
+        )
+    if set(moe.dense_layers) >= set(range(layers)):
+        draft.refuse("model.moe.dense_layers", f"none of the {layers} layer(s) would have experts")
+    elif max(moe.dense_layers, default=0) >= layers:
+        draft.refuse("model.moe.dense_layers", f"the layers are numbered from 0 to {layers - 1}")
+    if moe.shared_gate and moe.shared_ffn_hidden_size is None:
+        draft.refuse("model.moe.shared_gate", "it needs model.moe.shared_ffn_hidden_size")
+    if not moe.balancing_bias and _is_changed(draft, "model.moe.bias_update_rate"):
+        draft.refuse("model.moe.bias_update_rate", "it needs model.moe.balancing_bias=true")
+
+
+def _check_groups(draft: Draft, group_size: int) -> None:
+    groups, chosen = draft.get("model.moe.num_groups"), draft.get("model.moe.top_groups")
+    if chosen > groups:
+        draft.refuse("model.moe.top_groups", f"model.moe.num_groups is only {groups}")
+    elif draft.get("model.moe.top_k") > chosen * group_size:
+        message = f"{chosen} group(s) of {group_size} experts are too few for model.moe.top_k"
+        draft.refuse("model.moe.top_groups", message)
+    elif chosen < groups and draft.get("model.moe.group_score_experts") > group_size:
+        draft.refuse("model.moe.group_score_experts", f"a group has only {group_size} expert(s)")
+    elif groups == 1 and _is_changed(draft, "model.moe.group_score_experts"):
+        draft.refuse("model.moe.group_score_experts", "it needs model.moe.num_groups above 1")
+
+
+def _is_changed(draft: Draft, key: str) -> bool:
+    section, _, name = key.rpartition(".")
+    return bool(draft.get(key) != type(draft.get(section)).model_fields[name].default)
+
+
+def check_rope(draft: Draft) -> None:
+    model = draft.model
+    if draft.known("model.position_embedding") != "rope":
+        for key in ("rope_theta", "rope_fraction", "rope_scaling", "sliding_rope_theta"):
+            if getattr(model, key) is not None:
+                draft.refuse(f"model.{key}", "it has no effect on learned positions")
+        return
+    key = "model.head_size" if draft.known("model.rope_fraction") == 1 else "model.rope_fraction"
+    if model.latent_attention is not None:
+        key = "model.latent_attention.rope_head_size"
+    draft.known(key)
+    draft.known("model.head_size")
+    if (turned := model.rope_width) == 0 or turned % 2:
+        draft.refuse(key, f"rope turns pairs, so it cannot turn {turned} values of each head")
+    elif model.rope_scaling is not None:
+        _check_scaling(draft, model.rope_scaling, turned // 2)
+
+
+def _check_scaling(draft: Draft, scaling: RopeScaling, pairs: int) -> None:
+    def refuse(name: str, message: str) -> None:
+        draft.refuse(f"model.rope_scaling.{name}", message)
+
+    for name, methods in ROPE_METHODS.items():
+        if scaling.type not in methods and _is_changed(draft, f"model.rope_scaling.{name}"):
+            refuse(name, f"it needs model.rope_scaling.type={' or '.join(methods)}")
+    if scaling.high_freq_factor <= scaling.low_freq_factor:
+        refuse("high_freq_factor", "it must exceed low_freq_factor")
+    if scaling.beta_fast < scaling.beta_slow:
+        refuse("beta_fast", "it must not be below beta_slow")
+    if scaling.type == "yarn" and draft.known("model.rope_theta") <= 1:
+        draft.refuse("model.rope_theta", "yarn needs a base above 1")
+    if scaling.type == "longrope":
+        if scaling.original_max_positions == 1:
+            refuse("original_max_positions", "longrope needs more than 1")
+        for name in ("short_factors", "long_factors"):
+            if len(getattr(scaling, name) or ()) != pairs:
+                refuse(name, f"give {pairs} numbers, one for each pair that rope turns")

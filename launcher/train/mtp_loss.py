@@ -1,0 +1,45 @@
+"""The loss of multi-token prediction, which trains beside any objective."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from launcher.engine.rank import Rank
+from launcher.model.gpt import Gpt
+from launcher.model.micro_batch import MicroBatch
+from launcher.options.blocks import MtpOptions
+
+
+class MtpLoss:
+    """The mean over the depths of their tokens' cross-entropy, times the weight.
+
+    As in DeepSeek-V3's report, every depth is divided by the main loss's count, although it has a
+    few tokens less. The logged figure is the true mean.
+    """
+
+    def __init__(self, options: MtpOptions, rank: Rank) -> None:
+        self.rank, self.weight = rank, options.loss_weight / options.num_layers
+        # The step's sum of losses, and their number.
+        self.sums = torch.zeros(2, device=rank.device)
+
+    def total(
+        self,
+        chunk: Gpt,
+        hidden: Sequence[Tensor],
+        ahead: Sequence[MicroBatch],
+        gradient_scale: Tensor,
+    ) -> Tensor:
+        """What is added to the sum of a micro-batch's main loss."""
+        scale, depths = gradient_scale * self.weight, zip(hidden, ahead, strict=True)
+        total = torch.cat([chunk.token_losses(*depth, scale) for depth in depths]).sum()
+        self.sums[0] += total.detach()
+        self.sums[1] += sum(len(batch.labels) for batch in ahead)
+        return total * self.weight
+
+    def end_step(self) -> dict[str, Tensor]:
+        # Each tensor rank has counted the same tokens, which leaves the mean as it is.
+        self.rank.sum_over_ranks(self.sums)
+        mean = self.sums[0] / self.sums[1].clamp(min=1)
+        self.sums.zero_()
+        return {"mtp_loss": mean}
