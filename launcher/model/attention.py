@@ -23,8 +23,8 @@ class Attention(SelfAttention):
         skips_rope = config.no_rope_freq and config.no_rope_freq[self.layer_number - 1]
         is_sliding = getattr(self.core_attention, "window", None) is not None
         if (rope := layout.rope(is_sliding)) and not skips_rope:
-            query = rotated(query, *rope, config.rotary_interleaved)
-            key = rotated(key, *rope, config.rotary_interleaved)
+            query = rotated(query, rope, config.rotary_interleaved)
+            key = rotated(key, rope, config.rotary_interleaved)
         recomputes = self.checkpoint_core_attention and self.training
         attend = self._checkpointed_attention_forward if recomputes else self.core_attention
         output = attend(
@@ -35,8 +35,9 @@ class Attention(SelfAttention):
         return self.linear_proj(output)
 
 
-def rotated(heads: Tensor, cos: Tensor, sin: Tensor, is_interleaved: bool) -> Tensor:
+def rotated(heads: Tensor, rope: tuple[Tensor, Tensor], is_interleaved: bool) -> Tensor:
     """Neighbouring pairs come out as two halves, which changes no score of a query and a key."""
+    cos, sin = rope
     if is_interleaved:
         width = 2 * cos.shape[-1]
         heads = torch.cat([heads[..., :width:2], heads[..., 1:width:2], heads[..., width:]], dim=-1)

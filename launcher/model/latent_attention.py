@@ -53,8 +53,8 @@ class LatentAttention(nn.Module):
         plain_query, turned_query = query.split([plain_size, latent.rope_head_size], dim=3)
         plain_key, turned_key, value = self._keys_and_values(hidden)
         if rope := packed_seq_params.rope(self.block.core.window is not None):
-            turned_query = rotated(turned_query, *rope, latent.rope_interleaved)
-            turned_key = rotated(turned_key, *rope, latent.rope_interleaved)
+            turned_query = rotated(turned_query, rope, latent.rope_interleaved)
+            turned_key = rotated(turned_key, rope, latent.rope_interleaved)
         query = torch.cat([plain_query, turned_query], dim=3)
         key = torch.cat([plain_key, turned_key.expand_as(turned_query)], dim=3)
         attend = partial(

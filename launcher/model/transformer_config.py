@@ -110,8 +110,12 @@ def build_transformer_config(config: Config, device: torch.device, dtype: torch.
         # A field that is written out at its default leaves what our own keys have set.
         if name not in fields or not is_default(name, value):
             fields[name] = value
+    # Megatron refuses to split experts with biases, which ours can do.
+    postpones_bias = model.bias and moe is not None and model.spec is None
     try:
-        return TransformerConfig(**fields)
+        built = TransformerConfig(**fields | ({"add_bias_linear": False} if postpones_bias else {}))
     except (AssertionError, ValueError) as error:
         keys = ", ".join(f"megatron.{name}" for name in config.megatron) or "model"
         raise UserError(f"{keys}: Megatron refuses these settings: {error}") from error
+    built.add_bias_linear = model.bias
+    return built
