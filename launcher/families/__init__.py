@@ -15,7 +15,7 @@ __all__ = ["FAMILIES", "Description", "Family", "choose_family", "describe", "re
 # In the order in which an export tries them.
 _MODULES = (
     *("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt2", "mixtral", "qwen2_moe"),
-    *("glm4_moe", "deepseek", "gemma", "gpt_oss", "phi3"),
+    *("glm4_moe", "deepseek", "gemma", "gpt_oss", "phi3", "qwen3_next", "qwen3_5"),
 )
 for _module in _MODULES:
     import_module(f"{__name__}.{_module}")

@@ -9,6 +9,7 @@ from launcher.families.blocks import (
     AttentionBlock,
     AttentionCore,
     Block,
+    DeltaNetBlock,
     ExpertsBlock,
     LatentAttentionBlock,
     MlpBlock,
@@ -48,6 +49,13 @@ class StandardBlocks:
     def attention(self, layer_type: str = "full") -> Block:
         """What mixes the tokens in a layer of this type."""
         model = self.model
+        if layer_type == "linear" and model.delta_net is not None:
+            return DeltaNetBlock(
+                model.hidden_size,
+                **vars(model.delta_net),
+                std=model.init_std,
+                output_std=self.output_std,
+            )
         window = model.sliding_window if layer_type == "sliding" else None
         core = AttentionCore(window, model.attention_soft_cap, model.attention_sinks)
         if (latent := model.latent_attention) is not None:

@@ -58,6 +58,9 @@ COVERING = {
     "gemma3_text": ["sequence", "pipeline"],
     "gpt_oss": ["tensor", "packed_context", "expert"],
     "phi3": ["packed_context", "tensor"],
+    "qwen3_next": ["tensor", "neat_pack"],
+    "qwen3_5_text": ["tensor"],
+    "qwen3_5_moe_text": ["pipeline"],
 }
 # The step is then minus the gradient.
 PLAIN_STEP = (

@@ -58,6 +58,7 @@ CASES = {
         f"{CHAT} finetune.name=lora finetune.lora.also_train=[embedding,norms]",
         LAYOUTS["sequence"],
     ),
+    "delta net": (f"{PACKED} model.layer_types=[linear,full]", LAYOUTS["sequence"]),
     "own loss": (f"{CHAT} train.loss={__name__}:with_logit_penalty", "parallel.context=2"),
     "records": ("", "dataset.return_document_ids=true logging.log_throughput=true"),
 }

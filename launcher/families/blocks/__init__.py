@@ -2,6 +2,7 @@
 
 from launcher.families.blocks.attention import AttentionBlock, AttentionCore
 from launcher.families.blocks.base import Block, Copies, Keeping, linear
+from launcher.families.blocks.delta_net import DeltaNetBlock
 from launcher.families.blocks.experts import ExpertsBlock, Routing
 from launcher.families.blocks.latent_attention import LatentAttentionBlock
 from launcher.families.blocks.mlp import MlpBlock
@@ -13,6 +14,7 @@ __all__ = [
     "AttentionCore",
     "Block",
     "Copies",
+    "DeltaNetBlock",
     "ExpertsBlock",
     "Keeping",
     "LatentAttentionBlock",

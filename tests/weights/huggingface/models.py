@@ -85,6 +85,17 @@ GEMMA = {
     "pad_token_id": None,
 }
 WINDOW = {"use_sliding_window": True, "sliding_window": 9}
+DELTA_NET = {
+    "head_dim": 8,
+    "partial_rotary_factor": 0.5,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 12,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 5,
+    "linear_conv_kernel_dim": 3,
+    "full_attention_interval": 2,
+}
+SHARED_EXPERT = {**EXPERTS, "shared_expert_intermediate_size": 20}
 LATER = {
     "deepseek_v2": (
         "deepseek_v2",
@@ -151,6 +162,15 @@ LATER = {
             "pad_token_id": None,
         },
     ),
+    "qwen3_next": (
+        "qwen3_next",
+        {**SHARED_EXPERT, **DELTA_NET, "norm_topk_prob": False, "mlp_only_layers": [1]},
+    ),
+    "qwen3_5_text": ("qwen3_5_text", {**DELTA_NET, "tie_word_embeddings": True}),
+    "qwen3_5_moe_text": (
+        "qwen3_5_moe_text",
+        {**SHARED_EXPERT, **DELTA_NET, "layer_types": ["full_attention", "linear_attention"]},
+    ),
     "mistral_window": ("mistral", {"sliding_window": 9, "head_dim": 16, "rope_scaling": YARN}),
     "qwen2_window": ("qwen2", {**WINDOW, "max_window_layers": 1, "head_dim": 6}),
     "qwen3_yarn": ("qwen3", {"head_dim": 16, "rope_scaling": {**YARN, "attention_factor": 1.4}}),
@@ -186,6 +206,8 @@ def make_model(variant, **changes):
         values = torch.randn(parameter.shape, generator=generator)
         is_gain = parameter.ndim == 1 and name.endswith("weight")
         parameter.data = 1 + 0.3 * values if is_gain else 0.2 * values
+        if name.endswith("A_log"):  # from heads that remember a whole row, to ones that forget
+            parameter.data += torch.linspace(-5, 2, len(values))
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))
