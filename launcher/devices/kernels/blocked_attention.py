@@ -213,12 +213,16 @@ class _Blocks:
         if sinks is not None:
             sinks = sinks.to(self.wide).view(self.groups, 1, -1, 1).repeat(self.rows, 1, 1, 1)
             sinks += self.cap.shift if self.cap else 0
+        order = list(_slices(len(self.query), self.most_queries))
+        if not _draws_as_torch(self.query, scoring):
+            # The largest block first, so that each later one fits in the memory that it frees.
+            order.reverse()
         for some in _slices(self.rows * self.groups, max(1, most_groups)):
             keys, values = (
                 _dense(part[some, :, 0], self.narrow) for part in (all_keys, all_values)
             )
             wide_keys = keys.to(self.wide)
-            for positions in _slices(len(self.query), self.most_queries):
+            for positions in order:
                 oldest = earlier + positions.start + 1 - window
                 seen = slice(max(0, oldest), earlier + positions.stop)
                 queries = _dense(all_queries[some, positions], self.narrow).flatten(1, 2)
