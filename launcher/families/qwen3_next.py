@@ -40,7 +40,7 @@ class WithDeltaNet(LlamaLike):
         **dict.fromkeys(("norm_zero_centered", "qk_norm", "attention_gate"), True),
         **dict.fromkeys(("bias", "qkv_bias"), False),
     }
-    translated = ("layer_types",)
+    translated = {"layer_types"}
     required = {"attention_bias": False}
     names_in_layer = {
         **LlamaLike.names_in_layer,
@@ -101,7 +101,7 @@ class Qwen3Next(WithDeltaNet):
         "aux_loss_coeff": ("router_aux_loss_coef", 0.001),
     }
     fixed = {**WithDeltaNet.fixed, "moe.shared_gate": True}
-    translated = ("layer_types", "moe.dense_layers")
+    translated = {"layer_types", "moe.dense_layers"}
     names_in_layer = {
         **WithDeltaNet.names_in_layer,
         **EXPERT_NAMES,
