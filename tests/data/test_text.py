@@ -98,6 +98,15 @@ def test_the_demo_has_a_useful_validation_part(bench):
     assert len({int(step[0]["document_ids"][0, 0]) for step in steps}) >= 8
 
 
+@pytest.mark.parametrize("batch_rows", [1, 2, 3, 99])
+def test_documents_keep_their_order_across_batches(bench, monkeypatch, batch_rows):
+    monkeypatch.setattr("launcher.data.reading.BATCH_ROWS", batch_rows)
+    monkeypatch.setattr("launcher.data.documents.is_long", str.isupper)
+    texts = list("abcDefgHIjk")
+    shown = bench.shown([{"text": text} for text in texts], sft=False)
+    assert shown == [f"{text}<|end|>" for text in texts]
+
+
 def test_a_weighted_blend_of_text(bench):
     paths = [bench.write(letter * 2000, f"{letter}.txt") for letter in "ab"]
     data = bench.open(paths, weights=[1, 3], split=[9, 1, 0], return_document_ids=True, **TEXT)

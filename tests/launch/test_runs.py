@@ -178,3 +178,11 @@ def test_two_runs_started_together_share_a_cache_and_find_ports(
         for ended in (first.ended(), second.ended()):
             assert ended.status == 0, ended.output
     assert [metrics(run) for run in (tmp_path / "runs").iterdir()] == [metrics(two_ranks_alone)] * 2
+
+
+@pytest.mark.slow
+def test_a_fine_tune_shows_the_validation_loss_before_and_after(project, run_dir, tmp_path):
+    start = (f"checkpoint.init_from={run_dir}", "train.steps=2", f"run_dir={tmp_path}")
+    said, result = launch(project, *RUN, *start).stderr, summary(tmp_path)
+    assert f"0/2  val_loss {result['initial_val_loss']:.4f}" in said
+    assert f"2/2  val_loss {result['val_loss']:.4f}" in said
