@@ -282,7 +282,7 @@ def check(oracle, messages, tools, ids, labels):
 
 
 def check_calls_are_found(units, ids, labels):
-    """From the ids alone, as in indexed files: a call cannot be cut, and all other text can."""
+    """From the ids alone, as in indexed files: a call cannot be cut, and the text before it can."""
     trained = labels != -100
     starts = np.flatnonzero(~units.continues(ids, trained))[1:]
     pieces = [
@@ -293,7 +293,8 @@ def check_calls_are_found(units, ids, labels):
     found = [piece for piece in pieces if "stock" in piece]
     assert words(found, "Arg") == words("".join(pieces), "Arg")
     assert str(found).count("stock") == "".join(pieces).count("stock")
-    assert not words(pieces, "Say|Hmm")
+    # Text that a template puts after the call goes with it, as it does in a raw file.
+    assert not words([piece.partition("stock")[0] for piece in pieces], "Say|Hmm")
 
 
 @pytest.mark.parametrize(

@@ -182,7 +182,7 @@ def test_two_runs_started_together_share_a_cache_and_find_ports(
 
 @pytest.mark.slow
 def test_a_fine_tune_shows_the_validation_loss_before_and_after(project, run_dir, tmp_path):
-    start = (f"checkpoint.init_from={run_dir}", "train.steps=2", f"run_dir={tmp_path}")
-    said, result = launch(project, *RUN, *start).stderr, summary(tmp_path)
+    start = (f"checkpoint.init_from={run_dir}", "train.steps=2", f"run_dir={tmp_path}/tuned")
+    said, result = launch(project, *RUN, *start).stderr, summary(tmp_path / "tuned")
     assert f"0/2  val_loss {result['initial_val_loss']:.4f}" in said
     assert f"2/2  val_loss {result['val_loss']:.4f}" in said
