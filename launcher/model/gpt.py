@@ -25,7 +25,7 @@ from launcher.model.mtp import MultiTokenPrediction
 from launcher.model.rope import ropes_of
 from launcher.schema import Config
 
-MTP_EMBEDDING = "mtp.embedding.weight"
+MTP_EMBEDDING = "predictor.embedding.weight"
 
 
 class Gpt(GPTModel):
@@ -89,7 +89,8 @@ class Gpt(GPTModel):
             for module, layer in zip(layers, described, strict=True):
                 complete_layer(module, layer, config)
             embedding = WordEmbedding(table, config, self.embedding_scale, config.sequence_parallel)
-            self.mtp = MultiTokenPrediction(config, embedding, layers)
+            # Megatron would take an attribute `mtp` for its own module.
+            self.predictor = MultiTokenPrediction(config, embedding, layers)
         if not (self.pre_process and self.post_process):
             # Megatron then sums the gradients of the two stages' copies.
             self.share_embeddings_and_output_weights = True
@@ -98,12 +99,12 @@ class Gpt(GPTModel):
     def numbered_layers(self) -> Iterator[tuple[int, Any]]:
         """This chunk's layers, each with its place in the description's `all_layers`."""
         yield from ((layer.layer_number - 1, layer) for layer in self.decoder.layers)
-        if hasattr(self, "mtp"):
-            yield from enumerate(self.mtp.layers, start=self.config.num_layers)
+        if hasattr(self, "predictor"):
+            yield from enumerate(self.predictor.layers, start=self.config.num_layers)
 
     def shared_embedding_or_output_weight(self) -> Any:
         if MTP_EMBEDDING in getattr(self, "embedding_copies", ()):
-            return self.mtp.embedding.weight
+            return self.predictor.embedding.weight
         return super().shared_embedding_or_output_weight()
 
     def setup_embeddings_and_output_layer(self) -> None:
@@ -128,7 +129,9 @@ class Gpt(GPTModel):
             return hidden
         outputs = [self._on_every_tensor_rank(hidden)]
         for depth, ahead in enumerate(batch.ahead):
-            hidden = self.mtp(depth, hidden, ahead.input_ids, **options, **self._padding(ahead))
+            hidden = self.predictor(
+                depth, hidden, ahead.input_ids, **options, **self._padding(ahead)
+            )
             outputs.append(self._on_every_tensor_rank(hidden))
         return torch.cat(outputs) if batch.ahead else outputs[0]
 

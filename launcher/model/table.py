@@ -25,13 +25,14 @@ def global_name(chunk: Gpt, local_name: str) -> str:
     """Megatron numbers layers within a chunk, and experts within a rank."""
     if local_name in chunk.embedding_copies:
         return EMBEDDING
-    if (match := re.fullmatch(rf"({LAYERS}|{MTP_LAYERS})\.(\d+)\.(.+)", local_name)) is None:
+    if (match := re.fullmatch(rf"({LAYERS}|predictor.layers)\.(\d+)\.(.+)", local_name)) is None:
         return local_name
     layers, number, rest = match.groups()
     layer: Any = chunk.get_submodule(f"{layers}.{number}")
     if expert := re.fullmatch(r"mlp\.experts\.local_experts\.(\d+)\.(.+)", rest):
         rest = f"mlp.experts.{layer.mlp.local_expert_indices[int(expert[1])]}.{expert[2]}"
-    return f"{layers}.{layer.layer_number - 1 if layers == LAYERS else number}.{rest}"
+    place = f"{LAYERS}.{layer.layer_number - 1}" if layers == LAYERS else f"{MTP_LAYERS}.{number}"
+    return f"{place}.{rest}"
 
 
 def _entries(chunk: Gpt, config: Config) -> Iterator[Entry]:

@@ -64,13 +64,14 @@ class Balancing:
         """Adds the ranks' tallies up. Gives the step's figures, without waiting for the device."""
         self.rank.sum_over_ranks(self.tallies)
         load, (batch_loss, sample_loss) = self.tallies[:, :-2], self.tallies[:, -2:].mean(dim=0)
-        relative = load / load.mean(dim=1, keepdim=True).clamp(min=1e-9)
+        relative = load / load.mean(dim=1, keepdim=True)
         figures = {"expert_load_max": relative.max(), "expert_load_min": relative.min()}
         if self.has_batch_loss:
             figures["balancing_loss"] = batch_loss / self._micro_batches
         if self.moe.sequence_aux_loss_coeff:
             figures["sequence_balancing_loss"] = sample_loss / self._samples
-        return figures
+        # The router of a `model.spec` may keep no tally, and then there is nothing to log.
+        return {key: value.where(load.sum() > 0, torch.nan) for key, value in figures.items()}
 
     def update_bias(self) -> None:
         """After a step that was taken: down for the busier experts, and up for the others."""

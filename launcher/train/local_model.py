@@ -22,6 +22,7 @@ from launcher.families.registry import plugin_of
 from launcher.families.tensors import is_adapter
 from launcher.files.manifest import WEIGHT_SECTIONS
 from launcher.model.build import build_chunks
+from launcher.model.spec_warnings import keys_left_to_spec
 from launcher.model.table import parameter_table, unsaved_buffers
 from launcher.optim.update import Updater
 from launcher.schema import Config
@@ -137,6 +138,13 @@ class LocalModel:
                     "model.vocab_size: %s gets %d new token(s), which start at the mean.",
                     source.path,
                     first.new_tokens,
+                )
+        if config.model.spec is not None:
+            own = sorted({key for chunk in self.chunks for key in keys_left_to_spec(chunk, config)})
+            if left := sorted({key for part in self.rank.gather_json(own) for key in part}):
+                log.warning(
+                    "model.spec replaces the modules that compute %s. Its own must do so.",
+                    ", ".join(left),
                 )
         if unsaved := unsaved_buffers(self.chunks, config):
             log.warning("Checkpoints will not hold the buffers %s.", first_few(unsaved))

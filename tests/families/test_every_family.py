@@ -22,6 +22,7 @@ from tests.weights.huggingface.models import (
     save_model,
 )
 from tests.weights.huggingface.runs import (
+    PLAIN_STEP,
     batches_of,
     export,
     loss_and_backward,
@@ -62,11 +63,6 @@ COVERING = {
     "qwen3_5_text": ["tensor"],
     "qwen3_5_moe_text": ["pipeline"],
 }
-# The step is then minus the gradient.
-PLAIN_STEP = (
-    *("train.steps=1", "optimizer.name=sgd", "optimizer.lr=1.0", "optimizer.momentum=0"),
-    *("optimizer.weight_decay=0", "optimizer.clip_grad=null"),
-)
 
 
 def has_experts(variant):

@@ -79,6 +79,7 @@ GPT = (
     "model.position_embedding=learned"
 )
 EXPERTS = "model.moe.num_experts=4"
+LATENT = "model.latent_attention.key_value_rank=32 model.latent_attention.value_head_size=12"
 
 
 @pytest.mark.engine
@@ -92,6 +93,7 @@ EXPERTS = "model.moe.num_experts=4"
         "parallel.tensor=2 finetune.name=lora model.num_query_groups=2 train.precision=bf16",
         "parallel.pipeline=2 parallel.layers_per_stage=[1,3]",
         f"parallel.expert=2 parallel.distributed_optimizer=true {EXPERTS}",
+        f"parallel.pipeline=2 model.mtp.num_layers=1 model.tie_embeddings=false {LATENT}",
     ],
 )
 def test_the_counted_parts_are_those_that_the_fullest_rank_holds(two_ranks, tmp_path, overrides):
@@ -147,6 +149,13 @@ def saved_by_second_layer(config, rank):
         "parallel.context=2 model.num_query_groups=2",
         f"parallel.expert=2 {EXPERTS}",
         f"parallel.tensor=2 {EXPERTS}",
+        f"{EXPERTS} model.moe.shared_ffn_hidden_size=256 model.moe.shared_gate=true",
+        f"{EXPERTS} model.bias=true model.activation=clamped_swiglu model.attention_sinks=true",
+        "model.post_norms=true model.activation=geglu model.attention_gate=true",
+        "model.sliding_window=16 model.attention_soft_cap=5",
+        LATENT,
+        f"{LATENT} model.latent_attention.query_rank=48 parallel.tensor=2 parallel.sequence=true",
+        f"{LATENT} parallel.context=2",
     ],
 )
 @pytest.mark.slow_after(5)

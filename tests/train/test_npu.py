@@ -23,6 +23,27 @@ SHARDED = "parallel.nproc=2 parallel.distributed_optimizer=true"
 EXPERTS = "model.moe.num_experts=4 model.moe.aux_loss_coeff=0.05"
 CHAT = "finetune.name=sft dataset.seq_length=128"
 PACKED = f"{CHAT} dataset.neat_pack=true"
+# Between them, every block that a Llama lacks.
+DEEPSEEK = (
+    f"{EXPERTS} model.num_query_groups=4 model.latent_attention.key_value_rank=16 "
+    "model.latent_attention.query_rank=24 model.latent_attention.value_head_size=32 "
+    "model.moe.dense_layers=[0] model.moe.shared_ffn_hidden_size=32 model.moe.shared_gate=true "
+    "model.moe.score_function=sigmoid model.moe.num_groups=2 model.moe.balancing_bias=true "
+    "model.moe.sequence_aux_loss_coeff=0.05 model.mtp.num_layers=1 model.rope_scaling.type=yarn"
+)
+GEMMA = (
+    "model.sliding_window=8 model.layer_types=[sliding,full] model.sliding_rope_theta=100 "
+    "model.post_norms=true model.norm_zero_centered=true model.activation=geglu "
+    "model.scale_embeddings=true model.attention_soft_cap=5 model.logit_soft_cap=5 "
+    "model.attention_gate=true"
+)
+GPT_OSS = (
+    f"{EXPERTS} model.bias=true model.attention_sinks=true model.activation=clamped_swiglu "
+    "model.sliding_window=8 model.layer_types=[sliding,full] optimizer.eps=1e-6 "
+    "model.rope_fraction=0.0625 model.rope_scaling.type=longrope "
+    "model.rope_scaling.original_max_positions=60 "
+    "model.rope_scaling.short_factors=[1,2] model.rope_scaling.long_factors=[3,4]"
+)
 LAYOUTS = {
     "data": "parallel.nproc=2",
     "sharded": f"{SHARDED} parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true",
@@ -50,6 +71,10 @@ CASES = {
     "experts": (EXPERTS, "train.recompute=full"),
     "expert": (EXPERTS, "parallel.expert=2"),
     "experts, tensor": (EXPERTS, "parallel.tensor=2"),
+    "deepseek": (f"{DEEPSEEK} {PACKED}", "parallel.tensor=2"),
+    "deepseek, pipeline": (DEEPSEEK, "parallel.pipeline=2 train.recompute=full"),
+    "gemma": (f"{GEMMA} {PACKED}", "parallel.context=2"),
+    "gpt-oss": (f"{GPT_OSS} {PACKED}", "parallel.expert=2"),
     "packed": (PACKED, ""),
     "packed, context": (PACKED, "parallel.context=2"),
     "unpadded, pipeline": (f"{CHAT} finetune.no_pad_to_seq_lengths=true", "parallel.pipeline=2"),
@@ -114,7 +139,7 @@ def test_fp32_gives_the_cpus_losses_and_weights(on_cpu, train_on_npu, tmp_path, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 5e-2), ("fp16", 2e-2)])
-@pytest.mark.parametrize("settings", ["", f"{PACKED} {EXPERTS}"])
+@pytest.mark.parametrize("settings", ["", f"{PACKED} {EXPERTS}", DEEPSEEK, GEMMA, GPT_OSS])
 def test_16_bits_stay_near_the_cpu(on_cpu, train_on_npu, tmp_path, settings, precision, tolerance):
     train_on_npu(config_for(tmp_path, "npu", settings, f"train.precision={precision}"))
     assert losses(tmp_path) == pytest.approx(losses(on_cpu(settings)), abs=tolerance)
@@ -172,6 +197,8 @@ def syncs_in_each_step(config, rank):
         *(pytest.param(layout, 2, marks=pytest.mark.slow) for layout in LAYOUTS.values()),
         # Each of two layers waits three times in a micro-batch, to sort its tokens by expert.
         pytest.param(EXPERTS, 2 + 2 * 2 * 3, marks=pytest.mark.slow),
+        pytest.param(DEEPSEEK, 2 + 2 * 2 * 3, marks=pytest.mark.slow),
+        pytest.param(f"{PACKED} {GEMMA}", 2, marks=pytest.mark.slow),
         pytest.param(f"{EXPERTS} parallel.expert=2", 2 + 2 * 3, marks=pytest.mark.slow),
     ],
 )

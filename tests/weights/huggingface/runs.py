@@ -10,6 +10,11 @@ from launcher.data import DataRequest, open_data
 from tests.support.configs import small_config
 
 CONSTANT_RATE = ("schedule.name=const", "schedule.warmup_steps=0")
+# The step is then minus the gradient.
+PLAIN_STEP = (
+    *("train.steps=1", "optimizer.name=sgd", "optimizer.lr=1.0", "optimizer.momentum=0"),
+    *("optimizer.weight_decay=0", "optimizer.clip_grad=null", *CONSTANT_RATE),
+)
 
 
 def pretrained_config(run_dir, base, *overrides):

@@ -1,0 +1,51 @@
+"""Names the keys that a user's `model.spec` takes away from the modules that compute them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from launcher.families.blocks import AttentionBlock, ExpertsBlock
+from launcher.families.description import Layer
+from launcher.model.attention import Attention, CoreAttention
+from launcher.model.experts import Mixture
+from launcher.model.gpt import Gpt
+from launcher.model.router import Router
+from launcher.schema import Config
+
+
+def keys_left_to_spec(chunk: Gpt, config: Config) -> set[str]:
+    """Those that Megatron's own modules, or a user's, would ignore unless they are told."""
+    layers = config.description.all_layers
+    return {
+        key
+        for number, module in chunk.numbered_layers()
+        for key in _keys_left(module, layers[number], config)
+    }
+
+
+def _keys_left(module: Any, layer: Layer, config: Config) -> Iterator[str]:
+    model, parts = config.model, list(module.modules())
+
+    def lacks(kind: type) -> bool:
+        return not any(isinstance(part, kind) for part in parts)
+
+    if isinstance(attention := layer.blocks.get("self_attention"), AttentionBlock):
+        cores = [part for part in parts if isinstance(part, CoreAttention)]
+        window, soft_cap, _ = attention.core
+        if window and window < config.dataset.seq_length and not any(core.window for core in cores):
+            yield "model.sliding_window"
+        if soft_cap and not any(core.soft_cap for core in cores):
+            yield "model.attention_soft_cap"
+        if lacks(Attention) and model.sliding_rope_theta:
+            yield "model.sliding_rope_theta"
+        if (
+            lacks(Attention)
+            and model.rope_scaling
+            and model.rope_scaling.type in ("yarn", "longrope")
+        ):
+            yield "model.rope_scaling.attention_factor"
+    if isinstance(experts := layer.blocks.get("mlp"), ExpertsBlock):
+        routers = [part for part in parts if isinstance(part, Router)]
+        if not experts.routing.is_plain and all(router.choice.is_plain for router in routers):
+            yield "model.moe's routing"
+        if model.moe and model.moe.sequence_aux_loss_coeff and (lacks(Router) or lacks(Mixture)):
+            yield "model.moe.sequence_aux_loss_coeff"
