@@ -20,7 +20,7 @@ SETTINGS = (
     *(f"model.num_layers={LAYERS}", "model.init_std=0.1", "model.tie_embeddings=false"),
     *(f"model.mtp.num_layers={DEPTHS}", f"model.mtp.loss_weight={WEIGHT}"),
     *("finetune.name=sft", "dataset.seq_length=192", "train.global_batch_size=4"),
-    "train.eval_batches=0",
+    *("train.eval_batches=0", "model.max_positions=192"),
 )
 EXTRAS = ("enorm", "hnorm", "eh_proj", "final_layernorm")
 OVERLAPPED = (

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from launcher.families.blocks.base import FP32, Block, Keeping, linear
+from launcher.families.blocks.base import Block, Keeping, linear
 from launcher.families.blocks.norm import NormBlock
 from launcher.families.tensors import Constant, Fusion, Role, Split, TensorSpec
 
@@ -27,6 +27,19 @@ class AttentionCore(NamedTuple):
         seen = min(self.window or seq_length, seq_length)
         # The first tokens of a row have fewer before them. Backward costs twice the forward pass.
         return 6.0 * widths * seen * (1 - seen / (2 * seq_length))
+
+    def kept_bytes(self, keeping: Keeping, key_and_value: float, output: float) -> float:
+        """Beyond a rank's own Q, K, V and output. Selective recompute drops this part."""
+        ranks, length = keeping.parallel.context, keeping.seq_length
+        if ranks == 1:
+            return 0
+        chunk = length / (2 * ranks)
+        seen = float(ranks)  # the whole row's keys and values
+        if self.window and 2 * (chunk + self.window) < length:
+            seen = (chunk + self.window - 1) / chunk
+        # A fused kernel keeps the output's two pieces as well.
+        pieces = output if keeping.has_full_flash_attention else 0
+        return (seen * key_and_value + pieces) * keeping.value_bytes
 
 
 PLAIN_CORE = AttentionCore()
@@ -100,19 +113,7 @@ class AttentionBlock(Block):
             is_copied = self.num_query_groups not in (parallel.tensor, self.num_heads)
             if keeping.has_fused_rms_norm:
                 size -= (key + (0 if is_copied else query)) * value_bytes
-        return {"attention": size, "attention core": self._kept_in_core(keeping, query, key)}
-
-    def _kept_in_core(self, keeping: Keeping, query: float, key: float) -> float:
-        """Beyond Q, K, V and the output. Selective recompute drops this part."""
-        context, length = keeping.parallel.context, keeping.seq_length
-        # A context rank's two chunks see 2N + 1 of the row's 2N chunks between them.
-        keys_seen = length if context == 1 else length * (2 * context + 1) / (4 * context)
-        size = 0.0
-        if context > 1:
-            # The whole row's keys and values, and the output's two pieces.
-            size += (2 * context * key + query) * keeping.value_bytes
-        if not keeping.has_full_flash_attention and self.has_dropout:
-            size += 3 * FP32 * keys_seen * query / self.head_size
-        elif not keeping.has_full_flash_attention and context > 1:
-            size += keys_seen * keeping.value_bytes / keeping.micro_batch_size
-        return size
+        core = self.core.kept_bytes(keeping, 2 * key, query)
+        if self.has_dropout and not keeping.has_full_flash_attention and not self.core.window:
+            core += 2 * (query - key) * value_bytes  # K and V are repeated for every query head
+        return {"attention": size, "attention core": core}

@@ -36,7 +36,7 @@ class Keeping:
     has_fused_rms_norm: bool
     # Plain SwiGLU keeps silu(gate) beside its input.
     has_fused_swiglu: bool
-    # Without it, dropout builds the score matrix, and context parallelism a mask.
+    # Without it, anything but plain attention is computed in blocks of queries.
     has_full_flash_attention: bool
 
     def stream_width(self, hidden_size: int) -> float:

@@ -73,7 +73,7 @@ class ExpertsBlock(Block):
         # Each tensor rank sees all tokens.
         routed = self.expert.kept_inside(keeping, keeping.has_fused_swiglu)
         routed += keeping.linear_input("linear_fc1", hidden)
-        routed += (inner + hidden) * keeping.value_bytes
+        routed += inner * keeping.value_bytes  # before the router's weight multiplies it
         if keeping.parallel.expert > 1:  # sorted once more after the exchange
             routed += hidden * keeping.value_bytes
         # The router works in fp32.

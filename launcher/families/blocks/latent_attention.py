@@ -76,9 +76,12 @@ class LatentAttentionBlock(Block):
         for rank in filter(None, (latent.query_rank, latent.key_value_rank)):
             width = keeping.stream_width(rank)
             size += self.norm.kept_for(width, keeping) + keeping.linear_input("linear_qkv", width)
-        # The values are a view that holds the keys' plain part too.
-        size += (2 * query + heads * self.plain_head_size + 2 * value) * value_bytes
         size += keeping.linear_input("linear_proj", value, is_kept_anyway=True)
-        # Under context parallelism, the whole row's keys and values.
-        gathered = keeping.parallel.context * (query + value) if keeping.parallel.context > 1 else 0
-        return {"attention": size, "attention core": gathered * value_bytes}
+        size += (query + value) * value_bytes
+        if keeping.parallel.context == 1:  # else K and V are gathered, and only that copy stays
+            # The values are a view that holds the keys' plain part too.
+            size += (query + heads * self.plain_head_size + value) * value_bytes
+        if keeping.has_full_flash_attention:  # V and the output are padded to the keys' size
+            size += 2 * max(0, query - value) * value_bytes
+        core = self.core.kept_bytes(keeping, query + value, value)
+        return {"attention": size, "attention core": core}
