@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import textwrap
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -215,6 +216,23 @@ def _model_lines(plan: Plan) -> list[str]:
         f"{_counted(model.num_heads, 'head')}, vocabulary {model.vocab_size or 'unknown'}",
         f"{plan.parameters:,} parameters ({count_text(plan.parameters)})",
     ]
+    if model.num_mtp_layers:
+        ahead = _counted(model.num_mtp_layers, "more layer")
+        lines.append(
+            f"of them {count_text(plan.mtp_parameters)} in {ahead} for multi-token prediction"
+        )
+    if (
+        len(types := Counter(map(model.layer_type, range(model.num_layers)))) > 1
+        or "sliding" in types
+    ):
+        names = {
+            "sliding": f"with a window of {model.sliding_window}",
+            "linear": "delta net",
+            "full": "full",
+        }
+        lines.append(
+            "attention: " + ", ".join(f"{count} {names[kind]}" for kind, count in types.items())
+        )
     if model.moe:
         lines.append(
             f"{count_text(plan.active_parameters)} active for each token: "

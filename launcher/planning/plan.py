@@ -2,10 +2,11 @@
 
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from launcher.families.description import Repeated
 from launcher.families.tensors import Role
 from launcher.files.hub import HUB_ID
 from launcher.options.hub_path import is_hub_path
@@ -32,6 +33,7 @@ class Plan:
     parameters: int
     trainable_parameters: int
     active_parameters: int
+    mtp_parameters: int
     memory: Memory
     warnings: list[str]
 
@@ -48,11 +50,9 @@ def make_plan(config: Config, device: str) -> Plan:
     precision = train.precision
     if precision == "auto":
         precision = "fp32" if device == "cpu" else "bf16"
-    parameters = active = trained = 0
-    for tensor, total, in_use, _ in sized.description.repeated_tensors():
-        trained += tensor.size * total * tensor.is_trained(config.finetune.lora)
-        if tensor.role is not Role.ADAPTER and not tensor.is_buffer:
-            parameters, active = parameters + tensor.size * total, active + tensor.size * in_use
+    description, lora = sized.description, config.finetune.lora
+    tensors = list(description.repeated_tensors())
+    ahead = (each for layer in description.mtp_layers for each in layer.repeated_tensors)
     return Plan(
         config=config,
         device=device,
@@ -61,11 +61,23 @@ def make_plan(config: Config, device: str) -> Plan:
         micro_batches=micro_batches(config),
         tokens_per_step=train.global_batch_size * config.dataset.seq_length,
         peak_lr=peak_lr(config),
-        parameters=parameters,
-        trainable_parameters=trained,
-        active_parameters=active,
+        parameters=sum(each.tensor.size * each.total for each in _own(tensors)),
+        trainable_parameters=sum(
+            each.tensor.size * each.total for each in tensors if each.tensor.is_trained(lora)
+        ),
+        active_parameters=sum(each.tensor.size * each.active for each in _own(tensors)),
+        mtp_parameters=sum(each.tensor.size * each.total for each in _own(ahead)),
         memory=estimate_memory(sized, device, precision),
         warnings=[*config.warnings, *_absent_here(config)],
+    )
+
+
+def _own(tensors: Iterable[Repeated]) -> Iterator[Repeated]:
+    """Without adapters and buffers."""
+    return (
+        each
+        for each in tensors
+        if each.tensor.role is not Role.ADAPTER and not each.tensor.is_buffer
     )
 
 

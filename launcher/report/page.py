@@ -23,6 +23,11 @@ ASSETS = Path(__file__).parent
 COLOURS = 10  # as many as page.css defines
 
 # Key, title, and whether the axis starts at zero.
+MODEL_CHARTS = {
+    "Multi-token prediction": [("mtp_loss", "loss")],
+    "Balancing losses": [("balancing_loss", "by batch"), ("sequence_balancing_loss", "by sample")],
+    "Experts' load": [("expert_load_max", "busiest"), ("expert_load_min", "idlest")],
+}
 PLAIN_CHARTS = (
     ("lr", "Learning rate", True),
     ("grad_norm", "Gradient norm", False),
@@ -129,6 +134,7 @@ def _run_content(run: Run) -> dict[str, Any]:
     sources = [(key, key.partition("/")[2]) for key in run.curves if key.startswith("val_loss/")]
     groups = [("Loss", forms("loss"), False), ("Validation loss by source", lines(*sources), False)]
     groups += [(name, forms(name), False) for name in _metric_names([run])]
+    groups += [(title, lines(*keys), False) for title, keys in MODEL_CHARTS.items()]
     groups += [(title, lines((key, key)), from_zero) for key, title, from_zero in PLAIN_CHARTS]
     figures = [("Validation before", _figure(run, "initial_val_loss", "{:#.5g}".format))]
     figures += [(label, _figure(run, key, as_text)) for key, label, as_text in FIGURES]

@@ -95,6 +95,19 @@ def test_the_logits_are_those_of_transformers(tmp_path, one_rank, variant):
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
+def test_longrope_goes_by_each_samples_own_length(tmp_path, one_rank):
+    """The original context is 24."""
+    model, ids = save_model(tmp_path, "phi3"), sample_ids(length=49)[:1]
+    packing = {
+        "segment_ids": torch.tensor([[1] * 24 + [2] * 25]),
+        "position_ids": torch.tensor([[*range(24), *range(25)]]),
+    }
+    (logits,) = one_rank.call(probes.logits, pretrained_config(None, tmp_path), ids, packing)
+    expected = torch.cat([logits_of(model, each) for each in ids.split([24, 25], dim=1)], dim=1)
+    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
+
+
 @pytest.mark.slow_after(2)
 @pytest.mark.parametrize(("variant", "layout"), cases())
 def test_the_gradients_are_those_of_transformers(tmp_path, train, variant, layout):

@@ -17,6 +17,7 @@ IDS = torch.randint(0, 256, (2, 32), generator=torch.Generator().manual_seed(0))
 LIVELY = "model.init_std=0.2"
 SCALING = "model.rope_scaling.original_max_positions=16"
 EXPERTS = "model.moe.num_experts=4"
+LATENT = "model.latent_attention.key_value_rank=8"
 
 
 def logits(ranks, settings, ids=IDS, **more):
@@ -43,6 +44,11 @@ def logits(ranks, settings, ids=IDS, **more):
         (EXPERTS, "model.moe.top_k=3"),
         (EXPERTS, "model.moe.normalize_top_k=false"),
         (EXPERTS, "megatron.moe_router_score_function=sigmoid"),
+        # The families' tests cover the other blocks.
+        (LATENT, "model.latent_attention.norm_epsilon=0.5"),
+        (f"{LATENT} model.layer_types=full", "model.layer_types=sliding model.sliding_window=4"),
+        (f"{EXPERTS} model.moe.num_groups=2", "model.moe.group_score_experts=1"),
+        (f"{SCALING} model.rope_scaling.type=yarn", "model.rope_scaling.attention_factor=1"),
         ("", "megatron.softmax_scale=1.0"),
         ("", "megatron.rotary_interleaved=true"),
         ("", "megatron.no_rope_freq=2"),
@@ -115,12 +121,54 @@ def test_a_packed_sample_cannot_see_the_one_before(one_rank, two_ranks, layout):
     assert not torch.allclose(logits(one_rank, "", row)[0, 11:28], alone, atol=1e-2)
 
 
-def test_our_rope_is_megatrons(one_rank):
-    # Under no_rope_freq Megatron's own attention runs, and zeros leave rope on in every layer.
-    stock = logits(one_rank, "megatron.no_rope_freq=[0,0,0,0] model.rope_fraction=0.5")
-    torch.testing.assert_close(
-        logits(one_rank, "model.rope_fraction=0.5"), stock, rtol=0, atol=1e-4
-    )
+def stock_attention(config):
+    from megatron.core.transformer.attention import SelfAttention
+
+    from launcher.model.spec import layer_spec
+
+    spec = layer_spec(config)
+    spec.submodules.self_attention.module = SelfAttention
+    return spec
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "model.rope_fraction=0.5",
+        "model.rope_fraction=0.5 megatron.rotary_interleaved=true megatron.no_rope_freq=2",
+        "model.attention_gate=true model.num_query_groups=2",
+    ],
+)
+def test_our_attention_is_megatrons(one_rank, settings):
+    stock = logits(one_rank, f"{settings} model.spec={__name__}:stock_attention")
+    torch.testing.assert_close(logits(one_rank, settings), stock, rtol=0, atol=1e-4)
+
+
+def plain_core(config):
+    from launcher.model.attention import CoreAttention
+
+    spec = stock_attention(config)
+    spec.submodules.self_attention.submodules.core_attention = CoreAttention
+    return spec
+
+
+def warnings_of_building(config, rank):
+    from unittest import mock
+
+    from launcher.train import local_model
+
+    with mock.patch.object(local_model.log, "warning") as warn:
+        local_model.LocalModel(config, rank)
+    return [call.args[0] % call.args[1:] for call in warn.call_args_list]
+
+
+@pytest.mark.parametrize(("spec", "is_named"), [("plain_core", True), ("own_norm", False)])
+def test_a_key_that_a_spec_may_ignore_is_named(one_rank, spec, is_named):
+    settings = f"model.sliding_window=8 model.rope_scaling.type=yarn model.spec={__name__}:{spec}"
+    (warnings,) = one_rank.call(warnings_of_building, small_config(None, *settings.split()))
+    keys = "compute model.rope_scaling.attention_factor, model.sliding_window."
+    assert any(keys in warning for warning in warnings) == is_named
 
 
 def gradients_by_chunk_size(config, rank, elements):

@@ -72,6 +72,7 @@ def make_sweep(folder, *jobs):
 
 def test_a_run_shows_its_curves_figures_and_settings(tmp_path, capsys):
     evaluation = {"val_loss": 2.5, "val_loss_ema": 2.25, "val_loss/wiki": 2.75}
+    evaluation |= {"expert_load_max": 1.5, "mtp_loss": 3.0}
     make_run(tmp_path, 10, {"val_loss": 2.5, "parameters": 181312}, evaluation, train={"seed": 77})
     assert main([str(tmp_path)]) == 0
     assert capsys.readouterr().out == f"{tmp_path / 'report.html'}\n"
@@ -82,6 +83,8 @@ def test_a_run_shows_its_curves_figures_and_settings(tmp_path, capsys):
     assert losses["validation, EMA"]["steps"] == [5, 10]
     assert losses["validation, EMA"]["values"] == [2.25, 2.25]
     assert page.charts["Validation loss by source"]["wiki"]["values"] == [2.75, 2.75]
+    assert page.charts["Experts' load"]["busiest"]["values"] == [1.5, 1.5]
+    assert page.charts["Multi-token prediction"]["loss"]["values"] == [3.0, 3.0]
     assert {"finished", "2.5000", "181.3k", "77"} < set(page.texts)
 
 

@@ -1,0 +1,60 @@
+"""A key of the model's shape that could have no effect, or cannot be built, is refused by name."""
+
+import pytest
+
+from launcher.errors import ConfigError
+from tests.support.configs import small_config
+
+EXPERTS = "model.moe.num_experts=8"
+LATENT = "model.latent_attention.key_value_rank=8"
+SIGMOID = f"{EXPERTS} model.moe.score_function=sigmoid"
+
+
+# The last setting of each is the key that the error names.
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "model.layer_types=[sliding,full]",
+        "model.layer_types=full model.sliding_window=8",
+        "model.sliding_rope_theta=100",
+        "model.delta_net.conv_size=2 model.delta_net=",
+        "model.layer_types=linear model.delta_net.num_value_heads=6",
+        "model.activation_limit=3",
+        "model.rope_scaling.beta_fast=16",
+        "model.rope_scaling.type=yarn model.rope_scaling.short_factors=[1]",
+        "model.rope_scaling.type=yarn model.rope_scaling.beta_fast=0.5",
+        "model.rope_scaling.type=longrope model.rope_scaling.short_factors=[1,2]",
+        f"{LATENT} model.qk_norm=true",
+        f"{LATENT} model.num_query_groups=2",
+        f"{LATENT} model.rope_fraction=0.5",
+        f"{LATENT} model.latent_attention.rope_head_size=18",
+        f"{LATENT} model.latent_attention.rope_head_size=3",
+        f"{LATENT} megatron.softmax_scale=1.0",
+        "model.latent_attention.query_rank=8 model.latent_attention.key_value_rank=",
+        "model.moe.top_k=2 model.moe.num_experts=",
+        f"{EXPERTS} model.moe.dense_layers=[4]",
+        f"{EXPERTS} model.moe.dense_layers=[0,1,2,3]",
+        f"{EXPERTS} model.moe.shared_gate=true",
+        f"{EXPERTS} model.moe.bias_update_rate=0.1",
+        f"{EXPERTS} model.moe.top_groups=2",
+        f"{EXPERTS} model.moe.group_score_experts=1",
+        f"model.moe.num_groups=3 {EXPERTS}",
+        f"{EXPERTS} model.moe.num_groups=8 model.moe.top_groups=1",
+        f"{EXPERTS} model.moe.num_groups=4 model.moe.group_score_experts=3",
+        f"{EXPERTS} model.moe.shared_ffn_hidden_size=3 parallel.tensor=2",
+        f"{SIGMOID} megatron.moe_expert_capacity_factor=1.0",
+        f"{SIGMOID} megatron.moe_router_load_balancing_type=seq_aux_loss",
+        "model.activation=geglu megatron.glu_linear_offset=1.0",
+    ],
+)
+def test_it_is_refused(settings):
+    words = settings.split()
+    with pytest.raises(ConfigError) as caught:
+        small_config(None, *(word for word in words if not word.endswith("=")))
+    assert caught.value.problems[0].startswith(f"{words[-1].partition('=')[0]}: ")
+
+
+@pytest.mark.parametrize(("window", "is_named"), [(32, True), (31, False)])
+def test_a_window_that_no_row_exceeds_is_named(window, is_named):
+    warnings = small_config(None, f"model.sliding_window={window}").warnings
+    assert any("model.sliding_window has no effect" in each for each in warnings) == is_named
