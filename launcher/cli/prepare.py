@@ -9,6 +9,8 @@ from launcher.cli.compose import compose_config
 from launcher.data import DataRequest
 from launcher.data.preparing import prepare
 from launcher.errors import UserError
+from launcher.launch.processes import unwinding_on_signals
+from launcher.schema import Config
 
 logger = logging.getLogger(__name__)
 
@@ -34,19 +36,32 @@ def main(arguments: list[str]) -> int:
     config = compose_config(overrides)
     for warning in config.warnings:
         logger.warning("%s", warning)
-    prepared = prepare(options.prefix, DataRequest.from_config(config))
+    with unwinding_on_signals():
+        prepared = prepare(options.prefix, DataRequest.from_config(config))
     print(f"Wrote {prepared.sequences:,} sequences, {prepared.tokens:,} tokens:")
     for path in prepared.files:
         print(f"  {path}")
-    words = ["dataset=indexed", f"dataset.path={prepared.path}"]
-    if config.finetune.is_instruction_dataset:
-        words += ["finetune=sft", f"dataset.seq_length={config.dataset.seq_length}"]
-        words += ["dataset.neat_pack=true"] * config.dataset.neat_pack
-        words += ["finetune.no_cut_token=true"] * config.finetune.no_cut_token
-        if keys := config.finetune.dataset_additional_keys:
+    print(f"Train on them with: {shlex.join(_training_overrides(config, prepared.path))}")
+    return 0
+
+
+def _training_overrides(config: Config, path: str) -> list[str]:
+    """With all that the files do not record."""
+    dataset, finetune = config.dataset, config.finetune
+    words = ["dataset=indexed", f"dataset.path={path}"]
+    if "dataset.split" not in config.implied:
+        words.append(f"dataset.split=[{','.join(f'{weight:.15g}' for weight in dataset.split)}]")
+    if finetune.is_instruction_dataset:
+        words.append("finetune=lora" if finetune.name == "lora" else "finetune=sft")
+        words.append(f"dataset.seq_length={dataset.seq_length}")
+        words += ["dataset.neat_pack=true"] * dataset.neat_pack
+        words += ["finetune.no_cut_token=true"] * finetune.no_cut_token
+        if keys := finetune.dataset_additional_keys:
             listed = json.dumps(keys, ensure_ascii=False, separators=(",", ":"))
             words.append(f"finetune.dataset_additional_keys={listed}")
     if config.tokenizer.path:
         words.append(f"tokenizer.path={config.tokenizer.path}")
-    print(f"Train on them with: {shlex.join(words)}")
-    return 0
+    # Without it, an export would carry another template than the one that was trained.
+    if config.tokenizer.chat_template:
+        words.append(f"tokenizer.chat_template={config.tokenizer.chat_template}")
+    return words

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from launcher.data.cache import Facts
 from launcher.data.indexed import TEXT_SUFFIX, IndexedWriter, token_type
+from launcher.data.kinds import OtherKindError
 from launcher.data.long_text import encode_long_document, is_long
 from launcher.data.readers.records import BadRow, Record, check_unicode
 from launcher.data.reading import Reading, batched
@@ -33,9 +34,9 @@ def write_documents(prefix: Path | str, reading: Reading, tokenizer: Tokenizer) 
         if reading.columns.form(fields) != "text":
             if seen or lines:
                 raise BadRow("this is a conversation, but the rows before it are plain text")
-            raise UserError(
-                f"{record.where}: this is a conversation. "
-                f"Add {reading.request.override_for_other_kind} to train on its answers."
+            raise OtherKindError(
+                f"{record.where}: this is a conversation",
+                f"Add {reading.request.override_for_other_kind} to train on its answers",
             )
         seen += 1
         text = fields.text("text", required=True)

@@ -1,5 +1,6 @@
 """Megatron's .bin/.idx pair, written and checked without the six seconds of its import."""
 
+import os
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,26 @@ TEXT_SUFFIX = "_text_document"
 def column_prefix(prefix: Path | str, column: str) -> str:
     """Where MindSpeed-LLM keeps one column of instruction data."""
     return f"{prefix}_packed_{column}_document"
+
+
+def bare_prefix(entry: str) -> str:
+    return entry[:-4] if entry.endswith((".bin", ".idx")) else entry
+
+
+def text_prefix(entry: str) -> str | None:
+    """That of the text which an entry of `dataset.path` names, if there is any."""
+    return next(filter(_exists, (bare_prefix(entry), entry + TEXT_SUFFIX)), None)
+
+
+def conversations_prefix(entry: str) -> str | None:
+    """That of the conversations which an entry of `dataset.path` names, if there are any."""
+    prefix = bare_prefix(entry).removesuffix(column_prefix("", "input_ids"))
+    return prefix if _exists(column_prefix(prefix, "input_ids")) else None
+
+
+def _exists(prefix: str) -> bool:
+    """One half is enough here. Opening the pair names the other if it is missing."""
+    return any(os.path.isfile(prefix + suffix) for suffix in (".bin", ".idx"))
 
 
 def token_type(vocab_size: int) -> type:

@@ -11,6 +11,7 @@ import numpy as np
 from launcher.data.documents import write_documents
 from launcher.data.folders.selection import counted, select_files
 from launcher.data.indexed import TEXT_SUFFIX, IndexedFile, column_prefix
+from launcher.data.kinds import advising_on_blends
 from launcher.data.reading import Reading
 from launcher.data.request import DataRequest
 from launcher.data.source import Source
@@ -81,7 +82,8 @@ def _write_text(prefix: Path, request: DataRequest, tokenizer: Tokenizer) -> Ind
         selection.say()
     files = [file for selection in selections for file in selection.files("train")]
     name = ", ".join(source_names(entries)) or "demo"
-    facts = write_documents(prefix, Reading(name, files, request), tokenizer)
+    with advising_on_blends(request):
+        facts = write_documents(prefix, Reading(name, files, request), tokenizer)
     tokens = IndexedFile(f"{prefix}{TEXT_SUFFIX}")
     Source(name, tokens, "", facts).warn()
     return tokens

@@ -1,7 +1,7 @@
 """One pass over a source's rows: progress, bad rows, and batches for the tokenizer."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ from launcher.data.cache import Facts
 from launcher.data.notes import MOST_UNUSED_FIELDS, OTHER_FIELDS, UNUSED, WARNINGS, field_name
 from launcher.data.readers import for_rows, may_be_plain_text, read_file
 from launcher.data.readers.fields import Columns, Fields
-from launcher.data.readers.records import BadRow, Record, Records
+from launcher.data.readers.records import BadRow, Record
 from launcher.data.request import DataRequest
 from launcher.errors import UserError
 from launcher.progress import byte_progress
@@ -59,7 +59,7 @@ class Reading:
         self.tally = Tally()
 
     def convert(self, convert: Callable[[Record], Item]) -> Iterator[Item]:
-        for record in self._records():
+        for record in self.records():
             try:
                 if isinstance(record.value, BadRow):
                     raise record.value
@@ -74,7 +74,7 @@ class Reading:
             else:
                 yield item
 
-    def _records(self) -> Records:
+    def records(self) -> Generator[Record, None, None]:
         if not self.files:
             yield from demo.records(self.request.conversations)
             return

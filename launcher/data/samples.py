@@ -23,6 +23,7 @@ from launcher.data.chat.rendering import (
 from launcher.data.chat.template import ChatTemplate
 from launcher.data.collate import IGNORED
 from launcher.data.indexed import IndexedWriter, column_prefix
+from launcher.data.kinds import OtherKindError
 from launcher.data.long_text import Encoded, encode_in_windows, is_long
 from launcher.data.readers.fields import Fields
 from launcher.data.readers.records import BadRow, Record
@@ -99,9 +100,9 @@ class _Conversations:
                 return fields, form
         if self.saw_conversation:
             raise BadRow("this is plain text, but the rows before it are conversations")
-        raise UserError(
-            f"{record.where}: this is plain text, not a conversation. "
-            f"Use {self.reading.request.override_for_other_kind}."
+        raise OtherKindError(
+            f"{record.where}: this is plain text, not a conversation",
+            f"Use {self.reading.request.override_for_other_kind}",
         )
 
     def _render(self, record: Record) -> _Row | None:

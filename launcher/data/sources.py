@@ -12,8 +12,16 @@ from launcher.data.cache import Cache, CacheEntry, Facts, digest
 from launcher.data.cache_keys import cutting_options, later_options, reading_options
 from launcher.data.documents import write_documents
 from launcher.data.folders.selection import Selection, select_files
-from launcher.data.indexed import TEXT_SUFFIX, IndexedFile, column_prefix
+from launcher.data.indexed import (
+    TEXT_SUFFIX,
+    IndexedFile,
+    bare_prefix,
+    column_prefix,
+    conversations_prefix,
+    text_prefix,
+)
 from launcher.data.instruction_files import InstructionFiles
+from launcher.data.kinds import OtherKindError, advising_on_blends
 from launcher.data.notes import LABELS_VERSION
 from launcher.data.readers import for_rows, may_be_plain_text
 from launcher.data.readers.opening import container_by_name
@@ -41,6 +49,13 @@ def open_sources(
 
     Without `build`, nothing is tokenised or fetched.
     """
+    with advising_on_blends(request):
+        return _open_sources(request, tokenizer, build, key, warn)
+
+
+def _open_sources(
+    request: DataRequest, tokenizer: Tokenizer, build: bool, key: str, warn: bool
+) -> list[Source]:
     options = request.dataset
     cache = Cache(options.cache_dir, may_build=build)
     if key == "path" and options.name == "demo":
@@ -96,8 +111,10 @@ def _open_part(
             source = _open_files(title, files, own_request, tokenizer, cache)
         except UserError as error:
             # Many test splits come without their answers.
+            advice = f"To do without the {part} files, add 'dataset.parts.{part}=[]'"
+            if is_beside_training and isinstance(error, OtherKindError):
+                raise UserError(f"{error.problem}. {advice}") from None
             if is_beside_training and type(error) is UserError and cache.may_build:
-                advice = f"To do without the {part} files, add 'dataset.parts.{part}=[]'"
                 raise UserError(f"{error} {advice}") from None
             raise
         entry = EntryOfPath(name, own_parts, selection.change_since_release())
@@ -194,30 +211,16 @@ def _check_vocabulary(
         )
 
 
-def _bare_prefix(entry: str) -> str:
-    return entry[:-4] if entry.endswith((".bin", ".idx")) else entry
-
-
-def _text_prefix(entry: str) -> str | None:
-    prefixes = (_bare_prefix(entry), entry + TEXT_SUFFIX)
-    return next((prefix for prefix in prefixes if _exists(prefix)), None)
-
-
-def _exists(prefix: str) -> bool:
-    """One half is enough here. Opening the pair names the other if it is missing."""
-    return any(os.path.isfile(prefix + suffix) for suffix in (".bin", ".idx"))
-
-
 def _not_found(entry: str, expected: str) -> UserError:
     hint = " For raw files use dataset=files." if os.path.exists(entry) else ""
     return UserError(f"dataset.path: found no {expected}.bin and .idx.{hint}")
 
 
 def _open_indexed_text(name: str, entry: str, request: DataRequest, cache: Cache) -> Source:
-    prefix = _text_prefix(entry)
-    if prefix is None and _exists(column_prefix(entry, "input_ids")):
-        raise UserError(
-            f"dataset.path: {entry} holds conversations. Add {request.override_for_other_kind}."
+    prefix = text_prefix(entry)
+    if prefix is None and conversations_prefix(entry):
+        raise OtherKindError(
+            f"dataset.path: {entry} holds conversations", f"Add {request.override_for_other_kind}"
         )
     if prefix is None:
         raise _not_found(entry, entry)
@@ -239,13 +242,13 @@ def _open_indexed_text(name: str, entry: str, request: DataRequest, cache: Cache
 def _open_indexed_samples(
     name: str, entry: str, request: DataRequest, cache: Cache, tokenizer: Tokenizer
 ) -> Source:
-    prefix = _bare_prefix(entry).removesuffix(column_prefix("", "input_ids"))
-    if not _exists(column_prefix(prefix, "input_ids")):
-        if _text_prefix(entry):
-            raise UserError(
-                f"dataset.path: {entry} holds plain text. Use {request.override_for_other_kind}."
-            )
-        raise _not_found(entry, column_prefix(prefix, "input_ids"))
+    prefix = conversations_prefix(entry)
+    if prefix is None and text_prefix(entry):
+        raise OtherKindError(
+            f"dataset.path: {entry} holds plain text", f"Use {request.override_for_other_kind}"
+        )
+    if prefix is None:
+        raise _not_found(entry, column_prefix(bare_prefix(entry), "input_ids"))
     files = InstructionFiles(prefix, request)
     key = [[cache.file_digest(path) for path in files.paths()], *cutting_options(request)]
     key += later_options(request)

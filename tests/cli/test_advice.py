@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from launcher.cli.train import main as train_command
 from launcher.devices import hardware
 from launcher.errors import UserError
 from launcher.rules.megatron.reserved import KEY_THAT_SETS
+from launcher.train.accounting import check_nothing_is_unused
 from tests.weights.huggingface.models import save_model
 
 LARGE = "model=llama3_70b train.device=cuda"
@@ -98,6 +100,20 @@ def test_each_key_that_is_advised_for_a_megatron_field_exists():
         assert name in keys[section]
     key = re.search(r"set (\S+) instead", refusal("megatron.kv_channels=8"))[1]
     assert compose_config([f"{key}=8"]).model.head_size == 8
+
+
+@pytest.mark.parametrize("allowed", ["null", "[q_layernorm]", r'["\.\d+\..*(q|x)_layer\w{1,4}"]'])
+def test_unused_tensors_are_left_out_as_advised(allowed):
+    trained = compose_config(["model.qk_norm=true"]).description.tensors
+    config = compose_config([f"checkpoint.allow_unused={allowed}"])
+    built = config.description.tensors
+    with pytest.raises(UserError, match="k_layernorm") as error:
+        check_nothing_is_unused(config, built, trained, "base")
+    advised = compose_config(shlex.split(str(error.value).rpartition(" add ")[2]))
+    check_nothing_is_unused(advised, built, trained, "base")
+    # It allows no more than it must.
+    with pytest.raises(UserError, match="linear_fc1"):
+        check_nothing_is_unused(advised, [n for n in built if "fc1" not in n], trained, "base")
 
 
 def test_a_weighting_without_effect_takes_effect_as_advised():

@@ -1,14 +1,17 @@
 import json
 import shlex
+import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from launcher.cli import prepare, preview
 from launcher.cli.compose import compose_config
+from launcher.data.indexed import IndexedWriter
 from launcher.errors import UserError
-from tests.data.support import END, Bench, alpaca
+from tests.data.support import END, Bench, alpaca, real_template
 
 
 @pytest.fixture
@@ -90,6 +93,31 @@ def test_the_advice_keeps_long_samples_and_additional_keys(tmp_path, capsys):
     advice = shlex.split(capsys.readouterr().out.splitlines()[-1].partition(": ")[2])
     finetune = compose_config(advice).finetune
     assert finetune.no_cut_token and finetune.dataset_additional_keys == ("weight",)
+
+
+def test_the_advice_keeps_what_the_files_do_not_record(tmp_path, capsys):
+    given = ["dataset=files", f"dataset.path={Bench(tmp_path).write([alpaca()])}", "finetune=lora"]
+    given += [f"tokenizer.chat_template={real_template('qwen2_5')}", "dataset.split=[8,1,1]"]
+    prepare.main([str(tmp_path / "out"), *given, f"dataset.cache_dir={tmp_path / 'cache'}"])
+    advice = shlex.split(capsys.readouterr().out.splitlines()[-1].partition(": ")[2])
+    asked, advised = compose_config(given), compose_config(advice)
+    assert (advised.tokenizer, advised.finetune) == (asked.tokenizer, asked.finetune)
+    assert advised.dataset.split == (8, 1, 1)
+
+
+def test_sigterm_to_prepare_leaves_no_file_and_no_thread(tmp_path, monkeypatch):
+    path = Bench(tmp_path).write("Some text.\n" * 10_000, "text.txt")
+    monkeypatch.setattr(IndexedWriter, "add", lambda *_: signal.raise_signal(signal.SIGTERM))
+    threads = threading.active_count()
+    # Otherwise a failure here would end the test's process.
+    previous = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            prepare.main([str(tmp_path / "out/text"), "dataset=files", f"dataset.path={path}"])
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_IGN
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert not list((tmp_path / "out").iterdir()) and threading.active_count() <= threads
 
 
 def test_cutting_an_indexed_sample_keeps_the_assistants_header(tmp_path):

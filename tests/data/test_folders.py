@@ -299,3 +299,22 @@ def test_eval_of_a_folder_takes_its_validation_split(bench, names):
     values["dataset"] |= {"path": folder_of(bench, names), "cache_dir": str(bench.cache)}
     config = type(run)(**_with_data(values, ["dataset.path"]))
     assert parts_in(DataRequest.from_config(config, trains=False))["validation"] == ["dev.jsonl"]
+
+
+@pytest.mark.parametrize("names", [["a.jsonl"], []])
+def test_a_link_to_a_folder_is_named_and_read_as_advised(bench, caplog, names):
+    folder = Path(folder_of(bench, names))
+    folder.mkdir(exist_ok=True)
+    (folder / "more").symlink_to(folder_of(bench, ["b.jsonl"], "elsewhere"))
+    if names:
+        assert parts_of(bench, folder) == {"train": names}
+        message = caplog.text
+    else:
+        with pytest.raises(UserError) as error:
+            parts_of(bench, folder)
+        message = str(error.value)
+    assert "not followed: more" in message
+    caplog.clear()
+    assert parts_of(bench, folder, advice_in(message)) == {"train": ["b.jsonl"]}
+    assert parts_of(bench, f"{folder}/**") == {"train": [*names, "b.jsonl"]}
+    assert "not followed" not in caplog.text

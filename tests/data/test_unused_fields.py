@@ -205,3 +205,9 @@ def test_content_parts_hold_text_thoughts_and_calls(bench, merging_tokenizer):
         f"<think>\nHm.\n</think>\n\nWait.\n<tool_call>\n{json.dumps(function)}\n</tool_call><|im_end|>"
     ]
     assert not unused(bench.source(rows, **options))
+
+
+def test_a_turn_in_two_spellings_names_the_one_that_is_not_read(bench):
+    rows = [{"messages": [QUESTION | {"from": "human", "value": "q"}, BAD | {"value": "Good."}]}]
+    assert trained(bench.shown(rows)[0]) == ["Good.<|end|>"]
+    assert unused(bench.source(rows)) == {"messages[].role", "messages[].content"}

@@ -135,6 +135,10 @@ class TurnReader:
         trained = self._is_trained(item, content, role, origin)
         size = len(content.text)
         details = {key: value for key, value in item.items() if not is_empty(value)}
+        # Beside `from` and `value`. The template would find ours under these names.
+        for key in ("role", "content"):
+            if details.pop(key, None) is not None:
+                self.unused.append(f"{origin}.{key}")
         for key in details.keys() & {"name", "tool_call_id"}:
             details[key] = as_text(details[key], f"{origin}.{key}")
         has_place = role not in ("user", "assistant") and written_role in self.template.roles

@@ -4,13 +4,14 @@ import glob
 import json
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 from launcher.data.readers.opening import CONTAINER_OF_SUFFIX, container_by_name
-from launcher.errors import UserError, did_you_mean
+from launcher.errors import UserError, did_you_mean, first_few
 from launcher.files.hub_datasets import HubDataset
 from launcher.options.hub_path import HubPath, is_hub_path
 
@@ -36,6 +37,8 @@ class Listing:
     named: frozenset[str] = frozenset()
     # Brings files from the hub to `root`.
     fetch: Callable[[Sequence[str]], None] = lambda names: None
+    # Links to folders, which are not searched: they may lead in a circle.
+    links: Sequence[str] = ()
 
     def local(self, name: str) -> Path:
         self.fetch([name])
@@ -55,6 +58,12 @@ class Listing:
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.key}: {self.entry} {problem}")
 
+    def unfollowed_links(self) -> str:
+        return (
+            f"has links to folders, which are not followed: {first_few(self.links)}. To read one, "
+            f"name it in {self.key}, as in {self.key}={shlex.quote(str(self.root / self.links[0]))}"
+        )
+
     def data_files(self) -> tuple[list[str], list[str]]:
         """The files that we can read, and those whose suffix we do not know."""
         readable: list[str] = []
@@ -69,6 +78,8 @@ class Listing:
             problem = f"holds no {', '.join(CONTAINER_OF_SUFFIX)} file."
             if any(name.endswith(".py") for name in unknown):
                 problem += " Its loading script is never run."
+            if self.links:
+                problem += f" It {self.unfollowed_links()}"
             raise self.error(problem)
         return readable, unknown
 
@@ -97,23 +108,29 @@ def list_entry(entry: str, key: str, pins: Iterable[str] = (), may_fetch: bool =
     if is_hub_path(entry):
         return _list_hub(entry, key, pins, may_fetch)
     if os.path.isdir(entry):
-        return Listing(entry, key, "folder", Path(entry), _names_under(Path(entry), Path(entry)))
+        names, links = _names_under(Path(entry), Path(entry))
+        return Listing(entry, key, "folder", Path(entry), names, links=links)
     is_file = os.path.exists(entry)
     matches = [entry] if is_file else sorted(glob.glob(entry, recursive=True))
     if not matches:
         raise _not_found(entry, key)
     root = Path(entry).parent if is_file else Path(_fixed_folder(entry))
-    names, named = [], set()
+    names, links, named = [], [], set()
     for match in map(Path, matches):
         if match.is_dir():
-            names += _names_under(match, root)
+            files, linked = _names_under(match, root)
+            names += files
+            links += linked
         elif match.is_file():
             names.append(str(match.relative_to(root)))
             named.add(names[-1])
         else:
             raise UserError(f"{key}: {match} is not a regular file, which is needed to read twice.")
     kind: Literal["file", "glob"] = "file" if is_file else "glob"
-    return Listing(entry, key, kind, root, list(dict.fromkeys(names)), frozenset(named))
+    # The glob itself may have led into a link.
+    searched = {str(folder) for name in names for folder in Path(name).parents} if links else set()
+    links = [link for link in dict.fromkeys(links) if link not in searched]
+    return Listing(entry, key, kind, root, [*dict.fromkeys(names)], frozenset(named), links=links)
 
 
 def glob_matcher(pattern: str, any_case: bool = False) -> Callable[[str], Any]:
@@ -136,12 +153,17 @@ def _is_hidden(name: str) -> bool:
     return any(part.startswith(".") for part in name.split("/"))
 
 
-def _names_under(folder: Path, root: Path) -> list[str]:
-    return [
-        str(path.relative_to(root))
-        for path in sorted(folder.rglob("*"))
-        if not (_is_hidden(str(path.relative_to(folder))) or path.is_dir())
-    ]
+def _names_under(folder: Path, root: Path) -> tuple[list[str], list[str]]:
+    """Its files, and its links to folders."""
+    files, links = [], []
+    for path in sorted(folder.rglob("*")):
+        if _is_hidden(str(path.relative_to(folder))):
+            continue
+        if not path.is_dir():
+            files.append(str(path.relative_to(root)))
+        elif path.is_symlink():
+            links.append(str(path.relative_to(root)))
+    return files, links
 
 
 def _fixed_folder(pattern: str) -> str:

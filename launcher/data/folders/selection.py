@@ -119,6 +119,8 @@ def _with_splits(listing: Listing, options: DatasetOptions) -> Selection:
             f"has {counted(unknown)} with no known suffix, left out. "
             "A glob reads files of any name."
         )
+    if listing.links:
+        selection.warnings.append(listing.unfollowed_links())
     takes_everything = options.parts.get("train") == (EVERY_FILE,) and not options.subset
     if listing.kind != "folder":
         selection.splits = glob_splits(readable)

@@ -1,0 +1,99 @@
+"""A run trains on text or on conversations. This says what to do about data of the other kind."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from launcher.data.folders.selection import Selection, select_files
+from launcher.data.indexed import conversations_prefix, text_prefix
+from launcher.data.readers.records import BadRow
+from launcher.data.reading import Reading
+from launcher.data.request import DataRequest
+from launcher.errors import UserError
+
+
+class OtherKindError(UserError):
+    """Its advice holds where all of the run's data is of that other kind."""
+
+    def __init__(self, problem: str, advice: str) -> None:
+        super().__init__(f"{problem}. {advice}.")
+        self.problem = problem
+
+
+@contextmanager
+def advising_on_blends(request: DataRequest) -> Iterator[None]:
+    """Where the entries are of both kinds, the advice keeps those of one."""
+    try:
+        yield
+    except OtherKindError as error:
+        options = request.dataset
+        entries = {*options.paths, *options.val_paths}
+        others = _entries_of_other_kind(request) if len(entries) > 1 else set()
+        if not others or others == entries:
+            raise
+        kinds = ["conversations", "text"] if request.conversations else ["text", "conversations"]
+        switches: list[list[str]] = [[], [request.override_for_other_kind]]
+        ways = [
+            f"For the {kind} alone, add {shlex.join(switch + _keeping(kept, request))}"
+            for kind, switch, kept in zip(kinds, switches, (entries - others, others), strict=True)
+            if kept.intersection(options.paths)
+        ]
+        raise UserError(
+            f"{error.problem}. A run cannot mix text and conversations.\n" + "\n".join(ways)
+        ) from None
+
+
+def _keeping(kept: set[str], request: DataRequest) -> list[str]:
+    """The overrides that leave the other entries out."""
+    options, overrides = request.dataset, []
+    for key, entries in (("path", options.paths), ("val_path", options.val_paths)):
+        if not kept.issuperset(entries):
+            overrides.append(f"dataset.{key}={_as_list([e for e in entries if e in kept])}")
+    if options.weights and not kept.issuperset(options.paths):
+        pairs = zip(options.paths, options.weights, strict=True)
+        overrides.append(
+            f"dataset.weights={_as_list([f'{w:.15g}' for e, w in pairs if e in kept])}"
+        )
+    return overrides
+
+
+def _as_list(items: Sequence[str]) -> str:
+    quoted = (f'"{item}"' if "," in item else item for item in items)
+    return f"[{','.join(quoted)}]" if items else "null"
+
+
+def _entries_of_other_kind(request: DataRequest) -> set[str]:
+    options = request.dataset
+    if options.name == "indexed":
+        own, other = text_prefix, conversations_prefix
+        if request.conversations:
+            own, other = other, own
+        return {
+            entry for entry in options.paths + options.val_paths if other(entry) and not own(entry)
+        }
+    own_files, given_files = select_files(options, trains=request.trains)
+    return {
+        selection.listing.entry
+        for part, selections in (("train", own_files), ("validation", given_files))
+        for selection in selections
+        if _starts_with_other_kind(_first_file(selection, part), request)
+    }
+
+
+def _first_file(selection: Selection, part: str) -> Path:
+    return selection.listing.local(selection.parts[part][0])
+
+
+def _starts_with_other_kind(file: Path, request: DataRequest) -> bool:
+    reading = Reading(file.name, [file], request)
+    # What else is wrong with a file is said when its turn comes.
+    with suppress(UserError), closing(reading.records()) as records:
+        for record in records:
+            if isinstance(record.value, str):
+                return request.conversations
+            if not isinstance(record.value, BadRow):
+                with suppress(BadRow):
+                    is_text = reading.columns.form(reading.fields(record)) == "text"
+                    return is_text == request.conversations
+    return False
