@@ -3,13 +3,14 @@
 import argparse
 import logging
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.checkpoint.stored_config import StoredConfig
 from launcher.cli.saved_run import find_plugins_of
 from launcher.errors import ConfigError, UserError
-from launcher.families import FAMILIES, choose_family, describe
+from launcher.families import FAMILIES, describe
 from launcher.families.tensors import TensorSpec
 from launcher.files.manifest import WEIGHT_SECTIONS, Manifest, find_checkpoint
 from launcher.options.finetune import FinetuneOptions
@@ -75,7 +76,7 @@ def _check_request(options: argparse.Namespace, checkpoint: Path, manifest: Mani
         raise UserError("--adapter: this run did not use finetune=lora")
     if options.adapter and not Origin.of_checkpoint(manifest).source.is_pretrained:
         raise UserError("--adapter: this run's base weights were random, so export it merged")
-    if options.base is not None and not model["path"]:
+    if options.base is not None and not (model["path"] or config["checkpoint"]["init_from"]):
         raise UserError("--base: this run did not start from a model.path")
     if model["spec"] and not options.ignore_spec:
         raise UserError(
@@ -84,6 +85,9 @@ def _check_request(options: argparse.Namespace, checkpoint: Path, manifest: Mani
         )
     output, run_dir = options.output.resolve(), checkpoint.resolve().parent.parent
     inputs = [checkpoint, run_dir / "tokenizer", model["path"], options.base]
+    # The model that an earlier run started from may have tensors to carry over.
+    with suppress(UserError):
+        inputs.append(Origin.of_checkpoint(manifest).first_model_path())
     if output in [Path(path).resolve() for path in inputs if path]:
         raise UserError(f"{options.output}: the run itself needs this folder. Choose another")
 
@@ -102,7 +106,9 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
 
     from launcher.checkpoint.tensors import CheckpointReader
     from launcher.devices.precision import DTYPES
-    from launcher.weights.huggingface import export, settings, tokenizer_files, writing
+    from launcher.weights.huggingface import adapter, export, settings, tokenizer_files, writing
+    from launcher.weights.huggingface.base import open_base
+    from launcher.weights.source import saved_key
 
     # Only the sections needed, so that the run's data need not be here.
     config = StoredConfig.of(manifest.config).values
@@ -125,26 +131,26 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
             section = WEIGHT_SECTIONS[options.weights]
 
             def adapters(tensor: TensorSpec) -> torch.Tensor:
-                return reader.read(f"{section}/{tensor.name}")
+                return reader.read(saved_key(reader, section, tensor))
 
-            export.write_adapter(folder, model, lora, adapters, dtype or torch.float32)
+            adapter.write_adapter(folder, origin, lora, adapters, dtype or torch.float32)
             if origin.source.kind == "run":
                 log.info("This adapter's base model is the export of %s.", origin.source.path)
             if finetune.is_instruction_dataset:
                 settings.warn_of_stops_beyond_base(folder, model)
             return
-        weights, base_settings = (
-            _open_weights(reader, options).read,
-            settings.read_base_settings(model),
-        )
-        dtype = dtype or export.lossless_dtype(description, weights, base_settings[0])
+        weights, base = _open_weights(reader, options).read, open_base(origin, description)
+        dtype = dtype or export.lossless_dtype(description, weights, base.config)
         shard_bytes = int(options.shard_gb * 1e9)
-        export.write_weights(folder, choose_family(model), description, weights, dtype, shard_bytes)
+        mtp_layers = export.write_weights(
+            folder, model, description, weights, base, dtype, shard_bytes
+        )
         settings.write_settings(
             folder,
             model,
             dtype,
-            base_settings,
+            base,
+            mtp_layers=mtp_layers,
             has_base_tokenizer=has_base_tokenizer,
             original_tokenizer=original,
             is_chat=bool(finetune.is_instruction_dataset),

@@ -4,6 +4,7 @@ from pydantic import ValidationError
 
 from launcher.errors import UserError
 from launcher.families.family import Family, Json, value_of
+from launcher.families.quantisation import read_quantisation
 from launcher.families.registry import FAMILIES, choose_family
 from launcher.families.rope_json import read_rope, write_rope
 from launcher.files.hub import model_folder, read_json
@@ -33,13 +34,26 @@ def read_shape(path_or_id: str) -> Json:
         raise UserError(f"model.path: config.json of {path_or_id}: {error}") from None
 
 
+def language_config(config: Json) -> Json:
+    """The config.json of the language model alone, under its family's `model_type`."""
+    name = config.get("model_type")
+    for family in () if isinstance(name, str) and name in FAMILIES else FAMILIES.values():
+        if family.wrapper is not None and name == family.wrapper.model_type:
+            return family.wrapper.text_config(config, family.model_type)
+        if name in family.other_model_types:
+            return config | {"model_type": family.model_type}
+    return config
+
+
 def shape_from_config(config: Json) -> Json:
     """The fields of ModelOptions that a config.json decides. What we cannot honour is refused."""
+    config = language_config(config)
     name = config.get("model_type")
     if not isinstance(name, str) or name not in FAMILIES:
+        wrappers = [each.wrapper.model_type for each in FAMILIES.values() if each.wrapper]
+        known = ", ".join(dict.fromkeys([*FAMILIES, *wrappers]))
         raise UserError(
-            f"model_type {name!r} is not supported. These are: {', '.join(FAMILIES)}. "
-            "A plugin can add a family"
+            f"model_type {name!r} is not supported. These are: {known}. A plugin can add a family"
         )
     family = FAMILIES[name]
     _refuse_unsupported(config, family)
@@ -63,8 +77,7 @@ def _refuse_unsupported(config: Json, family: Family) -> None:
         raise UserError(
             f"architectures={config['architectures']} is not supported, only {family.architecture}"
         )
-    if config.get("quantization_config"):
-        raise UserError("quantization_config is not supported. Use the unquantised model")
+    read_quantisation(config)
     if config.get("is_causal") is False:
         raise UserError("is_causal=False is not supported")
     for key, value in family.required.items():

@@ -5,6 +5,7 @@ from launcher.families.deepseek_experts import BIASED_SIGMOID_ROUTER, WithDeepSe
 from launcher.families.family import Json
 from launcher.families.layer_lists import count_in
 from launcher.families.llama import LlamaLike, heads_must_divide_width
+from launcher.families.mtp_names import AFTER_THE_LAYERS
 from launcher.families.registry import register_family
 from launcher.options.model import ModelOptions
 
@@ -102,6 +103,8 @@ class DeepSeekV2(DeepSeek):
 class DeepSeekV3(DeepSeek):
     model_type = "deepseek_v3"
     architecture = "DeepseekV3ForCausalLM"
+    other_model_types = ("kimi_k2",)
+    mtp = AFTER_THE_LAYERS
     keys = {
         **DeepSeek.keys,
         "num_layers": ("num_hidden_layers", 61),

@@ -7,9 +7,11 @@ from typing import Any, ClassVar
 
 from launcher.errors import UserError
 from launcher.families.description import LAYERS, Blocks
+from launcher.families.mtp_names import MtpNames
 from launcher.families.standard import StandardBlocks
 from launcher.families.stored import StoredAs
 from launcher.families.tensors import Role, TensorSpec
+from launcher.families.wrapper import Wrapper
 from launcher.options.model import ModelOptions
 
 Json = dict[str, Any]
@@ -25,6 +27,10 @@ class Family:
 
     model_type: ClassVar[str]
     architecture: ClassVar[str]
+    # Further values of `model_type` under which models of this very architecture are published.
+    other_model_types: ClassVar[tuple[str, ...]] = ()
+    # The multimodal model that may hold it.
+    wrapper: ClassVar[Wrapper | None] = None
 
     keys: ClassVar[ConfigKeys]
     # The same for `model.moe`.
@@ -48,10 +54,16 @@ class Family:
     names_outside_layers: ClassVar[StoredNames]
     # {} stands for an expert's number.
     names_in_layer: ClassVar[StoredNames]
+    # None: its files have no place for layers of multi-token prediction.
+    mtp: ClassVar[MtpNames | None] = None
     # Endings of constants that older releases of transformers saved beside the weights.
     ignored_names: ClassVar[tuple[str, ...]] = ()
     # The weights of the layers' linear modules are stored as [inputs, outputs].
     is_transposed: ClassVar[bool] = False
+    # Modules that `also_train` can train, and their names in transformers 5 if those differ.
+    renamed_modules: ClassVar[Mapping[str, str]] = {}
+    # transformers stacks the experts, and PEFT does not know to stack their adapters.
+    peft_needs_stacks: ClassVar[bool] = False
 
     def layer(self, blocks: StandardBlocks, number: int) -> Blocks:
         """The blocks of the layer with this number, from 0."""

@@ -7,6 +7,7 @@ from launcher.families.family import Json
 from launcher.families.layer_lists import count_in, layer_types_of, read_layer_types
 from launcher.families.llama import LlamaLike, heads_must_divide_width
 from launcher.families.registry import register_family
+from launcher.families.wrapper import Wrapper
 from launcher.options.model import ModelOptions
 
 
@@ -86,6 +87,15 @@ def _scaled_width(model: ModelOptions) -> float:
 class Gemma3Text(Gemma2):
     model_type = "gemma3_text"
     architecture = "Gemma3ForCausalLM"
+    wrapper = Wrapper(
+        "gemma3",
+        "Gemma3ForConditionalGeneration",
+        untrained=(
+            *("vision_tower.", "multi_modal_projector."),
+            *("model.vision_tower.", "model.multi_modal_projector."),
+        ),
+        required={"final_logit_softcapping": None},
+    )
     keys = {
         **Gemma2.keys,
         "vocab_size": ("vocab_size", 262208),

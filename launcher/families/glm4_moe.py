@@ -2,6 +2,7 @@
 
 from launcher.families.deepseek_experts import BIASED_SIGMOID_ROUTER, WithDeepSeekExperts
 from launcher.families.llama import LlamaLike
+from launcher.families.mtp_names import AFTER_THE_LAYERS
 from launcher.families.registry import register_family
 
 
@@ -9,6 +10,7 @@ from launcher.families.registry import register_family
 class Glm4Moe(WithDeepSeekExperts):
     model_type = "glm4_moe"
     architecture = "Glm4MoeForCausalLM"
+    mtp = AFTER_THE_LAYERS
     keys = {
         **LlamaLike.keys,
         "num_layers": ("num_hidden_layers", 46),

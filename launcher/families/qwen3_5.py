@@ -2,16 +2,22 @@
 
 from launcher.families.interleaved import Mix
 from launcher.families.llama import EXPERT_NAMES
+from launcher.families.mtp_names import under_mtp
 from launcher.families.qwen2_moe import GATED_SHARED_EXPERT_NAMES
 from launcher.families.qwen3_next import Qwen3Next, WithDeltaNet
 from launcher.families.registry import register_family
 from launcher.families.tensors import Fusion
+from launcher.families.wrapper import Wrapper
+
+VISION = ("model.visual.",)
 
 
 @register_family
 class Qwen35(WithDeltaNet):
     model_type = "qwen3_5_text"
     architecture = "Qwen3_5ForCausalLM"
+    wrapper = Wrapper("qwen3_5", "Qwen3_5ForConditionalGeneration", VISION, also_loads_as_text=True)
+    mtp = under_mtp("mtp_num_hidden_layers")
     keys = {
         **WithDeltaNet.keys,
         "num_query_groups": ("num_key_value_heads", 4),
@@ -34,6 +40,10 @@ class Qwen35(WithDeltaNet):
 class Qwen35Moe(Qwen35):
     model_type = "qwen3_5_moe_text"
     architecture = "Qwen3_5MoeForCausalLM"
+    wrapper = Wrapper(
+        "qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", VISION, also_loads_as_text=True
+    )
+    peft_needs_stacks = True
     keys = {
         **{ours: theirs for ours, theirs in Qwen35.keys.items() if ours != "ffn_hidden_size"},
         "num_layers": ("num_hidden_layers", 40),

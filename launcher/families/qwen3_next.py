@@ -12,6 +12,7 @@ from launcher.families.layer_lists import (
     write_dense_layers,
 )
 from launcher.families.llama import EXPERT_NAMES, LlamaLike
+from launcher.families.mtp_names import under_mtp
 from launcher.families.qwen2_moe import GATED_SHARED_EXPERT_NAMES
 from launcher.families.registry import register_family
 from launcher.families.stored import StoredAs
@@ -84,6 +85,7 @@ class WithDeltaNet(LlamaLike):
 class Qwen3Next(WithDeltaNet):
     model_type = "qwen3_next"
     architecture = "Qwen3NextForCausalLM"
+    mtp = under_mtp("num_nextn_predict_layers")
     keys = {
         **WithDeltaNet.keys,
         "num_layers": ("num_hidden_layers", 48),

@@ -50,7 +50,7 @@ def check_weights_folder(config: Config) -> list[str]:
     source = config.first_weights
     if source.kind != "huggingface" or not (folder := Path(source.path)).is_dir():
         return []
-    from launcher.weights.huggingface.reading import weight_files
+    from launcher.weights.huggingface.entries import weight_files
 
     try:
         weight_files(source.path)

@@ -128,7 +128,7 @@ class LocalModel:
                 used = checkpoint.manifest.progress["frozen_digests"]
                 trained = [name for name in trained if name in used]
             check_nothing_is_unused(config, built, trained, source.path)
-            new = [name for name in built if not first.knows(name) and not is_adapter(name)]
+            new = [name for name in built if first.is_new(name) and not is_adapter(name)]
             if new and checkpoint is None:
                 log.warning(
                     "%s has no %s. They start from new values.", source.path, first_few(new)

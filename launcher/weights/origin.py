@@ -60,6 +60,16 @@ class Origin:
     def description(self) -> Description:
         return describe(self.model, None, self.megatron)
 
+    def first_model_path(self) -> str | None:
+        """This run's `model.path`, or that of the nearest run whose weights it goes on from."""
+        origin, seen = self, set()
+        while origin.model.path is None and origin.source.kind == "run":
+            if origin.source in seen:
+                break
+            seen.add(origin.source)
+            origin = self.of_checkpoint(find_checkpoint(Path(origin.source.path), verify=False)[1])
+        return origin.model.path
+
     def huggingface_root(self) -> Self | None:
         """The Hugging Face model that is read, directly or beneath the adapters of other runs."""
         origin, seen = self, set()

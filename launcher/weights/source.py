@@ -1,6 +1,7 @@
 """A run's first weights, one tensor at a time: from a seed, from Hugging Face or from a run."""
 
 from collections.abc import Collection
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -14,6 +15,7 @@ from launcher.errors import UserError
 from launcher.families.tensors import TensorSpec, adapter_names, is_adapter
 from launcher.files.manifest import WEIGHT_SECTIONS, find_checkpoint
 from launcher.options.finetune import LoraOptions
+from launcher.weights.huggingface.naming import mtp_depth
 from launcher.weights.huggingface.reading import HuggingFaceWeights
 from launcher.weights.origin import Origin
 from launcher.weights.seeded import draw
@@ -47,9 +49,14 @@ class FirstWeights:
         elif origin.source.kind == "huggingface":
             self._trained = HuggingFaceWeights(origin.model, origin.description)
 
-    @property
+    @cached_property
     def trained_names(self) -> Collection[str]:
-        return () if self._trained is None else self._trained.names
+        """Without the layers of multi-token prediction that `model.mtp` leaves out."""
+        names, layers = (
+            self._trained.names if self._trained else (),
+            self.origin.model.num_mtp_layers,
+        )
+        return {name for name in names if (depth := mtp_depth(name)) is None or depth < layers}
 
     @property
     def new_tokens(self) -> int:
@@ -61,9 +68,14 @@ class FirstWeights:
         """False for an adapter, and for a new parameter of a user's layer spec."""
         return name in self._described or name in self.trained_names
 
+    def is_new(self, name: str) -> bool:
+        """Whether it is drawn even from trained weights, which need not predict further ahead."""
+        is_optional = name not in self._described or mtp_depth(name) is not None
+        return is_optional and name not in self.trained_names
+
     def read(self, tensor: TensorSpec, is_frozen: bool = False) -> Tensor:
         """Of a frozen tensor a checksum is kept, and compared with the one that is expected."""
-        if self._trained is not None and self.knows(tensor.name):
+        if self._trained is not None and not self.is_new(tensor.name):
             values = self._trained.read(tensor.with_vocabulary(self._trained.vocab_size))
             if values.shape != tensor.shape:
                 # Then a new token is as likely as an average one, and old predictions hardly move.

@@ -13,7 +13,7 @@ from huggingface_hub import constants
 from launcher.errors import UserError
 from launcher.files import hub_download
 from launcher.files.hub import model_folder, tokenizer_folder
-from launcher.weights.huggingface.reading import weight_files
+from launcher.weights.huggingface.entries import weight_files
 from tests.support.hub import FIRST_COMMIT, MODEL, SECOND_COMMIT, serving
 
 FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")

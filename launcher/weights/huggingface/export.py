@@ -1,4 +1,4 @@
-"""A run's weights as a Hugging Face model, or as a PEFT adapter."""
+"""A run's weights as a Hugging Face model."""
 
 import logging
 from collections import Counter, defaultdict
@@ -11,15 +11,18 @@ import torch
 from torch import Tensor
 
 from launcher.errors import UserError, first_few
-from launcher.families import Description, Family, choose_family, describe
-from launcher.families.description import OUTPUT
+from launcher.families import Description, choose_family
+from launcher.families.description import EMBEDDING, OUTPUT
 from launcher.families.stored import place_in_stack
-from launcher.families.tensors import TensorSpec, adapters_of
+from launcher.families.tensors import TensorSpec
 from launcher.files.manifest import Manifest
-from launcher.options.finetune import LoraOptions
 from launcher.options.model import ModelOptions
 from launcher.rules.megatron import unexportable_fields
-from launcher.weights.huggingface.writing import write_json, write_shards, write_tensors
+from launcher.weights.huggingface.base import Base
+from launcher.weights.huggingface.entries import Entry, SafetensorsEntry
+from launcher.weights.huggingface.naming import Naming
+from launcher.weights.huggingface.reading import HuggingFaceWeights
+from launcher.weights.huggingface.writing import write_shards
 
 Weights = Callable[[TensorSpec], Tensor]
 
@@ -66,14 +69,14 @@ def lossless_dtype(
     if name not in ("bfloat16", "float16"):
         return torch.float32
     dtype: torch.dtype = getattr(torch, name)
-    tensors = map(weights, description.base_tensors.values())
+    tensors = (weights(each) for each in description.base_tensors.values() if not each.is_buffer)
     if all(torch.equal(tensor.to(dtype).float(), tensor) for tensor in tensors):
         return dtype
     log.info("Writing fp32, as %s would round the trained weights. --dtype chooses.", name)
     return torch.float32
 
 
-def _converted(
+def converted(
     tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in tensors:
@@ -86,24 +89,83 @@ def _converted(
 
 def write_weights(
     folder: Path,
-    family: Family,
+    model: ModelOptions,
     description: Description,
     weights: Weights,
+    base: Base,
     dtype: torch.dtype,
     shard_bytes: int,
-) -> None:
-    """Writes the model's safetensors under the family's names. Buffers stay in fp32."""
+) -> int:
+    """Writes the run's tensors under its base's names, and those of the base that it does not use.
 
-    def stored(tensor: TensorSpec) -> Iterator[tuple[str, Tensor]]:
-        stored_as = family.stored_as(tensor)
-        pieces = zip(stored_as.names, stored_as.split(weights(tensor)), strict=True)
-        return _converted(pieces, torch.float32 if tensor.is_buffer else dtype)
+    Buffers stay in fp32. Returns how many layers of multi-token prediction the files hold.
+    """
+    naming = _naming(model, base)
+    held = [each for each in description.base_tensors.values() if naming.holds(each)]
+    if naming.held_mtp_layers < model.num_mtp_layers:
+        log.warning(
+            "model.mtp: %s has no place for %d of the run's %d layer(s), which are left out. "
+            "They do not change the logits.",
+            naming.family.model_type,
+            model.num_mtp_layers - naming.held_mtp_layers,
+            model.num_mtp_layers,
+        )
+    copies = _copies(naming, description, base.weights)
+    carried = _carried(base)
 
-    tensors = (pair for tensor in description.base_tensors.values() for pair in stored(tensor))
-    names = (
-        name for each in description.base_tensors.values() for name in family.stored_as(each).names
-    )
-    write_shards(folder, _stacked(tensors, names), shard_bytes)
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for tensor in held:
+            stored_as = naming.stored_as(tensor)
+            pieces = zip(stored_as.names, stored_as.split(weights(tensor)), strict=True)
+            yield from converted(pieces, torch.float32 if tensor.is_buffer else dtype)
+        yield from converted(((name, weights(each)) for name, each in copies.items()), dtype)
+        for name, entry in carried.items():
+            if name not in copies:
+                values = entry.read()
+                is_as_stored = isinstance(entry, SafetensorsEntry)
+                yield from converted([(name, values)], values.dtype if is_as_stored else dtype)
+
+    names = (name for each in held for name in naming.stored_as(each).names)
+    write_shards(folder, _stacked(tensors(), names), shard_bytes)
+    return max(naming.held_mtp_layers, len(base.weights.mtp_layers) if base.weights else 0)
+
+
+def _naming(model: ModelOptions, base: Base) -> Naming:
+    if base.weights is None:
+        return Naming(choose_family(model), model)
+    if base.wrapper_config is None:
+        return replace(base.weights.naming, body_prefix=None, head_prefix="")
+    return base.weights.naming
+
+
+def _copies(
+    naming: Naming, description: Description, base: HuggingFaceWeights | None
+) -> dict[str, TensorSpec]:
+    """The embedding and the head as layers of multi-token prediction repeat them, by their names.
+
+    A layer that is carried keeps its own, unless they are too short for the run's vocabulary.
+    """
+    ours = {EMBEDDING: description.embedding, OUTPUT: description.output}
+    in_base = base.mtp_layers if base else []
+    has_grown = base is not None and base.vocab_size < description.vocab_size
+    return {
+        theirs: ours[name]
+        for depth in range(max(naming.held_mtp_layers, len(in_base) if has_grown else 0))
+        for theirs, name in naming.mtp_copies(depth).items()
+        if depth >= len(in_base) or theirs in in_base[depth]
+    }
+
+
+def _carried(base: Base) -> dict[str, Entry]:
+    if base.weights is None:
+        return {}
+    parts = {
+        "the vision tower": base.weights.vision if base.wrapper_config else {},
+        "multi-token prediction": base.weights.unused_mtp,
+    }
+    if listed := [f"{what} ({len(part)} tensors)" for what, part in parts.items() if part]:
+        log.info("Carried over from %s, untrained: %s.", base.weights.path, ", ".join(listed))
+    return {name: entry for part in parts.values() for name, entry in part.items()}
 
 
 def _stacked(
@@ -119,57 +181,3 @@ def _stacked(
         waiting[stack := place[0]].append(tensor)
         if len(waiting[stack]) == sizes[stack]:
             yield stack, torch.stack(waiting.pop(stack))
-
-
-def write_adapter(
-    folder: Path, model: ModelOptions, lora: LoraOptions, adapters: Weights, dtype: torch.dtype
-) -> None:
-    """Each of their layers that we fuse gets the same A, and its own rows of B."""
-    family, tensors, modules = choose_family(model), {}, []
-    described = describe(model).tensors.values()
-    for weight in (tensor for tensor in described if adapters_of(tensor, lora)):
-        (down, up), stored_as = adapters_of(weight, lora), family.stored_as(weight)
-        pieces = replace(stored_as, tensor=up, is_transposed=False).split(adapters(up))
-        for name, piece in zip(stored_as.names, pieces, strict=True):
-            modules.append(name.removesuffix(".weight"))
-            tensors[f"base_model.model.{modules[-1]}.lora_A.weight"] = adapters(down)
-            tensors[f"base_model.model.{modules[-1]}.lora_B.weight"] = piece
-    whole_modules = set()
-    for tensor in (tensor for tensor in described if tensor.is_trained(lora)):
-        # PEFT saves a tied embedding and the output layer as two modules.
-        for name in (tensor.name, OUTPUT) if tensor.is_tied_output else (tensor.name,):
-            (theirs,) = family.stored_as(replace(tensor, name=name)).names
-            tensors[f"base_model.model.{theirs}"] = adapters(tensor)
-            whole_modules.add(theirs.rpartition(".")[0])
-    others = {
-        name.removesuffix(".weight") for each in described for name in family.stored_as(each).names
-    }
-    targets = _shortest_endings(modules, others - set(modules))
-    write_tensors(folder / "adapter_model.safetensors", dict(_converted(tensors.items(), dtype)))
-    write_json(
-        folder / "adapter_config.json",
-        {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": model.path,
-            "r": lora.rank,
-            "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
-            "lora_dropout": lora.dropout,
-            "target_modules": sorted(targets),
-            "modules_to_save": sorted(whole_modules) or None,
-            "fan_in_fan_out": family.is_transposed,
-            "bias": "none",
-            "inference_mode": True,
-        },
-    )
-
-
-def _shortest_endings(modules: Iterable[str], others: Iterable[str]) -> set[str]:
-    """PEFT picks modules by the end of their name. GPT-2 has two that end in c_proj."""
-
-    def endings(module: str) -> list[str]:
-        parts = module.split(".")
-        return [".".join(parts[start:]) for start in reversed(range(len(parts)))]
-
-    taken = {ending for module in others for ending in endings(module)}
-    return {next(ending for ending in endings(module) if ending not in taken) for module in modules}

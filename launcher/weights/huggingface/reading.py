@@ -8,45 +8,22 @@ from __future__ import annotations
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from huggingface_hub import constants
-from safetensors import SafetensorError, safe_open
-
 from launcher.errors import UserError, first_few
-from launcher.families.config_json import read_shape
+from launcher.families.config_json import language_config, read_config, read_shape
 from launcher.families.description import EMBEDDING, OUTPUT, Description
+from launcher.families.quantisation import read_quantisation
 from launcher.families.registry import choose_family, family_named
 from launcher.families.stored import place_in_stack
 from launcher.families.tensors import TensorSpec
-from launcher.files.hub import model_folder, read_json
 from launcher.options.model import ModelOptions
+from launcher.weights.huggingface.dequantising import dequantised
+from launcher.weights.huggingface.entries import FLOAT_TYPES, KEY, Entry, read_headers, weight_files
+from launcher.weights.huggingface.naming import Naming, mtp_depth
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-KEY = "model.path"
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
-FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
-
-
-@dataclass(frozen=True)
-class SafetensorsEntry:
-    """A tensor in a safetensors file, known from the file's header."""
-
-    file: Path
-    key: str
-    shape: tuple[int, ...]
-    dtype: str
-    # Where it lies inside a tensor that stacks all experts.
-    part: tuple[int | slice, ...] = ()
-
-    def read(self) -> Tensor:
-        # Opened each time: a file that stays mapped would count in full as this rank's memory.
-        with safe_open(self.file, framework="pt") as file:
-            return file.get_slice(self.key)[self.part] if self.part else file.get_tensor(self.key)
 
 
 class HuggingFaceWeights:
@@ -56,125 +33,104 @@ class HuggingFaceWeights:
     """
 
     def __init__(self, model: ModelOptions, description: Description) -> None:
-        self._path = path = str(model.path)
+        self.path = path = str(model.path)
         family = choose_family(model) if model.family is None else family_named(model.family)
-        self.vocab_size = description.vocab_size
-        # A run may have more rows than its base. With a shape given, config.json is not needed.
+        self.vocab_size, quantisation = description.vocab_size, None
+        # With a shape given, config.json is not needed.
         with suppress(UserError):
+            quantisation = read_quantisation(language_config(read_config(path)))
+            # A run may have more rows than its base.
             self.vocab_size = min(self.vocab_size, read_shape(path)["vocab_size"])
-        self.names = {
-            name: family.stored_as(each.with_vocabulary(self.vocab_size))
-            for name, each in description.tensors.items()
+        stored = dequantised(read_headers(weight_files(path)), quantisation)
+        stored = {
+            key: each for key, each in stored.items() if not key.endswith(family.ignored_names)
         }
+        self.naming = naming = Naming.of_files(family, model, stored)
+
+        # The keys of each layer of multi-token prediction. Those that the files lack start anew.
+        self.mtp_layers = naming.mtp_layers_in(stored)
+        used_layers = min(len(self.mtp_layers), naming.held_mtp_layers)
+        self.names = {
+            name: naming.stored_as(each.with_vocabulary(self.vocab_size))
+            for name, each in description.base_tensors.items()
+            if (depth := mtp_depth(name)) is None or depth < used_layers
+        }
+        for key in (key for depth in range(used_layers) for key in naming.mtp_copies(depth)):
+            stored.pop(key, None)
+        # What the run has no use for, and an export takes over.
+        self.unused_mtp = {
+            key: stored.pop(key) for keys in self.mtp_layers[used_layers:] for key in keys
+        }
+        untrained = family.wrapper.untrained if family.wrapper else ()
+        self.vision = {key: stored.pop(key) for key in list(stored) if key.startswith(untrained)}
+
         expected = {
             theirs: shape for each in self.names.values() for theirs, shape in each.shapes().items()
         }
         stacks = {place[0] for place in map(place_in_stack, expected) if place}
         self._stored = stored = {
             family.prefix + key if family.prefix + key in expected else key: entry
-            for key, entry in _unstack_experts(_read_headers(weight_files(path)), stacks).items()
-            if not key.endswith(family.ignored_names)
+            for key, entry in _unstack_experts(stored, stacks).items()
         }
         # A tied weight may be stored under either name, or under both.
         (embedding,), self._tied_copy = self.names[EMBEDDING].names, None
         if description.is_tied:
-            (output,) = family.stored_as(replace(description.embedding, name=OUTPUT)).names
-            self._tied_copy = stored.pop(output, None)
+            (self._output,) = naming.stored_as(replace(description.embedding, name=OUTPUT)).names
+            self._tied_copy = stored.pop(self._output, None)
         if self._tied_copy and embedding not in stored:
             stored[embedding], self._tied_copy = self._tied_copy, None
-        _check_headers(path, stored, expected)
+        carried = self.unused_mtp | self.vision
+        shapes = {key: entry.shape for key, entry in carried.items()}
+        _check_headers(path, stored | carried, expected | shapes)
 
     def read(self, tensor: TensorSpec) -> Tensor:
         stored_as = self.names.get(tensor.name)
         if stored_as is None or stored_as.tensor.shape != tensor.shape:
             raise UserError(
-                f"{KEY}: {self._path} has nothing for the parameter {tensor.name} of shape "
+                f"{KEY}: {self.path} has nothing for the parameter {tensor.name} of shape "
                 f"{list(tensor.shape)}"
             )
         values = stored_as.join([self._stored[key].read() for key in stored_as.names])
         copy = self._tied_copy
         if tensor.name == EMBEDDING and copy and not values.equal(copy.read()):
             raise UserError(
-                f"{KEY}: {self._path} sets tie_word_embeddings, but its {copy.key} differs from "
+                f"{KEY}: {self.path} sets tie_word_embeddings, but its {self._output} differs from "
                 f"{stored_as.names[0]}. Set it to false in config.json"
             )
         return values
 
 
-def weight_files(path_or_id: str) -> list[Path]:
-    """The model's safetensors files, fetched if need be. Other copies of the weights are not."""
-    either = [SINGLE_FILE, INDEX_FILE]
-    folder = model_folder(
-        path_or_id, KEY, either, lambda cached: any((cached / name).exists() for name in either)
-    )
-    if (folder / SINGLE_FILE).exists():
-        return [folder / SINGLE_FILE]
-    if not (folder / INDEX_FILE).exists():
-        if constants.HF_HUB_OFFLINE and not Path(path_or_id).is_dir():
-            raise UserError(
-                f"{KEY}: the cache has no safetensors of {path_or_id}, and HF_HUB_OFFLINE is set"
-            )
-        raise UserError(
-            f"{KEY}: {path_or_id} has no {SINGLE_FILE} or {INDEX_FILE}. Pickled weights "
-            "(.bin, .pt) are never read: if you trust them, load and save them with transformers"
-        )
-    weight_map = read_json(folder / INDEX_FILE, KEY).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(
-        isinstance(name, str) and Path(name).name == name for name in weight_map.values()
-    ):
-        raise UserError(f"{KEY}: weight_map in {folder / INDEX_FILE} must name files of its folder")
-    names = sorted(set(weight_map.values()))
-    folder = model_folder(path_or_id, KEY, names)
-    return [folder / name for name in names]
+@dataclass(frozen=True)
+class OneExpert:
+    """Its part of a tensor that stacks all experts of a layer."""
+
+    stack: Entry
+    number: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stack.shape[1:]
+
+    @property
+    def dtype(self) -> str:
+        return self.stack.dtype
+
+    def read(self, expert: int | None = None) -> Tensor:
+        return self.stack.read(self.number)
 
 
-def _read_headers(files: list[Path]) -> dict[str, SafetensorsEntry]:
-    stored: dict[str, SafetensorsEntry] = {}
-    for path in files:
-        try:
-            with safe_open(path, framework="numpy") as file:
-                headers = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-                for key, header in headers.items():
-                    if key in stored:
-                        raise UserError(f"{KEY}: {key} is in both {stored[key].file} and {path}")
-                    shape = tuple(header.get_shape())
-                    stored[key] = SafetensorsEntry(path, key, shape, header.get_dtype())
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"{KEY}: {path} is missing, cut or damaged: {error}") from error
-    return stored
-
-
-def _unstack_experts(
-    stored: dict[str, SafetensorsEntry], stacks: Collection[str]
-) -> dict[str, SafetensorsEntry]:
-    """transformers 5 can save all experts of a layer as one tensor. Name them one by one.
-
-    `stacks` are those that the family itself stores so.
-    """
-    result = {}
-    for key, tensor in stored.items():
-        if key in stacks and tensor.shape:
-            for expert in range(tensor.shape[0]):
-                result[f"{key}[{expert}]"] = replace(tensor, shape=tensor.shape[1:], part=(expert,))
-            continue
-        experts, _, last = key.rpartition(".")
-        parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(last)
-        if not parts or len(tensor.shape) != 3 or tensor.shape[1] % len(parts):
-            result[key] = tensor
-            continue
-        rows = tensor.shape[1] // len(parts)
-        for expert in range(tensor.shape[0]):
-            for index, part in enumerate(parts):
-                result[f"{experts}.{expert}.{part}.weight"] = replace(
-                    tensor,
-                    shape=(rows, tensor.shape[2]),
-                    part=(expert, slice(index * rows, (index + 1) * rows)),
-                )
+def _unstack_experts(stored: dict[str, Entry], stacks: Collection[str]) -> dict[str, Entry]:
+    result: dict[str, Entry] = {}
+    for key, entry in stored.items():
+        if key in stacks and entry.shape:
+            result |= {f"{key}[{n}]": OneExpert(entry, n) for n in range(entry.shape[0])}
+        else:
+            result[key] = entry
     return result
 
 
 def _check_headers(
-    path: str, stored: dict[str, SafetensorsEntry], expected: dict[str, tuple[int, ...]]
+    path: str, stored: dict[str, Entry], expected: dict[str, tuple[int, ...]]
 ) -> None:
     shared = {key: stored[key] for key in expected if key in stored}
     problems = {

@@ -1,6 +1,7 @@
 """The config.json and generation_config.json of an export."""
 
 import logging
+import shutil
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
@@ -11,10 +12,12 @@ import torch
 from launcher.data.chat.stops import Stops
 from launcher.data.chat.template import ChatTemplate
 from launcher.errors import UserError
-from launcher.families.config_json import config_from_shape, read_config, shape_from_config
+from launcher.families import choose_family
+from launcher.families.config_json import config_from_shape, shape_from_config
 from launcher.families.family import Json
-from launcher.files.hub import model_folder, read_json
+from launcher.families.wrapper import TIED
 from launcher.options.model import ModelOptions
+from launcher.weights.huggingface.base import Base, settings_at
 from launcher.weights.huggingface.tokenizer_files import restore_originals
 from launcher.weights.huggingface.writing import write_json
 
@@ -23,28 +26,11 @@ TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 STALE_KEYS = (
     *("_name_or_path", "_from_model_config", "auto_map", "transformers_version"),
     *("transformers.js_config", "transformers_weights", "rope_parameters", "num_local_experts"),
-    *("original_max_position_embeddings", "layer_types"),
+    *("original_max_position_embeddings", "layer_types", "quantization_config"),
 )
 SAMPLE_TEXT = "It's 12345.6,  or\tso.\n\n  Cafe\u0301 中文 🙂"
 
 log = logging.getLogger(__name__)
-
-
-def read_base_settings(model: ModelOptions) -> tuple[Json, Json]:
-    """The config and generation config of the model that the run started from, if any."""
-    if model.path is None:
-        return {}, {}
-    try:
-        return _settings_at(model.path)
-    except UserError as error:
-        log.warning("%s. Its generation settings are left out; --base gives its new place.", error)
-        return {}, {}
-
-
-def _settings_at(path: str) -> tuple[Json, Json]:
-    config = read_config(path)
-    file = model_folder(path, "model.path", ["generation_config.json"]) / "generation_config.json"
-    return config, read_json(file, "model.path") if file.exists() else {}
 
 
 def warn_of_stops_beyond_base(folder: Path, model: ModelOptions) -> None:
@@ -54,7 +40,7 @@ def warn_of_stops_beyond_base(folder: Path, model: ModelOptions) -> None:
     known = []
     # An adapter is exported without its base too.
     with suppress(UserError):
-        config, generation = _settings_at(model.path) if model.path else ({}, {})
+        config, generation = settings_at(model.path) if model.path else ({}, {})
         listed = _as_list((generation or config).get("eos_token_id"))
         known = [token for token in listed if token is not None]
     stops = _end_of_turn(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
@@ -70,8 +56,9 @@ def write_settings(
     folder: Path,
     model: ModelOptions,
     dtype: torch.dtype,
-    base_settings: tuple[Json, Json],
+    base: Base,
     *,
+    mtp_layers: int,
     has_base_tokenizer: bool,
     original_tokenizer: str | None,
     is_chat: bool,
@@ -82,15 +69,18 @@ def write_settings(
     """
     from transformers import AutoTokenizer
 
-    config, generation = (
-        {key: value for key, value in settings.items() if key not in STALE_KEYS}
-        for settings in base_settings
-    )
-    shape = config_from_shape(_with_layer_types_of(base_settings[0], model))
+    config, generation = _without_stale_keys(base.config), _without_stale_keys(base.generation)
+    if base.config.get("quantization_config"):
+        log.info("The base model is quantised. The export is not.")
+    shape = config_from_shape(_with_layer_types_of(base.config, model))
     if config.get("model_type") != shape["model_type"]:
         config = {}
+    if names := choose_family(model).mtp:
+        # transformers takes one layer for granted, and also saves the count under its own name.
+        shape |= dict.fromkeys({names.count_key, *config.keys() & {"num_mtp_layers"}}, mtp_layers)
     # transformers 4 reads the second name.
     config |= shape | dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
+    config = _with_multimodal_rope(config, base.config)
 
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     ids = {key: getattr(tokenizer, key) for key in TOKEN_KEYS}
@@ -111,19 +101,48 @@ def write_settings(
         stops += _end_of_turn(tokenizer)
     stops = [token for token in dict.fromkeys(stops) if is_in_vocabulary(token)]
     generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
+    if base.wrapper_config is not None:
+        config = _wrapped(config, base.wrapper_config, has_base_tokenizer)
+    for file in base.processor_files:
+        shutil.copyfile(file, folder / file.name)
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", generation)
 
-    restore_originals(folder, original_tokenizer, shape["model_type"])
+    restore_originals(folder, original_tokenizer, config["model_type"])
     # Now that config.json is there, transformers may impose the family's own tokenizer class.
     reloaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if reloaded.encode(SAMPLE_TEXT) != tokenizer.encode(SAMPLE_TEXT):
         log.warning(
             "For a %s model AutoTokenizer picks %s, which splits some text unlike this run's "
             "tokenizer. Load it with PreTrainedTokenizerFast.from_pretrained instead.",
-            shape["model_type"],
+            config["model_type"],
             type(reloaded).__name__,
         )
+
+
+def _without_stale_keys(settings: Json) -> Json:
+    return {key: value for key, value in settings.items() if key not in STALE_KEYS}
+
+
+def _with_multimodal_rope(config: Json, base_config: Json) -> Json:
+    """Text does not depend on how rope is shared out among an image's axes, but images do."""
+    rope = base_config.get("rope_scaling") or base_config.get("rope_parameters") or {}
+    if not (axes := {key: value for key, value in rope.items() if key.startswith("mrope_")}):
+        return config
+    plain = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
+    rope = {"rope_type": "default"} | plain | (config.get("rope_scaling") or {}) | axes
+    others = {key: config[key] for key in config.keys() - {"rope_theta", "rope_scaling"}}
+    return others | {"rope_parameters": rope}
+
+
+def _wrapped(config: Json, wrapper_config: Json, has_base_tokenizer: bool) -> Json:
+    """Loaders differ in the level at which they look for tying and for the type."""
+    shared = [TIED, "dtype", "torch_dtype"]
+    if not has_base_tokenizer:
+        shared += [key for key in TOKEN_KEYS if key in wrapper_config]
+    text = {key: value for key, value in config.items() if key != "architectures"}
+    outer = _without_stale_keys(wrapper_config) | {key: config[key] for key in shared}
+    return outer | {"text_config": text}
 
 
 def _with_layer_types_of(base_config: Json, model: ModelOptions) -> ModelOptions:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from launcher.errors import TrainingError, UserError
 from launcher.files.atomic import flush_to_disk
-from launcher.weights.huggingface.reading import INDEX_FILE, SINGLE_FILE
+from launcher.weights.huggingface.entries import INDEX_FILE, SINGLE_FILE
 
 # Without one of these no loader takes a folder for a model.
 CONFIG_FILES = ("config.json", "adapter_config.json")
@@ -23,6 +23,7 @@ CONFIG_FILES = ("config.json", "adapter_config.json")
 MODEL_FILE = re.compile(
     r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
     r"|generation_config\.json|chat_template\.json|additional_chat_templates"
+    r"|(video_)?(pre)?processor_config\.json"
 )
 REPLACED_TOKENIZER_FILES = [
     "tokenizer.json",

@@ -17,6 +17,10 @@ PLAIN_STEP = (
 )
 
 
+# Too small to move a weight in fp32, so the checkpoint holds what was imported.
+NO_UPDATE = ("train.steps=1", "optimizer.lr=1e-30")
+
+
 def pretrained_config(run_dir, base, *overrides):
     return small_config(
         run_dir,

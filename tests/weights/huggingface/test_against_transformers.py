@@ -14,6 +14,7 @@ from tests.weights.huggingface.models import (
     save_model,
 )
 from tests.weights.huggingface.runs import (
+    NO_UPDATE,
     batches_of,
     export,
     plain_adamw_losses,
@@ -23,8 +24,6 @@ from tests.weights.huggingface.runs import (
 pytestmark = pytest.mark.engine
 
 LAYOUTS = ["parallel.nproc=1", "parallel.tensor=2", "parallel.pipeline=2"]
-# Too small to move a weight in fp32, so the checkpoint holds what was imported.
-NO_UPDATE = ("train.steps=1", "optimizer.lr=1e-30")
 
 
 @pytest.mark.parametrize(

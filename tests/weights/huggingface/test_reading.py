@@ -4,33 +4,18 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import save_file
 
 from launcher import Config
 from launcher.errors import UserError
 from launcher.families import FAMILIES
-from launcher.weights.huggingface.reading import HuggingFaceWeights
 from tests.weights.huggingface.models import (
     assert_same_tensors,
     make_model,
-    read_tensors,
     save_model,
 )
+from tests.weights.huggingface.published import read_all, rewrite
 
 NORM = "model.norm.weight"
-
-
-def read_all(folder):
-    config = Config(model={"name": "hf", "path": str(folder)})
-    weights = HuggingFaceWeights(config.model, config.description)
-    return {name: weights.read(tensor) for name, tensor in config.description.tensors.items()}
-
-
-def rewrite(folder, change):
-    tensors = change(read_tensors(folder))
-    for file in folder.glob("model*"):
-        file.unlink()
-    save_file({k: v.clone() for k, v in tensors.items()}, folder / "model.safetensors")
 
 
 @settings(derandomize=True, deadline=None, max_examples=20)

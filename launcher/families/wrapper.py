@@ -1,0 +1,38 @@
+"""A multimodal model that holds a family's language model beside a vision tower."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from launcher.errors import UserError
+
+TIED = "tie_word_embeddings"
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """Its config.json has the language model's under `text_config`."""
+
+    model_type: str
+    architecture: str
+    # What the names of the tensors that we never train start with, in any release's files.
+    untrained: tuple[str, ...]
+    # Keys of `text_config` that the wrapper's class ignores, and the value that it acts on.
+    required: Mapping[str, Any] = field(default_factory=dict)
+    # AutoModelForCausalLM makes the language model alone of it.
+    also_loads_as_text: bool = False
+
+    def text_config(self, config: dict[str, Any], text_type: str) -> dict[str, Any]:
+        """The config.json that the language model would have on its own."""
+        if (listed := config.get("architectures") or [self.architecture]) != [self.architecture]:
+            raise UserError(f"architectures={listed} is not supported, only {self.architecture}")
+        if not isinstance(text := config.get("text_config"), dict):
+            raise UserError("text_config is missing, or is not an object")
+        for key, value in {"model_type": text_type, **self.required}.items():
+            if text.get(key) not in (value, None):
+                raise UserError(f"text_config.{key}={text[key]!r} is not supported, only {value!r}")
+        # The head belongs to the wrapper, so its word on tying wins.
+        outer = (TIED, "quantization_config", "dtype", "torch_dtype")
+        inherited = {key: config[key] for key in outer if config.get(key) is not None}
+        own = {key: value for key, value in text.items() if key != "architectures"}
+        return own | inherited | {"model_type": text_type}

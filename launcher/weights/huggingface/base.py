@@ -1,0 +1,93 @@
+"""What an export takes from the Hugging Face model that the run started from."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from launcher.errors import UserError
+from launcher.families import Description, choose_family
+from launcher.families.config_json import config_from_shape, language_config, read_config
+from launcher.families.family import Json
+from launcher.families.wrapper import Wrapper
+from launcher.files.hub import model_folder, read_json
+from launcher.options.model import ModelOptions
+from launcher.weights.huggingface.entries import KEY
+from launcher.weights.huggingface.reading import HuggingFaceWeights
+from launcher.weights.origin import Origin
+
+GENERATION_FILE = "generation_config.json"
+PROCESSOR_FILES = [
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Base:
+    """Empty for a model trained from scratch, and for a base that is gone."""
+
+    # That of the language model.
+    config: Json = field(default_factory=dict)
+    generation: Json = field(default_factory=dict)
+    # The wrapper's, if the export is to be one too.
+    wrapper_config: Json | None = None
+    processor_files: tuple[Path, ...] = ()
+    # Opened only if they may hold something that the run does not.
+    weights: HuggingFaceWeights | None = None
+
+
+def open_base(origin: Origin, description: Description) -> Base:
+    """A base that can't be read is warned of. The export is then the run's tensors alone."""
+    family = choose_family(origin.model)
+    parts = {"vision tower": family.wrapper, "layers of multi-token prediction": family.mtp}
+    at_stake = " or ".join(name for name, part in parts.items() if part)
+    base = Base()
+    try:
+        if (path := origin.first_model_path() if at_stake else origin.model.path) is None:
+            return base
+        whole, generation = settings_at(path)
+        base = Base(language_config(whole), generation)
+        wrapper = wrapper_of(whole, origin.model)
+        if wrapper is None and family.mtp is None:
+            return base
+        weights = HuggingFaceWeights(origin.model.model_copy(update={"path": path}), description)
+        if wrapper is None:
+            return replace(base, weights=weights)
+        folder = model_folder(path, KEY, PROCESSOR_FILES)
+        files = tuple(folder / name for name in PROCESSOR_FILES if (folder / name).exists())
+        return Base(base.config, generation, whole, files, weights)
+    except UserError as error:
+        lost = [] if base.config else ["its generation settings"]
+        lost += [f"any {at_stake} that it had"] if at_stake else []
+        log.warning(
+            "%s. The export lacks %s; --base gives the base model's new place.",
+            str(error).rstrip("."),
+            ", and ".join(lost),
+        )
+        return base
+
+
+def settings_at(path: str) -> tuple[Json, Json]:
+    """A model's config.json and generation_config.json."""
+    config = read_config(path)
+    file = model_folder(path, KEY, [GENERATION_FILE]) / GENERATION_FILE
+    return config, read_json(file, KEY) if file.exists() else {}
+
+
+def wrapper_of(base_config: Json, model: ModelOptions) -> Wrapper | None:
+    """The base's wrapper, if it has one and that computes what the run does."""
+    wrapper = choose_family(model).wrapper
+    if wrapper is None or base_config.get("model_type") != wrapper.model_type:
+        return None
+    ours = config_from_shape(model)
+    if ignored := [key for key, value in wrapper.required.items() if ours.get(key) != value]:
+        log.warning(
+            "%s ignores %s, so the export is for the language model alone.",
+            wrapper.architecture,
+            ", ".join(ignored),
+        )
+        return None
+    return wrapper

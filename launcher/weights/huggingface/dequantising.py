@@ -1,0 +1,104 @@
+"""Pairs quantised weights with their scales, so that they read as fp32. Pairing needs no torch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from launcher.errors import UserError
+from launcher.families.quantisation import Quantisation
+from launcher.weights.huggingface.entries import FLOAT_TYPES, KEY, Entry, SafetensorsEntry
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# What four bits stand for: a sign, two bits of exponent and one of mantissa.
+FP4_VALUES = [sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+MXFP4_BLOCK_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Fp8Blocks:
+    """Each block of a matrix has a scale. The last blocks may be cut short."""
+
+    values: SafetensorsEntry
+    scales: SafetensorsEntry
+    block: tuple[int, int]
+    dtype = "F32"
+
+    def __post_init__(self) -> None:
+        counts = (math.ceil(n / size) for n, size in zip(self.shape[-2:], self.block, strict=True))
+        _check(self.scales, (*self.shape[:-2], *counts), FLOAT_TYPES)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def read(self, expert: int | None = None) -> Tensor:
+        import torch
+
+        values, (rows, columns) = self.values.read(expert).float(), self.block
+        by_column = self.scales.read(expert).float()[..., torch.arange(self.shape[-1]) // columns]
+        for band, scales in zip(values.split(rows, -2), by_column.split(1, -2), strict=True):
+            band.mul_(scales)
+        return values
+
+
+@dataclass(frozen=True)
+class Mxfp4:
+    """gpt-oss's experts. 32 inputs share a power of two, and a byte holds two, low bits first.
+
+    They are packed as [experts, outputs, inputs], and read as [experts, inputs, outputs].
+    """
+
+    blocks: SafetensorsEntry
+    scales: SafetensorsEntry
+    dtype = "F32"
+
+    def __post_init__(self) -> None:
+        _check(self.blocks, (*self.blocks.shape[:3], MXFP4_BLOCK_BYTES), ("U8",))
+        _check(self.scales, self.blocks.shape[:3], ("U8",))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        experts, outputs, blocks, block_bytes = self.blocks.shape
+        return experts, 2 * blocks * block_bytes, outputs
+
+    def read(self, expert: int | None = None) -> Tensor:
+        import torch
+
+        pairs = torch.tensor([(low, high) for high in FP4_VALUES for low in FP4_VALUES])
+        values = torch.nn.functional.embedding(self.blocks.read(expert).int(), pairs).flatten(-2)
+        scales = self.scales.read(expert).view(torch.float8_e8m0fnu).float()
+        return values.mul_(scales.unsqueeze(-1)).flatten(-2).mT
+
+
+def dequantised(
+    stored: Mapping[str, SafetensorsEntry], quantisation: Quantisation | None
+) -> dict[str, Entry]:
+    """Under the names of the unquantised model. What has no partner is left as it is."""
+    result: dict[str, Entry] = dict(stored)
+    if quantisation is None:
+        return result
+    for key, entry in stored.items():
+        if quantisation.method == "fp8":
+            scales = stored.get(f"{key}_scale_inv")
+            if scales and entry.dtype == "F8_E4M3" and len(entry.shape) >= 2:
+                result[key] = Fp8Blocks(entry, scales, quantisation.block)
+                del result[scales.key]
+        elif (name := key.removesuffix("_blocks")) not in stored:
+            scales = stored.get(f"{name}_scales")
+            if scales and len(entry.shape) == 4:
+                result[name] = Mxfp4(entry, scales)
+                del result[key], result[scales.key]
+    return result
+
+
+def _check(entry: SafetensorsEntry, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
+    if entry.shape != shape or entry.dtype not in dtypes:
+        raise UserError(
+            f"{KEY}: {entry.key} in {entry.file} is {entry.dtype} {list(entry.shape)}, but "
+            f"quantization_config calls for {' or '.join(dtypes)} {list(shape)}"
+        )

@@ -1,0 +1,92 @@
+"""The tensors in a model's safetensors files, known from the headers. Only reading needs torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from huggingface_hub import constants
+from safetensors import SafetensorError, safe_open
+
+from launcher.errors import UserError
+from launcher.files.hub import model_folder, read_json
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+KEY = "model.path"
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+
+class Entry(Protocol):
+    """A tensor that can be read from the files."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    def read(self, expert: int | None = None) -> Tensor:
+        """All of it, or one expert's part of a tensor that stacks them."""
+
+
+@dataclass(frozen=True)
+class SafetensorsEntry:
+    """A tensor just as a file holds it."""
+
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self, expert: int | None = None) -> Tensor:
+        # Opened each time: a file that stays mapped would count in full as this rank's memory.
+        with safe_open(self.file, framework="pt") as file:
+            return file.get_tensor(self.key) if expert is None else file.get_slice(self.key)[expert]
+
+
+def weight_files(path_or_id: str) -> list[Path]:
+    """The model's safetensors files, fetched if need be. Other copies of the weights are not."""
+    either = [SINGLE_FILE, INDEX_FILE]
+    folder = model_folder(
+        path_or_id, KEY, either, lambda cached: any((cached / name).exists() for name in either)
+    )
+    if (folder / SINGLE_FILE).exists():
+        return [folder / SINGLE_FILE]
+    if not (folder / INDEX_FILE).exists():
+        if constants.HF_HUB_OFFLINE and not Path(path_or_id).is_dir():
+            raise UserError(
+                f"{KEY}: the cache has no safetensors of {path_or_id}, and HF_HUB_OFFLINE is set"
+            )
+        raise UserError(
+            f"{KEY}: {path_or_id} has no {SINGLE_FILE} or {INDEX_FILE}. Pickled weights "
+            "(.bin, .pt) are never read: if you trust them, load and save them with transformers"
+        )
+    weight_map = read_json(folder / INDEX_FILE, KEY).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(
+        isinstance(name, str) and Path(name).name == name for name in weight_map.values()
+    ):
+        raise UserError(f"{KEY}: weight_map in {folder / INDEX_FILE} must name files of its folder")
+    names = sorted(set(weight_map.values()))
+    folder = model_folder(path_or_id, KEY, names)
+    return [folder / name for name in names]
+
+
+def read_headers(files: list[Path]) -> dict[str, SafetensorsEntry]:
+    stored: dict[str, SafetensorsEntry] = {}
+    for path in files:
+        try:
+            with safe_open(path, framework="numpy") as file:
+                headers = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+                for key, header in headers.items():
+                    if key in stored:
+                        raise UserError(f"{KEY}: {key} is in both {stored[key].file} and {path}")
+                    shape = tuple(header.get_shape())
+                    stored[key] = SafetensorsEntry(path, key, shape, header.get_dtype())
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"{KEY}: {path} is missing, cut or damaged: {error}") from error
+    return stored
