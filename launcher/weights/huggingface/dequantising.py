@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from launcher.errors import UserError
 from launcher.families.quantisation import Quantisation
-from launcher.weights.huggingface.entries import FLOAT_TYPES, KEY, Entry, SafetensorsEntry
+from launcher.weights.huggingface.entries import FLOAT_TYPES, KEY, SafetensorsEntry, StoredTensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -77,9 +77,9 @@ class Mxfp4:
 
 def dequantised(
     stored: Mapping[str, SafetensorsEntry], quantisation: Quantisation | None
-) -> dict[str, Entry]:
+) -> dict[str, StoredTensor]:
     """Under the names of the unquantised model. What has no partner is left as it is."""
-    result: dict[str, Entry] = dict(stored)
+    result: dict[str, StoredTensor] = dict(stored)
     if quantisation is None:
         return result
     for key, entry in stored.items():

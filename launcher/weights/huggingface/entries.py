@@ -21,7 +21,7 @@ INDEX_FILE = "model.safetensors.index.json"
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
-class Entry(Protocol):
+class StoredTensor(Protocol):
     """A tensor that can be read from the files."""
 
     @property

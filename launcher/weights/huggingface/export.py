@@ -19,7 +19,7 @@ from launcher.files.manifest import Manifest
 from launcher.options.model import ModelOptions
 from launcher.rules.megatron import unexportable_fields
 from launcher.weights.huggingface.base import Base
-from launcher.weights.huggingface.entries import Entry, SafetensorsEntry
+from launcher.weights.huggingface.entries import SafetensorsEntry, StoredTensor
 from launcher.weights.huggingface.naming import Naming
 from launcher.weights.huggingface.reading import HuggingFaceWeights
 from launcher.weights.huggingface.writing import write_shards
@@ -156,7 +156,7 @@ def _copies(
     }
 
 
-def _carried(base: Base) -> dict[str, Entry]:
+def _carried(base: Base) -> dict[str, StoredTensor]:
     if base.weights is None:
         return {}
     parts = {

@@ -19,7 +19,13 @@ from launcher.families.stored import place_in_stack
 from launcher.families.tensors import TensorSpec
 from launcher.options.model import ModelOptions
 from launcher.weights.huggingface.dequantising import dequantised
-from launcher.weights.huggingface.entries import FLOAT_TYPES, KEY, Entry, read_headers, weight_files
+from launcher.weights.huggingface.entries import (
+    FLOAT_TYPES,
+    KEY,
+    StoredTensor,
+    read_headers,
+    weight_files,
+)
 from launcher.weights.huggingface.naming import Naming, mtp_depth
 
 if TYPE_CHECKING:
@@ -104,7 +110,7 @@ class HuggingFaceWeights:
 class OneExpert:
     """Its part of a tensor that stacks all experts of a layer."""
 
-    stack: Entry
+    stack: StoredTensor
     number: int
 
     @property
@@ -119,8 +125,10 @@ class OneExpert:
         return self.stack.read(self.number)
 
 
-def _unstack_experts(stored: dict[str, Entry], stacks: Collection[str]) -> dict[str, Entry]:
-    result: dict[str, Entry] = {}
+def _unstack_experts(
+    stored: dict[str, StoredTensor], stacks: Collection[str]
+) -> dict[str, StoredTensor]:
+    result: dict[str, StoredTensor] = {}
     for key, entry in stored.items():
         if key in stacks and entry.shape:
             result |= {f"{key}[{n}]": OneExpert(entry, n) for n in range(entry.shape[0])}
@@ -130,7 +138,7 @@ def _unstack_experts(stored: dict[str, Entry], stacks: Collection[str]) -> dict[
 
 
 def _check_headers(
-    path: str, stored: dict[str, Entry], expected: dict[str, tuple[int, ...]]
+    path: str, stored: dict[str, StoredTensor], expected: dict[str, tuple[int, ...]]
 ) -> None:
     shared = {key: stored[key] for key in expected if key in stored}
     problems = {
