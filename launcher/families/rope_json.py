@@ -86,7 +86,7 @@ def write_rope(model: ModelOptions) -> Json:
     config["rope_scaling"] = {"rope_type": scaling.type} | {
         THEIR_NAMES.get(ours, ours): values[ours]
         for ours in _keys_of(scaling.type)
-        if ours in NEEDED[scaling.type] or ours in changed
+        if ours in NEEDED[scaling.type] or ours in changed or ours.startswith("beta_")
     }
     if scaling.type == "longrope":
         config[ORIGINAL_LENGTH] = scaling.original_max_positions

@@ -178,7 +178,7 @@ def test_a_folder_in_use_is_replaced_only_on_request(tmp_path, tuned):
 @pytest.mark.parametrize(
     ("override", "flags", "named"),
     [
-        ("model.rope_fraction=0.5", [], "model.rope_fraction"),
+        ("model.rope_fraction=0.5 model.bias=true", [], "model.rope_fraction"),
         ("megatron.softmax_scale=0.1", [], "megatron.softmax_scale"),
         (
             "model.moe.num_experts=4 model.qk_norm=true megatron.moe_expert_capacity_factor=0.5",

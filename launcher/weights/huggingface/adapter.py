@@ -65,7 +65,8 @@ def write_adapter(
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": model.path,
+        # After checkpoint.init_from, the base is an export that only the user can name.
+        "base_model_name_or_path": None if origin.source.kind == "run" else model.path,
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
         "lora_dropout": lora.dropout,

@@ -48,17 +48,13 @@ def open_base(origin: Origin, description: Description) -> Base:
     try:
         if (path := origin.first_model_path() if at_stake else origin.model.path) is None:
             return base
-        whole, generation = settings_at(path)
-        base = Base(language_config(whole), generation)
-        wrapper = wrapper_of(whole, origin.model)
-        if wrapper is None and family.mtp is None:
+        whole = read_config(path)
+        config = language_config(whole)
+        generation = [read_json(file, KEY) for file in _fetched(path, [GENERATION_FILE])]
+        base, wrapper = Base(config, *generation), wrapper_of(whole, origin.model)
+        if wrapper is None and (family.mtp is None or config.get(family.mtp.count_key) == 0):
             return base
         weights = HuggingFaceWeights(origin.model.model_copy(update={"path": path}), description)
-        if wrapper is None:
-            return replace(base, weights=weights)
-        folder = model_folder(path, KEY, PROCESSOR_FILES)
-        files = tuple(folder / name for name in PROCESSOR_FILES if (folder / name).exists())
-        return Base(base.config, generation, whole, files, weights)
     except UserError as error:
         lost = [] if base.config else ["its generation settings"]
         lost += [f"any {at_stake} that it had"] if at_stake else []
@@ -68,6 +64,19 @@ def open_base(origin: Origin, description: Description) -> Base:
             ", and ".join(lost),
         )
         return base
+    if wrapper is None:
+        return replace(base, weights=weights)
+    return Base(config, base.generation, whole, _fetched(path, PROCESSOR_FILES), weights)
+
+
+def _fetched(path: str, names: list[str]) -> tuple[Path, ...]:
+    """Those that the model has. Training needed none of them, so the cache may lack them."""
+    try:
+        folder = model_folder(path, KEY, names)
+    except UserError as error:
+        log.warning("%s. The export lacks the base model's %s.", error, ", ".join(names))
+        return ()
+    return tuple(folder / name for name in names if (folder / name).exists())
 
 
 def settings_at(path: str) -> tuple[Json, Json]:

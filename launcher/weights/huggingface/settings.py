@@ -126,8 +126,9 @@ def _without_stale_keys(settings: Json) -> Json:
 
 def _with_multimodal_rope(config: Json, base_config: Json) -> Json:
     """Text does not depend on how rope is shared out among an image's axes, but images do."""
-    rope = base_config.get("rope_scaling") or base_config.get("rope_parameters") or {}
-    if not (axes := {key: value for key, value in rope.items() if key.startswith("mrope_")}):
+    rope = base_config.get("rope_scaling") or base_config.get("rope_parameters")
+    settings = rope.items() if isinstance(rope, dict) else ()
+    if not (axes := {key: value for key, value in settings if key.startswith("mrope_")}):
         return config
     plain = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
     rope = {"rope_type": "default"} | plain | (config.get("rope_scaling") or {}) | axes
