@@ -20,7 +20,6 @@ from launcher.planning.layout_search import (
     fitting_layouts,
     pipeline_idle_share,
 )
-from launcher.planning.memory import stage_layers
 from launcher.planning.plan import (
     Plan,
     make_plan,
@@ -28,6 +27,7 @@ from launcher.planning.plan import (
     weights_origin,
     with_vocabulary,
 )
+from launcher.planning.stages import stage_layers
 from launcher.train.inputs import cached_length, check_weights_folder
 from launcher.train.length_warnings import doubts_about_length
 from launcher.units import bytes_text, count_text
@@ -237,6 +237,7 @@ def _model_lines(plan: Plan) -> list[str]:
         lines.append(
             f"{count_text(plan.active_parameters)} active for each token: "
             f"{model.moe.top_k} of {model.moe.num_experts} experts"
+            + (", and a shared one" if model.moe.shared_ffn_hidden_size else "")
         )
     if config.finetune.lora:
         share = plan.trainable_parameters / plan.parameters
@@ -288,7 +289,7 @@ def _print_layouts(plan: Plan, layouts: list[FittingLayout], device_bytes: int) 
             "a shorter dataset.seq_length, or finetune=lora."
         )
         return
-    print(f"Layouts that fit, for {scope}, the least split first:\n")
+    print(f"Layouts that fit, for {scope}, the likely fastest first:\n")
     rows: list[list[object]] = [
         ["data", "tensor", "pipeline", "context", "expert", "micro-batch", "recompute", "idle"]
     ]
@@ -306,5 +307,5 @@ def _print_layouts(plan: Plan, layouts: list[FittingLayout], device_bytes: int) 
     for row in rows:
         print("".join(str(cell).rjust(width + 2) for cell, width in zip(row, widths, strict=True)))
     if len(layouts) > LAYOUTS_SHOWN:
-        print(f"  and {len(layouts) - LAYOUTS_SHOWN} more, which --json lists")
+        print(f"  --json lists {len(layouts) - LAYOUTS_SHOWN} more")
     print(f"\nFor the first, add:\n  {shlex.join(layouts[0].overrides)}")

@@ -1,20 +1,33 @@
-"""The arithmetic that a token costs."""
+"""The arithmetic that a token costs: forward and backward, without recomputing."""
 
-from launcher.families.tensors import Role
+from launcher.families.description import Description, Layer
+from launcher.families.tensors import Role, TensorSpec
+from launcher.options.finetune import LoraOptions
 from launcher.schema import Config
 
-MULTIPLIED = (Role.MATRIX, Role.ROUTER, Role.ADAPTER, Role.OUTPUT)
+MULTIPLIED = (Role.MATRIX, Role.ROUTER, Role.ADAPTER)
 
 
 def flops_per_token(config: Config) -> float:
-    """Forward and backward, with causal attention over whole rows. Recomputing is not counted."""
+    """For whole rows. Attention is causal, and a sliding layer sees only its window."""
     description, length = config.description, config.dataset.seq_length
-    blocks = (block for layer in description.all_layers for block in layer.blocks.values())
-    flops = sum(block.flops_without_weights(length) for block in blocks)
-    for tensor, _, active, _ in description.repeated_tensors():
-        if tensor.role in MULTIPLIED or tensor.is_tied_output:
-            if tensor.role is Role.OUTPUT or tensor.is_tied_output:
-                active += len(description.mtp_layers)
-            # Two for each matmul: forward, the input's gradient, and a trained weight's own.
-            flops += (6 if tensor.is_trained(description.lora) else 4) * tensor.size * active
-    return flops
+    in_layers = sum(layer_flops(layer, length) for layer in description.all_layers)
+    return in_layers + output_flops(description)
+
+
+def layer_flops(layer: Layer, seq_length: int) -> float:
+    return sum(block.flops_without_weights(seq_length) for block in layer.blocks.values()) + sum(
+        _matmul_flops(each.tensor, layer.lora) * each.active
+        for each in layer.repeated_tensors
+        if each.tensor.role in MULTIPLIED
+    )
+
+
+def output_flops(description: Description) -> int:
+    """The output layer runs once more for each layer of multi-token prediction."""
+    return _matmul_flops(description.output, description.lora) * (1 + len(description.mtp_layers))
+
+
+def _matmul_flops(weight: TensorSpec, lora: LoraOptions | None) -> int:
+    # Two for each matmul: forward, the input's gradient, and a trained weight's own.
+    return (6 if weight.is_trained(lora) else 4) * weight.size

@@ -1,17 +1,23 @@
 """The ways to lay a run over its ranks that fit a device's memory."""
 
 import math
+from bisect import insort
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from launcher.planning.memory import estimate_memory, micro_batches
+from launcher.planning.memory import Memory, bytes_of_value, micro_batches, stage_memories
+from launcher.planning.stages import balanced_shares, slowest_stage
+from launcher.planning.step_cost import layer_costs, step_cost
 from launcher.rules import RULES, Draft
 from launcher.schema import Config
 
 # The rest is left to the driver, communication buffers and fragmentation.
 USABLE_SHARE = 0.9
+MOST_LAYOUTS = 20
+# Equal stages are simpler, so uneven ones must be this many times as fast.
+UNEVEN_STAGES_GAIN = 1.05
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,7 @@ class FittingLayout:
 
     config: Config
     memory_bytes: int
+    step_cost: float
 
     @property
     def overrides(self) -> list[str]:
@@ -47,27 +54,44 @@ def pipeline_idle_share(config: Config) -> float:
 def fitting_layouts(
     config: Config, device: str, precision: str, device_bytes: int
 ) -> list[FittingLayout]:
-    """Layouts of the same ranks and global batch, those that split the model least first."""
-    layouts = []
+    """The likely fastest layouts of the same ranks and global batch, in that order."""
+    # Each split's first variant that fits, with its further ones.
+    queue: list[tuple[FittingLayout, Iterator[FittingLayout]]] = []
+
+    def enqueue(variants: Iterator[FittingLayout]) -> None:
+        if layout := next(variants, None):
+            insort(queue, (layout, variants), key=lambda entry: entry[0].step_cost)
+
     for split in _splits(config):
-        for variant in _variants(config, split):
-            size = estimate_memory(variant, device, precision).total
-            if size <= USABLE_SHARE * device_bytes:
-                layouts.append(FittingLayout(variant, size))
-                break
-    return sorted(layouts, key=_preference)
+        enqueue(_fitting_variants(config, split, device, precision, USABLE_SHARE * device_bytes))
+    # The rules take longest, so they see only what would be listed.
+    layouts: list[FittingLayout] = []
+    while queue and len(layouts) < MOST_LAYOUTS:
+        layout, further = queue.pop(0)
+        if valid := _validated(layout.config):
+            layouts.append(replace(layout, config=valid))
+        else:
+            enqueue(further)
+    return layouts
 
 
-def _preference(layout: FittingLayout) -> tuple[float, ...]:
-    config, parallel = layout.config, layout.config.parallel
-    return (
-        # Recomputing whole layers costs about a quarter of a step, so it ranks with such idling.
-        (config.train.recompute == "full") + (pipeline_idle_share(config) > 0.25),
-        -parallel.data_parallel,
-        parallel.context,
-        parallel.expert,
-        pipeline_idle_share(config),
-    )
+def _fitting_variants(
+    config: Config, split: dict[str, Any], device: str, precision: str, budget: float
+) -> Iterator[FittingLayout]:
+    value_bytes = bytes_of_value(precision)
+    for variant in _variants(config, split, value_bytes):
+        if memory := _memory_within(budget, variant, device, precision):
+            yield FittingLayout(variant, memory.total, step_cost(variant, memory, value_bytes))
+
+
+def _memory_within(budget: float, config: Config, device: str, precision: str) -> Memory | None:
+    """That of the fullest rank, or None as soon as a stage is over the budget."""
+    stages = []
+    for memory in stage_memories(config, device, precision):
+        if memory.total > budget:
+            return None
+        stages.append(memory)
+    return max(stages, key=lambda memory: memory.total)
 
 
 def _divisors(number: int) -> list[int]:
@@ -82,9 +106,9 @@ def _splits(config: Config) -> Iterator[dict[str, Any]]:
     sizes = [size for block in config.description.blocks() for size in block.split_sizes().values()]
     tensors = _divisors(math.gcd(*sizes, parallel.nproc))
     experts = _divisors(model.moe.num_experts) if model.moe else [1]
-    for tensor, pipeline, context, expert in product(
-        tensors, _divisors(ranks), _divisors(ranks), experts
-    ):
+    # The delta net needs whole rows.
+    contexts = [1] if model.delta_net else _divisors(math.gcd(ranks, config.dataset.seq_length))
+    for tensor, pipeline, context, expert in product(tensors, _divisors(ranks), contexts, experts):
         if pipeline > layers or ranks % (tensor * pipeline * math.lcm(context, expert)):
             continue
         yield {
@@ -94,19 +118,12 @@ def _splits(config: Config) -> Iterator[dict[str, Any]]:
             "context": context,
             "expert": expert,
             "sequence": tensor > 1,
-            "layers_per_stage": _uneven_stages(layers, pipeline),
+            "layers_per_stage": None,
             "distributed_optimizer": ranks > tensor * pipeline or parallel.overlap_param_gather,
         }
 
 
-def _uneven_stages(layers: int, stages: int) -> tuple[int, ...] | None:
-    share, spare = divmod(layers, stages)
-    # The ends hold the embedding and the output layer, and early stages the most activations.
-    takers = [*range(stages - 2, 0, -1), stages - 1][:spare]
-    return tuple(share + (stage in takers) for stage in range(stages)) if spare else None
-
-
-def _variants(config: Config, split: dict[str, Any]) -> Iterator[Config]:
+def _variants(config: Config, split: dict[str, Any], value_bytes: int) -> Iterator[Config]:
     """One split with ever less memory: a smaller micro-batch first, then recompute."""
     parallel = config.parallel.model_copy(update=split)
     rows, left_over = divmod(config.train.global_batch_size, parallel.data_parallel)
@@ -114,14 +131,31 @@ def _variants(config: Config, split: dict[str, Any]) -> Iterator[Config]:
         return
     largest = max(1, min(config.train.micro_batch_size, rows // parallel.pipeline))
     sizes = [size for size in reversed(_divisors(rows)) if size <= largest]
-    # Context parallelism may turn this on, which a value already filled in would forbid.
-    finetune = config.finetune.model_copy(
-        update={"variable_seq_lengths": config.finetune.variable_seq_lengths or None}
-    )
-    for recompute, size in product(dict.fromkeys((config.train.recompute, "full")), sizes):
+    cuts = _stage_cuts(config.model_copy(update={"parallel": parallel}), value_bytes)
+    for recompute, size, cut in product(
+        dict.fromkeys((config.train.recompute, "full")), sizes, cuts
+    ):
         train = config.train.model_copy(update={"recompute": recompute, "micro_batch_size": size})
-        draft = Draft({**vars(config), "parallel": parallel, "train": train}, problems=[])
-        draft.finetune = finetune
-        draft.apply(RULES)
-        if not draft.problems:
-            yield config.model_copy(update={name: getattr(draft, name) for name in vars(config)})
+        staged = parallel.model_copy(update={"layers_per_stage": cut})
+        yield config.model_copy(update={"parallel": staged, "train": train})
+
+
+def _stage_cuts(config: Config, value_bytes: int) -> list[tuple[int, ...] | None]:
+    """The values of `layers_per_stage` to try. Equal stages may fit where faster ones do not."""
+    costs, stages = layer_costs(config, value_bytes), config.parallel.pipeline
+    balanced = balanced_shares(costs, stages)
+    share, spare = divmod(len(costs), stages)
+    if spare:
+        return [balanced]
+    gain = slowest_stage(costs, [share] * stages) / slowest_stage(costs, balanced)
+    return [balanced, None] if gain > UNEVEN_STAGES_GAIN else [None]
+
+
+def _validated(config: Config) -> Config | None:
+    draft = Draft(vars(config), problems=[])
+    # Context parallelism may turn this on, which a value already filled in would forbid.
+    draft.set("finetune.variable_seq_lengths", config.finetune.variable_seq_lengths or None)
+    draft.apply(RULES)
+    if draft.problems:
+        return None
+    return config.model_copy(update={name: getattr(draft, name) for name in vars(config)})

@@ -7,7 +7,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 
 from launcher.families.blocks.base import FP32
 from launcher.families.description import Layer, Repeated
@@ -19,6 +18,7 @@ from launcher.planning.activation_memory import (
     loss_workspace,
     table_gradient,
 )
+from launcher.planning.stages import layers_of_stages
 from launcher.schema import Config
 
 # As BUCKET_SIZE in optim/kernels/multi_tensor.py.
@@ -44,39 +44,34 @@ def micro_batches(config: Config) -> int:
     return rows // config.train.micro_batch_size
 
 
-def stage_layers(config: Config) -> tuple[int, ...]:
-    """How many layers each pipeline stage has."""
-    stages = config.parallel.pipeline
-    share = config.model.num_layers // stages
-    return config.parallel.layers_per_stage or (share,) * stages
-
-
-def _layers_of_stages(config: Config) -> list[Counter[Layer]]:
-    """How many layers of each kind each stage has. Interleaved chunks take turns."""
-    shares, chunks = stage_layers(config), config.parallel.virtual_pipeline
-    stages: list[Counter[Layer]] = [Counter() for _ in shares]
-    remaining = iter(config.description.layers)
-    for chunk in range(chunks):
-        for stage, share in zip(stages, shares, strict=True):
-            stage.update(islice(remaining, share // chunks + (chunk < share % chunks)))
-    stages[-1].update(config.description.mtp_layers)
-    return stages
+def bytes_of_value(precision: str) -> int:
+    return FP32 if precision == "fp32" else 2
 
 
 def estimate_memory(config: Config, device: str, precision: str) -> Memory:
     """The memory of the fullest rank."""
-    layers = [frozenset(each.items()) for each in _layers_of_stages(config)]
+    return max(stage_memories(config, device, precision), key=lambda memory: memory.total)
+
+
+def stage_memories(config: Config, device: str, precision: str) -> Iterator[Memory]:
+    """That of each stage which may be the fullest."""
+    layers = layers_of_stages(config)
     # Of the middle stages with the same layers, the earliest holds the most micro-batches.
-    middle = {held: stage for stage, held in reversed(list(enumerate(layers))[1:])}
-    stages = sorted({0, *middle.values(), len(layers) - 1})
-    estimates = [stage_memory(config, stage, device, precision) for stage in stages]
-    return max(estimates, key=lambda memory: memory.total)
+    middle = {tuple(layers[stage]): stage for stage in range(len(layers) - 2, 0, -1)}
+    for stage in sorted({0, *middle.values(), len(layers) - 1}):
+        yield _memory(config, stage, Counter(layers[stage]), device, precision)
 
 
 def stage_memory(config: Config, stage: int, device: str, precision: str) -> Memory:
-    value_bytes = FP32 if precision == "fp32" else 2
-    lasting = _state(config, stage, value_bytes)
-    passing = _passing(config, stage, device, value_bytes)
+    return _memory(config, stage, Counter(layers_of_stages(config)[stage]), device, precision)
+
+
+def _memory(
+    config: Config, stage: int, layers: Counter[Layer], device: str, precision: str
+) -> Memory:
+    value_bytes = bytes_of_value(precision)
+    lasting = _state(config, stage, layers, value_bytes)
+    passing = _passing(config, stage, layers, device, value_bytes)
     if device == "npu":
         # With no fused kernel, the update has two temporaries. The activations are freed by then.
         update = 2 * min(lasting["gradients"], UPDATE_BUCKET_SIZE * FP32)
@@ -84,11 +79,11 @@ def stage_memory(config: Config, stage: int, device: str, precision: str) -> Mem
     return Memory(stage, lasting | passing)
 
 
-def _stage_tensors(config: Config, stage: int) -> Iterator[Repeated]:
+def _stage_tensors(config: Config, stage: int, layers: Counter[Layer]) -> Iterator[Repeated]:
     description = config.description
     if stage == 0:
         yield from map(Repeated, description.before_layers)
-    for layer, times in _layers_of_stages(config)[stage].items():
+    for layer, times in layers.items():
         yield from (each._replace(total=times * each.total) for each in layer.repeated_tensors)
     if stage == config.parallel.pipeline - 1:
         yield from map(Repeated, description.after_layers)
@@ -96,10 +91,10 @@ def _stage_tensors(config: Config, stage: int) -> Iterator[Repeated]:
             yield Repeated(description.embedding)
 
 
-def _state(config: Config, stage: int, value_bytes: int) -> dict[str, int]:
+def _state(config: Config, stage: int, layers: Counter[Layer], value_bytes: int) -> dict[str, int]:
     parallel = config.parallel
     weight_bytes = trained = updated = 0.0
-    for tensor, total, _, is_expert in _stage_tensors(config, stage):
+    for tensor, total, _, is_expert in _stage_tensors(config, stage, layers):
         expert_ranks = parallel.expert if is_expert else 1
         elements = math.prod(tensor.local_shape(parallel.tensor)) * total / expert_ranks
         weight_bytes += elements * (FP32 if tensor.is_buffer else value_bytes)
@@ -128,13 +123,15 @@ def _micro_batches_in_flight(config: Config, stage: int) -> float:
     return min((warm_up_chunks + 1) / chunks, micro_batches(config))
 
 
-def _passing(config: Config, stage: int, device: str, value_bytes: int) -> dict[str, int]:
+def _passing(
+    config: Config, stage: int, layers: Counter[Layer], device: str, value_bytes: int
+) -> dict[str, int]:
     """What lives only during a step."""
     parallel, hidden = config.parallel, config.model.hidden_size
     tokens = config.train.micro_batch_size * config.dataset.seq_length / parallel.context
     keeping = keeping_for(config, device, value_bytes)
     activations = workspace = 0.0
-    for layer, times in _layers_of_stages(config)[stage].items():
+    for layer, times in layers.items():
         by_part = layer_activations(config, layer, keeping)
         whole_layer = kept = sum(by_part.values())
         if config.train.recompute == "full":

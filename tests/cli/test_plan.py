@@ -35,7 +35,7 @@ def test_a_cluster_is_planned_without_torch_and_nothing_is_written(tmp_path, pyt
     assert result.returncode == 0, result.stderr
     assert "70,553,706,496 parameters" in result.stdout
     assert "512 ranks on 64 nodes" in result.stdout
-    assert "does not fit" in result.stdout and "parallel.tensor=8" in result.stdout
+    assert "does not fit" in result.stdout and "For the first, add" in result.stdout
     assert not list(tmp_path.iterdir())
 
 

@@ -1,0 +1,92 @@
+"""A rough cost of a step in a layout, in FLOPs, with traffic at the FLOPs that it holds up.
+
+It ranks layouts, and predicts no time: nothing overlaps, and the ratios below are assumed.
+"""
+
+import math
+
+from launcher.families.blocks.base import FP32
+from launcher.families.blocks.experts import ExpertsBlock
+from launcher.families.description import Layer
+from launcher.options.run import ParallelOptions
+from launcher.planning.flops import layer_flops, output_flops
+from launcher.planning.memory import Memory, micro_batches
+from launcher.planning.stages import slowest_stage, stage_layers
+from launcher.schema import Config
+
+# A device that computes 400 TFLOP/s. It moves 2.5 TB/s in its memory, 200 GB/s within its node, and
+# 40 GB/s beyond it.
+FLOPS_PER_BYTE_IN_MEMORY = 160
+FLOPS_PER_BYTE_IN_NODE = 2_000
+FLOPS_PER_BYTE_BETWEEN_NODES = 10_000
+# A second forward pass adds a third to the arithmetic, and a half to the traffic.
+RECOMPUTED_FLOPS, RECOMPUTED_TRAFFIC = 4 / 3, 3 / 2
+# Each time that tensor or context ranks halve a layer's work, its kernels get less efficient.
+COST_OF_HALVING = 1.05
+
+
+def layer_costs(config: Config, value_bytes: int) -> list[int]:
+    """What each layer costs for a token, over all ranks. The last has all that follows it too."""
+    description = config.description
+    costs = {
+        layer: _layer_cost(config, layer, value_bytes) for layer in set(description.all_layers)
+    }
+    by_layer = [costs[layer] for layer in description.layers]
+    by_layer[-1] += sum(costs[layer] for layer in description.mtp_layers)
+    by_layer[-1] += output_flops(description)
+    return by_layer
+
+
+def step_cost(config: Config, memory: Memory, value_bytes: int) -> float:
+    """On one rank, in a layout without interleaving. `memory` is that of its fullest rank."""
+    parallel, hidden = config.parallel, config.model.hidden_size
+    slowest: float = slowest_stage(layer_costs(config, value_bytes), stage_layers(config))
+    if parallel.pipeline > 1:  # a stage sends its output on, and its input's gradient back
+        slowest += 2 * hidden * value_bytes * _flops_per_byte(parallel, parallel.world_size)
+    tokens = config.train.micro_batch_size * config.dataset.seq_length
+    turns = micro_batches(config) + parallel.pipeline - 1
+    pieces = parallel.tensor * parallel.context
+    turn = tokens * slowest / pieces * COST_OF_HALVING ** math.log2(pieces)
+    # However few tokens it has, a micro-batch reads the weights twice and adds to the gradients.
+    turn += 2 * (memory.parts["weights"] + memory.parts["gradients"]) * FLOPS_PER_BYTE_IN_MEMORY
+    # The replicas reduce their gradients, and gather the updated weights.
+    replicas = parallel.data_parallel * parallel.context
+    sent = memory.parts["gradients"] * (1 + value_bytes / FP32) * (1 - 1 / replicas)
+    return turns * turn + sent * _flops_per_byte(parallel, parallel.tensor * replicas)
+
+
+def _layer_cost(config: Config, layer: Layer, value_bytes: int) -> int:
+    flops = layer_flops(layer, config.dataset.seq_length)
+    traffic = value_bytes * (_stream_traffic(config, layer) + _context_traffic(config))
+    if config.train.recompute == "full":
+        return round(RECOMPUTED_FLOPS * flops + RECOMPUTED_TRAFFIC * traffic)
+    return round(flops + traffic)
+
+
+def _stream_traffic(config: Config, layer: Layer) -> float:
+    """Between tensor ranks, and between expert ranks, if a value had one byte."""
+    parallel, mlp = config.parallel, layer.blocks.get("mlp")
+    # Attention and the MLP each take one copy of a token, and a mixture one for each expert.
+    copies, routed = 2, 0
+    if isinstance(mlp, ExpertsBlock):
+        copies, routed = 1 + mlp.top_k + (mlp.shared_inner_size is not None), mlp.top_k
+    to_tensor_ranks = copies * (parallel.tensor - 1) * FLOPS_PER_BYTE_IN_NODE
+    in_node = min(parallel.expert, parallel.nproc // parallel.tensor)
+    to_experts = (in_node - 1) * FLOPS_PER_BYTE_IN_NODE
+    to_experts += (parallel.expert - in_node) * FLOPS_PER_BYTE_BETWEEN_NODES
+    # There and back, in forward and in backward.
+    return 4 * config.model.hidden_size * (to_tensor_ranks + routed * to_experts / parallel.expert)
+
+
+def _context_traffic(config: Config) -> float:
+    """Keys and values go to each other context rank, and their gradients come back."""
+    model, parallel = config.model, config.parallel
+    latent = model.latent_attention
+    value_size = model.head_size if latent is None else latent.value_head_size
+    values = 2 * (parallel.context - 1) * model.num_query_groups * (model.head_size + value_size)
+    return values * _flops_per_byte(parallel, parallel.tensor * parallel.context)
+
+
+def _flops_per_byte(parallel: ParallelOptions, span: int) -> int:
+    """For a group that is spread over `span` neighbouring ranks."""
+    return FLOPS_PER_BYTE_IN_NODE if span <= parallel.nproc else FLOPS_PER_BYTE_BETWEEN_NODES

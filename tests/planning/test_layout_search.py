@@ -1,0 +1,92 @@
+from itertools import combinations, pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from launcher.cli.compose import compose_config
+from launcher.planning.flops import flops_per_token
+from launcher.planning.layout_search import fitting_layouts, pipeline_idle_share
+from launcher.planning.memory import estimate_memory
+from launcher.planning.stages import balanced_shares, slowest_stage
+from tests.support.configs import small_config
+
+GIB = 2**30
+
+
+def cluster(shape, nodes, rows, *overrides):
+    return [
+        *(f"model={shape}", "train.device=cuda", f"parallel.nnodes={nodes}", "parallel.nproc=8"),
+        *("dataset.seq_length=4096", f"train.global_batch_size={rows}", *overrides),
+    ]
+
+
+def layouts_in_80_gib(overrides):
+    return fitting_layouts(compose_config(overrides), "cuda", "bf16", 80 * GIB)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mtp_layers", [0, 1])
+def test_deepseek_v3_is_laid_over_1024_devices_and_the_overrides_hold(mtp_layers):
+    overrides = cluster("deepseek_v3", 128, 15360, f"model.mtp.num_layers={mtp_layers}")
+    layouts = layouts_in_80_gib(overrides)
+    for layout in (layouts[0], layouts[-1]):
+        config = compose_config([*overrides, *layout.overrides])
+        assert (config.parallel.world_size, config.train.global_batch_size) == (1024, 15360)
+        assert estimate_memory(config, "cuda", "bf16").total == layout.memory_bytes <= 72 * GIB
+    # As DeepSeek trained it: a deep pipeline and split experts, with whole layers and rows.
+    best = layouts[0].config.parallel
+    assert (best.tensor, best.context, best.pipeline) == (1, 1, 16) and best.expert >= 8
+    assert pipeline_idle_share(layouts[0].config) < 0.1
+    assert max(best.layers_per_stage) == 4 > best.layers_per_stage[-1] + mtp_layers
+
+
+def test_a_model_that_fits_whole_is_not_split():
+    best = layouts_in_80_gib(cluster("qwen3_600m", 1, 64))[0].config
+    assert (best.parallel.data_parallel, best.train.recompute) == (8, "none")
+
+
+def test_only_a_delta_net_gets_no_context_parallelism():
+    overrides = cluster("qwen3_next_80b_a3b", 1, 8, "model.num_layers=4")
+    attention = [*overrides, "model.layer_types=[full]", "model.delta_net=null"]
+    assert {each.config.parallel.context for each in layouts_in_80_gib(overrides)} == {1}
+    assert max(each.config.parallel.context for each in layouts_in_80_gib(attention)) > 1
+
+
+def two_stages(*overrides):
+    config = small_config(None, "model.num_layers=8", "parallel.nproc=2", *overrides)
+    splits = (layout.config.parallel for layout in fitting_layouts(config, "cpu", "fp32", GIB))
+    return next(parallel.layers_per_stage for parallel in splits if parallel.pipeline == 2)
+
+
+def test_stages_are_cut_by_what_their_layers_cost():
+    assert two_stages() is None
+    assert two_stages("model.mtp.num_layers=1") == (5, 3)
+    experts = ["model.moe.num_experts=4", "model.moe.top_k=4"]
+    assert two_stages(*experts) is None
+    assert two_stages(*experts, "model.moe.dense_layers=[0,1,2]") == (5, 3)
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=9), st.data())
+def test_no_cut_has_a_cheaper_slowest_stage(costs, data):
+    stages = data.draw(st.integers(1, len(costs)))
+    shares = balanced_shares(costs, stages)
+    assert (len(shares), sum(shares)) == (stages, len(costs)) and min(shares) >= 1
+    assert slowest_stage(costs, shares) == min(
+        max(sum(costs[start:end]) for start, end in pairwise([0, *cuts, len(costs)]))
+        for cuts in combinations(range(1, len(costs)), stages - 1)
+    )
+
+
+def test_a_window_saves_the_flops_of_the_pairs_that_it_hides():
+    length, window = 512, 64
+    full = small_config(None, f"dataset.seq_length={length}")
+    mixed = small_config(
+        None,
+        *(f"dataset.seq_length={length}", f"model.sliding_window={window}"),
+        "model.layer_types=[sliding,full]",
+    )
+    hidden_pairs = sum(query - key >= window for query in range(length) for key in range(query))
+    # Two matmuls in forward and four in backward, in half of the layers.
+    saved = 6 * 2 * full.model.hidden_size * hidden_pairs / length * full.model.num_layers / 2
+    assert flops_per_token(full) - flops_per_token(mixed) == pytest.approx(saved, rel=0.005)
