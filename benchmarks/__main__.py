@@ -10,7 +10,7 @@ from importlib import import_module
 from benchmarks.harness import SFT_DATA_VARIABLE, Result
 from launcher.devices import guess_device
 
-NAMES = ("update", "pretrain", "sft", "memory", "overhead", "startup", "prepare")
+NAMES = ("update", "pretrain", "sft", "families", "memory", "overhead", "startup", "prepare")
 
 
 def describe(result: Result) -> str:
