@@ -87,8 +87,9 @@ def onednn_attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float
 ) -> Tensor:
     is_short = len(query) < SHORTEST_BLOCKED_ROW
-    # In bf16, blocks gain too little over torch's kernel to be worth other roundings.
-    prefers_torch = query.shape[-1] < NARROWEST_BLOCKED_HEAD or query.dtype != torch.float32
+    # In bf16, blocks gain only where several query heads share their keys.
+    gains = query.dtype == torch.float32 or query.shape[2] > key.shape[2]
+    prefers_torch = query.shape[-1] < NARROWEST_BLOCKED_HEAD or not gains
     if is_short or (prefers_torch and portable.fused_kernel(query, key, value, dropout)):
         return portable.attention(query, key, value, scale, dropout)
     return _fast_blocks(query, key, value, None, Scoring(scale, dropout))
