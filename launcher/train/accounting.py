@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Collection
 
 from launcher.errors import UserError, first_few
+from launcher.families.description import MTP_LAYERS
 from launcher.schema import Config
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,9 @@ def check_nothing_is_unused(
     """`trained` are the tensors that `source` holds."""
     allowed = config.checkpoint.allow_unused or ()
     unused = sorted(name for name in trained if name not in built)
-    if refused := [name for name in unused if not any(re.search(each, name) for each in allowed)]:
+    # Layers beyond `model.mtp.num_layers` are left out on request.
+    patterns = (*allowed, rf"^{MTP_LAYERS}\.") if config.model.mtp else allowed
+    if refused := [name for name in unused if not any(re.search(each, name) for each in patterns)]:
         # One pattern serves every layer and expert.
         endings = dict.fromkeys(re.split(r"\.\d+\.", name)[-1] for name in refused)
         override = f"checkpoint.allow_unused=[{','.join([*map(_quoted, allowed), *endings])}]"

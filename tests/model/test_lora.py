@@ -80,6 +80,8 @@ def test_a_run_starts_at_the_base_loss_and_saves_only_adapters(reference):
         ("gpt2", "parallel.pipeline=2"),
         ("qwen3_moe", "parallel.tensor=2"),
         ("qwen3_moe", "parallel.expert=2"),
+        ("deepseek_v3", "parallel.tensor=2 train.recompute=full"),
+        ("gpt_oss", "parallel.tensor=2"),
     ],
 )
 @pytest.mark.slow_after(3)

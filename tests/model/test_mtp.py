@@ -133,3 +133,14 @@ def test_other_layouts_follow_one_rank(tmp_path, train, settings, layout):
     for key in ("loss", "mtp_loss", "grad_norm"):
         one, two = ([line[key] for line in metrics(tmp_path / name)] for name in ("one", "two"))
         assert two == pytest.approx(one, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_later_run_keeps_the_layers_or_leaves_them_out(tmp_path, train):
+    train(small_config(tmp_path / "first", *SETTINGS, "train.steps=1"))
+    start = (f"checkpoint.init_from={tmp_path / 'first'}", "train.steps=1")
+    train(small_config(tmp_path / "kept", *start))
+    train(small_config(tmp_path / "left", *start, "model.mtp.num_layers=0"))
+    (kept,), (left,) = metrics(tmp_path / "kept"), metrics(tmp_path / "left")
+    assert kept["loss"] == left["loss"]
+    assert "mtp_loss" in kept and "mtp_loss" not in left

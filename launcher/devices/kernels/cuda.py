@@ -50,7 +50,9 @@ def _apex_rms_norm(dtype: torch.dtype) -> Callable[..., Tensor]:
 
 
 def _transformer_engine_swiglu(dtype: torch.dtype) -> Callable[..., Tensor]:
-    return optional_module("transformer_engine.pytorch.ops").SwiGLU()
+    fused = optional_module("transformer_engine.pytorch.ops").SwiGLU()
+    # A rank's experts can be sent no tokens.
+    return lambda hidden: fused(hidden) if hidden.numel() else portable.swiglu(hidden)
 
 
 def _with_triton(build: Callable[[], Kernel]) -> Callable[[torch.dtype], Kernel]:
