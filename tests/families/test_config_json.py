@@ -35,6 +35,11 @@ def test_missing_fields_get_the_defaults_of_transformers(family):
     assert shape_from_config({"model_type": family}) == shape_from_config(spelled_out)
 
 
+def test_kimi_k2_is_a_deepseek_v3():
+    config = make_config("deepseek_v3").to_dict()
+    assert shape_from_config(config | {"model_type": "kimi_k2"}) == shape_from_config(config)
+
+
 def test_old_and_new_rope_settings_read_alike():
     old = {"model_type": "llama", "rope_theta": 5e5, "rope_scaling": LLAMA3_ROPE}
     new = {"model_type": "llama", "rope_parameters": {"rope_theta": 5e5, **LLAMA3_ROPE}}

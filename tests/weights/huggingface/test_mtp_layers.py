@@ -39,13 +39,23 @@ def mtp_loss_in_transformers(folder, samples):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["deepseek_v3", "glm4_moe", "qwen3_next", "qwen3_5_moe"])
-def test_import_and_export_give_the_loss_of_transformers_mtp_model(tmp_path, one_rank, variant):
+@pytest.mark.parametrize(
+    ("variant", "layout"),
+    [
+        ("deepseek_v3", "parallel.pipeline=2"),
+        ("glm4_moe", "parallel.nproc=1"),
+        ("qwen3_next", "parallel.tensor=2"),
+        ("qwen3_5_moe", "parallel.nproc=1"),
+    ],
+)
+def test_import_and_export_give_the_loss_of_transformers_mtp_model(
+    tmp_path, train, variant, layout
+):
     base, run = tmp_path / "base", tmp_path / "run"
     added = save_with_mtp(base, variant)
     overrides = (WITH_MTP, "train.steps=2", "optimizer.lr=1e-2", "checkpoint.every=1")
-    config = pretrained_config(run, base, *overrides, "checkpoint.keep=null")
-    assert "has no mtp" not in str(one_rank.train(config)["warnings"])
+    config = pretrained_config(run, base, *overrides, "checkpoint.keep=null", layout)
+    assert "has no mtp" not in str(train(config)["warnings"])
     folder = export(run / "checkpoints/step_1", tmp_path / "out")
     expected = [
         mtp_loss_in_transformers(weights, samples_of(step))
