@@ -221,18 +221,11 @@ def _model_lines(plan: Plan) -> list[str]:
         lines.append(
             f"of them {count_text(plan.mtp_parameters)} in {ahead} for multi-token prediction"
         )
-    if (
-        len(types := Counter(map(model.layer_type, range(model.num_layers)))) > 1
-        or "sliding" in types
-    ):
-        names = {
-            "sliding": f"with a window of {model.sliding_window}",
-            "linear": "delta net",
-            "full": "full",
-        }
-        lines.append(
-            "attention: " + ", ".join(f"{count} {names[kind]}" for kind, count in types.items())
-        )
+    if model.layer_pattern != ("full",):
+        window = f"with a window of {model.sliding_window}"
+        names = {"full": "full", "sliding": window, "linear": "delta net"}
+        types = Counter(names[model.layer_type(number)] for number in range(model.num_layers))
+        lines.append("attention: " + ", ".join(f"{count} {name}" for name, count in types.items()))
     if model.moe:
         lines.append(
             f"{count_text(plan.active_parameters)} active for each token: "

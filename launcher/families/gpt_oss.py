@@ -52,7 +52,8 @@ class GptOss(LlamaLike):
         "num_experts": ("num_local_experts", 128),
         "top_k": ("num_experts_per_tok", 4),
         "ffn_hidden_size": ("intermediate_size", 2880),
-        "aux_loss_coeff": ("router_aux_loss_coef", 0.001),
+        # Not `router_aux_loss_coef`: its published 0.9 would swamp the loss, and transformers
+        # leaves it unused unless asked.
     }
     other_spellings = {"num_experts": "num_local_experts"}
     fixed = {**LlamaLike.fixed, "bias": True, "qkv_bias": True, "attention_sinks": True}

@@ -124,6 +124,21 @@ def test_the_same_layers_slide_as_in_transformers(tmp_path, fields):
     assert types == AutoConfig.from_pretrained(tmp_path).layer_types
 
 
+@pytest.mark.parametrize(
+    ("fields", "weights"),
+    [
+        ({"model_type": "mixtral", "router_aux_loss_coef": 0.02}, (0.02, 0)),
+        ({"model_type": "gpt_oss", "router_aux_loss_coef": 0.9}, (0.001, 0)),
+        ({"model_type": "deepseek_v2", "aux_loss_alpha": 0.003, "seq_aux": True}, (0, 0.003)),
+        ({"model_type": "deepseek_v2", "aux_loss_alpha": 0.003, "seq_aux": False}, (0.003, 0)),
+        ({"model_type": "deepseek_v3"}, (0, 0)),
+    ],
+)
+def test_the_weights_of_the_balancing_losses(fields, weights):
+    moe = shape_from_config(fields)["moe"]
+    assert (moe["aux_loss_coeff"], moe["sequence_aux_loss_coeff"]) == weights
+
+
 def test_a_typed_key_of_a_section_leaves_the_others_as_the_model_has_them(tmp_path):
     make_config("deepseek_v3").save_pretrained(tmp_path)
     source = {"name": "hf", "path": str(tmp_path)}
