@@ -50,8 +50,9 @@ def open_base(origin: Origin, description: Description) -> Base:
             return base
         whole = read_config(path)
         config = language_config(whole)
-        generation = [read_json(file, KEY) for file in _fetched(path, [GENERATION_FILE])]
-        base, wrapper = Base(config, *generation), wrapper_of(whole, origin.model)
+        found = _fetched(path, [GENERATION_FILE])
+        generation = read_json(found[0], KEY) if found else {}
+        base, wrapper = Base(config, generation), wrapper_of(whole, origin.model)
         if wrapper is None and (family.mtp is None or config.get(family.mtp.count_key) == 0):
             return base
         weights = HuggingFaceWeights(origin.model.model_copy(update={"path": path}), description)
