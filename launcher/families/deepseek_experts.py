@@ -41,7 +41,10 @@ class WithDeepSeekExperts(LlamaLike):
     def write_config(self, model: ModelOptions) -> Json:
         if (moe := model.moe) is None:
             return {}
-        return {
+        # They have one weight for both losses. Without it, a later run would balance nothing.
+        weight = moe.sequence_aux_loss_coeff or moe.aux_loss_coeff
+        balancing = {"aux_loss_alpha": weight, "seq_aux": bool(moe.sequence_aux_loss_coeff)}
+        return (balancing if weight else {}) | {
             "first_k_dense_replace": len(set(moe.dense_layers)),
             "n_shared_experts": (moe.shared_ffn_hidden_size or 0) // moe.ffn_hidden_size,
         }

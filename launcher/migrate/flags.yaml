@@ -45,7 +45,7 @@ Model:
       rotary-seq-len-interpolation-factor=float
     rule: model.rope_scaling
     note: Llama 3's scaling and linear scaling
-  - {flags: sliding-window=int, key: model.sliding_window, note: Longer rows are refused}
+  - {flags: sliding-window=int, key: model.sliding_window}
   - {flags: init-method-std=float, key: model.init_std}
   - {flags: hidden-dropout=float, key: model.dropout, default: 0.1}
   - {flags: attention-dropout=float, key: model.attention_dropout, default: 0.1}
@@ -63,18 +63,18 @@ Model:
       is-hybrid-model window-size= window-attn-skip-freq= interleave-sliding-window=
       *-logit-softcapping query-pre-attn-scalar= qk-l2-norm qk-clip* attention-output-gate
       cla-share-factor= share-kvstates
-    unsupported: this kind of attention or layer is not built in
+    unsupported: not translated, or not built in. docs/models.md lists the kinds of layer
   - flags: >-
       geglu quick-geglu gelu-tanh squared-relu add-dense-bias add-output-layer-bias post-norm
       embed-layernorm no-post-layer-norm input-embeds-norm scale-emb= scale-depth= dim-model-base=
       embedding-multiplier-scale= output-multiplier-scale= noop-layers= init-method-xavier-uniform
       embedding-init-method-std= use-mup mup-* apply-residual-connection-post-layernorm
-    unsupported: the built-in layer has no such variant
+    unsupported: not translated. docs/models.md lists the layer's variants
   - flags: >-
       use-glm-rope rope-type= rope-scaling-* yarn-* beta-fast= beta-slow= mscale* rotary-scaling-factor=
       long-factor= short-factor= long-mscale= short-mscale= longrope-freqs-type= dynamic-factor=
       no-rope-freq= square-alibi-mask fill-neg-inf
-    unsupported: positions are learned, or rope with Llama 3's or linear scaling
+    unsupported: only Llama 3's and linear scaling are translated. Set YaRN or LongRoPE in model.rope_scaling
     neutral: [rope]
 
 Experts:
@@ -104,16 +104,16 @@ Experts:
       topk-softmax-in-fp32 expert-tensor-parallel-size= moe-zerc moe-deepep-* moe-hybridep-*
       no-moe-grouped-gemm
     unneeded: the launcher picks how tokens reach the experts
-  - {flags: moe-layer-freq= expert-interval=, unsupported: every layer has experts, neutral: ["1", "-1"]}
-  - {flags: first-k-dense-replace=, unsupported: every layer has experts, neutral: ["0", "-1"]}
+  - {flags: moe-layer-freq= expert-interval=, unsupported: not translated. Set model.moe.dense_layers, neutral: ["1", "-1"]}
+  - {flags: first-k-dense-replace=, unsupported: not translated. Set model.moe.dense_layers, neutral: ["0", "-1"]}
   - flags: n-shared-experts= moe-shared-expert-* shared-expert-gate*
-    unsupported: there are no shared experts
+    unsupported: not translated. Set model.moe.shared_ffn_hidden_size
     neutral: ["0"]
   - flags: >-
       moe-router-enable-expert-bias moe-router-bias-update-rate= seq-aux moe-*-aux-loss-coeff fix-router
       moe-router-force-load-balancing moe-use-upcycling noisy-gate-policy= moe-train-capacity-factor=
       num-zero-experts=
-    unsupported: the router has no such variant
+    unsupported: not translated. docs/models.md lists the router's variants
 
 Tokenizer:
   - flags: tokenizer-type=text tokenizer-name-or-path=path tokenizer-model=path vocab-file=path merge-file=path

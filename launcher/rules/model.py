@@ -108,6 +108,9 @@ def _inherit_from_huggingface(draft: Draft, path: str) -> None:
 
 def _inherit(draft: Draft, shape: dict[str, Any], origin: str) -> None:
     keys = _inherited_keys()
+    if draft.model.layer_types is not None and "sliding" not in draft.model.layer_types:
+        # The only way to drop a window, as a null would be filled again.
+        shape = shape | {"sliding_window": None, "sliding_rope_theta": None}
     source = ModelOptions(**{name: shape[name] for name in keys if name in shape})
     for name, key in keys.items():
         given, theirs = getattr(draft.model, name), getattr(source, name)
@@ -121,6 +124,20 @@ def _inherit(draft: Draft, shape: dict[str, Any], origin: str) -> None:
         elif not key.has(ADJUSTABLE) and theirs is not None and given != theirs:
             message = f"{given} differs from {theirs} in {origin}. Leave it out"
             draft.refuse(f"model.{name}", message)
+    _check_stretching(draft, source)
+
+
+def _check_stretching(draft: Draft, source: ModelOptions) -> None:
+    """Trained weights have their own original length, which our default would seldom be."""
+    scaling = draft.model.rope_scaling
+    if scaling is None or scaling.type not in ("yarn", "longrope"):
+        return
+    if "original_max_positions" not in scaling.model_fields_set:
+        hint = f" (at most {source.max_positions})" if source.max_positions else ""
+        draft.refuse(
+            "model.rope_scaling.original_max_positions",
+            f"give the length that the model was trained on{hint}",
+        )
 
 
 def _merged(given: BaseModel, inherited: BaseModel) -> BaseModel:

@@ -3,7 +3,8 @@
 from launcher.options.model import RopeScaling
 from launcher.rules.draft import Draft
 
-# The keys of `rope_scaling` that only some methods read. Release 0.1 let llama3's pass.
+# The keys of `rope_scaling` that only some methods read. Release 0.1 let llama3's pass, so
+# those are only warned of.
 ROPE_METHODS = {
     **dict.fromkeys(("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"), ("yarn",)),
     **dict.fromkeys(("short_factors", "long_factors"), ("longrope",)),
@@ -33,6 +34,11 @@ def check_layer_types(draft: Draft) -> None:
     ):
         if getattr(model, key) is not None and needed not in types:
             draft.refuse(f"model.{key}", f"it needs a {needed} layer in model.layer_types")
+    layers = draft.known("model.num_layers")
+    for unused in sorted(set(types) - set(types[:layers])):
+        draft.warnings.append(
+            f"model.layer_types: the {layers} layer(s) end before the first {unused} one."
+        )
     if model.delta_net is not None:
         key_heads = draft.known("model.delta_net.num_key_heads")
         draft.require_multiple("model.delta_net.num_value_heads", key_heads, "its num_key_heads")
@@ -87,10 +93,12 @@ def _check_groups(draft: Draft, group_size: int) -> None:
     elif draft.get("model.moe.top_k") > chosen * group_size:
         message = f"{chosen} group(s) of {group_size} experts are too few for model.moe.top_k"
         draft.refuse("model.moe.top_groups", message)
-    elif chosen < groups and draft.get("model.moe.group_score_experts") > group_size:
+    elif groups > 1 and draft.get("model.moe.group_score_experts") > group_size:
         draft.refuse("model.moe.group_score_experts", f"a group has only {group_size} expert(s)")
     elif groups == 1 and _is_changed(draft, "model.moe.group_score_experts"):
         draft.refuse("model.moe.group_score_experts", "it needs model.moe.num_groups above 1")
+    elif chosen == groups > 1:
+        draft.warnings.append("model.moe.num_groups has no effect: top_groups keeps them all.")
 
 
 def _is_changed(draft: Draft, key: str) -> bool:
@@ -114,6 +122,7 @@ def check_rope(draft: Draft) -> None:
         draft.refuse(key, f"rope turns pairs, so it cannot turn {turned} values of each head")
     elif model.rope_scaling is not None:
         _check_scaling(draft, model.rope_scaling, turned // 2)
+        _warn_of_unread_scaling(draft, model.rope_scaling)
 
 
 def _check_scaling(draft: Draft, scaling: RopeScaling, pairs: int) -> None:
@@ -135,3 +144,19 @@ def _check_scaling(draft: Draft, scaling: RopeScaling, pairs: int) -> None:
         for name in ("short_factors", "long_factors"):
             if len(getattr(scaling, name) or ()) != pairs:
                 refuse(name, f"give {pairs} numbers, one for each pair that rope turns")
+
+
+def _warn_of_unread_scaling(draft: Draft, scaling: RopeScaling) -> None:
+    needs = {}
+    if scaling.type != "llama3":
+        needs |= dict.fromkeys(("low_freq_factor", "high_freq_factor"), "type=llama3")
+    if scaling.type == "linear":
+        needs["original_max_positions"] = "another type than linear"
+    # As in transformers, the amplitude is the ratio of the two temperatures, or takes neither.
+    if scaling.attention_factor is not None or not (scaling.mscale and scaling.mscale_all_dim):
+        needs["mscale"] = "mscale_all_dim, and no attention_factor"
+        if draft.model.latent_attention is None:
+            needs["mscale_all_dim"] = "latent attention, or mscale and no attention_factor"
+    for name, need in needs.items():
+        if _is_changed(draft, key := f"model.rope_scaling.{name}"):
+            draft.warnings.append(f"{key} has no effect: it needs {need}.")

@@ -130,8 +130,12 @@ class LocalModel:
             check_nothing_is_unused(config, built, trained, source.path)
             new = [name for name in built if first.is_new(name) and not is_adapter(name)]
             if new and checkpoint is None:
+                is_frozen = config.finetune.lora and not set(new) <= set(self.trained_names)
                 log.warning(
-                    "%s has no %s. They start from new values.", source.path, first_few(new)
+                    "%s has no %s. They start from new values%s.",
+                    source.path,
+                    first_few(new),
+                    ", which LoRA leaves untrained" if is_frozen else "",
                 )
             if first.new_tokens and checkpoint is None:
                 log.warning(

@@ -73,6 +73,9 @@ class Passes:
         self.state.replicas.zero_gradients()
         if self.balancing is not None:
             self.balancing.begin_step(micro_batches)
+        if self.mtp_loss is not None:
+            labels = self._global_count(sum(len(batch.labels) for batch in micro_batches))
+            self.mtp_loss.begin_step(divisor, labels)
         # Megatron averages gradients over the ranks, and we want their sum.
         loss_weight = self.batch_group.size() / divisor
         scores = self._run(micro_batches, loss_weight)
@@ -88,12 +91,14 @@ class Passes:
 
     def _divisor(self, micro_batches: Sequence[MicroBatch], step: int) -> Tensor:
         """The loss's count over the global batch, as well as it can be known before backward."""
-        if not self.objective.knows_count and self.balancing is not None:
-            # The experts' balancing loss joins in backward, so the count must be exact by then.
+        if not self.objective.knows_count and (self.balancing or self.mtp_loss):
+            # Their losses have counts of their own, so a correction after backward would skew them.
             self._reseed(step)
             exact_count = self._forward_only(micro_batches).count
             return on_device([exact_count or 1.0], self.device)
-        own_count = sum(self.objective.expected_count(batch) for batch in micro_batches)
+        return self._global_count(sum(map(self.objective.expected_count, micro_batches)))
+
+    def _global_count(self, own_count: float) -> Tensor:
         count = on_device([own_count], self.device)
         if self.batch_group.size() > 1:
             dist.all_reduce(count, group=self.batch_group)

@@ -24,7 +24,9 @@ COULD_NOT_RUN = {
     "moe_pad_expert_input_to_capacity=true": "eos",
     "moe_apply_probs_on_input=true": "egs",
 }
-if not is_old_release():
+if is_old_release():
+    COULD_NOT_RUN['recompute_modules=["core_attn", "layernorm"]'] = "r"
+else:
     COULD_NOT_RUN |= {
         "activation_func_clamp_value=0.5": "dfrpi",
         "activation_func_tanh_clamp_scale_linear=0.5": "dlegofrpis",

@@ -256,7 +256,7 @@ def test_after_the_warm_up_the_rates_are_megatrons(run, flags, style, warmup, de
         ("--multi-latent-attention", "not built in"),
         ("--position-embedding-type alibi", "only these are supported"),
         ("--rope-scaling-type yarn", "only llama3"),
-        ("--moe-layer-freq 2", "every layer has experts"),
+        ("--moe-layer-freq 2", "model.moe.dense_layers"),
         ("--lr-decay-style inverse-square-root", "the styles are"),
         ("--optimizer muon", "the optimizers are"),
         ("--rampup-batch-size 2 2 100", "one full batch"),

@@ -82,6 +82,11 @@ def plain_losses(config, weights, samples):
     return sums[0] / counts[0], sums[1:] / counts[0], sums[1:].sum() / counts[1:].sum()
 
 
+def in_hundreds(losses, batch):
+    """The usual mean, from a count that is not that of the labels."""
+    return losses.sum() / 100, (batch["labels"] != -100).sum() / 100
+
+
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     "settings",
@@ -91,6 +96,7 @@ def plain_losses(config, weights, samples):
         "parallel.tensor=2 finetune.no_pad_to_seq_lengths=true",
         "parallel.tensor=2 parallel.sequence=true model.tie_embeddings=true",
         "parallel.context=2 dataset.neat_pack=true",
+        f"parallel.context=2 train.loss={__name__}:in_hundreds",
         "parallel.pipeline=2",
         f"parallel.pipeline=2 {OVERLAPPED}",
         "parallel.pipeline=2 parallel.tensor=2 model.tie_embeddings=true",

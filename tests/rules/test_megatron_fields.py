@@ -50,6 +50,8 @@ def problem(settings):
         (INTERLEAVED, "microbatch_group_size_per_vp_stage=3", "the last too"),
         (SPEC, "mtp_num_layers=1", "outside its layers"),
         (f"{SPEC} model.spec_fields=[mtp_num_layers]", "mtp_num_layers=1", "outside its layers"),
+        ("", "window_size=[8,0]", "take model.sliding_window"),
+        (EXPERTS, "moe_router_enable_expert_bias=true", "set model.moe instead"),
         (SPEC, "window_size=[8,0]", "add 'model.spec_fields=[window_size]'"),
         (f"{SPEC} model.spec_fields=[fp8]", "window_size=[8,0]", "spec_fields=[fp8,window_size]"),
     ],

@@ -1,13 +1,17 @@
 """A key of the model's shape that could have no effect, or cannot be built, is refused by name."""
 
+import json
+
 import pytest
 
 from launcher.errors import ConfigError
+from launcher.families.config_json import config_from_shape
 from tests.support.configs import small_config
 
 EXPERTS = "model.moe.num_experts=8"
 LATENT = "model.latent_attention.key_value_rank=8"
 SIGMOID = f"{EXPERTS} model.moe.score_function=sigmoid"
+YARN = "model.rope_scaling.type=yarn"
 
 
 # The last setting of each is the key that the error names.
@@ -41,6 +45,7 @@ SIGMOID = f"{EXPERTS} model.moe.score_function=sigmoid"
         f"model.moe.num_groups=3 {EXPERTS}",
         f"{EXPERTS} model.moe.num_groups=8 model.moe.top_groups=1",
         f"{EXPERTS} model.moe.num_groups=4 model.moe.group_score_experts=3",
+        f"{EXPERTS} model.moe.num_groups=8 model.moe.top_groups=8 model.moe.group_score_experts=2",
         f"{EXPERTS} model.moe.shared_ffn_hidden_size=3 parallel.tensor=2",
         f"{SIGMOID} megatron.moe_expert_capacity_factor=1.0",
         f"{SIGMOID} megatron.moe_router_load_balancing_type=seq_aux_loss",
@@ -58,3 +63,50 @@ def test_it_is_refused(settings):
 def test_a_window_that_no_row_exceeds_is_named(window, is_named):
     warnings = small_config(None, f"model.sliding_window={window}").warnings
     assert any("model.sliding_window has no effect" in each for each in warnings) == is_named
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "model.sliding_window=8 model.layer_types=[full,full,full,full,sliding]",
+        f"{EXPERTS} model.moe.top_groups=2 model.moe.num_groups=2",
+        f"{YARN} model.rope_scaling.mscale=2",
+        f"{YARN} model.rope_scaling.mscale_all_dim=2",
+        f"{YARN} model.rope_scaling.low_freq_factor=2",
+        "model.rope_scaling.type=linear model.rope_scaling.original_max_positions=16",
+    ],
+)
+def test_a_key_without_effect_is_named(settings):
+    (warning,) = small_config(None, *settings.split()).warnings
+    assert warning.startswith(settings.split()[-1].partition("=")[0])
+
+
+def as_pretrained(folder, settings):
+    """The overrides that start from the config.json of this shape."""
+    model = small_config(None, "model.max_positions=64", *settings.split()).model
+    (folder / "config.json").write_text(json.dumps(config_from_shape(model)))
+    return "model.name=hf", f"model.path={folder}"
+
+
+def test_full_layers_drop_a_pretrained_window(tmp_path):
+    base = as_pretrained(tmp_path, "model.sliding_window=8")
+    assert small_config(None, *base).model.sliding_window == 8
+    assert small_config(None, *base, "model.layer_types=[full]").model.sliding_window is None
+
+
+def test_yarn_on_trained_weights_needs_their_length(tmp_path):
+    base = as_pretrained(tmp_path, "")
+    with pytest.raises(ConfigError, match=r"original_max_positions: .*at most 64"):
+        small_config(None, *base, YARN)
+    base = as_pretrained(tmp_path, f"{YARN} model.rope_scaling.original_max_positions=16")
+    assert small_config(None, *base, YARN).model.rope_scaling.original_max_positions == 16
+
+
+@pytest.mark.parametrize("weights", [(0.25, 0), (0, 0.25)])
+def test_a_deepseek_export_keeps_its_balancing_loss(tmp_path, weights):
+    shape = (
+        f"{LATENT} {EXPERTS} model.moe.shared_ffn_hidden_size=128 model.moe.normalize_top_k=false "
+        f"model.moe.aux_loss_coeff={weights[0]} model.moe.sequence_aux_loss_coeff={weights[1]}"
+    )
+    moe = small_config(None, *as_pretrained(tmp_path, shape)).model.moe
+    assert (moe.aux_loss_coeff, moe.sequence_aux_loss_coeff) == weights

@@ -323,7 +323,12 @@ EXECUTION_FIELDS = (
         NAMES,
         default=None,
         changes=Changes.NOTHING,
-        needs=(needs.SELECTIVE_RECOMPUTE, needs.KNOWN_MODULES, needs.PRESENT_MODULES),
+        needs=(
+            needs.SELECTIVE_RECOMPUTE,
+            needs.KNOWN_MODULES,
+            needs.RECOMPUTED_NORM,
+            needs.PRESENT_MODULES,
+        ),
     ),
     MegatronField(
         "distribute_saved_activations",

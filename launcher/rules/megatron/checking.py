@@ -8,7 +8,12 @@ from launcher.rules.megatron.allowed import ALLOWED
 from launcher.rules.megatron.consequences import is_default, is_on
 from launcher.rules.megatron.field import MegatronField, Otherwise
 from launcher.rules.megatron.installed import installed_fields
-from launcher.rules.megatron.reserved import DECIDED_BY_THE_LOOP, KEY_THAT_SETS, OUTSIDE_THE_LAYERS
+from launcher.rules.megatron.reserved import (
+    DECIDED_BY_THE_LOOP,
+    KEY_OF_BLOCK,
+    KEY_THAT_SETS,
+    OUTSIDE_THE_LAYERS,
+)
 
 
 def check_fields(draft: Draft) -> None:
@@ -69,7 +74,8 @@ def _check_undeclared(draft: Draft, names: list[str]) -> None:
     else:
         advice = f"If those of {draft.model.spec} do, add {override}. If not, remove it"
     for name in unread:
-        draft.refuse(f"megatron.{name}", f"the built-in layers do not read it. {advice}")
+        ours = f", and take {KEY_OF_BLOCK[name]}" if name in KEY_OF_BLOCK else ""
+        draft.refuse(f"megatron.{name}", f"the built-in layers do not read it{ours}. {advice}")
 
 
 def _check_declared(draft: Draft) -> None:

@@ -1,6 +1,7 @@
 """The conditions under which Megatron's fields have an effect with the built-in layers."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 from launcher.families.standard import routing_of
@@ -198,8 +199,17 @@ def _reads_past_last_layer(draft: Draft, layers_at_once: int) -> bool:
     return any(layers % (layers_at_once * parallel.virtual_pipeline) for layers in stages)
 
 
+def _norm_lacks_transformer_engine(draft: Draft, names: list[str]) -> bool:
+    """0.16 takes a recomputed norm to run in FP8, and asks Transformer Engine about it."""
+    is_there = draft.train.device in ("auto", "cuda") and find_spec("transformer_engine")
+    return "layernorm" in names and not is_there
+
+
+RECOMPUTED_NORM = new_release(
+    "for layernorm without Transformer Engine", _norm_lacks_transformer_engine
+)._replace(reason="layernorm needs Transformer Engine, or Python 3.12 with megatron-core 0.21")
 KNOWN_MODULES = Need(
-    "model.spec for other names than core_attn, layernorm, mlp and moe",
+    "model.spec for other names than core_attn, layernorm, mlp, moe and shared_experts",
     lambda draft, names: draft.model.spec or BUILT_IN_MODULES.issuperset(names),
 )
 PRESENT_MODULES = Need(

@@ -12,7 +12,7 @@ _FIELDS_OF_KEYS = {
     "model.hidden_size": "hidden_size",
     "model.init_std": "embedding_init_method init_method init_method_std output_layer_init_method",
     "model.moe": "moe_aux_loss_coeff moe_ffn_hidden_size moe_router_pre_softmax "
-    "moe_router_topk num_moe_experts",
+    "moe_router_topk num_moe_experts moe_router_enable_expert_bias moe_router_bias_update_rate",
     "model.norm_epsilon": "layernorm_epsilon",
     "model.normalization": "normalization",
     "model.num_heads": "num_attention_heads",
@@ -34,6 +34,19 @@ _FIELDS_OF_KEYS = {
     "train.recompute": "moe_layer_recompute recompute_granularity",
 }
 KEY_THAT_SETS = {name: key for key, names in _FIELDS_OF_KEYS.items() for name in names.split()}
+
+# A `model.spec` may read these. The built-in layers compute the same from a key of ours.
+_FIELDS_OF_BLOCKS = {
+    "model.attention_gate": "attention_output_gate",
+    "model.attention_sinks": "softmax_type",
+    "model.latent_attention": "multi_latent_attention",
+    "model.layer_types": "window_attn_skip_freq linear_attention_freq",
+    "model.moe.dense_layers": "moe_layer_freq",
+    "model.moe.shared_ffn_hidden_size": "moe_shared_expert_intermediate_size",
+    "model.moe.shared_gate": "moe_shared_expert_gate",
+    "model.sliding_window": "window_size",
+}
+KEY_OF_BLOCK = {name: key for key, names in _FIELDS_OF_BLOCKS.items() for name in names.split()}
 
 # They steer Megatron's own training loop, initialisation or inference, none of which runs here.
 _LOOP_FIELDS = """
@@ -57,8 +70,8 @@ inference_rng_tracker inference_sampling_seed init_model_with_meta_device linear
 log_max_attention_logit max_seq_length_per_sample max_seqlen_per_dp_cp_rank
 mhc_recompute_attn_cuda_graph_split min_dynamic_context_parallel_size mlp_chunks_for_prefill
 moe_enable_routing_replay moe_expert_rank_capacity_factor moe_extended_tp moe_grad_scale_func
-moe_pad_experts_for_cuda_graph_inference moe_per_layer_logging moe_router_bias_update_rate
-moe_router_enable_expert_bias moe_router_qb_num_bins moe_router_quantile_balancing_ema
+moe_pad_experts_for_cuda_graph_inference moe_per_layer_logging
+moe_router_qb_num_bins moe_router_quantile_balancing_ema
 moe_router_quantile_balancing_estimation_scope moe_router_skip_muon moe_token_dropping
 moe_training_matches_inference moe_virtual_expert_load_balance mtp_grad_scale_func
 mup_attn_scale_power mup_base_head_dim mup_base_hidden_size mup_embedding_mult mup_output_mult

@@ -102,6 +102,7 @@ def test_new_layers_start_from_the_seed_and_are_exported_where_they_have_names(
     overrides = ("model.mtp.num_layers=2", "train.steps=1", f"finetune.name={finetune}")
     summary = one_rank.train(pretrained_config(run, base, *overrides))
     assert "has no mtp.layers.0" in str(summary["warnings"])
+    assert ("LoRA leaves untrained" in str(summary["warnings"])) == (finetune == "lora")
     exported = read_tensors(folder := export(run, tmp_path / "out"))
     assert sum(name.endswith(("eh_proj.weight", "fc.weight")) for name in exported) == held
     assert config_of(folder).get("num_nextn_predict_layers", 0) == held
