@@ -147,7 +147,7 @@ def _check_scaling(draft: Draft, scaling: RopeScaling, pairs: int) -> None:
 
 
 def _warn_of_unread_scaling(draft: Draft, scaling: RopeScaling) -> None:
-    needs = {}
+    needs: dict[str, str] = {}
     if scaling.type != "llama3":
         needs |= dict.fromkeys(("low_freq_factor", "high_freq_factor"), "type=llama3")
     if scaling.type == "linear":
