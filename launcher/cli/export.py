@@ -121,8 +121,7 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
     export.check_standard_layers(description, manifest)
     reader = CheckpointReader(checkpoint, manifest)
     tokenizer = TokenizerOptions(**config["tokenizer"])
-    has_base_tokenizer = tokenizer.path == config["model"]["path"]
-    original = model.path if has_base_tokenizer else tokenizer.path
+    original = model.path if tokenizer.path == config["model"]["path"] else tokenizer.path
 
     with writing.new_folder(options.output, options.overwrite) as folder:
         tokenizer_files.write_tokenizer(folder, checkpoint.resolve().parent.parent, tokenizer)
@@ -136,10 +135,12 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
             adapter.write_adapter(folder, origin, lora, adapters, dtype or torch.float32)
             if origin.source.kind == "run":
                 log.info("This adapter's base model is the export of %s.", origin.source.path)
+            settings.warn_of_changes_from_base(origin.source, model)
             if finetune.is_instruction_dataset:
                 settings.warn_of_stops_beyond_base(folder, model)
             return
-        weights, base = _open_weights(reader, options).read, open_base(origin, description)
+        weights = _open_weights(reader, options).read
+        base = open_base(origin, description, is_asked_for=options.base is not None)
         dtype = dtype or export.lossless_dtype(description, weights, base.config)
         shard_bytes = int(options.shard_gb * 1e9)
         mtp_layers = export.write_weights(
@@ -151,10 +152,24 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
             dtype,
             base,
             mtp_layers=mtp_layers,
-            has_base_tokenizer=has_base_tokenizer,
+            has_base_tokenizer=_has_base_tokenizer(manifest),
             original_tokenizer=original,
             is_chat=bool(finetune.is_instruction_dataset),
         )
+
+
+def _has_base_tokenizer(manifest: Manifest) -> bool:
+    """Whether it is that of `model.path`, also if `checkpoint.init_from` has handed it on."""
+    config, seen = manifest.config, set()
+    with suppress(UserError):
+        while not config["model"]["path"] and (earlier := config["checkpoint"]["init_from"]):
+            folder, source = find_checkpoint(Path(earlier), verify=False)
+            handed_on = str(folder.parent.parent / "tokenizer")
+            if folder in seen or config["tokenizer"]["path"] != handed_on:
+                break
+            seen.add(folder)
+            config = source.config
+    return bool(config["tokenizer"]["path"] == config["model"]["path"])
 
 
 def _open_weights(reader: "CheckpointReader", options: argparse.Namespace) -> "RunWeights":
@@ -163,5 +178,6 @@ def _open_weights(reader: "CheckpointReader", options: argparse.Namespace) -> "R
     try:
         return RunWeights(reader, options.weights, "--weights", options.base)
     except UserError as error:
-        hint = " If it has moved, give --base." if reader.manifest.config["model"]["path"] else ""
+        has_base = Origin.of_checkpoint(reader.manifest).source.is_pretrained
+        hint = " If its model.path has moved, give --base." if has_base else ""
         raise UserError(f"{error}\nMerging needs the run's base model.{hint}") from None

@@ -26,6 +26,8 @@ class Origin:
     run_weights: str
     # A checkpoint holds only checksums of the weights that it does not train.
     expected_digests: Mapping[str, str] = field(default_factory=dict)
+    # Where the `model.path` of an earlier run is now, for a run that has none of its own.
+    earlier_model_path: str | None = None
 
     @classmethod
     def of(cls, config: Config, resumed: Manifest | None = None) -> Self:
@@ -54,6 +56,7 @@ class Origin:
             saved["train"]["seed"],
             checkpoint.init_weights,
             manifest.progress["frozen_digests"],
+            None if saved["model"]["path"] else model_path,
         )
 
     @property

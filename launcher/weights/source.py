@@ -45,7 +45,9 @@ class FirstWeights:
         self._trained: TrainedWeights | None = None
         if origin.source.kind == "run":
             reader = checkpoint or CheckpointReader(*find_checkpoint(Path(origin.source.path)))
-            self._trained = RunWeights(reader, origin.run_weights, "checkpoint.init_weights")
+            self._trained = RunWeights(
+                reader, origin.run_weights, "checkpoint.init_weights", origin.earlier_model_path
+            )
         elif origin.source.kind == "huggingface":
             self._trained = HuggingFaceWeights(origin.model, origin.description)
 

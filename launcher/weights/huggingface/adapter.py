@@ -51,16 +51,17 @@ def write_adapter(
         if family.peft_needs_stacks:
             naming = naming.with_all_experts_stacked(described)
         factors |= _factors(described, naming, lora, trained)
-        whole |= _whole_tensors(described, naming, lora, trained)
+        whole |= _whole_tensors(described, naming, lora, trained, dtype)
         known |= {n.removesuffix(".weight") for t in described for n in naming.stored_as(t).names}
     for old, new in family.renamed_modules.items():
-        whole |= {name.replace(old, new): values for name, values in whole.items()}
+        whole |= {name.replace(old, new): values.clone() for name, values in whole.items()}
     modules, stacks = _split_off_stacks(factors)
     tensors = dict(whole)
     for module, (down, up) in (modules | _nested(stacks)).items():
-        tensors |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
-    named = ((f"base_model.model.{name}", values) for name, values in tensors.items())
-    write_tensors(folder / "adapter_model.safetensors", dict(converted(named, dtype)))
+        pair = (f"{module}.lora_A.weight", down), (f"{module}.lora_B.weight", up)
+        tensors.update(converted(pair, dtype))
+    named = {f"base_model.model.{name}": values for name, values in tensors.items()}
+    write_tensors(folder / "adapter_model.safetensors", named)
 
     config = {
         "peft_type": "LORA",
@@ -139,16 +140,21 @@ def _nested(stacks: dict[str, Factors]) -> dict[str, Factors]:
 
 
 def _whole_tensors(
-    described: list[TensorSpec], naming: Naming, lora: LoraOptions, trained: Weights
+    described: list[TensorSpec],
+    naming: Naming,
+    lora: LoraOptions,
+    trained: Weights,
+    dtype: torch.dtype,
 ) -> dict[str, Tensor]:
-    """PEFT saves a module whole, so a trained router brings its balancing bias."""
+    """PEFT saves a module whole, so a trained router brings its balancing bias, in fp32."""
     modules = {each.name.rpartition(".")[0] for each in described if each.is_trained(lora)}
-    whole = {}
+    whole: dict[str, Tensor] = {}
     for tensor in (each for each in described if each.name.rpartition(".")[0] in modules):
         # PEFT saves a tied embedding and the output layer as two modules.
         for name in (tensor.name, OUTPUT) if tensor.is_tied_output else (tensor.name,):
             (theirs,) = naming.stored_as(replace(tensor, name=name)).names
-            whole[theirs] = trained(tensor)
+            stored_type = torch.float32 if tensor.is_buffer else dtype
+            whole.update(converted([(theirs, trained(tensor))], stored_type))
     return whole
 
 

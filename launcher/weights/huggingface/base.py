@@ -39,8 +39,11 @@ class Base:
     weights: HuggingFaceWeights | None = None
 
 
-def open_base(origin: Origin, description: Description) -> Base:
-    """A base that can't be read is warned of. The export is then the run's tensors alone."""
+def open_base(origin: Origin, description: Description, *, is_asked_for: bool) -> Base:
+    """A base that can't be read is an error if --base named it.
+
+    Otherwise it is warned of, and the export is the run's tensors alone.
+    """
     family = choose_family(origin.model)
     parts = {"vision tower": family.wrapper, "layers of multi-token prediction": family.mtp}
     at_stake = " or ".join(name for name, part in parts.items() if part)
@@ -57,6 +60,8 @@ def open_base(origin: Origin, description: Description) -> Base:
             return base
         weights = HuggingFaceWeights(origin.model.model_copy(update={"path": path}), description)
     except UserError as error:
+        if is_asked_for:
+            raise UserError(f"--base: {error}") from None
         lost = [] if base.config else ["its generation settings"]
         lost += [f"any {at_stake} that it had"] if at_stake else []
         log.warning(

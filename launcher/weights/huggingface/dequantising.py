@@ -78,21 +78,26 @@ class Mxfp4:
 def dequantised(
     stored: Mapping[str, SafetensorsEntry], quantisation: Quantisation | None
 ) -> dict[str, StoredTensor]:
-    """Under the names of the unquantised model. What has no partner is left as it is."""
+    """Under the names of the unquantised model. Scales without a weight are left as they are."""
     result: dict[str, StoredTensor] = dict(stored)
     if quantisation is None:
         return result
+
+    def take_scales(entry: SafetensorsEntry, key: str) -> SafetensorsEntry:
+        if result.pop(key, None) is None:
+            raise UserError(
+                f"{KEY}: {entry.key} in {entry.file} is quantised, but no file has {key}"
+            )
+        return stored[key]
+
     for key, entry in stored.items():
         if quantisation.method == "fp8":
-            scales = stored.get(f"{key}_scale_inv")
-            if scales and entry.dtype == "F8_E4M3" and len(entry.shape) >= 2:
+            if entry.dtype == "F8_E4M3" and len(entry.shape) >= 2:
+                scales = take_scales(entry, f"{key}_scale_inv")
                 result[key] = Fp8Blocks(entry, scales, quantisation.block)
-                del result[scales.key]
-        elif (name := key.removesuffix("_blocks")) not in stored:
-            scales = stored.get(f"{name}_scales")
-            if scales and len(entry.shape) == 4:
-                result[name] = Mxfp4(entry, scales)
-                del result[key], result[scales.key]
+        elif (name := key.removesuffix("_blocks")) not in stored and len(entry.shape) == 4:
+            result[name] = Mxfp4(entry, take_scales(entry, f"{name}_scales"))
+            del result[key]
     return result
 
 

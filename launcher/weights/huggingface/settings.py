@@ -13,13 +13,16 @@ from launcher.data.chat.stops import Stops
 from launcher.data.chat.template import ChatTemplate
 from launcher.errors import UserError
 from launcher.families import choose_family
-from launcher.families.config_json import config_from_shape, shape_from_config
+from launcher.families.config_json import config_from_shape, read_config, shape_from_config
 from launcher.families.family import Json
 from launcher.families.wrapper import TIED
+from launcher.files.manifest import find_checkpoint
+from launcher.options.first_weights import WeightsSource
 from launcher.options.model import ModelOptions
 from launcher.weights.huggingface.base import Base, settings_at
 from launcher.weights.huggingface.tokenizer_files import restore_originals
 from launcher.weights.huggingface.writing import write_json
+from launcher.weights.origin import Origin
 
 TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # Keys of the base model that describe its files or code, or that we write in another form.
@@ -50,6 +53,35 @@ def warn_of_stops_beyond_base(folder: Path, model: ModelOptions) -> None:
             "end. Pass eos_token_id=%s to generate().",
             list(dict.fromkeys([*known, *stops])),
         )
+
+
+def warn_of_changes_from_base(source: WeightsSource, model: ModelOptions) -> None:
+    """For an adapter. PEFT builds its model from the base's config.json, not from the run's."""
+    try:
+        if source.kind == "run":
+            manifest = find_checkpoint(Path(source.path), verify=False)[1]
+            base = Origin.of_checkpoint(manifest).model
+            longest = base.max_positions or model.max_positions
+            config = config_from_shape(base.model_copy(update={"max_positions": longest}))
+        else:
+            config = read_config(source.path)
+        theirs = _forward_settings(config)
+        ours = _forward_settings(config_from_shape(_with_layer_types_of(config, model)))
+    except UserError:  # an adapter is exported without its base too
+        return
+    if changed := [f"model.{key}" for key in ours | theirs if ours.get(key) != theirs.get(key)]:
+        log.warning(
+            "An adapter holds no config, and this run differs from its base in %s. "
+            "Give the base the same values, or export merged.",
+            ", ".join(changed),
+        )
+
+
+def _forward_settings(config: Json) -> Json:
+    """What a config.json says, by our keys and without the weights of the balancing losses."""
+    shape = shape_from_config(config)
+    experts = shape.pop("moe", None) or {}
+    return shape | {f"moe.{key}": each for key, each in experts.items() if "aux_loss" not in key}
 
 
 def write_settings(

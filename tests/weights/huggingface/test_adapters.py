@@ -7,7 +7,14 @@ import torch
 
 from tests.support import probes
 from tests.support.configs import small_config
-from tests.weights.huggingface.models import load_model, logits_of, sample_ids, save_model
+from tests.weights.huggingface.models import (
+    assert_same_tensors,
+    load_model,
+    logits_of,
+    read_tensors,
+    sample_ids,
+    save_model,
+)
 from tests.weights.huggingface.published import WRAPPERS, config_of, load_wrapper, save_wrapper
 from tests.weights.huggingface.runs import NO_UPDATE, export, pretrained_config
 
@@ -38,7 +45,7 @@ ROUTER = "finetune.lora.also_train=[router]"
     ],
 )
 def test_the_merged_export_and_the_adapter_in_peft_give_our_logits(
-    tmp_path, one_rank, variant, settings
+    tmp_path, one_rank, caplog, variant, settings
 ):
     from peft import AutoPeftModelForCausalLM, PeftModel
 
@@ -49,6 +56,7 @@ def test_the_merged_export_and_the_adapter_in_peft_give_our_logits(
     (ours,) = one_rank.call(probes.logits, small_config(None, f"checkpoint.init_from={run}"), ids)
     assert (ours - logits_of(original, ids)).abs().max() > 0.1
     adapter = export(run, tmp_path / "adapter", "--adapter")
+    assert "holds no config" not in caplog.text
     models = [load_model(export(run, tmp_path / "merged"))]
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
@@ -63,3 +71,32 @@ def test_the_balancing_bias_does_not_force_the_weights_into_fp32(tmp_path, one_r
     save_model(tmp_path / "base", "glm4_moe", torch.bfloat16)
     one_rank.train(pretrained_config(tmp_path / "run", tmp_path / "base", *NO_UPDATE))
     assert config_of(export(tmp_path / "run", tmp_path / "out"))["dtype"] == "bfloat16"
+
+
+def test_an_adapter_keeps_the_balancing_bias_and_names_what_its_base_lacks(
+    tmp_path, one_rank, caplog
+):
+    base, run, bias = tmp_path / "base", tmp_path / "run", "mlp.gate.e_score_correction_bias"
+    save_model(base, "glm4_moe")
+    overrides = ("finetune.name=lora", ROUTER, "train.steps=1", "model.rope_theta=777")
+    one_rank.train(pretrained_config(run, base, *overrides))
+    adapter = read_tensors(export(run, tmp_path / "adapter", "--adapter", "--dtype", "bf16"))
+    assert "from its base in model.rope_theta. " in caplog.text
+    kept = adapter.pop(f"base_model.model.model.layers.1.{bias}")
+    assert kept.equal(read_tensors(base)[f"model.layers.1.{bias}"])
+    assert {tensor.dtype for tensor in adapter.values()} == {torch.bfloat16}
+
+
+def test_adapters_on_adapters_are_merged_into_a_base_that_has_moved(tmp_path, one_rank, caplog):
+    base, first, second = tmp_path / "base", tmp_path / "first", tmp_path / "second"
+    save_model(base, "qwen3")
+    lora = ("finetune.name=lora", "train.steps=1")
+    one_rank.train(pretrained_config(first, base, *lora))
+    later = (f"checkpoint.init_from={first}", "model.rope_theta=777")
+    one_rank.train(small_config(second, *lora, *later))
+    export(second, tmp_path / "adapter", "--adapter")
+    assert "from its base in model.rope_theta. " in caplog.text
+    before = read_tensors(export(second, tmp_path / "before"))
+    moved = base.rename(tmp_path / "moved")
+    after = read_tensors(export(second, tmp_path / "after", "--base", str(moved)))
+    assert_same_tensors(after, before)

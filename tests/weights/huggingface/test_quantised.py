@@ -89,7 +89,7 @@ def test_a_quantised_model_comes_out_dequantised(tmp_path, one_rank, caplog, var
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t: {k: v for k, v in t.items() if k != SCALES}, f"{WEIGHT} is F8_E4M3"),
+        (lambda t: {k: v for k, v in t.items() if k != SCALES}, f"no file has {SCALES}"),
         (lambda t: t | {SCALES: t[SCALES][:1]}, rf"{SCALES} .* is F32 \[1, 6\], .* \[4, 6\]"),
         (lambda t: t | {SCALES: t[SCALES].byte()}, f"{SCALES} .* is U8"),
         (lambda t: t | {WEIGHT: t[WEIGHT].float()}, f"no place for: {SCALES}"),
@@ -116,6 +116,14 @@ def test_other_quantisations_are_refused_by_name(tmp_path, quantisation, named):
     (tmp_path / "config.json").write_text('{"model_type": "qwen3"}')
     edit_config(tmp_path, quantization_config=quantisation)
     with pytest.raises(UserError, match=f"quantization_config: .*{named}"):
+        read_all(tmp_path)
+
+
+def test_mxfp4_blocks_without_their_scales_are_named(tmp_path):
+    save_mxfp4(tmp_path)
+    scales = "model.layers.1.mlp.experts.down_proj_scales"
+    rewrite(tmp_path, lambda tensors: {k: v for k, v in tensors.items() if k != scales})
+    with pytest.raises(UserError, match=f"no file has {scales}"):
         read_all(tmp_path)
 
 

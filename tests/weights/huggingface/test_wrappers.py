@@ -70,9 +70,11 @@ def test_a_later_run_carries_too_and_without_the_base_the_export_is_text_alone(
     save_wrapper(base, "qwen3_5_moe")
     add_mtp_layer(base)
     names = read_tensors(base).keys()
+    (base / "generation_config.json").write_text('{"eos_token_id": [0, 1]}')
     one_rank.train(pretrained_config(first, base, "train.steps=1"))
     one_rank.train(small_config(second, f"checkpoint.init_from={first}", "train.steps=1"))
     assert read_tensors(export(second, tmp_path / "carried")).keys() == names
+    assert load_wrapper(tmp_path / "carried").generation_config.eos_token_id == [0, 1]
     with pytest.raises(UserError, match="needs this folder"):
         export(second, base, "--overwrite")
 
@@ -84,6 +86,8 @@ def test_a_later_run_carries_too_and_without_the_base_the_export_is_text_alone(
     expected = logits_of(load_wrapper(tmp_path / "carried"), sample_ids())
     torch.testing.assert_close(logits_of(load_model(alone), sample_ids()), expected)
     assert read_tensors(export(second, tmp_path / "found", "--base", str(moved))).keys() == names
+    with pytest.raises(UserError, match=r"--base: .*no such folder"):
+        export(second, tmp_path / "found", "--overwrite", "--base", str(tmp_path / "mistyped"))
 
 
 def test_only_the_declared_tensors_are_carried(tmp_path):
