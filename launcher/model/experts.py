@@ -1,6 +1,6 @@
 """A layer's mixture of experts: Megatron's router and dispatcher, around our own experts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from typing import Any
 
@@ -82,6 +82,23 @@ class Experts(SequentialMLP):
         if activation is None:
             return super().forward(tokens, tokens_per_expert, weights)
         counts, weights = tokens_per_expert.tolist(), weights[:, None]
+        if not tokens.is_cpu or tokens.dtype == torch.float32:
+            return self._mix(tokens, counts, weights, activation), None
+        # oneDNN compiles a matmul for each number of rows, which costs more than an expert's work.
+        padded, places = _rounded_up(counts)
+        tokens, weights = (
+            each.new_zeros(sum(padded), each.shape[1]).index_copy_(0, places, each)
+            for each in (tokens, weights)
+        )
+        return self._mix(tokens, padded, weights, activation).index_select(0, places), None
+
+    def _mix(
+        self,
+        tokens: Tensor,
+        counts: list[int],
+        weights: Tensor,
+        activation: Callable[[Tensor], Tensor],
+    ) -> Tensor:
         if self.config.moe_apply_probs_on_input:
             tokens, weights = (tokens * weights).to(tokens.dtype), torch.ones_like(weights)
         inner, bias = _through([each.linear_fc1 for each in self.local_experts], tokens, counts)
@@ -91,7 +108,16 @@ class Experts(SequentialMLP):
         if bias is not None:
             # The dispatcher sums the tensor ranks' outputs.
             output = output.addcmul(bias, (weights / self.tp_group.size()).to(bias.dtype))
-        return output, None
+        return output
+
+
+def _rounded_up(counts: list[int]) -> tuple[list[int], Tensor]:
+    """Counts of few different sizes, and where the tokens lie among rows of those counts."""
+    steps = [1 << max(4, count.bit_length() - 4) for count in counts]
+    added = [-count % step for count, step in zip(counts, steps, strict=True)]
+    added_before = torch.tensor([0, *added[:-1]]).cumsum(0)
+    places = torch.arange(sum(counts)) + added_before.repeat_interleave(torch.tensor(counts))
+    return [count + more for count, more in zip(counts, added, strict=True)], places
 
 
 def _through(
