@@ -10,7 +10,7 @@ from benchmarks.harness import Result, alternate, median_ratio
 from launcher.families.config_json import shape_from_config
 
 LENGTH = 1024
-ROUNDS = {"cpu": 5, "cuda": 20}
+ROUNDS = {"cpu": 11, "cuda": 20}
 # Narrow and shallow models, with the published ones' kinds of layer, head sizes and sparsity.
 COMMON = {
     "vocab_size": 8192,

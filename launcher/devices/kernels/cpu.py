@@ -87,8 +87,9 @@ def onednn_attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float
 ) -> Tensor:
     is_short = len(query) < SHORTEST_BLOCKED_ROW
-    # In bf16, blocks gain only where several query heads share their keys.
-    gains = query.dtype == torch.float32 or query.shape[2] > key.shape[2]
+    # In bf16, blocks gain only where several wide query heads share their keys.
+    is_wide = query.shape[-1] >= 2 * NARROWEST_BLOCKED_HEAD
+    gains = query.dtype == torch.float32 or (is_wide and query.shape[2] > key.shape[2])
     prefers_torch = query.shape[-1] < NARROWEST_BLOCKED_HEAD or not gains
     if is_short or (prefers_torch and portable.fused_kernel(query, key, value, dropout)):
         return portable.attention(query, key, value, scale, dropout)
@@ -213,6 +214,12 @@ class _Rotate(torch.autograd.Function):
         return _turned(upstream, cos, sin, -1), None, None
 
 
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """16-bit values are widened first, so that they are rounded once."""
+    turned: Tensor = _Rotate.apply(heads.float(), cos, sin)
+    return turned.to(heads.dtype)
+
+
 def _in_fp32(kernel: Callable[..., Tensor]) -> Callable[[torch.dtype], Callable[..., Tensor]]:
     def load(dtype: torch.dtype) -> Callable[..., Tensor]:
         if dtype != torch.float32:
@@ -245,6 +252,6 @@ CANDIDATES = (
     Candidate("rms_norm", "fused RMSNorm", _in_fp32(_RmsNorm.apply)),
     Candidate("swiglu", "fused SwiGLU", _in_fp32(_Swiglu.apply)),
     Candidate("clamped_swiglu", "fused clamped SwiGLU", lambda dtype: _ClampedSwiglu.apply),
-    Candidate("rotate", "fused rope", _in_fp32(_Rotate.apply)),
+    Candidate("rotate", "fused rope", lambda dtype: _rotate),
     Candidate("softmax_loss_", "in-place cross-entropy", _in_fp32(_softmax_loss_in_place_)),
 )
