@@ -44,6 +44,8 @@ def import_megatron(patches: Sequence[Patch]) -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", r"\w+ was called without `pg_collection`", FutureWarning)
+    # Megatron blames the caller, which is our subclass.
+    warnings.filterwarnings("ignore", "SequentialMLP is deprecated", FutureWarning)
     # Torch has new names for two collectives that Megatron and older torch know by the old ones.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     temporary = [patch for patch in patches if patch.phase == "during"]

@@ -98,7 +98,11 @@ def test_a_step_is_that_of_the_formulas(tmp_path, train, layout):
 @pytest.mark.slow
 def test_the_bias_evens_the_load_out(tmp_path, train):
     for rate in (0, 0.01):
-        settings = f"{BIASED} model.moe.aux_loss_coeff=0 train.steps=40 optimizer.lr=1e-5"
+        # In a smaller batch, chance alone makes the load uneven.
+        settings = (
+            f"{BIASED} model.moe.aux_loss_coeff=0 train.steps=40 optimizer.lr=1e-5 "
+            "train.global_batch_size=48 train.micro_batch_size=48"
+        )
         train(
             small_config(
                 tmp_path / str(rate),

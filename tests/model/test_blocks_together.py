@@ -30,7 +30,8 @@ SHARDED = "parallel.distributed_optimizer=true"
             f"parallel.expert=2 {SHARDED}",
         ),
         (
-            f"{EXPERTS} optimizer.name=fused_ema_adamw optimizer.eps=1e-4 "
+            # A smaller eps would turn rounding into steps, which then send a token elsewhere.
+            f"{EXPERTS} optimizer.name=fused_ema_adamw optimizer.eps=1e-2 "
             "model.attention_gate=true",
             "parallel.tensor=2 parallel.pipeline=2 parallel.layers_per_stage=[2,1]",
         ),
