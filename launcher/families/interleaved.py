@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
-from launcher.families.stored import StoredAs
+from launcher.families.stored import StoredAs, grouped, ungrouped
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,17 +27,14 @@ class Interleaved(StoredAs):
 
     def split(self, values: Tensor) -> list[Tensor]:
         fusion = self._fusion
-        matrices = iter(_ungrouped(values, self._matrix_rows(), fusion.groups))
-        return [_grouped(list(islice(matrices, count)), groups) for count, groups in self.mixes]
+        matrices = iter(ungrouped(values, self._matrix_rows(), fusion.groups))
+        return [grouped(list(islice(matrices, count)), groups) for count, groups in self.mixes]
 
     def join(self, pieces: list[Tensor]) -> Tensor:
         matrices = []
         for piece, rows, mix in zip(pieces, self._rows_by_name(), self.mixes, strict=True):
-            matrices += _ungrouped(piece, rows, mix.groups)
-        return _grouped(matrices, self._fusion.groups)
-
-    def _matrix_rows(self) -> list[int]:
-        return [self._fusion.groups * rows for rows in self._fusion.rows]
+            matrices += ungrouped(piece, rows, mix.groups)
+        return grouped(matrices, self._fusion.groups)
 
     def _rows_by_name(self) -> list[list[int]]:
         rows = iter(self._matrix_rows())
@@ -45,14 +42,3 @@ class Interleaved(StoredAs):
 
     def _stored_rows(self) -> list[int]:
         return [sum(rows) for rows in self._rows_by_name()]
-
-
-def _grouped(matrices: list[Tensor], groups: int) -> Tensor:
-    import torch
-
-    return torch.cat([each.unflatten(0, (groups, -1)) for each in matrices], dim=1).flatten(0, 1)
-
-
-def _ungrouped(values: Tensor, rows: list[int], groups: int) -> list[Tensor]:
-    parts = values.unflatten(0, (groups, -1)).split([each // groups for each in rows], dim=1)
-    return [part.flatten(0, 1) for part in parts]

@@ -39,9 +39,8 @@ class StoredAs:
         """Our tensor as one for each name."""
         import torch
 
-        if (fusion := self._fusion).groups > 1:
-            parts = values.unflatten(0, (fusion.groups, -1)).split(fusion.rows, dim=1)
-            values = torch.cat([part.flatten(0, 1) for part in parts])
+        if (groups := self._fusion.groups) > 1:
+            values = torch.cat(ungrouped(values, self._matrix_rows(), groups))
         pieces = values.split(self._stored_rows())
         return [piece.t() if self.is_transposed else piece for piece in pieces]
 
@@ -51,10 +50,8 @@ class StoredAs:
 
         pieces = [piece.t() if self.is_transposed else piece for piece in pieces]
         values = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-        if (fusion := self._fusion).groups > 1:
-            parts = values.split([fusion.groups * rows for rows in fusion.rows])
-            grouped = [part.unflatten(0, (fusion.groups, -1)) for part in parts]
-            values = torch.cat(grouped, dim=1).flatten(0, 1)
+        if (groups := self._fusion.groups) > 1:
+            values = grouped(list(values.split(self._matrix_rows())), groups)
         return values.contiguous()
 
     @property
@@ -62,6 +59,20 @@ class StoredAs:
         return self.tensor.fusion or Fusion(self.tensor.shape[:1])
 
     def _stored_rows(self) -> list[int]:
-        if len(self.names) == 1:
-            return [self.tensor.shape[0]]
+        return [self.tensor.shape[0]] if len(self.names) == 1 else self._matrix_rows()
+
+    def _matrix_rows(self) -> list[int]:
         return [self._fusion.groups * rows for rows in self._fusion.rows]
+
+
+def grouped(matrices: list[Tensor], groups: int) -> Tensor:
+    """One tensor that holds, for each group, its rows of every matrix."""
+    import torch
+
+    return torch.cat([each.unflatten(0, (groups, -1)) for each in matrices], dim=1).flatten(0, 1)
+
+
+def ungrouped(values: Tensor, rows: list[int], groups: int) -> list[Tensor]:
+    """The inverse of `grouped`. `rows` are those of each whole matrix."""
+    parts = values.unflatten(0, (groups, -1)).split([each // groups for each in rows], dim=1)
+    return [part.flatten(0, 1) for part in parts]

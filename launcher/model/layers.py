@@ -9,6 +9,7 @@ from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor, nn
 
+from launcher.model.linear import replicated_parameter
 from launcher.model.transformer_config import ACTIVATIONS, kernels_of
 
 
@@ -27,11 +28,9 @@ class Norm(nn.Module):
     def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **unused: Any) -> None:
         super().__init__()
         self.epsilon, self.is_zero_centered = eps, config.layernorm_zero_centered_gamma
-        self.weight = nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
-        self.bias = nn.Parameter(self.weight.clone()) if config.normalization != "RMSNorm" else None
-        for parameter in self.parameters():
-            # Makes Megatron sum its gradient over the tensor ranks.
-            vars(parameter)["sequence_parallel"] = config.sequence_parallel
+        self.weight = replicated_parameter(config, hidden_size)
+        has_bias = config.normalization != "RMSNorm"
+        self.bias = replicated_parameter(config, hidden_size) if has_bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -237,8 +237,8 @@ def save_model(folder, variant, dtype=torch.float32, **changes):
     return model
 
 
-def load_model(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+def load_model(folder, auto_class=transformers.AutoModelForCausalLM):
+    model, report = auto_class.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values()), report

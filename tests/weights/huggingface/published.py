@@ -11,6 +11,7 @@ from launcher import Config
 from launcher.weights.huggingface.reading import HuggingFaceWeights
 from tests.weights.huggingface.models import (
     edit_config,
+    load_model,
     make_config,
     make_model,
     read_tensors,
@@ -88,11 +89,7 @@ def save_wrapper(folder, model_type, has_older_names=False):
 
 
 def load_wrapper(folder):
-    model, report = transformers.AutoModelForImageTextToText.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
-    assert not any(report.values()), report
-    return model
+    return load_model(folder, transformers.AutoModelForImageTextToText)
 
 
 def add_mtp_layer(folder):
