@@ -10,11 +10,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from typing import Any
 
 from launcher.errors import TrainingError
 
 STEPS_AHEAD_PER_WORKER = 2
+# A scheduler or Ctrl-C signals the whole group, and the rank still needs us until it has saved.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 _work: Callable[[Any], Any]
 
@@ -22,10 +25,19 @@ _work: Callable[[Any], Any]
 def _start_worker(work: Callable[[Any], Any], parent: int) -> None:
     global _work
     _work = work
-    # A scheduler or Ctrl-C signals the whole group, and the rank still needs us until it has saved.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+
+
+@contextmanager
+def _stop_signals_held() -> Iterator[None]:
+    """A worker forked inside inherits this, so no signal ends it before it can ignore them."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _end_with(parent: int) -> None:
@@ -46,9 +58,10 @@ class Workers:
         context = multiprocessing.get_context("fork")
         others = set(multiprocessing.active_children())
         self.pool = ProcessPoolExecutor(count, context, _start_worker, (work, os.getpid()))
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _stop_signals_held():
             warnings.filterwarnings("ignore", ".*multi-threaded, use of fork", DeprecationWarning)
-            self.pool.submit(os.getpid).result()
+            started = self.pool.submit(os.getpid)
+        started.result()
         self.processes = set(multiprocessing.active_children()) - others
 
     def map(self, tasks: Iterable[Any]) -> Iterator[Any]:

@@ -2,12 +2,13 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import islice
 
 import psutil
 import pytest
 
+from launcher.data import workers
 from launcher.errors import TrainingError
 from tests.data.support import as_lists, steps_of
 
@@ -49,6 +50,19 @@ def test_workers_outlast_a_stop_signal_and_a_killed_one_is_reported(bench):
     with pytest.raises(TrainingError, match="worker died"):
         list(islice(steps, 10_000))
     assert not any(process.is_alive() for process in data.workers.processes)
+
+
+def test_a_stop_signal_does_not_end_a_worker_that_is_still_starting(monkeypatch):
+    start = workers._start_worker
+
+    def signalled_first(*arguments):
+        os.kill(os.getpid(), signal.SIGTERM)
+        start(*arguments)
+
+    monkeypatch.setattr(workers, "_start_worker", signalled_first)
+    with closing(workers.Workers(abs, 2)) as pool:
+        assert list(pool.map([-1, -2, -3])) == [1, 2, 3]
+    assert not signal.pthread_sigmask(signal.SIG_BLOCK, ())
 
 
 def test_workers_end_with_a_rank_that_is_killed():
