@@ -1,6 +1,7 @@
 """The core of attention: plain rows, packed samples, and rows split over context ranks."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from launcher.devices.kernels.blocked_attention import Scoring
 from launcher.devices.kernels.portable import Segments
 from launcher.model.layers import own_random_stream
 from launcher.model.micro_batch import Samples
+from launcher.model.shared_prompts import PairSegments
 from launcher.model.transformer_config import kernels_of
 
 
@@ -85,6 +87,9 @@ class CoreAttention(nn.Module):
     ) -> Tensor:
         if layout.natural_order is not None:
             return self._attend_across_ranks(query, key, value, layout, dropout)
+        if isinstance(layout.segments, PairSegments):
+            kernel = partial(self._run_kernel, segments=None, dropout=dropout)
+            return layout.segments.attend(kernel, query, key, value)
         is_packed = layout.segments is not None and len(layout.segments.lengths) > 1
         return self._run_kernel(query, key, value, layout.segments if is_packed else None, dropout)
 

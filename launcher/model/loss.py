@@ -17,6 +17,10 @@ from launcher.model.transformer_config import kernels_of
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28, "npu": 1 << 28}
 
 
+def rows_in_chunk(weight: Tensor) -> int:
+    return max(1, CHUNK_ELEMENTS[weight.device.type] // len(weight))
+
+
 class OutputLayer(nn.Module):
     """The output layer, which gives each labelled position's loss in place of its logits."""
 
@@ -58,30 +62,45 @@ class OutputLayer(nn.Module):
         self, hidden: Tensor, weight: Any, labels: Tensor, weights: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Losses and, given each one's weight, the gradients: `hidden`'s is returned."""
-        kernels, first_id = kernels_of(weight), self.group.rank() * len(weight)
-        real_rows = max(0, min(len(weight), self.vocab_size - first_id))
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         hidden_gradient = torch.empty_like(hidden[:0] if weights is None else hidden)
-        most = max(1, CHUNK_ELEMENTS[hidden.device.type] // len(weight))
-        chunks = -(-len(hidden) // most)
-        for chunk in range(chunks):
-            rows = slice(chunk * len(hidden) // chunks, (chunk + 1) * len(hidden) // chunks)
+        for rows in self.chunks(len(hidden), weight):
             logits = self._buffer_for(rows.stop - rows.start, weight)
-            kernels.matmul(hidden[rows], weight.t(), out=logits)
-            cap_slopes = self._cap_(logits, needs_slopes=weights is not None)
-            logits[:, real_rows:] = -torch.inf
             chunk_weights = None if weights is None else weights[rows]
-            if self.group.size() == 1:
-                losses[rows] = kernels.softmax_loss_(logits, labels[rows], chunk_weights)
-            else:
-                losses[rows] = self._split_loss_(logits, labels[rows] - first_id, chunk_weights)
-            if cap_slopes is not None:
-                logits.mul_(cap_slopes)
+            losses[rows] = self.losses_(logits, hidden[rows], weight, labels[rows], chunk_weights)
             if weights is not None:
-                hidden_gradient[rows] = kernels.matmul(logits, weight)
-                if weight.requires_grad:
-                    kernels.add_matmul(weight.main_grad, logits.t(), hidden[rows])
+                hidden_gradient[rows] = self.backward(logits, hidden[rows], weight)
         return losses, hidden_gradient
+
+    def chunks(self, positions: int, weight: Tensor) -> list[slice]:
+        count = -(-positions // rows_in_chunk(weight))
+        return [
+            slice(at * positions // count, (at + 1) * positions // count) for at in range(count)
+        ]
+
+    def losses_(
+        self, logits: Tensor, hidden: Tensor, weight: Any, labels: Tensor, weights: Tensor | None
+    ) -> Tensor:
+        """One chunk's. Given `weights`, the buffer `logits` is left with the logits' gradient."""
+        kernels, first_id = kernels_of(weight), self.group.rank() * len(weight)
+        real_rows = max(0, min(len(weight), self.vocab_size - first_id))
+        kernels.matmul(hidden, weight.t(), out=logits)
+        cap_slopes = self._cap_(logits, needs_slopes=weights is not None)
+        logits[:, real_rows:] = -torch.inf
+        if self.group.size() == 1:
+            losses = kernels.softmax_loss_(logits, labels, weights)
+        else:
+            losses = self._split_loss_(logits, labels - first_id, weights)
+        if cap_slopes is not None:
+            logits.mul_(cap_slopes)
+        return losses
+
+    def backward(self, logits_gradient: Tensor, hidden: Tensor, weight: Any) -> Tensor:
+        """Adds one chunk's gradient to the weight's, and gives that of `hidden`."""
+        kernels = kernels_of(weight)
+        if weight.requires_grad:
+            kernels.add_matmul(weight.main_grad, logits_gradient.t(), hidden)
+        return kernels.matmul(logits_gradient, weight)
 
     def _cap_(self, logits: Tensor, needs_slopes: bool) -> Tensor | None:
         """Applies any soft cap, and gives its derivative."""
