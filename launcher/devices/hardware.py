@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 from importlib import import_module
 from typing import NamedTuple
 
@@ -72,3 +73,10 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "npu" and bool(torch.get_device_module(device).is_bf16_supported())
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    """The most so far: in an accelerator's tensors, or on CPU resident in this process."""
+    if device.type == "cpu":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return int(torch.get_device_module(device).max_memory_allocated(device))

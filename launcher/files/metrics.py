@@ -2,10 +2,15 @@
 
 import re
 
+# They measure the machine, so they differ between two runs that learn the same.
+MEASURED_KEYS = (
+    *("tokens_per_s", "tflops", "mfu", "peak_memory_bytes"),
+    *("data_seconds", "passes_seconds", "update_seconds"),
+)
 # What the loop writes about a step. An objective's metrics stand beside them.
 LOOP_KEYS = (
     *("step", "loss", "lr", "grad_norm", "loss_scale", "skipped"),
-    *("tokens", "tokens_per_s", "tflops", "mfu"),
+    *("tokens", *MEASURED_KEYS),
     *("balancing_loss", "sequence_balancing_loss", "expert_load_max", "expert_load_min"),
     "mtp_loss",
 )

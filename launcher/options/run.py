@@ -1,8 +1,9 @@
 """The sections that steer a run: its length, layout, checkpoints and logging."""
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from launcher.options.base import (
     AnyCase,
@@ -184,3 +185,20 @@ class LoggingOptions(Section):
     log_throughput: bool = Field(False, description="Also record TFLOP/s and MFU.")
     tensorboard: bool = Field(False, description="Write events to run_dir/tensorboard.")
     wandb: bool = Field(False, description="Log to Weights & Biases.")
+    profile: Annotated[Items[Count], Field(min_length=2, max_length=2)] | None = Field(
+        None, description="[first_step, last_step]: write traces of them to run_dir/profile."
+    )
+    profile_ranks: Literal["all"] | Annotated[Items[Index], Field(min_length=1)] | None = Field(
+        None, description="The ranks that `profile` traces: a list, or all. null: rank 0."
+    )
+
+    @model_validator(mode="after")
+    def _profile_is_a_range(self) -> Self:
+        if self.profile is not None and self.profile[0] > self.profile[1]:
+            raise ValueError("profile: it is [first_step, last_step], so put the lower first")
+        if self.profile is None and self.profile_ranks is not None:
+            raise ValueError("profile_ranks: it needs logging.profile=[first_step,last_step]")
+        return self
+
+    def profiled_ranks(self, world_size: int) -> Sequence[int]:
+        return range(world_size) if self.profile_ranks == "all" else self.profile_ranks or (0,)

@@ -16,7 +16,7 @@ from launcher.files.atomic import write_atomically
 from launcher.files.metrics import is_metric_name
 from launcher.report import charts
 from launcher.report.charts import Chart, Line, make_chart
-from launcher.report.runs import Run, differing_keys, read_run, read_sweep
+from launcher.report.runs import Curve, Run, differing_keys, read_run, read_sweep
 from launcher.units import count_text, duration_text
 
 ASSETS = Path(__file__).parent
@@ -28,12 +28,14 @@ MODEL_CHARTS = {
     "Balancing losses": [("balancing_loss", "by batch"), ("sequence_balancing_loss", "by sample")],
     "Experts' load": [("expert_load_max", "busiest"), ("expert_load_min", "idlest")],
 }
+PHASES = (("data_seconds", "data"), ("passes_seconds", "passes"), ("update_seconds", "update"))
 PLAIN_CHARTS = (
     ("lr", "Learning rate", True),
     ("grad_norm", "Gradient norm", False),
     ("tokens_per_s", "Tokens per second", True),
     ("tflops", "TFLOP/s", True),
     ("mfu", "Model FLOPs utilisation", True),
+    ("peak_memory_bytes", "Peak memory, GiB", True),
     ("loss_scale", "Loss scale", False),
 )
 FIGURES = (
@@ -109,6 +111,12 @@ def _charts(groups: list[tuple[str, list[Line], bool]], runs: list[Run]) -> list
     ]
 
 
+def _curve(run: Run, key: str) -> Curve:
+    """In the unit that its chart names."""
+    curve = run.curves[key]
+    return Curve(curve.steps, curve.values / 2**30) if key == "peak_memory_bytes" else curve
+
+
 def _metric_names(runs: list[Run]) -> list[str]:
     """The objective's own metrics."""
     return list(dict.fromkeys(key for run in runs for key in run.curves if is_metric_name(key)))
@@ -117,7 +125,7 @@ def _metric_names(runs: list[Run]) -> list[str]:
 def _run_content(run: Run) -> dict[str, Any]:
     def lines(*choices: tuple[str, str]) -> list[Line]:
         return [
-            Line(label, index % COLOURS, run.curves[key], dashed=key.endswith("_ema"))
+            Line(label, index % COLOURS, _curve(run, key), dashed=key.endswith("_ema"))
             for index, (key, label) in enumerate(choices)
             if key in run.curves
         ]
@@ -136,6 +144,7 @@ def _run_content(run: Run) -> dict[str, Any]:
     groups += [(name, forms(name), False) for name in _metric_names([run])]
     groups += [(title, lines(*keys), False) for title, keys in MODEL_CHARTS.items()]
     groups += [(title, lines((key, key)), from_zero) for key, title, from_zero in PLAIN_CHARTS]
+    groups += [("Seconds in a step", lines(*PHASES), True)]
     figures = [("Validation before", _figure(run, "initial_val_loss", "{:#.5g}".format))]
     figures += [(label, _figure(run, key, as_text)) for key, label, as_text in FIGURES]
     figures += [("Steps", _steps_text(run)), ("Parameters", _figure(run, "parameters", count_text))]
@@ -172,7 +181,7 @@ def _sweep_content(runs: list[Run]) -> dict[str, Any]:
 
     def lines(key: str, suffix: str = "") -> list[Line]:
         return [
-            Line(f"job {run.name}{suffix}", job % COLOURS, run.curves[key], bool(suffix), job)
+            Line(f"job {run.name}{suffix}", job % COLOURS, _curve(run, key), bool(suffix), job)
             for job, run in enumerate(runs)
             if key in run.curves
         ]
@@ -202,6 +211,7 @@ def _sweep_content(runs: list[Run]) -> dict[str, Any]:
             for key in (f"val_{name}", name)
         ),
         *((title, lines(key), from_zero) for key, title, from_zero in PLAIN_CHARTS),
+        *((f"Seconds in a step: {label}", lines(key), True) for key, label in PHASES),
     ]
     finished = sum(run.status == "finished" for run in runs)
     ranking = "validation loss" if validated else "training loss, as there is no validation"

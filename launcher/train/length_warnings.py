@@ -24,3 +24,19 @@ def doubts_about_length(config: Config, total_steps: int, steps_per_epoch: float
             "schedule: the learning rate is 0 before the run's end, so its last steps learn "
             "nothing. End the run sooner, or let the schedule end above 0."
         )
+    yield from _doubts_about_profile(config, total_steps)
+
+
+def _doubts_about_profile(config: Config, total_steps: int) -> Iterator[str]:
+    """No refusals, because a run may be resumed with more steps, or on fewer ranks."""
+    if (profile := config.logging.profile) is None:
+        return
+    end, ends = total_steps, "ends"
+    if (stop := config.train.stop_after_steps) is not None and stop < min(total_steps, profile[0]):
+        end, ends = stop, "stops"
+    if profile[1] > end:
+        lost = "nothing is traced" if profile[0] > end else f"the trace ends before {profile[1]}"
+        yield f"logging.profile: the run {ends} at step {end}, so {lost}."
+    ranks = config.parallel.world_size
+    if absent := [each for each in config.logging.profiled_ranks(ranks) if each >= ranks]:
+        yield f"logging.profile_ranks: the last rank is {ranks - 1}, so {absent} get no trace."

@@ -18,6 +18,8 @@ from launcher.train.evaluation import measure
 from launcher.train.local_model import LocalModel
 from launcher.train.monitor.record import Monitor
 from launcher.train.passes import Passes
+from launcher.train.phases import PhaseClock
+from launcher.train.profiling import Profiler
 from launcher.train.progress import Progress
 from launcher.train.roll_call import RollCall
 from launcher.train.saving import Saver
@@ -46,6 +48,8 @@ class Loop:
         self.passes = Passes(state)
         self.updater = state.build_updater()
         self.saver = Saver(run_dir, state, self.updater)
+        self.clock = PhaseClock(state.rank.device)
+        self.profiler = Profiler(config.logging, state.rank, run_dir)
         self.learning_rate = schedule_of(config, data.total_steps, data.steps_per_epoch)
         self.scaler = None
         if (loss_scale := config.train.effective_loss_scale) is not None:
@@ -65,8 +69,10 @@ class Loop:
     def run(self, stop: StopRequest, monitor: Monitor | None) -> None:
         """Train to the last step, or until asked to stop. Only rank 0 has a `monitor`."""
         rank = self.state.rank
+        self.profiler.warn_of_passed_steps(self.progress.step)
         try:
-            with closing(RollCall(rank, self.config.parallel.timeout_minutes * 60)) as roll_call:
+            roll_call = RollCall(rank, self.config.parallel.timeout_minutes * 60)
+            with closing(roll_call), closing(self.profiler):
                 self._run_steps(stop, monitor, roll_call)
         except Exception as error:
             # A checkpoint that is being written is sound, but it takes all ranks to publish it.
@@ -76,6 +82,7 @@ class Loop:
             raise
         self.saver.publish()
         self.saver.prune()
+        self.profiler.write()
 
     def _run_steps(self, stop: StopRequest, monitor: Monitor | None, roll_call: RollCall) -> None:
         options, progress, last_step = self.config.train, self.progress, self.data.total_steps
@@ -94,15 +101,19 @@ class Loop:
 
         is_stopping = False
         while progress.step < last_step and not is_stopping:
-            started = time.perf_counter()
             step = progress.step + 1
-            batches = next(stream)
+            self.profiler.write()
+            self.profiler.before_step(step)
+            started = time.perf_counter()
+            with self.clock.phase("data"):
+                batches = next(stream)
             totals, line = self.train_step(step, batches, flags)
             roll_call.note_step()
             line |= self.advance(totals, time.perf_counter() - started)
             progress.skipped_steps += line.get("skipped", False)
             is_asked_to_stop, is_any_rank_writing = totals.flags
             is_stopping = is_asked_to_stop or step == options.stop_after_steps
+            self.profiler.after_step(step, is_last=is_stopping or step == last_step)
 
             if step == last_step or _is_multiple(step, self.eval_every):
                 line |= self.evaluate(step, with_test=step == last_step)
@@ -144,19 +155,13 @@ class Loop:
     ) -> tuple[Totals, dict[str, Any]]:
         """One update. Gives its totals, and the start of its line in metrics.jsonl."""
         loss_scale = 1.0 if self.scaler is None else self.scaler.scale
-        totals = self.passes.train(batches, step, loss_scale, flags)
+        with self.clock.phase("passes"):
+            totals = self.passes.train(batches, step, loss_scale, flags)
         rate = self.learning_rate(step - 1)
-        norm = math.nan
-        if math.isfinite(totals.loss):
-            # The buffers hold the gradient of `loss_scale * loss_sum / divisor`.
-            to_mean_gradient = totals.divisor / (totals.count or 1) / loss_scale
-            norm = self.updater.step(rate, to_mean_gradient)
-        elif self.config.train.precision != "fp16":
+        if not math.isfinite(totals.loss) and self.config.train.precision != "fp16":
             raise _not_finite(step, "the loss", totals.loss)
-        if math.isfinite(norm) and self.passes.balancing is not None:
-            self.passes.balancing.update_bias()
-        if not self.state.replicas.gathers_in_forward:
-            self.state.replicas.gather_weights()
+        with self.clock.phase("update"):
+            norm = self._update(totals, rate, loss_scale)
 
         line: dict[str, Any] = {"step": step, "loss": totals.loss, "lr": rate, "grad_norm": norm}
         line |= totals.metrics
@@ -178,8 +183,21 @@ class Loop:
             raise _not_finite(step, "the gradient's norm", norm)
         return totals, line
 
+    def _update(self, totals: Totals, rate: float, loss_scale: float) -> float:
+        """Gives the gradient's norm. If that is not finite, nothing has changed."""
+        norm = math.nan
+        if math.isfinite(totals.loss):
+            # The buffers hold the gradient of `loss_scale * loss_sum / divisor`.
+            to_mean_gradient = totals.divisor / (totals.count or 1) / loss_scale
+            norm = self.updater.step(rate, to_mean_gradient)
+        if math.isfinite(norm) and self.passes.balancing is not None:
+            self.passes.balancing.update_bias()
+        if not self.state.replicas.gathers_in_forward:
+            self.state.replicas.gather_weights()
+        return norm
+
     def advance(self, totals: Totals, seconds: float) -> dict[str, float]:
-        """Count a finished step in the progress. Gives its speed."""
+        """Count a finished step in the progress. Gives its speed and its memory."""
         progress = self.progress
         progress.step += 1
         progress.samples += self.batch_size
@@ -195,7 +213,7 @@ class Loop:
             flops_per_second = speed["tokens_per_s"] * self.flops_per_token
             teraflops_per_rank = flops_per_second / self.state.rank.world_size / 1e12
             speed |= {"tflops": teraflops_per_rank, "mfu": teraflops_per_rank / self.peak_teraflops}
-        return speed
+        return speed | self.clock.latest_seconds() | {"peak_memory_bytes": totals.peak_memory_bytes}
 
     def evaluate(self, step: int, with_test: bool) -> dict[str, float]:
         """The held-out losses and metrics, of the raw weights and of the EMA's."""

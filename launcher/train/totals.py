@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from launcher.devices.hardware import peak_memory_bytes
 from launcher.engine.rank import Rank
 from launcher.errors import UserError
 from launcher.train.objectives.base import Objective, Score
@@ -40,6 +41,8 @@ class Totals:
     flags: tuple[bool, ...]
     # What the model's own parts report of a training step.
     figures: Mapping[str, float]
+    # The most that any rank has held so far.
+    peak_memory_bytes: int
 
     @property
     def loss(self) -> float:
@@ -75,7 +78,10 @@ class Adder:
         """
         names = self._agreed_names(scores)
         size = 2 * (1 + len(names))
-        from_host = [*[0] * size, *divmod(tokens, TOKENS_IN_HIGH_PART), *flags]
+        # A place for each rank, so that a sum can carry a maximum.
+        peaks = [0] * self.rank.world_size
+        peaks[self.rank.index] = peak_memory_bytes(self.rank.device)
+        from_host = [*[0] * size, *peaks, *divmod(tokens, TOKENS_IN_HIGH_PART), *flags]
         sums = on_device(from_host, self.rank.device)
         if scores:
             sums[:size] = torch.stack([self._as_row(score, names) for score in scores]).sum(0)
@@ -84,7 +90,7 @@ class Adder:
         values = torch.cat([sums, divisor, *(each[None] for each in figures.values())]).tolist()
         values, fetched = values[: len(sums) + 1], values[len(sums) + 1 :]
         loss, *metrics = (Summed(*values[start : start + 2]) for start in range(0, size, 2))
-        high_part, low_part, *raised, divided_by = values[size:]
+        high_part, low_part, *raised, divided_by = values[size + len(peaks) :]
         return Totals(
             loss_sum=loss.total,
             count=loss.count,
@@ -93,6 +99,7 @@ class Adder:
             divisor=divided_by,
             flags=tuple(map(bool, raised)),
             figures=dict(zip(figures, fetched, strict=True)),
+            peak_memory_bytes=int(max(values[size : size + len(peaks)])),
         )
 
     def _as_row(self, score: Score, names: Sequence[str]) -> Tensor:

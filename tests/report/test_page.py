@@ -88,6 +88,20 @@ def test_a_run_shows_its_curves_figures_and_settings(tmp_path, capsys):
     assert {"finished", "2.5000", "181.3k", "77"} < set(page.texts)
 
 
+def test_the_page_draws_each_phases_time_and_the_memory(tmp_path):
+    measured = {"data_seconds": 0.0, "passes_seconds": 2.0, "update_seconds": 0.5}
+    job = {"evaluation": measured | {"peak_memory_bytes": 3 << 29}}
+    sweep = make_sweep(tmp_path, job, job)
+    charts = Page(write_report(sweep / "0")).charts
+    drawn = {label: line["values"][0] for label, line in charts["Seconds in a step"].items()}
+    assert drawn == {"data": 0, "passes": 2, "update": 0.5}
+    assert charts["Peak memory, GiB"]["peak_memory_bytes"]["values"] == [1.5, 1.5]
+    assert Page(write_report(sweep)).charts["Seconds in a step: update"].keys() == {
+        "job 0",
+        "job 1",
+    }
+
+
 def test_the_page_refers_to_nothing_outside_itself(tmp_path):
     page = Page(write_report(make_run(tmp_path)))
     assert not [tag for tag, attributes in page.tags if {"src", "href"} & set(attributes)]

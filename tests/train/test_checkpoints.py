@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from launcher.errors import TrainingError, UserError
+from launcher.files.metrics import MEASURED_KEYS
 from tests.support.configs import losses, metrics, saved_tensors, small_config
 from tests.support.ranks import run_training
 
@@ -15,7 +16,6 @@ pytestmark = pytest.mark.engine
 EMA = "optimizer.name=fused_ema_adamw optimizer.lr=0.002"
 SHARDED = "parallel.nproc=2 parallel.distributed_optimizer=true"
 OVERLAPPED = f"{SHARDED} parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true"
-TIMING = ("tokens_per_s", "elapsed_s", "time")
 
 
 def config(folder, settings=""):
@@ -28,7 +28,8 @@ def steps_kept(folder):
 
 def assert_identical(found, expected):
     def without_timing(folder):
-        return [{k: v for k, v in line.items() if k not in TIMING} for line in metrics(folder)]
+        lines = metrics(folder)
+        return [{k: v for k, v in line.items() if k not in MEASURED_KEYS} for line in lines]
 
     assert without_timing(found) == without_timing(expected)
     torch.testing.assert_close(saved_tensors(found), saved_tensors(expected), rtol=0, atol=0)

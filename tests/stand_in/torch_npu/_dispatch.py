@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_npu import _hccl, npu
 from torch_npu._memory import Crossing, is_on_device
-from torch_npu._records import note_sync
+from torch_npu._records import note_operator, note_sync
 
 aten = torch.ops.aten
 COPIES = (aten.copy_, aten._foreach_copy_, aten._to_copy)
@@ -83,6 +83,7 @@ class OnHost(TorchDispatchMode):
         if operator is aten._has_compatible_shallow_copy_type.default:
             return True
         _check_devices(operator, args, kwargs, tensors)
+        note_operator(operator._schema.name)
         if _waits_for_device(operator, args, kwargs, result_on_device):
             note_sync(operator.overloadpacket.__name__)
         if asked is not None:

@@ -13,7 +13,22 @@ syncs = []
 calls = Counter()
 
 
+class Timeline:
+    """Each operator takes a millisecond, and counts as done only once the host has waited."""
+
+    issued = done = 0
+    # The operators' names, while the profiler records.
+    traced = None
+
+
+def note_operator(name):
+    Timeline.issued += 1
+    if Timeline.traced is not None:
+        Timeline.traced.append(name)
+
+
 def note_sync(what):
+    Timeline.done = Timeline.issued
     frame = sys._getframe()
     while frame.f_back and not any(
         package in frame.f_code.co_filename for package in ("/launcher/", "/megatron/")

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 
 from torch_npu._memory import Usage, capacity
-from torch_npu._records import note_sync
+from torch_npu._records import Timeline, note_sync
 from torch_npu.npu import random
 from torch_npu.npu.random import get_rng_state, manual_seed, manual_seed_all, set_rng_state
 
@@ -28,13 +28,23 @@ _current_index = 0
 class Event:
     """Work is done when its call returns, so only the host's waits are worth recording."""
 
-    def __init__(self, *args, **kwargs):
-        pass
+    def __init__(self, enable_timing=False, **kwargs):
+        self.is_timed = enable_timing
 
     def record(self, stream=None):
+        self.tick = Timeline.issued
+
+    def wait(self, stream=None):
         pass
 
-    wait = record
+    def query(self):
+        return self.tick <= Timeline.done
+
+    def elapsed_time(self, end_event):
+        assert self.is_timed and end_event.is_timed
+        if not end_event.query():
+            note_sync("elapsed_time")
+        return float(end_event.tick - self.tick)
 
     def synchronize(self):
         note_sync("synchronize")
@@ -44,7 +54,7 @@ class Stream(Event):
     def record_event(self, event=None):
         return event or Event()
 
-    wait_event = wait_stream = Event.record
+    wait_event = wait_stream = Event.wait
 
 
 current_stream, stream = Stream, nullcontext
