@@ -12,6 +12,7 @@ from megatron.core.distributed import (
 from torch import Tensor
 
 from launcher.engine.parameters import Entry
+from launcher.engine.stacks import point_parts_at, ranges_by_part
 from launcher.options.run import ParallelOptions
 
 
@@ -50,6 +51,8 @@ class Replicas:
                 overlap_param_gather=self.gathers_in_forward,
             )
             self.models.append(wrapper(config, options, chunk, disable_bucketing=index > 0))
+            for parameter in chunk.parameters():
+                point_parts_at(parameter)
         if parallel.world_size > 1:
             config.finalize_model_grads_func = finalize_model_grads
         if overlaps:
@@ -71,12 +74,11 @@ class Replicas:
             for buffer in (*model.buffers, *model.expert_parallel_buffers):
                 group = buffer.data_parallel_group
                 for parameter, (first, end, bucket_index) in buffer.param_index_map.items():
-                    if not self.is_sharded:
-                        yield parameter, 0, parameter.numel(), group.rank() == 0
-                        continue
-                    # Reduce-scatter and all-gather cut each bucket into equal parts.
-                    bucket = buffer.buckets[bucket_index]
-                    size = bucket.grad_data.numel() // group.size()
-                    low = bucket.offset + group.rank() * size
-                    if max(low, first) < min(low + size, end):
-                        yield parameter, max(low, first) - first, min(low + size, end) - first, True
+                    low, size = first, end - first
+                    if self.is_sharded:
+                        # Reduce-scatter and all-gather cut each bucket into equal parts.
+                        bucket = buffer.buckets[bucket_index]
+                        size = bucket.grad_data.numel() // group.size()
+                        low = bucket.offset + group.rank() * size
+                    for owned in ranges_by_part(parameter, low - first, low + size - first):
+                        yield *owned, self.is_sharded or group.rank() == 0

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from launcher.families.tensors import adapter_names
+from launcher.model.experts import group_experts
 from launcher.model.gpt import Gpt
 from launcher.model.lora import add_adapters
 from launcher.model.spec import chosen_layer_spec
@@ -31,6 +32,7 @@ def build_chunks(config: Config, device: torch.device, dtype: torch.dtype) -> li
                 tensor = config.description.tensors.get(global_name(chunk, name))
                 if tensor is not None and tensor.is_trained(lora):
                     parameter.requires_grad_()
+        group_experts(chunk, lora)
         chunks.append(chunk)
     return chunks
 

@@ -1,6 +1,5 @@
-"""A layer's mixture of experts: Megatron's router and dispatcher, around our own experts."""
+"""A layer's mixture of experts: Megatron's layer, around our router, dispatcher and experts."""
 
-from collections.abc import Callable, Sequence
 from copy import copy
 from typing import Any
 
@@ -8,13 +7,18 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
-from torch import Tensor
+from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+from torch import Tensor, nn
 
+from launcher.errors import UserError
 from launcher.families.blocks import ExpertsBlock
+from launcher.model.dispatcher import Dispatcher
+from launcher.model.grouped_linear import GroupedLinear
 from launcher.model.layers import FeedForward, own_activation
-from launcher.model.linear import gradient_stand_in, replicated_parameter
+from launcher.model.linear import ColumnLinear, RowLinear, replicated_parameter
 from launcher.model.micro_batch import Samples
-from launcher.model.transformer_config import kernels_of
+from launcher.options.finetune import LoraOptions
 
 
 class Mixture(MoELayer):
@@ -30,6 +34,14 @@ class Mixture(MoELayer):
         # Megatron's own recomputation would meet the samples of a later micro-batch.
         self.is_recomputed: bool = self.moe_layer_recompute  # type: ignore[has-type]
         self.moe_layer_recompute = False
+        megatrons = self.token_dispatcher
+        drops_tokens = config.moe_expert_capacity_factor is not None
+        is_plain = type(megatrons) is MoEAlltoAllTokenDispatcher and not self.shared_expert_overlap
+        if is_plain and not drops_tokens:
+            groups = options.get("pg_collection") or get_default_pg_collection()
+            self.token_dispatcher = Dispatcher(
+                self.num_local_experts, self.local_expert_indices, config, groups
+            )
         if block is not None and block.shared_inner_size is not None:
             self.use_shared_expert = True
             self.shared_experts = SharedExpert(
@@ -66,105 +78,52 @@ class SharedExpert(FeedForward):
         return output * torch.nn.functional.linear(hidden_states, self.gate_weight).sigmoid()
 
 
-class Experts(SequentialMLP):
-    """This rank's experts. Each has its own weights, but all share one activation call."""
+class GroupedExperts(nn.Module):
+    """This rank's experts, as one grouped matmul for each of their linear layers."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        for expert in self.local_experts:
-            if (bias := expert.linear_fc2.bias) is not None:
-                # Each tensor rank adds a share of it, so Megatron must sum their gradients.
-                bias.sequence_parallel = self.config.sequence_parallel
+    def __init__(self, experts: SequentialMLP, lora: LoraOptions | None) -> None:
+        super().__init__()
+        self.config, self.activation = experts.config, own_activation(experts.config)
+        self.linear_fc1 = GroupedLinear([each.linear_fc1 for each in experts.local_experts], lora)
+        self.linear_fc2 = GroupedLinear([each.linear_fc2 for each in experts.local_experts], lora)
 
-    def forward(self, tokens: Tensor, tokens_per_expert: Tensor, weights: Tensor) -> Any:
-        """`tokens` are in the order of their experts, and `weights` are the router's."""
-        activation = own_activation(self.config)
-        if activation is None:
-            return super().forward(tokens, tokens_per_expert, weights)
-        counts, weights = tokens_per_expert.tolist(), weights[:, None]
-        if not tokens.is_cpu or tokens.dtype == torch.float32:
-            return self._mix(tokens, counts, weights, activation), None
-        # oneDNN compiles a matmul for each number of rows, which costs more than an expert's work.
-        padded, places = _rounded_up(counts)
-        tokens, weights = (
-            each.new_zeros(sum(padded), each.shape[1]).index_copy_(0, places, each)
-            for each in (tokens, weights)
-        )
-        return self._mix(tokens, padded, weights, activation).index_select(0, places), None
-
-    def _mix(
-        self,
-        tokens: Tensor,
-        counts: list[int],
-        weights: Tensor,
-        activation: Callable[[Tensor], Tensor],
-    ) -> Tensor:
+    def forward(self, rows: Tensor, rows_per_expert: Tensor, weights: Tensor) -> Any:
+        """`rows` are in the order of their experts, and `weights` are the router's."""
+        assert self.activation is not None
+        ends = rows_per_expert.to(rows.device, non_blocking=True).cumsum(0, dtype=torch.int32)
+        weights = weights.to(rows.dtype)[:, None]
         if self.config.moe_apply_probs_on_input:
-            tokens, weights = (tokens * weights).to(tokens.dtype), torch.ones_like(weights)
-        inner, bias = _through([each.linear_fc1 for each in self.local_experts], tokens, counts)
-        inner = activation(inner if bias is None else inner + bias)
-        inner = (inner * weights).to(tokens.dtype)
-        output, bias = _through([each.linear_fc2 for each in self.local_experts], inner, counts)
-        if bias is not None:
-            # The dispatcher sums the tensor ranks' outputs.
-            output = output.addcmul(bias, (weights / self.tp_group.size()).to(bias.dtype))
-        return output
+            return self.linear_fc2(
+                self.activation(self.linear_fc1(rows * weights, ends)), ends
+            ), None
+        inner = self.activation(self.linear_fc1(rows, ends))
+        return self.linear_fc2(inner * weights, ends, bias_weights=weights), None
 
 
-def _rounded_up(counts: list[int]) -> tuple[list[int], Tensor]:
-    """Counts of few different sizes, and where the tokens lie among rows of those counts."""
-    steps = [1 << max(4, count.bit_length() - 4) for count in counts]
-    added = [-count % step for count, step in zip(counts, steps, strict=True)]
-    added_before = torch.tensor([0, *added[:-1]]).cumsum(0)
-    places = torch.arange(sum(counts)) + added_before.repeat_interleave(torch.tensor(counts))
-    return [count + more for count, more in zip(counts, added, strict=True)], places
+def group_experts(chunk: nn.Module, lora: LoraOptions | None) -> None:
+    """Experts of a user's own making, or with an activation that only Megatron has, stay apart."""
+    for mixture in [module for module in chunk.modules() if isinstance(module, Mixture)]:
+        if _can_be_grouped(mixture.experts):
+            mixture.experts = GroupedExperts(mixture.experts, lora)
+        elif mixture.config.add_bias_linear and mixture.config.tensor_model_parallel_size > 1:
+            raise UserError(
+                "parallel.tensor: these experts have biases, and an activation or layers that run "
+                "in Megatron's own code, which cannot split them. Use parallel.expert."
+            )
 
 
-def _through(
-    layers: Sequence[Any], tokens: Tensor, counts: list[int]
-) -> tuple[Tensor, Tensor | None]:
-    """Each expert's tokens through its linear layer, and the bias for each token."""
-    # Hooks add an adapter, or wait for weights that are being gathered.
-    if any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers):
-        parts = zip(layers, tokens.split(counts), strict=True)
-        output = torch.cat([layer(part)[0] for layer, part in parts])
-    else:
-        output = _ExpertLinears.apply(tokens, counts, *(layer.weight for layer in layers))
-    if layers[0].bias is None:
-        return output, None
-    biases = (layer.bias.expand(count, -1) for layer, count in zip(layers, counts, strict=True))
-    return output, torch.cat(list(biases))
+def _can_be_grouped(experts: Any) -> bool:
+    if type(experts) is not SequentialMLP or own_activation(experts.config) is None:
+        return False
+    first = [parameter.requires_grad for parameter in experts.local_experts[0].parameters()]
+    return all(
+        (type(expert.linear_fc1), type(expert.linear_fc2)) == (ColumnLinear, RowLinear)
+        and [parameter.requires_grad for parameter in expert.parameters()] == first
+        and not any(map(_has_a_users_hook, expert.modules()))
+        for expert in experts.local_experts
+    )
 
 
-class _ExpertLinears(torch.autograd.Function):
-    """One node of the graph for all experts, with gradients added straight into the buffers."""
-
-    @staticmethod
-    def forward(context: Any, tokens: Tensor, counts: list[int], *weights: Tensor) -> Tensor:
-        context.save_for_backward(tokens if weights[0].requires_grad else None)
-        context.counts, context.weights = counts, weights
-        return _matmuls(tokens, [weight.t() for weight in weights], counts)
-
-    @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (tokens,), counts, weights = context.saved_tensors, context.counts, context.weights
-        upstream = upstream.contiguous()
-        tokens_gradient = _matmuls(upstream, weights, counts)
-        if tokens is None:
-            return tokens_gradient, None, *[None] * len(weights)
-        add_matmul = kernels_of(upstream).add_matmul
-        parts = zip(weights, upstream.split(counts), tokens.split(counts), strict=True)
-        for weight, gradients, inputs in parts:
-            if len(inputs):
-                add_matmul(weight.main_grad, gradients.t(), inputs)
-        return tokens_gradient, None, *map(gradient_stand_in, weights)
-
-
-def _matmuls(rows: Tensor, matrices: Sequence[Tensor], counts: list[int]) -> Tensor:
-    matmul, output = kernels_of(rows).matmul, rows.new_empty(len(rows), matrices[0].shape[1])
-    for part, matrix, result in zip(
-        rows.split(counts), matrices, output.split(counts), strict=True
-    ):
-        if len(part):
-            matmul(part, matrix, out=result)
-    return output
+def _has_a_users_hook(module: nn.Module) -> bool:
+    hooks = len(module._forward_pre_hooks) + len(module._forward_hooks)
+    return hooks > hasattr(module, "lora_a")

@@ -11,6 +11,7 @@ from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
@@ -26,7 +27,7 @@ from launcher.families.blocks import (
 )
 from launcher.families.description import Layer
 from launcher.model.attention import Attention, CoreAttention
-from launcher.model.experts import Experts, Mixture
+from launcher.model.experts import Mixture
 from launcher.model.latent_attention import LatentAttention
 from launcher.model.layers import FeedForward, Norm
 from launcher.model.linear import ColumnLinear, ReplicatedLinear, RowLinear
@@ -79,7 +80,7 @@ def dense_mlp_spec(config: Any, block: Block | None = None) -> Any:
 def mixture_spec(config: Any, block: ExpertsBlock | None = None) -> Any:
     mlp = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
     router = partial(Router, routing=None if block is None else block.routing)
-    return experts_spec(Mixture, Experts, mlp, router, block=block, mlp=mlp)
+    return experts_spec(Mixture, SequentialMLP, mlp, router, block=block, mlp=mlp)
 
 
 def block_spec(config: Any, block: Block) -> Any:

@@ -13,6 +13,7 @@ from launcher.families.description import EMBEDDING, LAYERS, MTP_LAYERS
 from launcher.families.own_tensors import own_tensor
 from launcher.families.tensors import Split, TensorSpec
 from launcher.model.gpt import Gpt
+from launcher.model.grouped_linear import GroupedLinear
 from launcher.schema import Config
 
 
@@ -37,8 +38,7 @@ def global_name(chunk: Gpt, local_name: str) -> str:
 
 def _entries(chunk: Gpt, config: Config) -> Iterator[Entry]:
     group, described = parallel_state.get_tensor_model_parallel_group(), config.description.tensors
-    for local_name, values in (*chunk.named_parameters(), *_described_buffers(chunk, config)):
-        owner = chunk.get_submodule(local_name.rpartition(".")[0])
+    for local_name, values, owner in (*_parameters(chunk), *_described_buffers(chunk, config)):
         name = global_name(chunk, local_name)
         tensor = described.get(name)
         fits = tensor is not None and tensor.local_shape(group.size()) == values.shape
@@ -56,14 +56,28 @@ def _entries(chunk: Gpt, config: Config) -> Iterator[Entry]:
         yield Entry(tensor, values, owner, spans, is_replica, is_expert)
 
 
-def _described_buffers(chunk: Gpt, config: Config) -> Iterator[tuple[str, Tensor]]:
+def _parameters(chunk: Gpt) -> Iterator[tuple[str, Tensor, nn.Module]]:
+    """Each with its local name and its module. Grouped experts are listed one by one."""
+    for local_name, parameter in chunk.named_parameters():
+        owner_name, _, attribute = local_name.rpartition(".")
+        owner = chunk.get_submodule(owner_name)
+        if not isinstance(owner, GroupedLinear):
+            yield local_name, parameter, owner
+            continue
+        experts, _, layer_name = owner_name.rpartition(".")
+        for index, layer in enumerate(owner.layers):
+            name = f"{experts}.local_experts.{index}.{layer_name}.{attribute}"
+            yield name, getattr(layer, attribute), layer
+
+
+def _described_buffers(chunk: Gpt, config: Config) -> Iterator[tuple[str, Tensor, nn.Module]]:
     """They are put back into fp32, which the model's cast has taken them out of."""
     for local_name, values in list(chunk.named_buffers()):
         owner_name, _, attribute = local_name.rpartition(".")
         owner, name = chunk.get_submodule(owner_name), global_name(chunk, local_name)
         if name in config.description.tensors:
             setattr(owner, attribute, values.float())
-            yield local_name, getattr(owner, attribute)
+            yield local_name, getattr(owner, attribute), owner
 
 
 def unsaved_buffers(chunks: Sequence[Gpt], config: Config) -> list[str]:

@@ -1,43 +1,115 @@
-"""The rows that are added to the experts' tokens in 16 bits on CPU change nothing."""
+"""Grouped experts and their dispatcher, against Megatron's own, which run one by one."""
+
+from collections import Counter
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import probes
 from tests.support.configs import small_config
 
 pytestmark = pytest.mark.engine
 
-IDS = torch.randint(0, 256, (2, 300), generator=torch.Generator().manual_seed(0))
+IDS = torch.randint(0, 256, (2, 24), generator=torch.Generator().manual_seed(0))
+LORA = "finetune.name=lora finetune.is_instruction_dataset=false finetune.lora.rank=3"
 
 
-def gradients_with_and_without_added_rows(config, rank):
-    from unittest import mock
+def config_with(settings):
+    return small_config(None, "model.num_layers=1", "dataset.seq_length=24", *settings.split())
 
-    from launcher.model import experts
+
+class Counting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operators = Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.operators[str(operator)] += 1
+        return operator(*args, **(kwargs or {}))
+
+
+def operators_of_the_mixture(config, rank):
     from launcher.train.local_model import LocalModel
     from launcher.train.passes import Passes
 
     state = LocalModel(config, rank)
-    passes = Passes(state)
-
-    def gradients():
-        passes.train([probes.plain_batch(IDS, labels=IDS.roll(-1))], 1, 1.0)
-        return [shard.slot.grad.clone() for shard in state.shards]
-
-    def as_they_are(counts):
-        return counts, torch.arange(sum(counts))
-
-    with mock.patch.object(experts, "_rounded_up", side_effect=as_they_are) as unrounded:
-        without = gradients()
-    assert unrounded.called
-    return gradients(), without
+    # So that what is set up at first use is not counted.
+    Passes(state).train([probes.plain_batch(IDS, labels=IDS.roll(-1))], 1, 1.0)
+    mixture = state.chunks[0].decoder.layers[0].mlp
+    hidden = torch.randn(24, 2, config.model.hidden_size, requires_grad=True)
+    with Counting() as counting:
+        mixture(hidden)[0].sum().backward()
+    return dict(counting.operators)
 
 
-def test_the_gradients_are_those_without_them(one_rank):
-    settings = "model.moe.num_experts=5 model.bias=true model.num_layers=1 dataset.seq_length=300"
-    config = small_config(None, "train.precision=bf16", *settings.split())
-    ((padded, plain),) = one_rank.call(gradients_with_and_without_added_rows, config)
-    for found, expected in zip(padded, plain, strict=True):
-        # bf16 keeps 8 bits, and a longer sum may round the other way.
-        assert (found - expected).norm() <= 2**-7 * expected.norm()
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "",
+        f"{LORA} model.bias=true",
+        "parallel.expert=2",
+        "parallel.tensor=2",
+        "parallel.nproc=2 parallel.distributed_optimizer=true parallel.overlap_grad_reduce=true "
+        "parallel.overlap_param_gather=true",
+    ],
+)
+def test_a_layer_dispatches_the_same_operators_for_8_and_128_experts(one_rank, two_ranks, settings):
+    def operators(experts):
+        config = config_with(
+            f"model.moe.num_experts={experts} model.moe.ffn_hidden_size=16 {settings}"
+        )
+        pool = one_rank if config.parallel.world_size == 1 else two_ranks
+        return pool.call(operators_of_the_mixture, config)[0]
+
+    few, many = operators(8), operators(128)
+    assert few == many
+    assert few["aten._grouped_mm.default"] >= 6
+
+
+def gradients_of(config, rank, is_grouped):
+    from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+
+    from launcher.model import build, experts
+    from launcher.train.local_model import LocalModel
+    from launcher.train.passes import Passes
+
+    ungrouped = mock.patch.object(build, "group_experts")
+    megatrons = mock.patch.object(experts, "Dispatcher", MoEAlltoAllTokenDispatcher)
+    with nullcontext() if is_grouped else ungrouped, nullcontext() if is_grouped else megatrons:
+        state = LocalModel(config, rank)
+    mixture = state.chunks[0].decoder.layers[0].mlp
+    assert isinstance(mixture.experts, experts.GroupedExperts) == is_grouped
+    for entry in state.table:
+        # They start at zero, which would hide what multiplies them.
+        if entry.name.endswith(("lora_b", "bias")):
+            values = torch.arange(entry.parameter.numel()).view_as(entry.parameter)
+            entry.parameter.data.copy_(values.sin() / 20)
+    Passes(state).train([probes.plain_batch(IDS, labels=IDS.roll(-1))], 1, 1.0)
+    return {
+        entry.name: entry.parameter.main_grad.clone() for entry in state.table if entry.is_saved
+    }
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        # More experts than tokens, so some get none. And a width that grouped_mm cannot take.
+        "model.moe.num_experts=64 model.moe.ffn_hidden_size=7",
+        f"model.moe.num_experts=6 {LORA} parallel.tensor=2",
+        "model.moe.num_experts=6 model.bias=true parallel.expert=2",
+        "model.moe.num_experts=4 megatron.moe_expert_capacity_factor=0.7",
+        "model.moe.num_experts=4 model.moe.top_k=1 megatron.moe_apply_probs_on_input=true "
+        "model.moe.normalize_top_k=false",
+    ],
+)
+def test_the_gradients_are_those_of_megatrons_experts(one_rank, two_ranks, settings):
+    config = config_with(settings)
+    pool = one_rank if config.parallel.world_size == 1 else two_ranks
+    grouped, apart = (pool.call(gradients_of, config, is_grouped) for is_grouped in (True, False))
+    torch.testing.assert_close(grouped, apart, rtol=1e-4, atol=1e-5)
+    assert any(".experts." in name and values.any() for name, values in grouped[0].items())

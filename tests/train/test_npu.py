@@ -195,11 +195,12 @@ def syncs_in_each_step(config, rank):
         ("train.precision=bf16", 2),
         (f"{PACKED} finetune.name=lora model.dropout=0.1 train.recompute=full", 2),
         *(pytest.param(layout, 2, marks=pytest.mark.slow) for layout in LAYOUTS.values()),
-        # Each of two layers waits three times in a micro-batch, to sort its tokens by expert.
-        pytest.param(EXPERTS, 2 + 2 * 2 * 3, marks=pytest.mark.slow),
-        pytest.param(DEEPSEEK, 2 + 2 * 2 * 3, marks=pytest.mark.slow),
+        pytest.param(f"{EXPERTS} finetune.name=lora", 2, marks=pytest.mark.slow),
+        pytest.param(f"{EXPERTS} parallel.tensor=2", 2, marks=pytest.mark.slow),
+        pytest.param(DEEPSEEK, 2, marks=pytest.mark.slow),
         pytest.param(f"{PACKED} {GEMMA}", 2, marks=pytest.mark.slow),
-        pytest.param(f"{EXPERTS} parallel.expert=2", 2 + 2 * 3, marks=pytest.mark.slow),
+        # Each of two layers waits once in a micro-batch, for the sizes of its all-to-all.
+        pytest.param(f"{EXPERTS} parallel.expert=2", 2 + 2, marks=pytest.mark.slow),
     ],
 )
 def test_host_syncs_in_a_step(one_npu, two_npus, tmp_path, settings, syncs):

@@ -29,6 +29,9 @@ class Kernels:
 
     matmul: Callable[..., Tensor] = portable.matmul
     add_matmul: Callable[..., None] = portable.add_matmul
+    grouped_matmul: Callable[..., Tensor] = portable.grouped_matmul
+    add_grouped_matmul: Callable[..., None] = portable.add_grouped_matmul
+    sum_of_rows: Callable[..., Tensor] = portable.sum_of_rows
     rms_norm: Callable[..., Tensor] = portable.rms_norm
     swiglu: Callable[..., Tensor] = portable.swiglu
     geglu: Callable[..., Tensor] = portable.geglu

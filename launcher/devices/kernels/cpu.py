@@ -18,6 +18,7 @@ from launcher.devices.kernels.blocked_attention import (
     blocked_attention,
     usual_method,
 )
+from launcher.devices.kernels.grouped import sum_of_rows_in_one_pass
 
 # With a side shorter than this, oneDNN's set-up costs more than it gains.
 SHORTEST_ONEDNN_SIDE = 96
@@ -249,6 +250,7 @@ CANDIDATES = (
     Candidate("window_attention", "oneDNN attention in windows", _variants_on_onednn),
     Candidate("capped_attention", "oneDNN attention with soft caps", _variants_on_onednn),
     Candidate("sink_attention", "oneDNN attention with sinks", _variants_on_onednn),
+    Candidate("sum_of_rows", "fused return from experts", lambda dtype: sum_of_rows_in_one_pass),
     Candidate("rms_norm", "fused RMSNorm", _in_fp32(_RmsNorm.apply)),
     Candidate("swiglu", "fused SwiGLU", _in_fp32(_Swiglu.apply)),
     Candidate("clamped_swiglu", "fused clamped SwiGLU", lambda dtype: _ClampedSwiglu.apply),

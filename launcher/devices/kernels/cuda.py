@@ -12,6 +12,7 @@ from torch import Tensor
 from launcher.devices.extensions import UnavailableError, optional_module
 from launcher.devices.kernels import Candidate, compiled, flash, portable
 from launcher.devices.kernels.fallback import with_fallback
+from launcher.devices.kernels.grouped import sum_of_rows_in_one_pass
 from launcher.devices.kernels.portable import Segments
 
 Kernel = Callable[..., Tensor]
@@ -162,6 +163,7 @@ def _flash_variant(operation: str, name: str, build: Callable[[], Kernel]) -> Ca
 CANDIDATES = (
     Candidate("add_matmul", "Apex weight gradients", _apex_add_matmul),
     Candidate("add_matmul", "16-bit matmuls into fp32 gradients", _mixed_add_matmul),
+    Candidate("sum_of_rows", "fused return from experts", lambda dtype: sum_of_rows_in_one_pass),
     Candidate("rms_norm", "Apex RMSNorm", _apex_rms_norm),
     Candidate("swiglu", "Transformer Engine SwiGLU", _transformer_engine_swiglu),
     Candidate("swiglu", "compiled SwiGLU", _with_triton(compiled.swiglu)),

@@ -9,16 +9,43 @@ import torch
 from torch import Tensor
 
 from launcher.devices.extensions import optional_module
-from launcher.devices.kernels import Candidate, portable
+from launcher.devices.kernels import Candidate, grouped, portable
 from launcher.devices.kernels.blocked_attention import Scoring
 from launcher.devices.kernels.portable import Segments
 
 # npu_fusion_attention's modes that align at the last position, and the one mask size they take.
 RIGHT_DOWN_CAUSAL, BAND = 3, 4
 MASK_SIZE = 2048
+# npu_grouped_matmul's split_item, its two values of group_type, and its group_list_type.
+ONE_OUTPUT, BY_ROWS, BY_SUMMED_DIMENSION, LIST_OF_ENDS = 3, 0, 2, 0
 # The operators' documented limits.
 MOST_PACKED_SEQUENCES = 1024
 ROPE_ROW_LIMIT, ROPE_SIZE_LIMIT = 1000, 896
+
+
+def _grouped(left: Tensor, right: Tensor, ends: Tensor, group_type: int) -> Tensor:
+    return optional_module("torch_npu").npu_grouped_matmul(
+        [left],
+        [right],
+        group_list=ends.long(),
+        split_item=ONE_OUTPUT,
+        group_type=group_type,
+        group_list_type=LIST_OF_ENDS,
+    )[0]
+
+
+def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    if len(ends) == 1:  # which the operator refuses
+        return rows @ matrices[0]
+    return _grouped(rows.contiguous(), matrices, ends, BY_ROWS)
+
+
+def add_grouped_matmul(totals: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
+    if len(ends) == 1:
+        portable.add_matmul(totals[0], left.t(), right)
+        return
+    products = _grouped(left.contiguous().t(), right.contiguous(), ends, BY_SUMMED_DIMENSION)
+    grouped.add_unless_empty(totals, products.reshape(totals.shape), ends)
 
 
 def _rms_norm(dtype: torch.dtype) -> Callable[..., Tensor]:
@@ -136,6 +163,10 @@ def packed_attention(
 
 
 CANDIDATES = (
+    Candidate("grouped_matmul", "npu_grouped_matmul", lambda dtype: grouped_matmul),
+    Candidate(
+        "add_grouped_matmul", "npu_grouped_matmul, gradients", lambda dtype: add_grouped_matmul
+    ),
     Candidate("rms_norm", "npu_rms_norm", _rms_norm),
     Candidate("swiglu", "npu_swiglu", _swiglu),
     Candidate("geglu", "npu_geglu", _geglu),

@@ -14,6 +14,9 @@ from torch.nn import functional
 
 from launcher.devices.kernels.blocked_attention import Scoring, blocked_attention
 from launcher.devices.kernels.delta_rule import gated_delta_rule as gated_delta_rule
+from launcher.devices.kernels.grouped import add_grouped_matmul as add_grouped_matmul
+from launcher.devices.kernels.grouped import grouped_matmul as grouped_matmul
+from launcher.devices.kernels.grouped import sum_of_rows as sum_of_rows
 
 # gpt-oss's gate is x * sigmoid(GATE_SLOPE * x).
 GATE_SLOPE = 1.702

@@ -13,7 +13,7 @@ from launcher.devices.kernels.fallback import without_fallbacks
 
 # Largest error, as a share of the largest value. A wrong formula is far beyond these.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-WRITE_TO_FIRST_ARGUMENT = ("add_matmul", "softmax_loss_")
+WRITE_TO_FIRST_ARGUMENT = ("add_matmul", "add_grouped_matmul", "softmax_loss_")
 ATTENTION_VARIANTS = ("window_attention", "capped_attention", "sink_attention")
 
 
@@ -32,6 +32,8 @@ def trial_arguments(operation: str, device: torch.device, dtype: torch.dtype) ->
     # So narrow that one key too many or too few shows.
     windowed = Scoring(0.125, window=5)
     angles = random(48, 2, 1, 32, dtype=torch.float32)
+    # One group is empty, and none is of a round size.
+    group_ends = torch.tensor([37, 37, 38, 160], dtype=torch.int32).to(device)
     arguments: dict[str, Callable[[], list[Any]]] = {
         "matmul": lambda: [random(160, 256), random(192, 256).t()],
         "add_matmul": lambda: [
@@ -39,6 +41,14 @@ def trial_arguments(operation: str, device: torch.device, dtype: torch.dtype) ->
             random(160, 192).t(),
             random(160, 256),
         ],
+        "grouped_matmul": lambda: [random(160, 128), random(4, 192, 128).mT, group_ends],
+        "add_grouped_matmul": lambda: [
+            random(4, 192, 128, dtype=torch.float32),
+            random(160, 192),
+            random(160, 128),
+            group_ends,
+        ],
+        "sum_of_rows": lambda: [random(96, 64), torch.arange(96, device=device).view(4, 24).t()],
         "rms_norm": lambda: [differentiable(48, 2, 64), differentiable(64), 1e-5],
         "swiglu": lambda: [differentiable(48, 2, 128)],
         "geglu": lambda: [differentiable(48, 2, 128)],

@@ -21,6 +21,20 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     total += left @ right
 
 
+def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    groups = rows.tensor_split(ends[:-1].tolist())
+    return torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)])
+
+
+def add_grouped_matmul(totals: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
+    lefts, rights = (each.tensor_split(ends[:-1].tolist()) for each in (left, right))
+    totals += torch.stack([a.t() @ b for a, b in zip(lefts, rights, strict=True)])
+
+
+def sum_of_rows(rows: Tensor, places: Tensor) -> Tensor:
+    return rows[places].sum(1)
+
+
 def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return hidden / (hidden.square().mean(-1, keepdim=True) + epsilon).sqrt() * weight
 

@@ -52,6 +52,33 @@ def _add_product(is_full: bool) -> Cases:
     yield f"{outputs} x {tokens} x {HIDDEN}", [total, *factors]
 
 
+def _groups(is_full: bool) -> Iterator[tuple[str, Tensor, int, int]]:
+    """Each case's ends, inputs and outputs. The narrow one is an adapter of an odd rank."""
+    counts = [0, 1, 1029, 0, *range(200, 260), 0] if is_full else [0, 1, 67, 0, 30, 0]
+    ends = torch.tensor(counts).cumsum(0, dtype=torch.int32)
+    for inputs, outputs in ((2048, 1536) if is_full else (256, 200)), (256, 3):
+        yield f"{len(counts)} experts of {inputs} x {outputs}", ends, inputs, outputs
+
+
+def _grouped_product(is_full: bool) -> Cases:
+    for text, ends, inputs, outputs in _groups(is_full):
+        weights, tokens = _random(len(ends), outputs, inputs, scale=0.02), int(ends[-1])
+        yield text, [_random(tokens, inputs), weights.mT, ends]
+        yield f"{text}, backward", [_random(tokens, outputs), weights, ends]
+
+
+def _add_grouped_product(is_full: bool) -> Cases:
+    for text, ends, inputs, outputs in _groups(is_full):
+        factors = [_random(int(ends[-1]), width) for width in (outputs, inputs)]
+        yield text, [Fp32(_random(len(ends), outputs, inputs, scale=8)), *factors, ends]
+
+
+def _sum_of_rows(is_full: bool) -> Cases:
+    tokens = 2048 if is_full else 24
+    places = torch.randperm(8 * tokens).view(tokens, 8)
+    yield f"{tokens} tokens, 8 experts each", [_random(8 * tokens, HIDDEN), places]
+
+
 def _rms_norm(is_full: bool) -> Cases:
     tokens = 4096 if is_full else 160
     for name, shape in (("hidden", (HIDDEN,)), ("heads", (HEADS, HEAD_SIZE))):
@@ -145,6 +172,9 @@ def _variant_attention(
 CASES: dict[str, Callable[[bool], Cases]] = {
     "matmul": _product,
     "add_matmul": _add_product,
+    "grouped_matmul": _grouped_product,
+    "add_grouped_matmul": _add_grouped_product,
+    "sum_of_rows": _sum_of_rows,
     "rms_norm": _rms_norm,
     "swiglu": _gated,
     "geglu": _gated,

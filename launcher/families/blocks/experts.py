@@ -74,8 +74,6 @@ class ExpertsBlock(Block):
         routed = self.expert.kept_inside(keeping, keeping.has_fused_swiglu)
         routed += keeping.linear_input("linear_fc1", hidden)
         routed += inner * keeping.value_bytes  # before the router's weight multiplies it
-        if keeping.parallel.expert > 1:  # sorted once more after the exchange
-            routed += hidden * keeping.value_bytes
         # The router works in fp32.
         size = self.top_k * routed + keeping.stream_width(hidden) * FP32
         if (shared := self.shared_expert) is not None:

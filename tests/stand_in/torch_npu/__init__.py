@@ -18,6 +18,7 @@ from torch_npu import _dispatch, _hccl, _records, _tensor_methods  # noqa: E402
 from torch_npu._operators import (  # noqa: E402
     npu_fusion_attention,
     npu_geglu,
+    npu_grouped_matmul,
     npu_rms_norm,
     npu_rotary_mul,
     npu_swiglu,
@@ -27,6 +28,7 @@ __all__ = [
     "npu",
     "npu_fusion_attention",
     "npu_geglu",
+    "npu_grouped_matmul",
     "npu_rms_norm",
     "npu_rotary_mul",
     "npu_swiglu",

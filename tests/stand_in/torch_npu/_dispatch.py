@@ -17,6 +17,8 @@ INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 READ_VALUES = (
     *(aten._local_scalar_dense, aten.equal, aten.allclose, aten.nonzero, aten.masked_select),
     *(aten.bincount, aten._unique2, aten.unique_consecutive),
+    # Off CUDA it reads the offsets, and runs a matmul for each group.
+    aten._grouped_mm,
 )
 
 

@@ -57,6 +57,33 @@ class _Fused(torch.autograd.Function):
             )
 
 
+def npu_grouped_matmul(x, weight, *, group_list, split_item, group_type, group_list_type):
+    (left,), (right,) = x, weight
+    calls["npu_grouped_matmul"] += 1
+    _require_floats(left, right)
+    _require(is_on_device(group_list) and group_list.dtype == torch.int64, "group_list: NPU int64")
+    _require(1 < len(group_list) <= 1024, "group_list must have 2 to 1024 elements")
+    _require(split_item in (2, 3) and group_list_type == 0, "Only one output and a list of ends")
+    _require(left.dim() == 2 and right.dim() == {0: 3, 2: 2}[group_type], "Wrong dimensions")
+    if group_type == 0:
+        _require(left.is_contiguous(), "x must not be transposed when group_type is 0")
+    else:
+        _require(left.t().is_contiguous(), "x must be transposed when group_type is 2")
+        _require(right.is_contiguous(), "weight must not be transposed when group_type is 2")
+    with _disable_current_modes():
+        left, right, ends = (_on_host(each) for each in (left, right, group_list))
+        bounds = list(enumerate(pairwise([0, *ends.tolist()])))
+        if group_type == 0:
+            output = torch.cat([left[start:end] @ right[group] for group, (start, end) in bounds])
+        else:
+            output = torch.stack(
+                [left[:, start:end] @ right[start:end] for _, (start, end) in bounds]
+            )
+            # Nothing promises that an empty group is written.
+            output[[group for group, (start, end) in bounds if start == end]] = torch.nan
+        return [Crossing().to_device(output)]
+
+
 def npu_rms_norm(self, gamma, epsilon=1e-6):
     calls["npu_rms_norm"] += 1
     _require_floats(self, gamma)

@@ -1,0 +1,54 @@
+"""One matmul for each of many experts in a single call, on torch's `grouped_mm`.
+
+Rows are sorted by group, and `ends` (int32, on the rows' device) says where each group's rows end.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# grouped_mm takes only strides that are multiples of this.
+ALIGNMENT_BYTES = 16
+
+
+def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """[row, inputs] times [group, inputs, outputs]."""
+    output = functional.grouped_mm(_aligned(rows), _aligned(matrices), offs=ends)
+    return output.contiguous()
+
+
+def add_grouped_matmul(totals: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
+    """totals[group] += left[its rows].T @ right[its rows], where `totals` is fp32."""
+    products = functional.grouped_mm(_aligned(left).t(), _aligned(right), offs=ends)
+    add_unless_empty(totals, products, ends)
+
+
+def add_unless_empty(totals: Tensor, products: Tensor, ends: Tensor) -> None:
+    """Some devices leave an empty group's product unwritten."""
+    is_empty = ends == functional.pad(ends[:-1], (1, 0))
+    totals.add_(products.masked_fill_(is_empty[:, None, None], 0))
+
+
+def _aligned(matrices: Tensor) -> Tensor:
+    """The same values, with a gap after each row if grouped_mm needs one."""
+    size = matrices.element_size()
+    unit, (row_step, column_step) = ALIGNMENT_BYTES // size, matrices.stride()[-2:]
+    height, width = matrices.shape[-2:]
+    by_rows = column_step == 1 and row_step >= width and row_step % unit == 0
+    by_columns = row_step == 1 and column_step >= height and column_step % unit == 0
+    # torch reads a matrix that could be either as one of columns.
+    is_ambiguous = row_step == 1 and not by_columns
+    if (by_rows or by_columns) and not is_ambiguous and matrices.storage_offset() % unit == 0:
+        return matrices
+    padded = matrices.new_zeros(*matrices.shape[:-1], width + -width % unit)
+    return padded[..., :width].copy_(matrices)
+
+
+def sum_of_rows(rows: Tensor, places: Tensor) -> Tensor:
+    """For each row of `places`, the sum of the rows that it names."""
+    return rows.index_select(0, places.flatten()).unflatten(0, places.shape).sum(1)
+
+
+def sum_of_rows_in_one_pass(rows: Tensor, places: Tensor) -> Tensor:
+    with torch.no_grad():
+        return functional.embedding_bag(places, rows.detach(), mode="sum")

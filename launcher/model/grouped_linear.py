@@ -1,0 +1,88 @@
+"""The same linear layer of all of a rank's experts, as one stack of weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from launcher.engine.stacks import stack_of
+from launcher.model.linear import RowLinear, gradient_stand_in
+from launcher.model.transformer_config import kernels_of
+from launcher.options.finetune import LoraOptions
+
+
+class GroupedLinear(nn.Module):
+    """Takes over the parameters of `layers`, one layer for each expert."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+    lora_a: nn.Parameter | None
+    lora_b: nn.Parameter | None
+
+    def __init__(self, layers: Sequence[Any], lora: LoraOptions | None) -> None:
+        super().__init__()
+        # A tuple, so that they are not submodules. The parameter table still lists them.
+        self.layers, self.lora = tuple(layers), lora
+        is_split = layers[0].config.sequence_parallel
+        is_row = isinstance(layers[0], RowLinear)
+        # The dispatcher sums the tensor ranks' outputs, so each adds a share of a whole bias.
+        self.bias_share = 1 / layers[0].tp_group.size() if is_row else 1.0
+        replicated = ("bias", "lora_b") if is_row else ("lora_a",)
+        for name in ("weight", "bias", "lora_a", "lora_b"):
+            parts = [getattr(layer, name, None) for layer in layers]
+            stack = None if parts[0] is None else stack_of(parts)
+            if stack is not None:
+                # Makes Megatron sum a replica's gradient over the tensor ranks.
+                vars(stack)["sequence_parallel"] = is_split and name in replicated
+            self.register_parameter(name, stack)
+
+    def forward(self, rows: Tensor, ends: Tensor, bias_weights: Tensor | None = None) -> Tensor:
+        """`ends` bound each expert's rows. `bias_weights`, [row, 1], multiply the bias."""
+        output: Tensor = _GroupedMatmul.apply(rows, self.weight, ends)
+        if self.bias is not None:
+            if bias_weights is None:
+                bias_weights = rows.new_ones(len(rows), 1)
+            # As a matmul, because looking it up would sum its gradient in 16 bits and in any order.
+            biases = _GroupedMatmul.apply(bias_weights, self.bias, ends)
+            output = output.add(biases, alpha=self.bias_share)
+        if self.lora is None or self.lora_a is None:
+            return output
+        if self.lora.dropout and self.training:
+            rows = functional.dropout(rows, self.lora.dropout)
+        narrow = _GroupedMatmul.apply(rows, self.lora_a, ends)
+        change = _GroupedMatmul.apply(narrow, self.lora_b, ends)
+        return output.add(change, alpha=self.lora.alpha / self.lora.rank)
+
+
+def _as_matrices(stack: Tensor) -> Tensor:
+    return stack if stack.dim() == 3 else stack[:, :, None]
+
+
+class _GroupedMatmul(torch.autograd.Function):
+    """Each expert's rows @ its weight.T, with the weights' gradients added into the buffer."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
+        context.save_for_backward(rows if stack.requires_grad else None)
+        context.stack, context.ends = stack, ends
+        return _matmul(rows, _as_matrices(stack).mT, ends)
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (rows,), stack, ends = context.saved_tensors, context.stack, context.ends
+        upstream, rows_gradient = upstream.contiguous(), None
+        if context.needs_input_grad[0]:
+            rows_gradient = _matmul(upstream, _as_matrices(stack), ends)
+        if rows is None:
+            return rows_gradient, None, None
+        if len(rows):
+            kernels_of(rows).add_grouped_matmul(_as_matrices(stack.main_grad), upstream, rows, ends)
+        return rows_gradient, gradient_stand_in(stack), None
+
+
+def _matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    if not len(rows):  # a rank's experts can be sent no tokens at all
+        return rows.new_empty(0, matrices.shape[2])
+    return kernels_of(rows).grouped_matmul(rows, matrices, ends)
