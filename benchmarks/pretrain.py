@@ -112,8 +112,7 @@ def _share_of_peak(device: str, tokens_per_second: float) -> float:
 
     config = Config(**sections(device))
     flops = tokens_per_second * flops_per_token(config)
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    return flops / 1e12 / peak_teraflops(torch.device(device), dtype)
+    return flops / 1e12 / peak_teraflops(torch.device(device), config.train.precision)
 
 
 def _against(device: str, name: str, peer: Trainer, target: float | None) -> Iterator[Result]:

@@ -34,6 +34,7 @@ from launcher.units import bytes_text, count_text
 
 LAYOUTS_SHOWN = 10
 LABEL_WIDTH = 11
+PART_LABELS = {"ema": "EMA", "fp8_weights": "FP8 weights"}
 
 log = logging.getLogger(__name__)
 
@@ -120,6 +121,8 @@ def _as_json(
         "parameters": plan.parameters,
         "trainable_parameters": plan.trainable_parameters,
         "active_parameters": plan.active_parameters,
+        "flops_per_token": plan.flops_per_token,
+        "fp8_flops_per_token": plan.fp8_flops_per_token,
         "memory_bytes_per_rank": plan.memory.total,
         "memory_parts": plan.memory.parts,
         "fullest_stage": plan.memory.stage,
@@ -170,7 +173,7 @@ def _print_plan(plan: Plan, total_steps: int | None, explains_patches: bool) -> 
         f"{', '.join(dataset.paths) or dataset.name} ({kind}{', packed' * dataset.pack})",
     )
     origin = "" if train.device != "auto" else " (assumed from this machine; set train.device)"
-    _say("Device", f"{plan.device}{origin}, {plan.precision}")
+    _say("Device", f"{plan.device}{origin}, {plan.precision}", *_fp8_lines(plan))
     _say("Layout", *_layout_lines(plan))
     at_most = "up to " if config.finetune.is_instruction_dataset else ""
     _say(
@@ -201,7 +204,7 @@ def _print_plan(plan: Plan, total_steps: int | None, explains_patches: bool) -> 
         "Memory",
         f"about {bytes_text(plan.memory.total)} on the fullest rank{stage}",
         *(
-            f"{bytes_text(size):>11}  {name.replace('_', ' ').replace('ema', 'EMA')}"
+            f"{bytes_text(size):>11}  {PART_LABELS.get(name, name.replace('_', ' '))}"
             for name, size in plan.memory.parts.items()
             if size
         ),
@@ -242,10 +245,23 @@ def _model_lines(plan: Plan) -> list[str]:
     return lines
 
 
+def _fp8_lines(plan: Plan) -> list[str]:
+    if plan.precision != "fp8":
+        return []
+    needs = {
+        "cpu": "on a CPU that is for checking numbers, and slower than bf16",
+        "cuda": "it needs compute capability 8.9 or above",
+        "npu": "it needs Ascend 950 or later",
+    }
+    share = plan.fp8_flops_per_token / plan.flops_per_token
+    return [f"{share:.0%} of the FLOPs in FP8, the rest in bf16; {needs[plan.device]}"]
+
+
 def _layout_lines(plan: Plan) -> list[str]:
     config, parallel = plan.config, plan.config.parallel
     switches = {
         f"experts over {parallel.expert} ranks": parallel.expert > 1,
+        f"context by {parallel.context_algorithm}": parallel.context > 1,
         "sequence parallel": parallel.sequence,
         "sharded optimizer": parallel.distributed_optimizer,
         f"{config.train.recompute} recompute": config.train.recompute != "none",
@@ -289,9 +305,10 @@ def _print_layouts(plan: Plan, layouts: list[FittingLayout], device_bytes: int) 
     rows[0].append("memory")
     for layout in layouts[:LAYOUTS_SHOWN]:
         parallel, train = layout.config.parallel, layout.config.train
+        context = f"{parallel.context}{' all_to_all' * parallel.exchanges_heads}"
         rows.append(
             [
-                *(parallel.data_parallel, parallel.tensor, parallel.pipeline, parallel.context),
+                *(parallel.data_parallel, parallel.tensor, parallel.pipeline, context),
                 *(parallel.expert, train.micro_batch_size, train.recompute),
                 *(f"{pipeline_idle_share(layout.config):.0%}", bytes_text(layout.memory_bytes)),
             ]

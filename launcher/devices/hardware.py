@@ -12,6 +12,8 @@ from launcher.devices import has_driver
 from launcher.errors import UserError, first_line
 
 ACCELERATORS = ("cuda", "npu")
+# Ada's compute capability.
+FIRST_WITH_FP8 = (8, 9)
 
 log = logging.getLogger(__name__)
 
@@ -80,3 +82,23 @@ def peak_memory_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return int(torch.get_device_module(device).max_memory_allocated(device))
+
+
+def why_no_fp8(device: torch.device) -> str | None:
+    """None if torch multiplies FP8 matrices here. A CPU does, though slower than in bf16."""
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        if (major, minor) < FIRST_WITH_FP8:
+            return (
+                "fp8 needs a GPU of compute capability 8.9 or above (Ada, Hopper, Blackwell), and "
+                f"{torch.cuda.get_device_name(device)} has {major}.{minor}"
+            )
+    try:
+        factor = torch.ones(32, 32, dtype=torch.bfloat16, device=device).to(torch.float8_e4m3fn)
+        scale = torch.ones(1, device=device)
+        # Reading it waits for the device, which may report its refusal only then.
+        torch._scaled_mm(factor, factor.t(), scale, scale, out_dtype=torch.float32)[0, 0].item()
+    except RuntimeError as error:
+        needs = "Ascend 950 or later" if device.type == "npu" else "torch's scaled_mm"
+        return f"fp8 needs {needs}, and an FP8 matmul fails here: {first_line(error).rstrip('.')}"
+    return None

@@ -37,6 +37,10 @@ CPU_RANKS = 2
 FULL_SIZE_TERAFLOPS, FULL_SIZE_BYTES = 2.0, 14 * 2**30
 
 
+def value_type(precision: str) -> str:
+    return "bf16" if precision == "fp8" else precision
+
+
 class Machine:
     """A context manager. `look` comes before all else."""
 
@@ -89,6 +93,15 @@ class Machine:
     @property
     def precisions(self) -> list[str]:
         return [name for name in self.settings.precisions if name not in self.lacking_precisions]
+
+    @property
+    def value_types(self) -> list[str]:
+        """Those of the weights and activations in these precisions."""
+        return list(dict.fromkeys(map(value_type, self.precisions)))
+
+    def require(self, precision: str) -> None:
+        if precision in self.lacking_precisions:
+            raise CheckSkippedError(self.lacking_precisions[precision])
 
     @property
     def working_ranks(self) -> int:

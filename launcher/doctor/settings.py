@@ -21,7 +21,7 @@ TAKEN = (
     *("train.device", "train.precision", "parallel.nproc", "parallel.timeout_minutes", "optimizer"),
     *PASSED_ON,
 )
-PRECISIONS = ("fp32", "bf16", "fp16")
+PRECISIONS = ("fp32", "bf16", "fp16", "fp8")
 DEFAULT_OPTIMIZER = {"name": "fused_ema_adamw", "lr": 0.001, "clip_grad": 1.0}
 DEFAULT_TIMEOUT_MINUTES = 3.0
 

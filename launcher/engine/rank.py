@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from launcher.devices.hardware import find_device
+from launcher.devices.precision import require_precision
 from launcher.devices.variables import device_variables
 from launcher.engine.imports import import_megatron
 from launcher.engine.on_cpu import keep_freed_memory
@@ -89,6 +90,7 @@ def start_rank(config: Config, on_joined: Callable[[Rank], None] | None = None) 
     device = find_device(config.train.device, local_index, local_ranks)
     rank = Rank(index, local_index, world_size, device)
     _set_up_device(config, device)
+    require_precision(config.train.precision, device)
     patches = select_patches(config, device.type)
     owns_group = not dist.is_initialized()
     try:

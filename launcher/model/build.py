@@ -8,6 +8,7 @@ import torch
 from launcher.families.tensors import adapter_names
 from launcher.model.experts import group_experts
 from launcher.model.gpt import Gpt
+from launcher.model.linear import use_fp8
 from launcher.model.lora import add_adapters
 from launcher.model.spec import chosen_layer_spec
 from launcher.model.table import global_name
@@ -26,6 +27,8 @@ def build_chunks(config: Config, device: torch.device, dtype: torch.dtype) -> li
     specs, chunks = [spec_of[layer] for layer in layers], []
     for index in range(interleaved) if interleaved else [None]:
         chunk = Gpt(transformer_config, specs, config, device, index).to(device, dtype)
+        if config.train.precision == "fp8":
+            use_fp8(chunk, device)
         if (lora := config.finetune.lora) is not None:
             add_adapters(chunk, lora, partial(_is_adapted, chunk, config, lora.targets))
             for name, parameter in chunk.named_parameters():

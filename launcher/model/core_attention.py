@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from launcher.devices.kernels.blocked_attention import Scoring
 from launcher.devices.kernels.portable import Segments
+from launcher.model.head_exchange import HeadExchange
 from launcher.model.layers import own_random_stream
 from launcher.model.micro_batch import Samples
 from launcher.model.shared_prompts import PairSegments
@@ -32,6 +33,8 @@ class RowLayout(PackedSeqParams):
     sliding_rope: tuple[Tensor, Tensor] | None = None
     # This rank's share of the tokens that the routers see.
     samples: Samples | None = None
+    # The inverse of `natural_order`, if the context ranks exchange heads and gather no keys.
+    rank_order: Tensor | None = None
 
     def rope(self, is_sliding: bool) -> tuple[Tensor, Tensor] | None:
         if is_sliding and self.sliding_rope is not None:
@@ -85,18 +88,33 @@ class CoreAttention(nn.Module):
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, dropout: float
     ) -> Tensor:
-        if layout.natural_order is not None:
-            return self._attend_across_ranks(query, key, value, layout, dropout)
+        sinks = self.softmax_offset
         if isinstance(layout.segments, PairSegments):
-            kernel = partial(self._run_kernel, segments=None, dropout=dropout)
+            kernel = partial(self._run_kernel, sinks=sinks, segments=None, dropout=dropout)
             return layout.segments.attend(kernel, query, key, value)
         is_packed = layout.segments is not None and len(layout.segments.lengths) > 1
-        return self._run_kernel(query, key, value, layout.segments if is_packed else None, dropout)
+        segments = layout.segments if is_packed else None
+        if layout.natural_order is None:
+            return self._run_kernel(query, key, value, sinks, segments, dropout)
+        if layout.rank_order is None:
+            return self._attend_to_gathered_keys(query, key, value, layout, dropout)
+        group = parallel_state.get_context_parallel_group()
+        exchange = HeadExchange(group, layout.natural_order, layout.rank_order)
+        query, key, value = exchange.to_whole_rows(query, key, value)
+        own_sinks = None if sinks is None else exchange.own_heads(sinks)
+        output = self._run_kernel(query, key, value, own_sinks, segments, dropout)
+        return exchange.to_all_heads(output)
 
     def _run_kernel(
-        self, query: Tensor, key: Tensor, value: Tensor, segments: Segments | None, dropout: float
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        segments: Segments | None,
+        dropout: float,
     ) -> Tensor:
-        kernels, sinks = kernels_of(query), self.softmax_offset
+        kernels = kernels_of(query)
         longest = len(key) if segments is None else max(segments.lengths)
         window = self.window if self.window and self.window < longest else None
         if sinks is not None:
@@ -112,7 +130,7 @@ class CoreAttention(nn.Module):
         scoring = Scoring(self.scale, dropout, window, self.soft_cap)
         return kernel(query, key, value, sinks, scoring, segments)
 
-    def _attend_across_ranks(
+    def _attend_to_gathered_keys(
         self, query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, dropout: float
     ) -> Tensor:
         """Gather all keys and values. Of each sequence's 2N chunks, rank R has R and 2N-1-R."""
@@ -123,7 +141,7 @@ class CoreAttention(nn.Module):
         )[layout.natural_order]
         lengths = [len(gathered)] if layout.segments is None else layout.segments.lengths
         queries = iter(query.split([length // chunks for length in lengths for _ in range(2)]))
-        outputs = []
+        outputs, sinks = [], self.softmax_offset
         for sequence in gathered.split(lengths):
             count = len(sequence) // chunks
             for chunk in (group.rank(), chunks - 1 - group.rank()):
@@ -132,5 +150,5 @@ class CoreAttention(nn.Module):
                     # A copy, so that backward does not keep the whole row alive.
                     seen = seen[-(count + self.window - 1) :].clone()
                 keys, values = seen.split(sizes, dim=3)
-                outputs.append(self._run_kernel(next(queries), keys, values, None, dropout))
+                outputs.append(self._run_kernel(next(queries), keys, values, sinks, None, dropout))
         return torch.cat(outputs)

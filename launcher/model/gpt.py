@@ -52,6 +52,7 @@ class Gpt(GPTModel):
         )
         self.rope, self.sliding_rope = ropes_of(model, device)
         self.tensor_group = parallel_state.get_tensor_model_parallel_group()
+        self.exchanges_heads = run.parallel.exchanges_heads
         for module, layer in zip(self.decoder.layers, description.layers[first:], strict=False):
             complete_layer(module, layer, config)
         self.embedding_scale = model.hidden_size**0.5 if model.scale_embeddings else 1.0
@@ -137,6 +138,8 @@ class Gpt(GPTModel):
 
     def _layer_options(self, batch: MicroBatch) -> dict[str, Any]:
         layout = RowLayout(segments=batch.segments, natural_order=batch.natural_order)
+        if self.exchanges_heads:
+            layout.rank_order = batch.rank_order
         options: dict[str, Any] = {"packed_seq_params": layout}
         if self.rope is not None:
             angles = self.rope.angles(batch)

@@ -7,7 +7,11 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
+from launcher.devices.kernels.fp8 import fp8_kernels_for
+from launcher.errors import UserError
+from launcher.model import fp8
 from launcher.model.transformer_config import kernels_of
+from launcher.rules.fp8 import FP8_MULTIPLE
 
 
 def gradient_stand_in(weight: Any) -> Tensor | None:
@@ -22,8 +26,33 @@ def gradient_stand_in(weight: Any) -> Tensor | None:
 
 
 def _gather_positions(shard: Tensor, group: Any, async_op: bool = False) -> tuple[Tensor, Any]:
-    whole = shard.new_empty(len(shard) * group.size(), *shard.shape[1:])
-    return whole, dist.all_gather_into_tensor(whole, shard.contiguous(), group, async_op)
+    # Collectives take FP8 only as bytes.
+    sent = shard.contiguous().view(torch.uint8 if shard.itemsize == 1 else shard.dtype)
+    whole = sent.new_empty(len(shard) * group.size(), *shard.shape[1:])
+    return whole.view(shard.dtype), dist.all_gather_into_tensor(whole, sent, group, async_op)
+
+
+class _Matmuls:
+    """A linear layer's three matmuls, for one pass forward and back."""
+
+    def __init__(self, weight: Any) -> None:
+        self.weight, self.kernels = weight, kernels_of(weight)
+
+    def input_factor(self, hidden: Tensor, gathering_group: Any) -> Tensor:
+        """The input as it is gathered, multiplied and kept."""
+        return hidden
+
+    def gradient_factor(self, upstream: Tensor) -> Tensor:
+        return upstream
+
+    def output(self, hidden: Tensor) -> Tensor:
+        return self.kernels.matmul(hidden, self.weight.t())
+
+    def input_gradient(self, upstream: Tensor) -> Tensor:
+        return self.kernels.matmul(upstream, self.weight)
+
+    def add_weight_gradient(self, upstream: Tensor, hidden: Tensor) -> None:
+        self.kernels.add_matmul(self.weight.main_grad, upstream.t(), hidden)
 
 
 class _Linear(torch.autograd.Function):
@@ -31,22 +60,25 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, group: Any, is_shard: bool) -> Tensor:
+        matmuls = fp8.Matmuls(weight) if fp8.is_used_by(weight) else _Matmuls(weight)
+        hidden = matmuls.input_factor(hidden, group if is_shard else None)
         context.save_for_backward(hidden if weight.requires_grad else None)
-        context.weight, context.group, context.is_shard = weight, group, is_shard
+        context.matmuls, context.group, context.is_shard = matmuls, group, is_shard
         if is_shard:
             hidden, _ = _gather_positions(hidden, group)
-        output = kernels_of(weight).matmul(hidden.flatten(0, -2), weight.t())
+        output = matmuls.output(hidden.flatten(0, -2))
         # Not a view, which Megatron could not change in place.
         return torch.ops.aten._unsafe_view(output, (*hidden.shape[:-1], len(weight)))
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden,), weight, group = context.saved_tensors, context.weight, context.group
-        kernels, gathering, reducing = kernels_of(weight), None, None
+        (hidden,), matmuls, group = context.saved_tensors, context.matmuls, context.group
+        weight, gathering, reducing = matmuls.weight, None, None
         if context.is_shard and hidden is not None:
             hidden, gathering = _gather_positions(hidden, group, async_op=True)
-        shape, upstream = (*upstream.shape[:-1], weight.shape[1]), upstream.flatten(0, -2)
-        hidden_gradient = kernels.matmul(upstream, weight).view(shape)
+        shape = (*upstream.shape[:-1], weight.shape[1])
+        upstream = matmuls.gradient_factor(upstream.flatten(0, -2))
+        hidden_gradient = matmuls.input_gradient(upstream).view(shape)
         if context.is_shard:
             whole = hidden_gradient
             hidden_gradient = whole.new_empty(len(whole) // group.size(), *shape[1:])
@@ -60,7 +92,7 @@ class _Linear(torch.autograd.Function):
         weight_gradient = None
         if hidden is not None:
             if len(upstream):  # an expert can be sent no tokens
-                kernels.add_matmul(weight.main_grad, upstream.t(), hidden.flatten(0, -2))
+                matmuls.add_weight_gradient(upstream, hidden.flatten(0, -2))
             weight_gradient = gradient_stand_in(weight)
         if reducing is not None:
             reducing.wait()
@@ -110,3 +142,18 @@ class ReplicatedLinear(nn.Module):
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
         return _Linear.apply(hidden, self.weight, None, False), None
+
+
+def use_fp8(model_chunk: nn.Module, device: torch.device) -> None:
+    """For its linear layers. The embedding, the output layer and the routers are none of these."""
+    # Now, so that no kernel's trial runs in the middle of a step.
+    fp8_kernels_for(device)
+    for name, layer in model_chunk.named_modules():
+        if isinstance(layer, ColumnLinear | RowLinear | ReplicatedLinear):
+            # The rules have seen to all but the layers that a user's spec adds.
+            if any(width % FP8_MULTIPLE for width in layer.weight.shape):
+                raise UserError(
+                    f"train.precision: fp8 needs widths that are multiples of {FP8_MULTIPLE}, but "
+                    f"{name} has {tuple(layer.weight.shape)} on each tensor rank; see model.spec"
+                )
+            fp8.mark(layer.weight)

@@ -121,19 +121,26 @@ class OutputLayer(nn.Module):
         return self._logits_buffer[:rows]
 
     def _split_loss_(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
-        """The kernels' softmax_loss_, for a vocabulary that is split over ranks."""
-        is_mine = ((labels >= 0) & (labels < logits.shape[1]))[:, None]
-        columns = labels[:, None] * is_mine
-        largest = logits.amax(dim=1, keepdim=True).float()
-        dist.all_reduce(largest, op=dist.ReduceOp.MAX, group=self.group)
-        shifted = logits - largest
-        label_logits = torch.where(is_mine, shifted.gather(1, columns), 0.0)
-        sums = torch.stack([label_logits, shifted.exp_().sum(dim=1, keepdim=True)])
-        dist.all_reduce(sums, group=self.group)
+        """The kernels' softmax_loss_, for a vocabulary that is split over ranks.
+
+        Each rank sums against its own largest logit, so that one collective is enough.
+        """
+        kernels, is_mine = kernels_of(logits), (labels >= 0) & (labels < logits.shape[1])
+        columns = (labels * is_mine)[:, None]
+        label_logits = logits.gather(1, columns).t().float().where(is_mine, 0.0)
+        own = torch.cat([kernels.softmax_statistics(logits), label_logits])
+        gathered = own.new_empty(self.group.size() * len(own), len(labels))
+        dist.all_gather_into_tensor(gathered, own, self.group)
+        largest_by_rank, sums_by_rank, label_logits = gathered.view(-1, *own.shape).unbind(1)
+        largest = largest_by_rank.amax(dim=0)
+        sums = (sums_by_rank * (largest_by_rank - largest).exp()).sum(dim=0)
+        losses = sums.log() - (label_logits.sum(dim=0) - largest)
         if weights is not None:
-            shifted.scatter_add_(1, columns, -sums[1] * is_mine)
-            torch.mul(shifted, weights[:, None] / sums[1], out=logits)
-        return (sums[1].log() - sums[0]).squeeze(1)
+            kernels.softmax_gradient_(logits, largest, weights / sums)
+            # From the loss, because 16 bits cannot hold a probability that is close to 1.
+            of_labels = (weights * torch.expm1(-losses)).to(logits.dtype)[:, None]
+            logits.scatter_(1, columns, of_labels.where(is_mine[:, None], logits[:, :1]))
+        return losses
 
 
 class _Losses(torch.autograd.Function):

@@ -47,6 +47,8 @@ class MicroBatch:
     samples: Samples | None = None
     # For multi-token prediction: the same rows one token ahead, two tokens ahead, and so on.
     ahead: tuple["MicroBatch", ...] = ()
+    # The inverse of `natural_order`.
+    rank_order: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -82,12 +84,14 @@ class Arranger:
         else:
             source, lengths, segments = torch.arange(rows * width).view(rows, width), [width], None
         ids, labels, is_real = _shifted(batch, shift)
-        natural_order, whole_source, own = None, source, torch.arange(source.shape[1])
+        whole_source, own = source, torch.arange(source.shape[1])
+        natural_order = rank_order = None
         if self.context_ranks > 1:
             shares = [self._share(lengths, rank) for rank in range(self.context_ranks)]
             own = shares[self.context_rank]
             source = source[:, own]
-            natural_order = self._send(torch.cat(shares).argsort())
+            by_rank = torch.cat(shares)
+            natural_order, rank_order = self._send(by_rank.argsort()), self._send(by_rank)
 
         def take(values: Tensor, padding: int) -> Tensor:
             if segments is None and natural_order is None:
@@ -112,6 +116,7 @@ class Arranger:
             natural_order=natural_order,
             batch=batch,
             samples=samples,
+            rank_order=rank_order,
         )
 
     def _send(self, tensor: Tensor) -> Tensor:

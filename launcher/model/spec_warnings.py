@@ -3,13 +3,19 @@
 from collections.abc import Iterator
 from typing import Any
 
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from torch import nn
+
 from launcher.families.blocks import AttentionBlock, ExpertsBlock
 from launcher.families.description import Layer
+from launcher.model import fp8
 from launcher.model.attention import Attention, CoreAttention
 from launcher.model.experts import Mixture
 from launcher.model.gpt import Gpt
 from launcher.model.router import Router
 from launcher.schema import Config
+
+LINEAR_LAYERS = (ColumnParallelLinear, RowParallelLinear, nn.Linear)
 
 
 def keys_left_to_spec(chunk: Gpt, config: Config) -> set[str]:
@@ -28,6 +34,10 @@ def _keys_left(module: Any, layer: Layer, config: Config) -> Iterator[str]:
     def lacks(kind: type) -> bool:
         return not any(isinstance(part, kind) for part in parts)
 
+    if config.train.precision == "fp8" and any(
+        isinstance(part, LINEAR_LAYERS) and not fp8.is_used_by(part.weight) for part in parts
+    ):
+        yield "train.precision=fp8"
     if isinstance(attention := layer.blocks.get("self_attention"), AttentionBlock):
         cores = [part for part in parts if isinstance(part, CoreAttention)]
         window, soft_cap, _ = attention.core
@@ -35,6 +45,8 @@ def _keys_left(module: Any, layer: Layer, config: Config) -> Iterator[str]:
             yield "model.sliding_window"
         if soft_cap and not any(core.soft_cap for core in cores):
             yield "model.attention_soft_cap"
+        if config.parallel.exchanges_heads and not cores:
+            yield "parallel.context_algorithm"
         if lacks(Attention) and model.sliding_rope_theta:
             yield "model.sliding_rope_theta"
         if (

@@ -51,8 +51,10 @@ class TrainOptions(Section):
     device: Annotated[Literal["auto", "cpu", "cuda", "npu"], AnyCase, FREE_ON_RESUME] = Field(
         "auto", description="auto takes CUDA, then NPU, then CPU."
     )
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = Field(
-        "auto", description="auto is fp32 on CPU and bf16 elsewhere."
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "fp8"], AnyCase] = Field(
+        "auto",
+        description="auto is fp32 on CPU and bf16 elsewhere. "
+        "fp8 is bf16 with the layers' matmuls in FP8.",
     )
     loss_scale: Literal["auto"] | Positive | None = Field(
         None, description="A number is static and auto is dynamic. null: auto in fp16, else none."
@@ -102,6 +104,13 @@ class ParallelOptions(Section):
     pipeline: Annotated[Count, SPLITS_MODEL] = Field(1, description="Pipeline stages.")
     virtual_pipeline: Count = Field(1, description="Model chunks on each stage, interleaved.")
     context: Annotated[Count, SPLITS_MODEL] = Field(1, description="Ranks that split each row.")
+    context_algorithm: Annotated[Literal["all_gather", "all_to_all"], AnyCase, SPLITS_MODEL] = (
+        Field(
+            "all_gather",
+            description="all_gather gives each context rank the whole row's keys and values. "
+            "all_to_all (Ulysses) gives it the whole row for a share of the heads.",
+        )
+    )
     expert: Annotated[Count, SPLITS_MODEL] = Field(1, description="Ranks that split the experts.")
     sequence: Annotated[Filled[bool], SPLITS_MODEL, REFILLABLE] = Field(
         UNSET,
@@ -139,6 +148,11 @@ class ParallelOptions(Section):
     def interleaved_chunks(self) -> int | None:
         """`virtual_pipeline` as Megatron takes it."""
         return self.virtual_pipeline if self.virtual_pipeline > 1 else None
+
+    @property
+    def exchanges_heads(self) -> bool:
+        """Whether the context ranks share out attention's heads."""
+        return self.context > 1 and self.context_algorithm == "all_to_all"
 
     @property
     def width_multiple(self) -> int:

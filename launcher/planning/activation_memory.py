@@ -74,6 +74,7 @@ def keeping_for(config: Config, device: str, value_bytes: int) -> Keeping:
         has_fused_rms_norm=costs.fused_rms_norm,
         has_fused_swiglu=costs.fused_swiglu,
         has_full_flash_attention=costs.full_flash_attention,
+        multiplies_in_fp8=config.train.precision == "fp8",
     )
 
 
@@ -101,7 +102,8 @@ def loss_workspace(config: Config, device: str, value_bytes: int, tokens: float)
     """Bytes of one chunk of logits, and of what the loss makes from it."""
     costs, vocabulary = kernel_costs(device, value_bytes), local_vocabulary(config)
     chunks = math.ceil(tokens / max(1, costs.logits_in_chunk // vocabulary))
-    copies = costs.logit_copies if config.parallel.tensor == 1 else 1
+    works_in_blocks = device == "cpu" and config.parallel.tensor > 1
+    copies = 0 if works_in_blocks else costs.logit_copies
     cap_slopes = 0 if config.model.logit_soft_cap is None else value_bytes
     size = tokens / chunks * vocabulary * (value_bytes + copies * FP32 + cap_slopes)
     return size if costs.adds_gradients_in_place else size + table_gradient(config, value_bytes)

@@ -3,9 +3,12 @@
 from launcher.families.description import Description, Layer
 from launcher.families.tensors import Role, TensorSpec
 from launcher.options.finetune import LoraOptions
+from launcher.rules.fp8 import multiplies_in_fp8
 from launcher.schema import Config
 
 MULTIPLIED = (Role.MATRIX, Role.ROUTER, Role.ADAPTER)
+# By the data sheets, the devices that have FP8 are twice as fast in it as in 16 bits.
+FP8_SPEEDUP = 2
 
 
 def flops_per_token(config: Config) -> float:
@@ -20,6 +23,21 @@ def layer_flops(layer: Layer, seq_length: int) -> float:
         _matmul_flops(each.tensor, layer.lora) * each.active
         for each in layer.repeated_tensors
         if each.tensor.role in MULTIPLIED
+    )
+
+
+def fp8_flops_per_token(config: Config) -> float:
+    """The part of `flops_per_token` that is in FP8."""
+    return sum(layer_fp8_flops(config, layer) for layer in config.description.all_layers)
+
+
+def layer_fp8_flops(config: Config, layer: Layer) -> float:
+    if config.train.precision != "fp8":
+        return 0
+    return sum(
+        _matmul_flops(each.tensor, layer.lora) * each.active
+        for each in layer.repeated_tensors
+        if multiplies_in_fp8(each.tensor)
     )
 
 

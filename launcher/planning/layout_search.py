@@ -1,5 +1,6 @@
 """The ways to lay a run over its ranks that fit a device's memory."""
 
+import heapq
 import math
 from bisect import insort
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from launcher.planning.memory import Memory, bytes_of_value, micro_batches, stag
 from launcher.planning.stages import balanced_shares, slowest_stage
 from launcher.planning.step_cost import layer_costs, step_cost
 from launcher.rules import RULES, Draft
+from launcher.rules.fp8 import unfit_widths
+from launcher.rules.layout import attention_heads
 from launcher.schema import Config
 
 # The rest is left to the driver, communication buffers and fragmentation.
@@ -32,8 +35,8 @@ class FittingLayout:
     def overrides(self) -> list[str]:
         """What to add to the command line, after its other overrides."""
         parallel = self.config.parallel
-        keys = ["nproc", "tensor", "pipeline", "virtual_pipeline", "context", "expert"]
-        keys += ["sequence", "distributed_optimizer"]
+        keys = ["nproc", "tensor", "pipeline", "virtual_pipeline", "context", "context_algorithm"]
+        keys += ["expert", "sequence", "distributed_optimizer"]
         stages = parallel.layers_per_stage
         return [
             *(f"parallel.{key}={str(getattr(parallel, key)).lower()}" for key in keys),
@@ -62,8 +65,15 @@ def fitting_layouts(
         if layout := next(variants, None):
             insort(queue, (layout, variants), key=lambda entry: entry[0].step_cost)
 
+    budget = USABLE_SHARE * device_bytes
     for split in _splits(config):
-        enqueue(_fitting_variants(config, split, device, precision, USABLE_SHARE * device_bytes))
+        ways = (
+            _fitting_variants(
+                config, split | {"context_algorithm": name}, device, precision, budget
+            )
+            for name in _context_algorithms(config, split)
+        )
+        enqueue(iter(heapq.merge(*ways, key=lambda layout: layout.step_cost)))
     # The rules take longest, so they see only what would be listed.
     layouts: list[FittingLayout] = []
     while queue and len(layouts) < MOST_LAYOUTS:
@@ -73,6 +83,13 @@ def fitting_layouts(
         else:
             enqueue(further)
     return layouts
+
+
+def _context_algorithms(config: Config, split: dict[str, Any]) -> list[str]:
+    """Those that the split can have. Of two that cost the same, the first is taken."""
+    shares, heads = split["tensor"] * split["context"], attention_heads(config.description.blocks())
+    can_share_heads = split["context"] > 1 and all(count % shares == 0 for count in heads)
+    return ["all_gather", "all_to_all"] if can_share_heads else ["all_gather"]
 
 
 def _fitting_variants(
@@ -105,6 +122,10 @@ def _splits(config: Config) -> Iterator[dict[str, Any]]:
     # Tensor ranks talk at every layer, so they stay on one node.
     sizes = [size for block in config.description.blocks() for size in block.split_sizes().values()]
     tensors = _divisors(math.gcd(*sizes, parallel.nproc))
+    if config.train.precision == "fp8":
+        tensors = [
+            count for count in tensors if not unfit_widths(config.description.blocks(), count)
+        ]
     experts = _divisors(model.moe.num_experts) if model.moe else [1]
     # The delta net needs whole rows.
     contexts = [1] if model.delta_net else _divisors(math.gcd(ranks, config.dataset.seq_length))

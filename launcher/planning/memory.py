@@ -19,6 +19,7 @@ from launcher.planning.activation_memory import (
     table_gradient,
 )
 from launcher.planning.stages import layers_of_stages
+from launcher.rules.fp8 import multiplies_in_fp8
 from launcher.schema import Config
 
 # As BUCKET_SIZE in optim/kernels/multi_tensor.py.
@@ -72,6 +73,8 @@ def _memory(
     value_bytes = bytes_of_value(precision)
     lasting = _state(config, stage, layers, value_bytes)
     passing = _passing(config, stage, layers, device, value_bytes)
+    if precision == "fp8":
+        passing |= _fp8_parts(config, layers, passing["workspace"])
     if device == "npu":
         # With no fused kernel, the update has two temporaries. The activations are freed by then.
         update = 2 * min(lasting["gradients"], UPDATE_BUCKET_SIZE * FP32)
@@ -112,6 +115,20 @@ def _state(config: Config, stage: int, layers: Counter[Layer], value_bytes: int)
         "ema": updated * FP32 * has_ema,
     }
     return {name: round(size) for name, size in parts.items()}
+
+
+def _fp8_parts(config: Config, layers: Counter[Layer], workspace: int) -> dict[str, int]:
+    """The weights' copies in FP8, as they are and transposed, and the workspace that FP8 needs."""
+    parallel, all_weights, largest = config.parallel, 0.0, 0
+    for layer, times in layers.items():
+        for tensor, total, _, is_expert in layer.repeated_tensors:
+            if multiplies_in_fp8(tensor):
+                size = math.prod(tensor.local_shape(parallel.tensor))
+                all_weights += times * size * total / (parallel.expert if is_expert else 1)
+                largest = max(largest, size * tensor.is_trained(config.finetune.lora))
+    # They are kept only for further micro-batches. A weight's gradient is made whole, then added.
+    kept = 2 * all_weights * (micro_batches(config) > 1)
+    return {"fp8_weights": round(kept), "workspace": workspace + largest * FP32}
 
 
 def _micro_batches_in_flight(config: Config, stage: int) -> float:

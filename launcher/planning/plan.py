@@ -11,6 +11,7 @@ from launcher.families.tensors import Role
 from launcher.files.hub import HUB_ID
 from launcher.options.hub_path import is_hub_path
 from launcher.patches import Patch, select_patches
+from launcher.planning.flops import flops_per_token, fp8_flops_per_token
 from launcher.planning.memory import Memory, estimate_memory, micro_batches
 from launcher.schema import Config
 
@@ -34,6 +35,8 @@ class Plan:
     trainable_parameters: int
     active_parameters: int
     mtp_parameters: int
+    flops_per_token: float
+    fp8_flops_per_token: float
     memory: Memory
     warnings: list[str]
 
@@ -67,6 +70,8 @@ def make_plan(config: Config, device: str) -> Plan:
         ),
         active_parameters=sum(each.tensor.size * each.active for each in _own(tensors)),
         mtp_parameters=sum(each.tensor.size * each.total for each in _own(ahead)),
+        flops_per_token=flops_per_token(sized),
+        fp8_flops_per_token=fp8_flops_per_token(sized),
         memory=estimate_memory(sized, device, precision),
         warnings=[*config.warnings, *_absent_here(config)],
     )

@@ -5,11 +5,12 @@ It ranks layouts, and predicts no time: nothing overlaps, and the ratios below a
 
 import math
 
+from launcher.families.blocks.attention import key_head_copies
 from launcher.families.blocks.base import FP32
 from launcher.families.blocks.experts import ExpertsBlock
 from launcher.families.description import Layer
 from launcher.options.run import ParallelOptions
-from launcher.planning.flops import layer_flops, output_flops
+from launcher.planning.flops import FP8_SPEEDUP, layer_flops, layer_fp8_flops, output_flops
 from launcher.planning.memory import Memory, micro_batches
 from launcher.planning.stages import slowest_stage, stage_layers
 from launcher.schema import Config
@@ -57,6 +58,7 @@ def step_cost(config: Config, memory: Memory, value_bytes: int) -> float:
 
 def _layer_cost(config: Config, layer: Layer, value_bytes: int) -> int:
     flops = layer_flops(layer, config.dataset.seq_length)
+    flops -= layer_fp8_flops(config, layer) * (1 - 1 / FP8_SPEEDUP)
     traffic = value_bytes * (_stream_traffic(config, layer) + _context_traffic(config))
     if config.train.recompute == "full":
         return round(RECOMPUTED_FLOPS * flops + RECOMPUTED_TRAFFIC * traffic)
@@ -79,11 +81,15 @@ def _stream_traffic(config: Config, layer: Layer) -> float:
 
 
 def _context_traffic(config: Config) -> float:
-    """Keys and values go to each other context rank, and their gradients come back."""
+    """What attention sends to other context ranks. As many gradients come back."""
     model, parallel = config.model, config.parallel
     latent = model.latent_attention
     value_size = model.head_size if latent is None else latent.value_head_size
-    values = 2 * (parallel.context - 1) * model.num_query_groups * (model.head_size + value_size)
+    heads_sent: float = model.num_query_groups  # to each other rank
+    if parallel.exchanges_heads:  # a share of the queries and outputs too
+        key_heads = model.num_query_groups * key_head_copies(model.num_query_groups, parallel)
+        heads_sent = (model.num_heads + key_heads) / parallel.context
+    values = 2 * (parallel.context - 1) * heads_sent * (model.head_size + value_size)
     return values * _flops_per_byte(parallel, parallel.tensor * parallel.context)
 
 

@@ -1,6 +1,6 @@
 """The rules that span sections. They fill implied keys and refuse what cannot take effect."""
 
-from launcher.rules import data, layout, megatron, model, shape, training
+from launcher.rules import data, fp8, layout, megatron, model, shape, training
 from launcher.rules.draft import Draft
 
 # In order: a rule may read what an earlier one filled.
@@ -20,6 +20,8 @@ RULES = (
     data.fill_seq_length,
     layout.fill_ranks,
     layout.check_model_split,
+    layout.check_context_algorithm,
+    fp8.check_widths,
     layout.check_stages,
     layout.check_row_split,
     layout.fill_batch,

@@ -1,7 +1,9 @@
 """Rules that fit the model and the batch to the parallel layout."""
 
 import math
+from collections.abc import Iterable
 
+from launcher.families.blocks import AttentionBlock, Block, LatentAttentionBlock
 from launcher.families.blocks.delta_net import DeltaNetBlock
 from launcher.rules.draft import Draft, UndecidedError
 from launcher.rules.model import described_blocks
@@ -82,6 +84,34 @@ def check_model_split(draft: Draft) -> None:
             f"{parallel.tensor} does not divide {', '.join(uneven)}. "
             f"Use {_nearest_divisors(math.gcd(*sizes.values()), parallel.tensor)}",
         )
+
+
+def check_context_algorithm(draft: Draft) -> None:
+    parallel = draft.parallel
+    if parallel.context_algorithm == "all_gather":
+        return
+    if parallel.context == 1:
+        draft.warnings.append("parallel.context_algorithm has no effect with parallel.context=1.")
+        return
+    for heads in attention_heads(described_blocks(draft)):
+        own_heads, left_over = divmod(heads, parallel.tensor)
+        if not left_over and own_heads % parallel.context:
+            whose = f"model.num_heads ({heads})"
+            if parallel.tensor > 1:
+                whose = f"the {own_heads} head(s) of a tensor rank"
+            draft.refuse(
+                "parallel.context_algorithm",
+                f"all_to_all shares out the heads, and parallel.context ({parallel.context}) does "
+                f"not divide {whose}. Use all_gather, or "
+                f"parallel.context={_nearest_divisors(own_heads, parallel.context)}",
+            )
+
+
+def attention_heads(blocks: Iterable[Block]) -> set[int]:
+    """Each number of query heads that these blocks have."""
+    return {
+        each.num_heads for each in blocks if isinstance(each, AttentionBlock | LatentAttentionBlock)
+    }
 
 
 def check_stages(draft: Draft) -> None:

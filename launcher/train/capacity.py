@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from launcher.devices.precision import DTYPES, compute_dtype
+from launcher.devices.precision import precision_on
 from launcher.engine.rank import Rank
 from launcher.planning.memory_advice import (
     Capacity,
@@ -20,8 +20,7 @@ log = logging.getLogger(__name__)
 def device_capacity(config: Config, device: torch.device) -> Capacity:
     if device.type == "cpu":
         return Capacity.of_cpu(config)
-    dtype = compute_dtype(config.train.precision, device)
-    precision = next(name for name, known in DTYPES.items() if known == dtype)
+    precision = precision_on(device, config.train.precision)
     properties = torch.get_device_module(device).get_device_properties(device)
     return Capacity(device.type, precision, properties.total_memory)
 

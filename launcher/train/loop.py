@@ -64,7 +64,7 @@ class Loop:
             self.eval_every = max(evenly, FEWEST_STEPS_BETWEEN_EVALUATIONS)
         if config.logging.log_throughput:
             self.flops_per_token = flops_per_token(config)
-            self.peak_teraflops = peak_teraflops(state.rank.device, state.dtype)
+            self.peak_teraflops = peak_teraflops(state.rank.device, config.train.precision)
 
     def run(self, stop: StopRequest, monitor: Monitor | None) -> None:
         """Train to the last step, or until asked to stop. Only rank 0 has a `monitor`."""

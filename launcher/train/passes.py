@@ -12,6 +12,7 @@ from torch import Tensor
 
 from launcher.data import Batch
 from launcher.devices.kernels import kernels_for
+from launcher.model import fp8
 from launcher.model.micro_batch import Arranger, MicroBatch
 from launcher.train.balancing import Balancing
 from launcher.train.local_model import LocalModel
@@ -127,15 +128,16 @@ class Passes:
         models = self.state.replicas.models
         rows, width = micro_batches[0].input_ids.shape
         streams = [iter(micro_batches) for _ in models]
-        return self.schedule(
-            forward_step_func=partial(self._forward, loss_weight, len(micro_batches)),
-            data_iterator=streams if len(models) > 1 else streams[0],
-            model=models,
-            num_microbatches=len(micro_batches),
-            seq_length=width * self.arranger.context_ranks,
-            micro_batch_size=rows,
-            forward_only=loss_weight is None,
-        )
+        with fp8.keeping_weights(len(micro_batches) > 1):
+            return self.schedule(
+                forward_step_func=partial(self._forward, loss_weight, len(micro_batches)),
+                data_iterator=streams if len(models) > 1 else streams[0],
+                model=models,
+                num_microbatches=len(micro_batches),
+                seq_length=width * self.arranger.context_ranks,
+                micro_batch_size=rows,
+                forward_only=loss_weight is None,
+            )
 
     def _forward(
         self,

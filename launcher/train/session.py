@@ -238,7 +238,8 @@ def _facts(loop: Loop) -> dict[str, str]:
         f"{config.train.micro_batch_size} at a time",
         "device": f"{parallel.world_size} x {state.rank.device.type}"
         + (f" ({layout})" if layout else "")
-        + f", {str(state.dtype).removeprefix('torch.')}, "
+        + f", {str(state.dtype).removeprefix('torch.')}"
+        + (" with FP8 matmuls, " if config.train.precision == "fp8" else ", ")
         + "megatron-core {}.{}".format(*megatron_release()),
     }
     if not loop.validation:

@@ -86,7 +86,17 @@ def test_a_shape_that_transformer_engine_has_no_kernel_for_goes_to_torch(monkeyp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("operation", ["swiglu", "clamped_swiglu", "rotate", "softmax_loss_"])
+@pytest.mark.parametrize(
+    "operation",
+    [
+        "swiglu",
+        "clamped_swiglu",
+        "rotate",
+        "softmax_loss_",
+        "softmax_statistics",
+        "softmax_gradient_",
+    ],
+)
 @pytest.mark.parametrize("graphs_that_compile", [0, 1, 2])
 def test_a_failure_to_compile_forward_or_backward_costs_only_speed(
     monkeypatch, caplog, operation, graphs_that_compile
@@ -108,7 +118,7 @@ def test_a_failure_to_compile_forward_or_backward_costs_only_speed(
         for kernel in (getattr(compiled, operation)(), getattr(portable, operation))
     )
     torch.testing.assert_close(found, expected)
-    assert len(graphs) == (1 if operation == "softmax_loss_" else 2)
+    assert len(graphs) == (1 if operation.startswith("softmax") else 2)
     warned = [line for line in caplog.messages if line.startswith("Going on without compiled")]
     assert len(warned) == max(0, len(graphs) - graphs_that_compile)
 

@@ -6,16 +6,19 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from launcher.devices.extensions import optional_module
 from launcher.devices.kernels import (
     Candidate,
     choose,
     cpu,
+    cpu_softmax,
     kernels_for,
     portable,
 )
 from launcher.devices.kernels.trial import results_of, trial_arguments
+from tests.support.configs import small_config
 
 CPU = torch.device("cpu")
 FAST = kernels_for(CPU, torch.float32)
@@ -101,6 +104,57 @@ def test_softmax_loss_is_cross_entropy(kernel):
     (expected * weights).sum().backward()
     torch.testing.assert_close(kernel(logits, labels, weights), expected)
     torch.testing.assert_close(logits, reference.grad)
+
+
+def split_losses_and_gradients(config, rank, logits, labels, weights):
+    from launcher.model.loss import OutputLayer
+
+    layer, collectives = OutputLayer(None, 0, torch.distributed.group.WORLD), []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            collectives.append(operator.namespace == "c10d")
+            return operator(*args, **kwargs or {})
+
+    own = logits.chunk(2, dim=1)[rank.index].clone()
+    with Counting():
+        losses = layer._split_loss_(own, labels - rank.index * own.shape[1], weights)
+    return losses, own, sum(collectives)
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(("dtype", "vocabulary"), [(torch.float32, 40), (torch.bfloat16, 97)])
+def test_the_split_loss_is_cross_entropy_in_one_collective(two_ranks, dtype, vocabulary):
+    logits, labels, weights = trial_arguments("softmax_loss_", CPU, dtype)
+    labels = 2 * labels % vocabulary
+    logits[0] *= 100
+    logits[1, labels[1]] = 13  # a probability that is 1 in 16 bits
+    logits[:, vocabulary:] = -torch.inf  # of 40, the second rank has only padding
+    reference = logits.double().requires_grad_()
+    expected = torch.nn.functional.cross_entropy(reference, labels, reduction="none")
+    (expected * weights).sum().backward()
+    config = small_config(None, "parallel.tensor=2")
+    losses, gradients, collectives = zip(
+        *two_ranks.call(split_losses_and_gradients, config, logits, labels, weights), strict=True
+    )
+    assert collectives == (1, 1) and losses[0].equal(losses[1])
+    torch.testing.assert_close(losses[0], expected.float())
+    torch.testing.assert_close(torch.cat(gradients, dim=1), reference.grad.to(dtype))
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 9), st.integers(1, 40), st.sampled_from([torch.float32, torch.bfloat16]))
+def test_the_split_loss_in_blocks_of_any_size(rows, columns, dtype):
+    torch.manual_seed(rows)
+    logits, of_rows = torch.randn(rows, columns).to(dtype), torch.randn(2, rows)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu_softmax, "BLOCK_ELEMENTS", 32)
+        for operation, more in (("softmax_statistics", []), ("softmax_gradient_", of_rows)):
+            found, expected = (
+                results_of(operation, getattr(module, operation), [logits.clone(), *more])
+                for module in (cpu_softmax, portable)
+            )
+            torch.testing.assert_close(found, expected)
 
 
 def masked_attention(query, key, value, hidden, scale):

@@ -14,7 +14,7 @@ from tests.support.stand_in import stand_in_variables
 pytestmark = pytest.mark.slow
 
 NEEDS_MORE_RANKS = {"layout/tensor_pipeline", "layout/tensor_expert"}
-NEEDS_MORE_RANKS |= {"layout/tensor_pipeline_context"}
+NEEDS_MORE_RANKS |= {"layout/tensor_pipeline_context", "layout/tensor_all_to_all"}
 
 
 def doctor(*arguments, only=(), variables=None):
@@ -62,7 +62,9 @@ def test_one_stand_in_npu_passes():
     status, report, checks = doctor("train.device=npu", variables=small_npus(1))
     assert (status, having("failed", checks), report["device"]) == (0, {}, "npu")
     layouts = {name for name in checks if name.startswith("layout/")}
-    assert having("skipped", checks).keys() == {"device", "all_reduce", *layouts}
+    in_fp8 = {name for name in checks if "fp8" in name}
+    assert having("skipped", checks).keys() == {"device", "all_reduce", *layouts, *in_fp8}
+    assert "Ascend 950" in checks["losses/dense/fp8"]["detail"]
     assert "npu_fusion_attention" in checks["kernel/trials"]["detail"]
 
 

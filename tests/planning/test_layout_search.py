@@ -53,6 +53,27 @@ def test_only_a_delta_net_gets_no_context_parallelism():
     assert max(each.config.parallel.context for each in layouts_in_80_gib(attention)) > 1
 
 
+@pytest.mark.slow
+def test_all_to_all_is_taken_where_it_sends_less():
+    overrides = cluster("llama3_8b", 1, 8, "dataset.seq_length=8192")
+    layouts = [each for each in layouts_in_80_gib(overrides) if each.config.parallel.tensor == 1]
+    found = {each.config.parallel.context: each for each in reversed(layouts)}
+    # With 32 heads and 8 key heads, it sends 40 / context heads to a rank, and all_gather sends 8.
+    algorithms = {ranks: found[ranks].config.parallel.context_algorithm for ranks in (4, 8)}
+    assert algorithms == {4: "all_gather", 8: "all_to_all"}
+    assert compose_config([*overrides, *found[8].overrides]).parallel.exchanges_heads
+
+
+def test_the_search_keeps_fp8_and_its_widths():
+    def tensor_ranks(precision):
+        keys = "parallel.nproc=4", "model.ffn_hidden_size=96", f"train.precision={precision}"
+        layouts = fitting_layouts(small_config(None, *keys), "cuda", precision, GIB)
+        assert {each.config.train.precision for each in layouts} == {precision}
+        return {each.config.parallel.tensor for each in layouts}
+
+    assert (tensor_ranks("bf16"), tensor_ranks("fp8")) == ({1, 2, 4}, {1, 2})
+
+
 def two_stages(*overrides):
     config = small_config(None, "model.num_layers=8", "parallel.nproc=2", *overrides)
     splits = (layout.config.parallel for layout in fitting_layouts(config, "cpu", "fp32", GIB))

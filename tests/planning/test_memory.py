@@ -78,6 +78,7 @@ GPT = (
     "model.normalization=layernorm model.activation=gelu model.bias=true "
     "model.position_embedding=learned"
 )
+ALL_TO_ALL = "parallel.context=2 parallel.context_algorithm=all_to_all"
 EXPERTS = "model.moe.num_experts=4"
 LATENT = "model.latent_attention.key_value_rank=32 model.latent_attention.value_head_size=12"
 
@@ -156,6 +157,10 @@ def saved_by_second_layer(config, rank):
         LATENT,
         f"{LATENT} model.latent_attention.query_rank=48 parallel.tensor=2 parallel.sequence=true",
         f"{LATENT} parallel.context=2",
+        f"{LATENT} {ALL_TO_ALL}",
+        f"{ALL_TO_ALL} model.num_query_groups=1",
+        "train.precision=fp8",
+        "train.precision=fp8 finetune.name=lora parallel.tensor=2 parallel.sequence=true",
     ],
 )
 @pytest.mark.slow_after(5)
@@ -163,7 +168,7 @@ def test_a_layer_keeps_what_the_estimate_says(two_ranks, tmp_path, overrides):
     config = small_config(
         tmp_path, "parallel.nproc=2", "dataset.seq_length=128", *overrides.split()
     )
-    keeping = keeping_for(config, "cpu", 2 if "bf16" in overrides else 4)
+    keeping = keeping_for(config, "cpu", 4 if config.train.precision == "auto" else 2)
     parts = layer_activations(config, config.description.layers[1], keeping)
     if config.train.recompute == "selective":
         del parts["attention core"]

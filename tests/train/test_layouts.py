@@ -13,6 +13,7 @@ SHARDED = "parallel.nproc=2 parallel.distributed_optimizer=true"
 OVERLAPPED = f"{SHARDED} parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true"
 INTERLEAVED = "parallel.pipeline=2 parallel.virtual_pipeline=2"
 SEQUENCE = "parallel.tensor=2 parallel.sequence=true"
+ALL_TO_ALL = "parallel.context=2 parallel.context_algorithm=all_to_all"
 EMA = "optimizer.name=fused_ema_adamw optimizer.lr=0.002"
 
 # An odd vocabulary, grouped queries and normalised heads are where tensor parallelism goes wrong.
@@ -26,6 +27,13 @@ CHAT = f"{EMA} finetune.name=sft dataset.seq_length=192"
 UNPADDED = f"{CHAT} finetune.no_pad_to_seq_lengths=true"
 PACKED = f"{CHAT} dataset.neat_pack=true"
 ISOLATED = f"{EMA} dataset.reset_attention_mask=true dataset.reset_position_ids=true"
+ONE_KEY_HEAD = (
+    f"{UNPADDED} model.num_query_groups=1 model.sliding_window=24 model.layer_types=[sliding,full] "
+    "model.attention_sinks=true model.attention_soft_cap=2 model.mtp.num_layers=1"
+)
+# Over two ranks, the middle key head serves queries of both.
+THREE_KEY_HEADS = f"{EMA} model.num_heads=6 model.num_query_groups=3 model.head_size=16"
+LATENT = f"{EMA} model.latent_attention.key_value_rank=16 model.latent_attention.value_head_size=8"
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +91,8 @@ LAYOUTS = {
     "context_tensor": f"parallel.context=2 {SEQUENCE} train.recompute=full",
     "interleaved_sharded": f"{OVERLAPPED} {INTERLEAVED} parallel.nproc=4",
     "context_pipeline": "parallel.context=2 parallel.pipeline=2",
+    "all_to_all": ALL_TO_ALL,
+    "all_to_all_tensor": f"{ALL_TO_ALL} {SEQUENCE} train.recompute=selective",
     "expert_tensor": "parallel.expert=2 parallel.tensor=2",
 }
 CASES = {
@@ -94,8 +104,11 @@ CASES = {
     ),
     "unpadded": (UNPADDED, ["data", "sequence", "pipeline", "interleaved", "context"]),
     "packed": (PACKED, ["data", "sequence", "pipeline", "context", "context_tensor", "recompute"]),
-    "isolated": (ISOLATED, ["interleaved", "context"]),
+    "isolated": (ISOLATED, ["interleaved", "context", "all_to_all"]),
     "packed_experts": (f"{PACKED} {EXPERTS}", ["expert", "tensor", "context"]),
+    "one_key_head": (ONE_KEY_HEAD, ["all_to_all"]),
+    "three_key_heads": (THREE_KEY_HEADS, ["all_to_all"]),
+    "latent": (LATENT, ["all_to_all"]),
 }
 
 
@@ -113,6 +126,40 @@ def test_layout_matches_one_rank(run, case, layout):
 def test_other_optimizers_with_experts(run, name):
     settings = f"optimizer.name={name} optimizer.lr_scale=0.2 model.moe.num_experts=4"
     assert_same_training(run(f"{settings} parallel.expert=2 {SHARDED}"), run(settings))
+
+
+@pytest.mark.slow
+def test_a_run_resumes_with_another_context_algorithm(train, run, tmp_path):
+    for layout, last_step in (
+        ("parallel.context=2", 3),
+        (ALL_TO_ALL, 7),
+        ("parallel.context=2", 10),
+    ):
+        words = f"{LLAMA} {layout} train.stop_after_steps={last_step}".split()
+        train(small_config(tmp_path, *words))
+    assert_same_training(tmp_path, run(LLAMA))
+
+
+def heads_that_attention_gets(config, rank):
+    from launcher.model.attention import CoreAttention
+    from tests.support.ranks import run_training
+
+    shapes, plain = set(), CoreAttention._run_kernel
+
+    def noting(core, query, key, *rest):
+        shapes.add((len(key), query.shape[2], key.shape[2]))
+        return plain(core, query, key, *rest)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CoreAttention, "_run_kernel", noting)
+        run_training(config, rank)
+    return shapes
+
+
+@pytest.mark.slow
+def test_all_to_all_gives_a_rank_whole_rows_of_its_own_heads_only(two_ranks, tmp_path):
+    config = small_config(tmp_path, *f"{LLAMA} {ALL_TO_ALL} train.steps=1".split())
+    assert two_ranks.call(heads_that_attention_gets, config) == [{(32, 2, 1)}] * 2
 
 
 def test_interleaving_with_as_many_unequal_micro_batches_as_stages(run):

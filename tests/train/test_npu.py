@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import torch
 
+from launcher.errors import UserError
 from tests.launch.commands import launch, summary
 from tests.support.configs import losses, metrics, saved_tensors, small_config
 from tests.support.stand_in import fused_calls, stand_in_variables
@@ -51,6 +52,7 @@ LAYOUTS = {
     "sequence": "parallel.tensor=2 parallel.sequence=true",
     "pipeline": "parallel.pipeline=2",
     "context": "parallel.context=2",
+    "all_to_all": "parallel.context=2 parallel.context_algorithm=all_to_all",
 }
 # What is trained, and how it is carried out on the NPU. The CPU trains it on one rank.
 CASES = {
@@ -75,6 +77,8 @@ CASES = {
     "deepseek, pipeline": (DEEPSEEK, "parallel.pipeline=2 train.recompute=full"),
     "gemma": (f"{GEMMA} {PACKED}", "parallel.context=2"),
     "gpt-oss": (f"{GPT_OSS} {PACKED}", "parallel.expert=2"),
+    "gpt-oss, all_to_all": (f"{GPT_OSS} {PACKED}", LAYOUTS["all_to_all"]),
+    "deepseek, all_to_all": (f"{DEEPSEEK} {PACKED}", LAYOUTS["all_to_all"]),
     "packed": (PACKED, ""),
     "packed, context": (PACKED, "parallel.context=2"),
     "unpadded, pipeline": (f"{CHAT} finetune.no_pad_to_seq_lengths=true", "parallel.pipeline=2"),
@@ -164,6 +168,29 @@ def test_recompute_repeats_the_devices_dropout(train_on_npu, tmp_path):
         settings = f"model.dropout=0.1 parallel.tensor=2 train.recompute={mode}"
         train_on_npu(config_for(tmp_path / mode, "npu", settings))
     assert losses(tmp_path / "full") == pytest.approx(losses(tmp_path / "none"), abs=1e-6)
+
+
+def on_ascend_950(config, rank, precision):
+    """The ranks have started in bf16, which every chip has."""
+    from torch_npu import npu
+
+    from launcher.devices.precision import require_precision
+
+    train = config.train.model_copy(update={"precision": precision})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(npu, "get_device_name", lambda device=None: "Stand-in for Ascend950")
+        require_precision(precision, rank.device)
+        return syncs_in_each_step(config.model_copy(update={"train": train}), rank)
+
+
+@pytest.mark.slow
+def test_fp8_needs_ascend_950_and_no_host_sync(on_cpu, two_npus, tmp_path):
+    layout = LAYOUTS["sequence"]
+    with pytest.raises(UserError, match=r"train\.precision: fp8 needs Ascend 950"):
+        two_npus.train(config_for(tmp_path, "npu", layout, "train.precision=fp8"))
+    config = config_for(tmp_path, "npu", layout, "train.precision=bf16")
+    assert [len(steps[-1]) for steps in two_npus.call(on_ascend_950, config, "fp8")] == [2, 2]
+    assert losses(tmp_path) == pytest.approx(losses(on_cpu("")), abs=5e-2)
 
 
 def syncs_in_each_step(config, rank):

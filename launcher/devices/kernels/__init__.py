@@ -38,6 +38,9 @@ class Kernels:
     clamped_swiglu: Callable[..., Tensor] = portable.clamped_swiglu
     rotate: Callable[..., Tensor] = portable.rotate
     softmax_loss_: Callable[..., Tensor] = portable.softmax_loss_
+    # The loss's two passes, where tensor ranks split the vocabulary.
+    softmax_statistics: Callable[..., Tensor] = portable.softmax_statistics
+    softmax_gradient_: Callable[..., None] = portable.softmax_gradient_
     attention: Callable[..., Tensor] = portable.attention
     packed_attention: Callable[..., Tensor] = portable.packed_attention
     window_attention: Callable[..., Tensor] = portable.window_attention

@@ -14,7 +14,8 @@ from launcher.devices.kernels import portable
 from launcher.devices.kernels.fallback import with_fallback
 
 
-def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def with_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` compiled, and as it is from the first time that the compiler fails."""
     name = f"compiled {function.__name__.strip('_')}"
     return with_fallback(name, torch.compile(function, dynamic=True), function)
 
@@ -50,7 +51,7 @@ def _rotate_back(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def _gated(
     function: Callable[..., Tensor], gradient: Callable[..., Tensor]
 ) -> Callable[..., Tensor]:
-    activate, differentiate = _compiled(function), _compiled(gradient)
+    activate, differentiate = with_compiler(function), with_compiler(gradient)
 
     class Gated(torch.autograd.Function):
         @staticmethod
@@ -80,7 +81,7 @@ def clamped_swiglu() -> Callable[..., Tensor]:
 
 
 def rotate() -> Callable[..., Tensor]:
-    turn, turn_back = _compiled(portable.rotate), _compiled(_rotate_back)
+    turn, turn_back = with_compiler(portable.rotate), with_compiler(_rotate_back)
 
     class Rotate(torch.autograd.Function):
         @staticmethod
@@ -97,4 +98,12 @@ def rotate() -> Callable[..., Tensor]:
 
 def softmax_loss_() -> Callable[..., Tensor]:
     # A compiler fails before its kernel runs, so the logits are still whole for the fallback.
-    return _compiled(portable.softmax_loss_)
+    return with_compiler(portable.softmax_loss_)
+
+
+def softmax_statistics() -> Callable[..., Tensor]:
+    return with_compiler(portable.softmax_statistics)
+
+
+def softmax_gradient_() -> Callable[..., Any]:
+    return with_compiler(portable.softmax_gradient_)

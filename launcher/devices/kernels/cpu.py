@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from launcher.devices.extensions import UnavailableError
-from launcher.devices.kernels import Candidate, portable
+from launcher.devices.kernels import Candidate, cpu_softmax, portable
 from launcher.devices.kernels.blocked_attention import (
     Method,
     Scoring,
@@ -256,4 +256,5 @@ CANDIDATES = (
     Candidate("clamped_swiglu", "fused clamped SwiGLU", lambda dtype: _ClampedSwiglu.apply),
     Candidate("rotate", "fused rope", lambda dtype: _rotate),
     Candidate("softmax_loss_", "in-place cross-entropy", _in_fp32(_softmax_loss_in_place_)),
+    *cpu_softmax.CANDIDATES,
 )

@@ -171,6 +171,14 @@ CANDIDATES = (
     Candidate("clamped_swiglu", "compiled clamped SwiGLU", _with_triton(compiled.clamped_swiglu)),
     Candidate("rotate", "compiled rope", _with_triton(compiled.rotate)),
     Candidate("softmax_loss_", "compiled cross-entropy", _with_triton(compiled.softmax_loss_)),
+    Candidate(
+        "softmax_statistics", "compiled split loss", _with_triton(compiled.softmax_statistics)
+    ),
+    Candidate(
+        "softmax_gradient_",
+        "compiled split loss's gradient",
+        _with_triton(compiled.softmax_gradient_),
+    ),
     Candidate("gated_delta_rule", "FLA's delta rule", _fla_delta_rule),
     Candidate("packed_attention", "Transformer Engine attention", _transformer_engine_attention),
     Candidate("packed_attention", "variable-length flash attention", _flash_attention),

@@ -20,6 +20,7 @@ from launcher.devices.kernels.grouped import sum_of_rows as sum_of_rows
 
 # gpt-oss's gate is x * sigmoid(GATE_SLOPE * x).
 GATE_SLOPE = 1.702
+LOWEST_LOGIT = torch.finfo(torch.float32).min
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,18 @@ def loss_from_log_softmax_(
         probabilities.scatter_(1, labels[:, None], torch.expm1(-losses)[:, None])
         torch.mul(probabilities, weights[:, None], out=gradient)
     return losses
+
+
+def softmax_statistics(logits: Tensor) -> Tensor:
+    """[2, rows] in fp32: each row's largest logit, and its sum of exp(logit - largest)."""
+    # A rank's share of the vocabulary can be all padding, which is minus infinity.
+    largest = logits.amax(dim=1).float().clamp(min=LOWEST_LOGIT)
+    return torch.stack([largest, (logits - largest[:, None]).exp_().sum(dim=1)])
+
+
+def softmax_gradient_(logits: Tensor, largest: Tensor, factors: Tensor) -> None:
+    """Each row of `logits` becomes its factor times exp(logit - largest), rounded once."""
+    logits.copy_((logits - largest[:, None]).exp_().mul_(factors[:, None]))
 
 
 def of_one_size(*heads: Tensor) -> list[Tensor]:

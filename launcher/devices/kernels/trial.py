@@ -13,7 +13,7 @@ from launcher.devices.kernels.fallback import without_fallbacks
 
 # Largest error, as a share of the largest value. A wrong formula is far beyond these.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-WRITE_TO_FIRST_ARGUMENT = ("add_matmul", "add_grouped_matmul", "softmax_loss_")
+WRITE_TO_FIRST_ARGUMENT = ("add_matmul", "add_grouped_matmul", "softmax_loss_", "softmax_gradient_")
 ATTENTION_VARIANTS = ("window_attention", "capped_attention", "sink_attention")
 
 
@@ -59,6 +59,8 @@ def trial_arguments(operation: str, device: torch.device, dtype: torch.dtype) ->
             torch.arange(48, device=device),
             random(48, dtype=torch.float32),
         ],
+        "softmax_statistics": lambda: [random(48, 100)],
+        "softmax_gradient_": lambda: [random(48, 100), *random(2, 48, dtype=torch.float32)],
         "attention": lambda: [*heads(2), 0.125, 0.0],
         "packed_attention": lambda: [*heads(1), portable.Segments((7, 25, 16), device), 0.125, 0.0],
         # Several chunks, and decays that are slow enough for the state to outlive one.

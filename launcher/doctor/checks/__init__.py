@@ -31,10 +31,14 @@ def all_checks(settings: Settings) -> dict[str, Check]:
         checks[f"optimizer/{name}"] = partial(training.optimizer, name=name)
     for name in training.LAYOUTS:
         checks[f"layout/{name}"] = partial(training.layout, name=name)
+    if "fp8" in settings.precisions:
+        checks["layout/fp8"] = training.fp8_layout
     checks |= {"packing": training.packing, "resume": training.resume}
     checks["kernel/trials"] = kernels.trials
     for operation in kernels.OPERATIONS:
         checks[f"kernel/{operation.rstrip('_')}"] = partial(kernels.layer, operation=operation)
+    if "fp8" in settings.precisions:
+        checks["kernel/fp8_matmuls"] = kernels.fp8_matmuls
     for name in optimizer_names():
         checks[f"update/{name}"] = partial(kernels.update, name=name)
     return checks

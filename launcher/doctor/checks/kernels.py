@@ -15,6 +15,8 @@ OPERATIONS = (
     "clamped_swiglu",
     "rotate",
     "softmax_loss_",
+    "softmax_statistics",
+    "softmax_gradient_",
     "gated_delta_rule",
     "attention",
     "packed_attention",
@@ -38,12 +40,17 @@ def trials(machine: Machine) -> Result:
 
 
 def layer(machine: Machine, operation: str) -> Result:
-    arguments = (operation, machine.precisions, machine.is_full_size)
+    arguments = (operation, machine.value_types, machine.is_full_size)
     return _judge(machine.run_on_each_device("layer_kernels:errors", *arguments))
 
 
+def fp8_matmuls(machine: Machine) -> Result:
+    machine.require("fp8")
+    return _judge(machine.run_on_each_device("fp8_kernels:errors", machine.is_full_size))
+
+
 def update(machine: Machine, name: str) -> Result:
-    arguments = (name, machine.precisions, machine.is_full_size)
+    arguments = (name, machine.value_types, machine.is_full_size)
     return _judge(machine.run_on_each_device("update_kernels:errors", *arguments))
 
 

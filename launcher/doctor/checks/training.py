@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from launcher.doctor.machine import Machine
+from launcher.doctor.machine import Machine, value_type
 from launcher.doctor.results import CheckFailedError, CheckSkippedError, Result, verdict
 from launcher.options.values import Values
 
@@ -27,6 +27,7 @@ class LayoutCase(NamedTuple):
 
 SHARDED = {"distributed_optimizer": True, "overlap_grad_reduce": True, "overlap_param_gather": True}
 SEQUENCE = {"tensor": 2, "sequence": True}
+ALL_TO_ALL = {"context": 2, "context_algorithm": "all_to_all"}
 LAYOUTS = {
     "data": LayoutCase("dense", None, {}),
     "sharded": LayoutCase("dense", None, SHARDED),
@@ -35,17 +36,20 @@ LAYOUTS = {
     "pipeline": LayoutCase("dense", 2, {"pipeline": 2}),
     "interleaved": LayoutCase("dense", 2, {"pipeline": 2, "virtual_pipeline": 2}),
     "context": LayoutCase("dense", 2, {"context": 2}),
+    "all_to_all": LayoutCase("dense", 2, ALL_TO_ALL),
     "expert": LayoutCase("moe", 2, {"expert": 2}),
     "tensor_pipeline": LayoutCase("dense", 4, SEQUENCE | {"pipeline": 2} | SHARDED),
     "tensor_expert": LayoutCase("moe", 4, SEQUENCE | {"expert": 2}),
+    # A tensor rank has one key head, which both of its context ranks need.
+    "tensor_all_to_all": LayoutCase("dense", 4, SEQUENCE | ALL_TO_ALL),
     "tensor_pipeline_context": LayoutCase("dense", 8, SEQUENCE | {"pipeline": 2, "context": 2}),
 }
 
-LOSS_TOLERANCES = {"fp32": 1e-4, "bf16": 5e-2, "fp16": 2e-2}
+LOSS_TOLERANCES = {"fp32": 1e-4, "bf16": 5e-2, "fp16": 2e-2, "fp8": 5e-2}
 # Rounding can break a near tie in the router, which sends a token to another expert.
 ROUTED_LOSS_TOLERANCE = 1e-3
 # Adam's update ignores the gradient's scale, so the losses alone would not show a wrong one.
-NORM_TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2, "fp16": 2e-2}
+NORM_TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2, "fp16": 2e-2, "fp8": 5e-2}
 RESUMED_TOLERANCE = 1e-5
 STOP_STEP = 3
 # What other samples may change, as a share of what they change when nothing keeps them apart.
@@ -55,8 +59,7 @@ Lines = Sequence[Mapping[str, Any]]
 
 
 def losses(machine: Machine, model: str, precision: str) -> Result:
-    if precision in machine.lacking_precisions:
-        raise CheckSkippedError(machine.lacking_precisions[precision])
+    machine.require(precision)
     return _against_the_cpu(machine, MODELS[model], model, precision)
 
 
@@ -65,7 +68,13 @@ def optimizer(machine: Machine, name: str) -> Result:
     return _against_the_cpu(machine, {"optimizer": options}, "dense", machine.precisions[0])
 
 
-def layout(machine: Machine, name: str) -> Result:
+def fp8_layout(machine: Machine) -> Result:
+    """Sequence parallelism is the one layout that sends FP8 values."""
+    machine.require("fp8")
+    return layout(machine, "sequence", ["fp8"])
+
+
+def layout(machine: Machine, name: str, precisions: Sequence[str] = ()) -> Result:
     model, fewest, parallel = LAYOUTS[name]
     if machine.ranks < (fewest or 2):
         raise CheckSkippedError(f"it needs {fewest or 2} ranks, and has {machine.ranks}")
@@ -75,7 +84,7 @@ def layout(machine: Machine, name: str) -> Result:
     keys = MODELS[model] | _shared_batch(machine) | {"model.num_layers": layers}
     results = []
     # A second type doubles the time, which only a fast device can spare.
-    for precision in _exact_and_usual(machine)[: 2 if machine.is_full_size else 1]:
+    for precision in precisions or _exact_and_usual(machine)[: 2 if machine.is_full_size else 1]:
         found, expected = _train(machine, keys | split, precision), _train(machine, keys, precision)
         results.append(compare_runs(found, expected, model, precision))
     return verdict(
@@ -86,7 +95,8 @@ def layout(machine: Machine, name: str) -> Result:
 
 def packing(machine: Machine) -> Result:
     details, is_right = [], True
-    for precision in _exact_and_usual(machine):
+    # In FP8 the samples of a row share scales, which can move their last bits.
+    for precision in map(value_type, _exact_and_usual(machine)):
         # Large weights, so that a token's loss depends much on what it sees.
         keys = MODELS["packed"] | {"train.precision": precision, "model.init_std": 0.1}
         (change,) = machine.run("runs:change_by_other_samples", keys)

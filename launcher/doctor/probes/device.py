@@ -8,9 +8,10 @@ import psutil
 import torch
 
 from launcher.devices import guess_device
-from launcher.devices.hardware import find_device, has_bf16
+from launcher.devices.hardware import find_device, has_bf16, why_no_fp8
 from launcher.devices.kernels import kernels_for
-from launcher.devices.precision import DTYPES, compute_dtype
+from launcher.devices.kernels.fp8 import fp8_kernels_for
+from launcher.devices.precision import compute_dtype, precision_on
 from launcher.engine.rank import Rank
 from launcher.errors import UserError
 from launcher.launch.processes import usable_cores
@@ -26,15 +27,16 @@ def describe(config: Config, ranks: int) -> dict[str, Any]:
     lacking = {}
     if device.type != "cpu" and not has_bf16(device):
         lacking["bf16"] = "this device has no bf16 arithmetic"
+    if why := why_no_fp8(device):
+        lacking["fp8"] = why
     if config.train.precision in lacking:
         raise UserError(f"train.precision: {lacking[config.train.precision]}")
-    dtype = compute_dtype(config.train.precision, device)
     return {
         "device": device.type,
         "devices": _devices(device.type),
         "driver": guess_device("auto"),
         "versions": _cuda_versions() if device.type == "cuda" else {},
-        "precision": next(name for name in DTYPES if DTYPES[name] == dtype),
+        "precision": precision_on(device, config.train.precision),
         "lacking": lacking,
     }
 
@@ -59,7 +61,7 @@ def _cuda_versions() -> dict[str, str]:
 def start(config: Config, rank: Rank) -> float:
     """The device's TFLOP/s. To get here, Megatron was patched and imported, and made its groups."""
     rank.barrier()
-    return peak_teraflops(rank.device, compute_dtype("auto", rank.device))
+    return peak_teraflops(rank.device, "auto")
 
 
 def kernel_outcomes(
@@ -67,8 +69,10 @@ def kernel_outcomes(
 ) -> dict[str, list[dict[str, Any]]]:
     """The layers' fast kernels in each precision, and the optimizers' under "update"."""
     found = {
-        precision: list(kernels_for(rank.device, DTYPES[precision]).outcomes)
+        precision: list(kernels_for(rank.device, compute_dtype(precision, rank.device)).outcomes)
         for precision in precisions
     }
+    if "fp8" in found:
+        found["fp8"] += fp8_kernels_for(rank.device).outcomes
     found["update"] = update_outcomes(rank.device.type)
     return {use: [outcome._asdict() for outcome in outcomes] for use, outcomes in found.items()}

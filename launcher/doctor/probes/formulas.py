@@ -69,6 +69,15 @@ def softmax_loss_(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
     return losses
 
 
+def softmax_statistics(logits: Tensor) -> Tensor:
+    largest = logits.max(1).values
+    return torch.stack([largest, (logits.logsumexp(1) - largest).exp()])
+
+
+def softmax_gradient_(logits: Tensor, largest: Tensor, factors: Tensor) -> None:
+    logits.exp_().mul_((factors / largest.exp())[:, None])
+
+
 def gated_delta_rule(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, bounds: Any
 ) -> Tensor:

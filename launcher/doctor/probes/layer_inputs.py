@@ -107,6 +107,13 @@ def _softmax_loss(is_full: bool) -> Cases:
     yield f"{tokens} tokens, vocabulary {VOCABULARY}", arguments
 
 
+def _split_loss(is_full: bool, is_gradient: bool = False) -> Cases:
+    tokens = 1024 if is_full else 32
+    logits = _random(tokens, VOCABULARY // 2, scale=4)
+    of_rows = [Fp32(logits.amax(1) + 1), Fp32(torch.rand(tokens) + 0.5)] if is_gradient else []
+    yield f"{tokens} tokens, half of a vocabulary of {VOCABULARY}", [logits, *of_rows]
+
+
 def _gated_delta_rule(is_full: bool) -> Cases:
     starts, tokens = ([0, 701, 702], 1024) if is_full else ([0, 530, 531], 568)
     keys, size = (16, HEAD_SIZE) if is_full else (2, 32)
@@ -182,6 +189,8 @@ CASES: dict[str, Callable[[bool], Cases]] = {
     "clamped_swiglu": partial(_gated, settings=(1.5,)),
     "rotate": _rotate,
     "softmax_loss_": _softmax_loss,
+    "softmax_statistics": _split_loss,
+    "softmax_gradient_": partial(_split_loss, is_gradient=True),
     "gated_delta_rule": _gated_delta_rule,
     "attention": _attention,
     "packed_attention": _packed_attention,

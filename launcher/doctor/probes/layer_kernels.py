@@ -33,7 +33,7 @@ def errors(
             placed = [_placed(each, rank.device, dtype) for each in arguments]
             for ours, theirs in zip(results_of(operation, kernel, placed), expected, strict=True):
                 # Losses are fp32 throughout, whatever the logits are.
-                limit = TOLERANCES[ours.dtype if operation == "softmax_loss_" else dtype]
+                limit = TOLERANCES[ours.dtype if operation.startswith("softmax") else dtype]
                 found = {"error": row_error(ours, theirs), "limit": limit}
                 findings.append({"case": case, "precision": precision} | found)
     return findings

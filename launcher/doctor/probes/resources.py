@@ -11,7 +11,6 @@ from typing import Any
 import psutil
 import torch
 
-from launcher.devices.precision import compute_dtype
 from launcher.doctor.probes.runs import take_steps
 from launcher.engine.rank import Rank
 from launcher.planning.plan import make_plan
@@ -23,7 +22,7 @@ NEXT_TO_NO_MODEL = {"hidden_size": 16}
 
 
 def measure(config: Config, rank: Rank) -> dict[str, Any]:
-    device, dtype = rank.device, compute_dtype(config.train.precision, rank.device)
+    device = rank.device
     # The plan leaves out what a process takes once: code, compilers, the libraries' workspaces.
     take_steps(config.model_copy(update=_shrunk(config)), rank)
     gc.collect()
@@ -31,7 +30,7 @@ def measure(config: Config, rank: Rank) -> dict[str, Any]:
         found = take_steps(config, rank) | {"peak_bytes": peak_bytes()}
     plan = make_plan(config, device.type)
     planned = {"planned_bytes": plan.memory.total, "parameters": plan.parameters}
-    return found | planned | {"peak_teraflops": peak_teraflops(device, dtype)}
+    return found | planned | {"peak_teraflops": peak_teraflops(device, config.train.precision)}
 
 
 def _shrunk(config: Config) -> dict[str, Any]:

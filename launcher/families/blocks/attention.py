@@ -1,5 +1,6 @@
 """Causal self-attention with grouped queries."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from launcher.families.blocks.base import Block, Keeping, linear
 from launcher.families.blocks.norm import NormBlock
 from launcher.families.tensors import Constant, Fusion, Role, Split, TensorSpec
+from launcher.options.run import ParallelOptions
 
 
 class AttentionCore(NamedTuple):
@@ -28,11 +30,18 @@ class AttentionCore(NamedTuple):
         # The first tokens of a row have fewer before them. Backward costs twice the forward pass.
         return 6.0 * widths * seen * (1 - seen / (2 * seq_length))
 
-    def kept_bytes(self, keeping: Keeping, key_and_value: float, output: float) -> float:
+    def kept_bytes(
+        self, keeping: Keeping, key_heads: int, key_and_value: float, output: float
+    ) -> float:
         """Beyond a rank's own Q, K, V and output. Selective recompute drops this part."""
         ranks, length = keeping.parallel.context, keeping.seq_length
         if ranks == 1:
             return 0
+        if keeping.parallel.exchanges_heads:
+            # A fused kernel keeps its output as well, from before the exchange.
+            is_fused = keeping.has_full_flash_attention or self == PLAIN_CORE
+            copies = key_head_copies(key_heads, keeping.parallel)
+            return (copies * key_and_value + is_fused * output) * keeping.value_bytes
         chunk = length / (2 * ranks)
         seen = float(ranks)  # the whole row's keys and values
         if self.window and 2 * (chunk + self.window) < length:
@@ -43,6 +52,11 @@ class AttentionCore(NamedTuple):
 
 
 PLAIN_CORE = AttentionCore()
+
+
+def key_head_copies(key_heads: int, parallel: ParallelOptions) -> int:
+    """Under `all_to_all`, how many context ranks get each key head."""
+    return parallel.context // math.gcd(key_heads // parallel.tensor, parallel.context)
 
 
 @dataclass(frozen=True)
@@ -107,13 +121,15 @@ class AttentionBlock(Block):
             size += (query + key) * value_bytes
             if parallel.context > 1:  # K and V are gathered, so only the new Q stays
                 size -= (query + 3 * key) * value_bytes
+        elif parallel.exchanges_heads:  # the exchange makes new Q, K and V
+            size -= 2 * key * value_bytes
         if self.head_norm:
             size += self.head_norm.kept_for(query + key, keeping)
             # A norm's input is a view of the QKV output too, but grouped queries are copied.
             is_copied = self.num_query_groups not in (parallel.tensor, self.num_heads)
             if keeping.has_fused_rms_norm:
                 size -= (key + (0 if is_copied else query)) * value_bytes
-        core = self.core.kept_bytes(keeping, 2 * key, query)
+        core = self.core.kept_bytes(keeping, self.num_query_groups, 2 * key, query)
         if self.has_dropout and not keeping.has_full_flash_attention and not self.core.window:
             core += 2 * (query - key) * value_bytes  # K and V are repeated for every query head
         return {"attention": size, "attention core": core}

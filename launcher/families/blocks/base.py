@@ -38,6 +38,8 @@ class Keeping:
     has_fused_swiglu: bool
     # Without it, anything but plain attention is computed in blocks of queries.
     has_full_flash_attention: bool
+    # A trained linear layer then keeps a copy of its input, of one byte a value.
+    multiplies_in_fp8: bool = False
 
     def stream_width(self, hidden_size: int) -> float:
         """A rank's share of the residual stream, for each token."""
@@ -48,6 +50,8 @@ class Keeping:
         lora = self.lora
         if lora and lora_target not in lora.targets:
             return 0
+        if self.multiplies_in_fp8 and not lora:
+            return width
         narrow = lora.rank * self.value_bytes if lora else 0
         if lora and lora.dropout:
             return width * (self.value_bytes + self.dropout_mask_bytes) + narrow

@@ -83,5 +83,5 @@ class LatentAttentionBlock(Block):
             size += (query + heads * self.plain_head_size + value) * value_bytes
         if keeping.has_full_flash_attention:  # V and the output are padded to the keys' size
             size += 2 * max(0, query - value) * value_bytes
-        core = self.core.kept_bytes(keeping, query + value, value)
+        core = self.core.kept_bytes(keeping, self.num_heads, query + value, value)
         return {"attention": size, "attention core": core}

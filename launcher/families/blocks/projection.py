@@ -23,4 +23,4 @@ class ProjectionBlock(Block):
     def kept_bytes(self, keeping: Keeping) -> dict[str, float]:
         is_frozen = keeping.lora is not None
         width = 0 if is_frozen else keeping.stream_width(self.inputs)
-        return {"projection": width * keeping.value_bytes}
+        return {"projection": width * (1 if keeping.multiplies_in_fp8 else keeping.value_bytes)}

@@ -86,6 +86,8 @@ class OnHost(TorchDispatchMode):
             return True
         _check_devices(operator, args, kwargs, tensors)
         note_operator(operator._schema.name)
+        if operator is aten._scaled_mm.default and "Ascend950" not in npu.get_device_name():
+            raise RuntimeError("_scaled_mm: this chip is older than Ascend950")
         if _waits_for_device(operator, args, kwargs, result_on_device):
             note_sync(operator.overloadpacket.__name__)
         if asked is not None:
