@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from launcher.devices.kernels import fp8
-from launcher.devices.kernels.fp8 import Scaled
+from launcher.devices.kernels.fp8_values import E4M3, E5M2, Scaled
 
 # Not a ContextVar, as backward runs in other threads on an accelerator.
 _kept_weights: dict[Hashable, Scaled] | None = None
@@ -45,6 +45,14 @@ def _kept(key: Hashable, make: Callable[[], Scaled]) -> Scaled:
     return _kept_weights[key]
 
 
+def quantised_weight(weight: Tensor) -> Scaled:
+    return _kept(id(weight), lambda: fp8.quantised(weight))
+
+
+def transposed_weight(weight: Tensor) -> Scaled:
+    return _kept((id(weight), "transposed"), lambda: fp8.transposed(quantised_weight(weight)))
+
+
 class Matmuls:
     """As `linear._Matmuls`. Inputs and weights are E4M3. Gradients need the range of E5M2."""
 
@@ -56,25 +64,22 @@ class Matmuls:
 
     def input_factor(self, hidden: Tensor, gathering_group: Any) -> Tensor:
         rows = hidden.detach().flatten(0, -2)
-        self.input_scale = self.kernels.scale_for(rows, fp8.E4M3)
+        self.input_scale = self.kernels.scale_for(rows, E4M3, None)
         if gathering_group is not None:
             dist.all_reduce(self.input_scale, dist.ReduceOp.MAX, gathering_group)
-        return self.kernels.cast(rows, self.input_scale, fp8.E4M3).view(hidden.shape)
+        return self.kernels.cast(rows, self.input_scale, E4M3).view(hidden.shape)
 
     def gradient_factor(self, upstream: Tensor) -> Tensor:
-        values, self.gradient_scale = fp8.quantised(upstream, fp8.E5M2)
+        values, self.gradient_scale = fp8.quantised(upstream, E5M2)
         return values
 
     def output(self, hidden: Tensor) -> Tensor:
-        return fp8.matmul(Scaled(hidden, self.input_scale), self._weight(), is_forward=True)
+        weight = quantised_weight(self.weight)
+        return fp8.matmul(Scaled(hidden, self.input_scale), weight, is_forward=True)
 
     def input_gradient(self, upstream: Tensor) -> Tensor:
-        weight = _kept((id(self.weight), "transposed"), lambda: fp8.transposed(self._weight()))
-        return fp8.matmul(Scaled(upstream, self.gradient_scale), weight)
+        return fp8.matmul(Scaled(upstream, self.gradient_scale), transposed_weight(self.weight))
 
     def add_weight_gradient(self, upstream: Tensor, hidden: Tensor) -> None:
         factors = Scaled(upstream, self.gradient_scale), Scaled(hidden, self.input_scale)
         self.weight.main_grad.add_(fp8.matmul(*map(fp8.transposed, factors), dtype=torch.float32))
-
-    def _weight(self) -> Scaled:
-        return _kept(id(self.weight), lambda: fp8.quantised(self.weight))

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from launcher.engine.stacks import stack_of
+from launcher.model import fp8
+from launcher.model.fp8_experts import Fp8GroupedMatmul
 from launcher.model.linear import RowLinear, gradient_stand_in
 from launcher.model.transformer_config import kernels_of
 from launcher.options.finetune import LoraOptions
@@ -40,7 +42,8 @@ class GroupedLinear(nn.Module):
 
     def forward(self, rows: Tensor, ends: Tensor, bias_weights: Tensor | None = None) -> Tensor:
         """`ends` bound each expert's rows. `bias_weights`, [row, 1], multiply the bias."""
-        output: Tensor = _GroupedMatmul.apply(rows, self.weight, ends)
+        matmul = Fp8GroupedMatmul if fp8.is_used_by(self.weight) else _GroupedMatmul
+        output: Tensor = matmul.apply(rows, self.weight, ends)
         if self.bias is not None:
             if bias_weights is None:
                 bias_weights = rows.new_ones(len(rows), 1)

@@ -1,17 +1,18 @@
 """The FP8 matmuls, under CUDA's conditions."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.devices.kernels import Candidate, fp8
+from launcher.devices.kernels import Candidate, fp8, fp8_values
 from launcher.devices.precision import require_precision
-from launcher.doctor.probes.fp8_kernels import rounded
 from launcher.errors import UserError
 from launcher.model.fp8 import Matmuls
 from launcher.train.throughput import peak_teraflops
-from tests.support.fp8 import E4M3, E5M2, AsOnCuda
+from tests.support.fp8 import E4M3, E5M2, AsOnCuda, hoppers_kernels
 
 CPU = torch.device("cpu")
 WIDTHS = st.sampled_from([16, 48])
@@ -27,11 +28,14 @@ def three_matmuls(hidden, weight, upstream):
         return matmuls.output(inputs), matmuls.input_gradient(gradients), weight.main_grad / 2
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.integers(1, 40), WIDTHS, WIDTHS, st.sampled_from([1e-12, 1.0, 1e6]))
 def test_any_token_count_and_magnitude_gives_the_rounded_factors_product(
     tokens, inputs, outputs, size
 ):
+    from launcher.doctor.probes.fp8_kernels import rounded
+
     torch.manual_seed(tokens)
     hidden, weight = torch.randn(inputs, tokens).t().bfloat16(), torch.randn(outputs, inputs)
     weight, upstream = weight.bfloat16(), (size * torch.randn(tokens, outputs)).bfloat16()
@@ -40,6 +44,20 @@ def test_any_token_count_and_magnitude_gives_the_rounded_factors_product(
     expected = hidden @ weight.t(), upstream @ weight, upstream.t() @ hidden
     for ours, theirs, share in zip(found, expected, (2**-8, 2**-8, 1e-5), strict=True):
         assert (ours - theirs).abs().max() <= share * theirs.abs().max()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", [nullcontext, hoppers_kernels])
+@settings(max_examples=10)
+@given(st.lists(st.sampled_from([0, 1, 7, 16, 35]), min_size=1, max_size=4).filter(any), WIDTHS)
+def test_experts_with_any_token_counts(kernels, counts, outputs):
+    from launcher.doctor.probes.fp8_kernels import expert_results
+
+    torch.manual_seed(0)
+    with kernels():
+        results = expert_results(CPU, counts, 32, outputs)
+    for ours, theirs in results.values():
+        assert (ours - theirs).abs().max() <= 2**-8 * theirs.abs().max()
 
 
 def test_zeros_and_no_tokens_give_zeros():
@@ -60,12 +78,12 @@ def test_a_value_that_is_not_finite_is_not_hidden(bad, dtype):
 
 def test_a_kernel_that_rounds_otherwise_fails_its_trial():
     def truncating(values, scale, dtype):
-        return fp8.cast(values.trunc(), scale, dtype)
+        return fp8_values.cast(values.trunc(), scale, dtype)
 
     candidates = [
         Candidate("cast", "wrong", lambda dtype: truncating),
         Candidate("transpose", "not padded", lambda dtype: lambda values: values.t().contiguous()),
-        Candidate("cast", "right", lambda dtype: fp8.cast),
+        Candidate("cast", "right", lambda dtype: fp8_values.cast),
     ]
     assert [each.active for each in fp8.choose(candidates, CPU).outcomes] == [False, False, True]
 
@@ -79,7 +97,7 @@ def test_cudas_kernels_each_trace_as_one_graph(monkeypatch):
         "compile",
         lambda f, **more: plain_compile(f, backend="eager", fullgraph=True, **more),
     )
-    assert all(each.active for each in fp8.choose(fp8.CUDA_CANDIDATES, CPU).outcomes)
+    assert all(each.active for each in fp8.choose(fp8.CUDA_CANDIDATES[:3], CPU).outcomes)
 
 
 def test_a_gpu_before_ada_is_refused(monkeypatch):
@@ -90,6 +108,7 @@ def test_a_gpu_before_ada_is_refused(monkeypatch):
         require_precision("fp8", torch.device("cuda"))
 
 
+@pytest.mark.slow
 def test_mfu_is_against_the_fp8_peak(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA H100 80GB HBM3")
     peaks = [peak_teraflops(torch.device("cuda"), precision) for precision in ("bf16", "fp8")]

@@ -160,6 +160,7 @@ def saved_by_second_layer(config, rank):
         f"{LATENT} {ALL_TO_ALL}",
         f"{ALL_TO_ALL} model.num_query_groups=1",
         "train.precision=fp8",
+        f"train.precision=fp8 {EXPERTS}",
         "train.precision=fp8 finetune.name=lora parallel.tensor=2 parallel.sequence=true",
     ],
 )

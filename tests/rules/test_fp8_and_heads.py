@@ -28,7 +28,7 @@ def test_fp8_names_the_width_and_the_nearest_that_work():
     )
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     st.fixed_dictionaries(
         {

@@ -9,7 +9,7 @@ import torch
 from launcher.planning.flops import fp8_flops_per_token
 from launcher.planning.plan import make_plan
 from tests.support.configs import losses, metrics, saved_tensors, small_config
-from tests.support.fp8 import E4M3, E5M2, AsOnCuda
+from tests.support.fp8 import E4M3, E5M2, AsOnCuda, hoppers_kernels
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
@@ -21,6 +21,7 @@ OVERLAPPED = (
 )
 UNPADDED = "finetune.name=sft dataset.seq_length=128 finetune.no_pad_to_seq_lengths=true"
 LORA = "finetune.name=lora dataset.seq_length=128"
+EXPERTS = "model.moe.num_experts=4 model.moe.shared_ffn_hidden_size=32 model.moe.shared_gate=true"
 LATENT = (
     "model.latent_attention.key_value_rank=32 model.latent_attention.rope_head_size=16 "
     "model.head_size=32 model.mtp.num_layers=1"
@@ -35,7 +36,7 @@ def train_as_on_cuda(config, rank, keeps_weights=True):
     from launcher.model import fp8
     from tests.support.ranks import run_training
 
-    with AsOnCuda() as seen, pytest.MonkeyPatch.context() as patch:
+    with hoppers_kernels(), AsOnCuda() as seen, pytest.MonkeyPatch.context() as patch:
         if not keeps_weights:
             patch.setattr(fp8, "_kept", lambda key, make: make())
         run_training(config, rank)
@@ -72,6 +73,15 @@ def test_the_layers_three_matmuls_are_fp8_and_a_weight_is_cast_once_a_step(one_r
     assert fp8_flops_per_token(config) == 6 * elements
 
 
+def test_experts_multiply_in_fp8_and_their_router_does_not(one_rank, tmp_path):
+    config = config_for(tmp_path, "train.steps=1 train.eval_batches=0 model.moe.num_experts=5")
+    ((_, wider, casts),) = one_rank.call(train_as_on_cuda, config)
+    inner = config.model.moe.ffn_hidden_size
+    stacks = Counter(shape for shape in casts if len(shape) == 3)
+    assert stacks == {(5, 2 * inner, 64): 2, (5, 64, inner): 2}
+    assert {5 in sizes for sizes in wider if config.model.vocab_size not in sizes} == {True}
+
+
 @pytest.mark.parametrize(
     ("settings", "layout"),
     [
@@ -80,6 +90,8 @@ def test_the_layers_three_matmuls_are_fp8_and_a_weight_is_cast_once_a_step(one_r
         ("", "parallel.pipeline=2"),
         (LATENT, "parallel.context=2 parallel.context_algorithm=all_to_all"),
         (LORA, SEQUENCE),
+        (f"{EXPERTS} model.bias=true", "parallel.expert=2"),
+        (f"{EXPERTS} {LORA}", SEQUENCE),
     ],
 )
 def test_it_stays_near_one_rank_in_bf16(run, settings, layout):
@@ -92,7 +104,7 @@ def test_it_stays_near_one_rank_in_bf16(run, settings, layout):
 
 def test_no_kept_weight_is_stale(run):
     """Weights change in the update, as they are gathered in forward, and for the EMA's loss."""
-    settings = f"{OVERLAPPED} train.eval_every=2"
+    settings = f"{EXPERTS} {OVERLAPPED} train.eval_every=2"
     kept, fresh = (
         [
             {key: line[key] for key in line if "loss" in key}

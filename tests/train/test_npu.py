@@ -185,12 +185,17 @@ def on_ascend_950(config, rank, precision):
 
 @pytest.mark.slow
 def test_fp8_needs_ascend_950_and_no_host_sync(on_cpu, two_npus, tmp_path):
-    layout = LAYOUTS["sequence"]
+    layout = f"{EXPERTS} parallel.tensor=2"
     with pytest.raises(UserError, match=r"train\.precision: fp8 needs Ascend 950"):
         two_npus.train(config_for(tmp_path, "npu", layout, "train.precision=fp8"))
-    config = config_for(tmp_path, "npu", layout, "train.precision=bf16")
-    assert [len(steps[-1]) for steps in two_npus.call(on_ascend_950, config, "fp8")] == [2, 2]
-    assert losses(tmp_path) == pytest.approx(losses(on_cpu("")), abs=5e-2)
+    config = config_for(tmp_path / "fp8", "npu", layout, "train.precision=bf16")
+    in_bf16 = two_npus.call(
+        syncs_in_each_step, config_for(tmp_path / "bf16", "npu", layout, "train.precision=bf16")
+    )
+    assert [steps[-1] for steps in two_npus.call(on_ascend_950, config, "fp8")] == [
+        steps[-1] for steps in in_bf16
+    ]
+    assert losses(tmp_path / "fp8") == pytest.approx(losses(on_cpu(EXPERTS)), abs=5e-2)
 
 
 def syncs_in_each_step(config, rank):

@@ -1,81 +1,49 @@
-"""Matrices in FP8, and their matmuls in the one form that every GPU with FP8 takes.
+"""Matmuls in FP8, in the one form that every GPU with FP8 takes, and the kernels around them.
 
 That form is `left @ right.T`, both contiguous, with one fp32 scale each, and with widths that are
-multiples of 16. Scales for each row would need CUTLASS before cuBLAS 12.9, and on all but Hopper.
+multiples of 16. Scales for each row would leave cuBLAS for CUTLASS, but on Hopper with CUDA 12.9.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from launcher.devices.choosing import Outcome, first_that_work
-from launcher.devices.extensions import optional_module
-from launcher.devices.kernels import Candidate, compiled
+from launcher.devices.extensions import UnavailableError, optional_module
+from launcher.devices.kernels import Candidate, compiled, fp8_grouped, fp8_values
+from launcher.devices.kernels.cuda import HOPPER
 from launcher.devices.kernels.fallback import without_fallbacks
-from launcher.rules.fp8 import FP8_MULTIPLE
+from launcher.devices.kernels.fp8_values import E4M3, Scaled
 
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-# For a tensor of zeros. The product of two such scales is still a normal number in fp32.
-SMALLEST_SCALE = 2.0**-60
-
-
-class Scaled(NamedTuple):
-    """It stands for `values * scale`."""
-
-    values: Tensor
-    scale: Tensor
-
-
-def scale_of_magnitudes(largest: Tensor, dtype: torch.dtype) -> Tensor:
-    """The smallest power of two that brings each into the type's range.
-
-    Dividing by it is exact. So, short of underflow, a value is rounded in the same way whichever
-    others share its scale, and the layout and the micro-batch hardly matter.
-    """
-    return (largest.float() / torch.finfo(dtype).max).clamp(min=SMALLEST_SCALE).log2().ceil().exp2()
-
-
-def scale_for(values: Tensor, dtype: torch.dtype) -> Tensor:
-    if not values.numel():  # an expert can be sent no tokens
-        return values.new_ones(1, dtype=torch.float32)
-    lowest, highest = values.aminmax()
-    return scale_of_magnitudes(torch.maximum(-lowest, highest), dtype).view(1)
-
-
-def cast(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    return (values / scale.to(values.dtype)).to(dtype).contiguous()
-
-
-def transpose(values: Tensor) -> Tensor:
-    """Of the last two dimensions. Zeros fill the new rows up to a width that a matmul takes."""
-    as_bytes = values.view(torch.uint8).mT
-    if missing := -as_bytes.shape[-1] % FP8_MULTIPLE:
-        as_bytes = functional.pad(as_bytes, (0, missing))
-    return as_bytes.contiguous().view(values.dtype)
+# Of a grouped matmul's largest value. The other kernels must be exact.
+TOLERANCE = 2e-2
 
 
 @dataclass(frozen=True)
 class Fp8Kernels:
     """They are apart from `Kernels`, so that only a run in fp8 compiles and tries them."""
 
-    scale_for: Callable[..., Tensor] = scale_for
-    cast: Callable[..., Tensor] = cast
-    transpose: Callable[..., Tensor] = transpose
+    scale_for: Callable[..., Tensor] = fp8_values.scale_for
+    cast: Callable[..., Tensor] = fp8_values.cast
+    transpose: Callable[..., Tensor] = fp8_values.transpose
+    grouped_matmul: Callable[..., Tensor] = fp8_grouped.grouped_matmul
+    add_grouped_matmul: Callable[..., None] = fp8_grouped.add_grouped_matmul
     outcomes: tuple[Outcome, ...] = ()
 
 
-def quantised(values: Tensor, dtype: torch.dtype = E4M3) -> Scaled:
+def quantised(values: Tensor, dtype: torch.dtype = E4M3, dim: int | None = None) -> Scaled:
+    """With one scale, or with one for all the values along `dim`."""
     kernels, values = fp8_kernels_for(values.device), values.detach()
-    scale = kernels.scale_for(values, dtype)
+    scale = kernels.scale_for(values, dtype, dim)
     return Scaled(kernels.cast(values, scale, dtype), scale)
 
 
 def transposed(matrix: Scaled) -> Scaled:
+    """Of a matrix, or a stack of them, with one scale."""
     return Scaled(fp8_kernels_for(matrix.values.device).transpose(matrix.values), matrix.scale)
 
 
@@ -85,7 +53,7 @@ def matmul(
     """left @ right.T. Forward may sum in fewer bits, which a gradient's long sums cannot bear."""
     if not len(left.values):
         return left.values.new_empty(0, len(right.values), dtype=dtype)
-    # The operator under `functional.scaled_mm`'s older name, which torch_npu has too.
+    # `functional.scaled_mm` in its older form, which torch_npu has too.
     return torch._scaled_mm(
         left.values,
         right.values.t(),
@@ -96,40 +64,71 @@ def matmul(
     )
 
 
-def _compiled(function: Callable[..., Tensor], name: str) -> Candidate:
-    def load(dtype: torch.dtype) -> Callable[..., Tensor]:
-        optional_module("triton")
-        return compiled.with_compiler(function)
+def _compiled(function: Callable[..., Tensor], dtype: torch.dtype) -> Callable[..., Tensor]:
+    optional_module("triton")
+    return compiled.with_compiler(function)
 
-    return Candidate(function.__name__, name, load)
+
+def _scaled_grouped_matmul(dtype: torch.dtype) -> Callable[..., Tensor]:
+    _require_hopper()
+    return fp8_grouped.scaled_grouped_matmul
+
+
+def _add_scaled_grouped_matmul(dtype: torch.dtype) -> Callable[..., None]:
+    _require_hopper()
+    return partial(fp8_grouped.add_scaled_grouped_matmul, _compiled(fp8_values.transpose, dtype))
+
+
+def _require_hopper() -> None:
+    if torch.cuda.get_device_capability()[0] != HOPPER:
+        raise UnavailableError("torch's kernel for fp32 scales is for Hopper")
 
 
 CUDA_CANDIDATES = (
-    _compiled(scale_for, "compiled FP8 scales"),
-    _compiled(cast, "compiled casts to FP8"),
-    _compiled(transpose, "compiled FP8 transposes"),
+    Candidate("scale_for", "compiled FP8 scales", partial(_compiled, fp8_values.scale_for)),
+    Candidate("cast", "compiled casts to FP8", partial(_compiled, fp8_values.cast)),
+    Candidate("transpose", "compiled FP8 transposes", partial(_compiled, fp8_values.transpose)),
+    Candidate("grouped_matmul", "experts in FP8", _scaled_grouped_matmul),
+    Candidate("add_grouped_matmul", "experts' weight gradients in FP8", _add_scaled_grouped_matmul),
 )
 
 
-def _trial_arguments(operation: str, device: torch.device) -> list[Any]:
-    values = torch.randn(50, 96, generator=torch.Generator().manual_seed(0)).bfloat16()
-    arguments: dict[str, list[Any]] = {
-        "scale_for": [values, E4M3],
-        "cast": [values, scale_for(values, E4M3), E4M3],
-        "transpose": [values.to(E4M3)],
+def _trial_result(operation: str, kernel: Callable[..., Any], device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).bfloat16().to(device)
+
+    def scaled(*shape: int, dim: int | None = None) -> Scaled:
+        values = random(*shape)
+        scale = fp8_values.scale_for(values, E4M3, dim)
+        return Scaled(fp8_values.cast(values, scale, E4M3), scale)
+
+    # One group is empty, and none has a multiple of 16 rows.
+    ends = torch.tensor([7, 7, 40, 50], dtype=torch.int32).to(device)
+    totals = random(4, 32, 96).float()
+    arguments = {
+        "scale_for": (random(50, 96), E4M3, None),
+        "cast": (random(50, 96), scaled(50, 96).scale * 2, E4M3),
+        "transpose": (scaled(50, 96).values,),
+        "grouped_matmul": (scaled(50, 96, dim=1), scaled(4, 32, 96), ends),
+        "add_grouped_matmul": (totals, scaled(50, 32, dim=0), scaled(50, 96), ends),
     }
-    return [each.to(device) if isinstance(each, Tensor) else each for each in arguments[operation]]
+    result = kernel(*arguments[operation])
+    return (totals if result is None else result).cpu()
 
 
 def choose(candidates: Sequence[Candidate], device: torch.device) -> Fp8Kernels:
-    def load_and_try(candidate: Candidate) -> Callable[..., Tensor]:
+    def load_and_try(candidate: Candidate) -> Callable[..., Any]:
         kernel, operation = candidate.load(torch.bfloat16), candidate.operation
         with without_fallbacks():
-            found = kernel(*_trial_arguments(operation, device)).cpu()
-        plain = getattr(Fp8Kernels(), operation)
-        expected = plain(*_trial_arguments(operation, torch.device("cpu")))
-        if found.stride() != expected.stride() or not found.float().equal(expected.float()):
-            raise ArithmeticError("it differs from torch")
+            found = _trial_result(operation, kernel, device)
+        expected = _trial_result(operation, getattr(Fp8Kernels(), operation), torch.device("cpu"))
+        if (found.shape, found.stride()) != (expected.shape, expected.stride()):
+            raise ArithmeticError("its result has another shape or layout than torch's")
+        error = float((found.float() - expected.float()).abs().max() / expected.float().abs().max())
+        if not error <= TOLERANCE * ("matmul" in operation):
+            raise ArithmeticError(f"it differs from torch by {error:.2g} of the largest value")
         return kernel
 
     chosen, outcomes = first_that_work(candidates, load_and_try)
