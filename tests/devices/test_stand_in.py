@@ -120,7 +120,7 @@ def test_every_kernel_passes_its_trial_and_keeps_to_the_operators_limits(one_npu
     config = small_config(tmp_path, "train.device=npu")
     (outcomes,) = one_npu.call(kernels_at_the_operators_limits, config)
     assert [outcome for outcome in outcomes if not outcome.active] == []
-    assert len(outcomes) == 24
+    assert len(outcomes) == 30
 
 
 def variants_of_attention(config, rank):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from launcher.devices.extensions import UnavailableError
-from launcher.devices.kernels import Candidate, cpu_softmax, portable
+from launcher.devices.kernels import Candidate, cpu_softmax, native, portable
 from launcher.devices.kernels.blocked_attention import (
     Method,
     Scoring,
@@ -65,6 +65,26 @@ def onednn_add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
         return
     for tile, rows in zip(total.split(TILE), left.split(TILE), strict=True):
         tile.add_(_onednn(rows, right))
+
+
+def _are_large(groups: int, rows: int, *sides: int) -> bool:
+    """Whether a call of oneDNN for each group repays its cost."""
+    return min(rows // groups, *sides) >= SHORTEST_ONEDNN_SIDE
+
+
+def onednn_grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    if not _are_large(len(ends), *rows.shape, matrices.shape[2]):
+        return portable.grouped_matmul(rows, matrices, ends)
+    return torch.cat(list(map(onednn_matmul, rows.tensor_split(ends[:-1].tolist()), matrices)))
+
+
+def onednn_add_grouped_matmul(totals: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
+    if not _are_large(len(ends), *left.shape, right.shape[1]):
+        portable.add_grouped_matmul(totals, left, right, ends)
+        return
+    lefts, rights = (each.tensor_split(ends[:-1].tolist()) for each in (left, right))
+    for total, own_left, own_right in zip(totals, lefts, rights, strict=True):
+        onednn_add_matmul(total, own_left.t(), own_right)
 
 
 # oneDNN's operator has no batches, so a block is one group.
@@ -239,8 +259,15 @@ def _softmax_loss_in_place_(logits: Tensor, labels: Tensor, weights: Tensor | No
 _variants_on_onednn = _where_blocks_gain(partial(portable.variant_attention, attend=_fast_blocks))
 
 CANDIDATES = (
+    *native.CANDIDATES,
     Candidate("matmul", "oneDNN matmuls", _where_mkl_holds_back(onednn_matmul)),
     Candidate("add_matmul", "oneDNN weight gradients", _where_mkl_holds_back(onednn_add_matmul)),
+    Candidate("grouped_matmul", "oneDNN experts", _where_mkl_holds_back(onednn_grouped_matmul)),
+    Candidate(
+        "add_grouped_matmul",
+        "oneDNN experts' gradients",
+        _where_mkl_holds_back(onednn_add_grouped_matmul),
+    ),
     Candidate("attention", "oneDNN attention", _where_blocks_gain(onednn_attention)),
     Candidate(
         "packed_attention",

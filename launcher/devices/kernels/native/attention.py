@@ -1,0 +1,155 @@
+"""Attention in one call, with any of a window, a soft cap, sinks and packed samples."""
+
+import ctypes
+import math
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.devices.kernels import portable
+from launcher.devices.kernels.blocked_attention import Scoring
+from launcher.devices.kernels.native.library import (
+    call,
+    library,
+    require,
+    require_bf16,
+    threads_for,
+)
+from launcher.devices.kernels.portable import Segments
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Heads(ctypes.Structure):
+    """As in attention.c."""
+
+    _fields_ = (("data", ctypes.c_void_p), *_fields(ctypes.c_long, "position row head"))
+
+
+class Attention(ctypes.Structure):
+    """As in attention.c."""
+
+    _fields_ = (
+        *_fields(Heads, "query key value output"),
+        *_fields(ctypes.c_void_p, "log_sums sequences"),
+        *_fields(ctypes.c_long, "sequence_count heads heads_in_group queries keys"),
+        *_fields(ctypes.c_long, "size value_size window"),
+        *_fields(ctypes.c_float, "scale soft_cap"),
+        ("workspace", ctypes.c_void_p),
+        ("bytes_for_a_thread", ctypes.c_long),
+    )
+
+
+def _heads(tensor: Tensor) -> Heads:
+    return Heads(tensor.data_ptr(), *tensor.stride()[:3])
+
+
+def _dense_heads(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(3) == 1 else tensor.contiguous()
+
+
+def _sequences(query: Tensor, key: Tensor, segments: Segments | None) -> list[tuple[int, ...]]:
+    """attention.c's `Sequence`s. The longest come first, so that the threads end together."""
+    spans = [(0, len(query), 0, len(key))]
+    if segments is not None:
+        require(len(query) == len(key) == sum(segments.lengths), query, key)
+        samples = zip(segments.lengths, accumulate(segments.lengths), strict=True)
+        spans = [(end - length, length) * 2 for length, end in sorted(samples, reverse=True)]
+    return [(row, *span) for span in spans for row in range(query.shape[1])]
+
+
+def _run(
+    name: str,
+    heads: list[Tensor],
+    log_sums: Tensor,
+    scoring: Scoring,
+    sequences: list[tuple[int, ...]],
+    *arguments: Any,
+) -> None:
+    query, key, value, _ = heads
+    sizes, work = (query.shape[3], value.shape[3]), query.numel() * sequences[0][-1] // 32
+    count_bytes = library().attention_bytes_for_a_thread
+    count_bytes.restype = ctypes.c_long
+    bytes_for_a_thread = count_bytes(*map(ctypes.c_long, (sequences[0][-1], *sizes)))
+    workspace = torch.empty(threads_for(work), bytes_for_a_thread, dtype=torch.uint8)
+    table = torch.tensor(sequences)
+    description = Attention(
+        *map(_heads, heads),
+        *(log_sums.data_ptr(), table.data_ptr(), len(sequences)),
+        *(query.shape[2], query.shape[2] // key.shape[2], len(query), len(key), *sizes),
+        *(scoring.window or len(key), scoring.scale, scoring.soft_cap or 0.0),
+        *(workspace.data_ptr(), bytes_for_a_thread),
+    )
+    call(name, ctypes.byref(description), *arguments, values=work)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        scoring: Scoring,
+        segments: Segments | None,
+    ) -> Tensor:
+        queries, rows, count, size = query.shape
+        require_bf16(query, key, value)
+        fits = key.shape[:3] == value.shape[:3] and key.shape[1::2] == (rows, size)
+        require(fits and queries <= len(key) and count % key.shape[2] == 0, query, key, value)
+        output = query.new_empty(queries, rows, count, value.shape[3])
+        log_sums = torch.empty(rows, count, queries, dtype=torch.float32)
+        heads = [*map(_dense_heads, (query, key, value)), output]
+        context.settings = scoring, _sequences(query, key, segments)
+        wide_sinks = None if sinks is None else sinks.float().view(count).contiguous()
+        _run("attention_forward", heads, log_sums, *context.settings, wide_sinks)
+        context.save_for_backward(*heads, log_sums, sinks)
+        return output
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        *heads, log_sums, sinks = context.saved_tensors
+        query, key, value, _ = heads
+        upstream, of_query = _dense_heads(upstream), query.new_empty(query.shape)
+        rows, groups = key.shape[1:3]
+        by_head = [
+            log_sums.new_empty(rows, groups, query.shape[2] // groups, len(key), part.shape[3])
+            for part in (key, value)
+        ]
+        means = torch.empty_like(log_sums)
+        gradients = _heads(upstream), _heads(of_query), *by_head, means
+        _run("attention_backward", heads, log_sums, *context.settings, *gradients)
+        of_key, of_value = (part.sum(2).to(key.dtype).permute(2, 0, 1, 3) for part in by_head)
+        of_sinks = None
+        if sinks is not None:
+            shares = (sinks.float()[:, None] - log_sums * math.log(2)).exp()
+            of_sinks = -(shares * means).sum((0, 2)).to(sinks.dtype)
+        return of_query, of_key, of_value, of_sinks, None, None
+
+
+def variant_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    scoring: Scoring,
+    segments: Segments | None,
+) -> Tensor:
+    if scoring.dropout or not query.numel():
+        return portable.variant_attention(query, key, value, sinks, scoring, segments)
+    return _Attention.apply(query, key, value, sinks, scoring, segments)
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+    return variant_attention(query, key, value, None, Scoring(scale, dropout), None)
+
+
+def packed_attention(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, dropout: float
+) -> Tensor:
+    return variant_attention(query, key, value, None, Scoring(scale, dropout), segments)

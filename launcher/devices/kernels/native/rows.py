@@ -1,0 +1,120 @@
+"""The norm, the gated activations, rope and the loss, each in one pass that rounds once."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.devices.kernels.native.library import call, require, require_bf16
+
+# The linear and cubic coefficients inside the gate's sigmoid.
+SILU = 1.0, 0.0
+TANH_GELU = 2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715
+# Threads sum the gradient of a norm's weight in this many parts.
+NORM_PARTS = 32
+
+
+def _call_on_rows(name: str, *arguments: Any, like: Tensor) -> None:
+    call(name, *arguments, math.prod(like.shape[:-1]), like.shape[-1], values=like.numel())
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        require_bf16(hidden, weight)
+        require(weight.shape == hidden.shape[-1:] and weight.is_contiguous(), hidden, weight)
+        output = hidden.new_empty(hidden.shape)
+        inverses = torch.empty(hidden.shape[:-1], dtype=torch.float32)
+        arguments = hidden.contiguous(), weight, float(epsilon), output, inverses
+        _call_on_rows("rms_norm", *arguments, like=hidden)
+        context.save_for_backward(hidden, weight, inverses)
+        return output
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+        hidden, weight, inverses = context.saved_tensors
+        gradient, parts = (
+            hidden.new_empty(hidden.shape),
+            inverses.new_zeros(NORM_PARTS, len(weight)),
+        )
+        inputs = upstream.contiguous(), hidden.contiguous(), weight, inverses
+        _call_on_rows("rms_norm_backward", *inputs, gradient, parts, NORM_PARTS, like=hidden)
+        return gradient, parts.sum(0).to(weight.dtype), None
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, gate_and_up: Tensor, coefficients: tuple[float, float]) -> Tensor:
+        require_bf16(gate_and_up)
+        require(gate_and_up.shape[-1] % 2 == 0, gate_and_up)
+        gate_and_up = gate_and_up.contiguous()
+        output = gate_and_up.new_empty(*gate_and_up.shape[:-1], gate_and_up.shape[-1] // 2)
+        _call_on_rows("gated", gate_and_up, *coefficients, output, like=output)
+        context.save_for_backward(gate_and_up)
+        context.coefficients = coefficients
+        return output
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        (gate_and_up,) = context.saved_tensors
+        gradient = torch.empty_like(gate_and_up)
+        arguments = upstream.contiguous(), gate_and_up, *context.coefficients, gradient
+        _call_on_rows("gated_backward", *arguments, like=upstream)
+        return gradient, None
+
+
+def _turned(heads: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
+    output, by_token = heads.new_empty(heads.shape), heads.flatten(0, 1)
+    if by_token.stride(2) != 1:
+        by_token = by_token.contiguous()
+    call(
+        "rotate",
+        *(by_token, *by_token.stride()[:2], cos, sin, direction, output),
+        *(*by_token.shape, cos.shape[-1]),
+        values=heads.numel(),
+    )
+    return output
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        require_bf16(heads)
+        require(heads.dim() == 4 and 2 * cos.shape[-1] <= heads.shape[3], heads, cos)
+        shape = (*heads.shape[:2], 1, cos.shape[-1])
+        context.tables = cos, sin = [part.float().expand(shape).contiguous() for part in (cos, sin)]
+        return _turned(heads, cos, sin, 1.0)
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = context.tables
+        return _turned(upstream, cos, sin, -1.0), None, None
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return _RmsNorm.apply(hidden, weight, epsilon)
+
+
+def swiglu(gate_and_up: Tensor) -> Tensor:
+    return _Gated.apply(gate_and_up, SILU)
+
+
+def geglu(gate_and_up: Tensor) -> Tensor:
+    return _Gated.apply(gate_and_up, TANH_GELU)
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return _Rotate.apply(heads, cos, sin)
+
+
+def softmax_loss_(logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+    require_bf16(logits)
+    rows, vocabulary = logits.shape
+    are_known = bool(((labels >= 0) & (labels < vocabulary)).all())
+    require(logits.is_contiguous() and labels.shape == (rows,) and are_known, logits, labels)
+    if weights is not None:
+        weights = weights.float().expand(rows).contiguous()
+    losses = torch.empty(rows, dtype=torch.float32)
+    _call_on_rows("softmax_loss", logits, labels.long().contiguous(), weights, losses, like=logits)
+    return losses
