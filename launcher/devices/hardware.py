@@ -77,6 +77,11 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "npu" and bool(torch.get_device_module(device).is_bf16_supported())
 
 
+def processor_has_bf16() -> bool:
+    """Whether it multiplies in bf16 about twice as fast as in fp32, or faster."""
+    return torch.backends.mkldnn.is_available() and bool(torch.cpu._is_avx512_bf16_supported())
+
+
 def peak_memory_bytes(device: torch.device) -> int:
     """The most so far: in an accelerator's tensors, or on CPU resident in this process."""
     if device.type == "cpu":

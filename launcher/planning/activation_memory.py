@@ -15,9 +15,7 @@ from launcher.schema import Config
 class KernelCosts(NamedTuple):
     """How a device's kernels differ in the memory that they keep."""
 
-    # These three are explained in Keeping.
-    fused_rms_norm: bool
-    fused_swiglu: bool
+    # Explained in Keeping.
     full_flash_attention: bool
     # As CHUNK_ELEMENTS in model/loss.py.
     logits_in_chunk: int
@@ -31,16 +29,12 @@ class KernelCosts(NamedTuple):
 
 
 ON_ACCELERATORS = KernelCosts(
-    fused_rms_norm=True,
-    fused_swiglu=True,
     full_flash_attention=True,
     logits_in_chunk=1 << 28,
     logit_copies=1,
     adds_gradients_in_place=True,
 )
 ON_CPU = KernelCosts(
-    fused_rms_norm=True,
-    fused_swiglu=True,
     full_flash_attention=False,
     logits_in_chunk=1 << 25,
     logit_copies=0,
@@ -48,7 +42,8 @@ ON_CPU = KernelCosts(
     holes_in_activations=0.15,
     holes_in_workspace=1.2,
 )
-ON_CPU_IN_16_BITS = ON_CPU._replace(fused_rms_norm=False, fused_swiglu=False, logit_copies=1)
+# The C kernels need no such copy, but a plan cannot know that they will compile.
+ON_CPU_IN_16_BITS = ON_CPU._replace(logit_copies=1)
 
 
 def kernel_costs(device: str, value_bytes: int) -> KernelCosts:
@@ -71,8 +66,6 @@ def keeping_for(config: Config, device: str, value_bytes: int) -> Keeping:
         config.train.micro_batch_size,
         value_bytes,
         dropout_mask_bytes=value_bytes if device == "cpu" else 1,
-        has_fused_rms_norm=costs.fused_rms_norm,
-        has_fused_swiglu=costs.fused_swiglu,
         has_full_flash_attention=costs.full_flash_attention,
         multiplies_in_fp8=config.train.precision == "fp8",
     )

@@ -17,6 +17,7 @@ from launcher.checkpoint.tensors import CheckpointReader
 from launcher.data import Data, DataRequest, open_corpus
 from launcher.data.notes import LABELS_VERSION
 from launcher.data.source import why_tokens_differ
+from launcher.devices.hardware import processor_has_bf16
 from launcher.engine.rank import Rank
 from launcher.errors import TrainingError, UserError
 from launcher.families.registry import plugin_of
@@ -242,6 +243,9 @@ def _facts(loop: Loop) -> dict[str, str]:
         + (" with FP8 matmuls, " if config.train.precision == "fp8" else ", ")
         + "megatron-core {}.{}".format(*megatron_release()),
     }
+    is_on_cpu = state.rank.device.type == "cpu"
+    if is_on_cpu and config.train.precision == "auto" and processor_has_bf16():
+        facts["hint"] = "this processor has bf16 instructions: train.precision=bf16 is faster"
     if not loop.validation:
         facts["evaluation"] = "skipped: there is no validation data"
     return facts

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from launcher.devices.extensions import UnavailableError
+from launcher.devices.hardware import processor_has_bf16
 from launcher.devices.kernels import Candidate, cpu_softmax, native, portable
 from launcher.devices.kernels.blocked_attention import (
     Method,
@@ -133,25 +134,26 @@ def _where_blocks_gain(kernel: Callable[..., Any]) -> Callable[[torch.dtype], An
     def load(dtype: torch.dtype) -> Callable[..., Any]:
         if dtype != torch.bfloat16:
             return _where_mkl_holds_back(kernel)(dtype)
-        if not (torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()):
+        if not processor_has_bf16():
             raise UnavailableError("this processor has no bf16 matmuls")
         return kernel
 
     return load
 
 
+# These work in place in fp32. 16-bit values are widened first, so that they are rounded once.
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        norms = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
+        norms = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
         inverse = norms.square_().div_(len(weight)).add_(epsilon).rsqrt_()
         context.save_for_backward(hidden, weight, inverse)
-        return (hidden * inverse).mul_(weight)
+        return (hidden * inverse).mul_(weight).to(hidden.dtype)
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        hidden, weight, inverse = context.saved_tensors
-        upstream, means = upstream.contiguous(), torch.zeros_like(inverse)
+        hidden, weight, inverse = (each.float() for each in context.saved_tensors)
+        upstream, means = upstream.float().contiguous(), torch.zeros_like(inverse)
         wanted = [True, context.needs_input_grad[1], False]
         # torch's fused LayerNorm backward with a mean of 0, less its term for the mean.
         gradient, weight_gradient, _ = torch.ops.aten.native_layer_norm_backward(
@@ -165,12 +167,12 @@ class _Swiglu(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, gate_and_up: Tensor) -> Tensor:
         context.save_for_backward(gate_and_up)
-        gate, up = gate_and_up.chunk(2, dim=-1)
-        return torch.nn.functional.silu(gate).mul_(up)
+        gate, up = gate_and_up.float().chunk(2, dim=-1)
+        return torch.nn.functional.silu(gate).mul_(up).to(gate_and_up.dtype)
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> Tensor:
-        (gate_and_up,) = context.saved_tensors
+        gate_and_up, upstream = context.saved_tensors[0].float(), upstream.float()
         gradient = torch.empty_like(gate_and_up)
         (gate, up), (of_gate, of_up) = gate_and_up.chunk(2, dim=-1), gradient.chunk(2, dim=-1)
         torch.mul(upstream, up, out=of_gate)
@@ -236,7 +238,6 @@ class _Rotate(torch.autograd.Function):
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """16-bit values are widened first, so that they are rounded once."""
     turned: Tensor = _Rotate.apply(heads.float(), cos, sin)
     return turned.to(heads.dtype)
 
@@ -278,8 +279,8 @@ CANDIDATES = (
     Candidate("capped_attention", "oneDNN attention with soft caps", _variants_on_onednn),
     Candidate("sink_attention", "oneDNN attention with sinks", _variants_on_onednn),
     Candidate("sum_of_rows", "fused return from experts", lambda dtype: sum_of_rows_in_one_pass),
-    Candidate("rms_norm", "fused RMSNorm", _in_fp32(_RmsNorm.apply)),
-    Candidate("swiglu", "fused SwiGLU", _in_fp32(_Swiglu.apply)),
+    Candidate("rms_norm", "fused RMSNorm", lambda dtype: _RmsNorm.apply),
+    Candidate("swiglu", "fused SwiGLU", lambda dtype: _Swiglu.apply),
     Candidate("clamped_swiglu", "fused clamped SwiGLU", lambda dtype: _ClampedSwiglu.apply),
     Candidate("rotate", "fused rope", lambda dtype: _rotate),
     Candidate("softmax_loss_", "in-place cross-entropy", _in_fp32(_softmax_loss_in_place_)),

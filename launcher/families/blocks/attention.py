@@ -124,11 +124,9 @@ class AttentionBlock(Block):
         elif parallel.exchanges_heads:  # the exchange makes new Q, K and V
             size -= 2 * key * value_bytes
         if self.head_norm:
-            size += self.head_norm.kept_for(query + key, keeping)
             # A norm's input is a view of the QKV output too, but grouped queries are copied.
             is_copied = self.num_query_groups not in (parallel.tensor, self.num_heads)
-            if keeping.has_fused_rms_norm:
-                size -= (key + (0 if is_copied else query)) * value_bytes
+            size += is_copied * query * value_bytes
         core = self.core.kept_bytes(keeping, self.num_query_groups, 2 * key, query)
         if self.has_dropout and not keeping.has_full_flash_attention and not self.core.window:
             core += 2 * (query - key) * value_bytes  # K and V are repeated for every query head

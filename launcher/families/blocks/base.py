@@ -32,10 +32,6 @@ class Keeping:
     micro_batch_size: int
     value_bytes: int
     dropout_mask_bytes: int
-    # Plain RMSNorm keeps its input in fp32, and the normalised values for the weight's gradient.
-    has_fused_rms_norm: bool
-    # Plain SwiGLU keeps silu(gate) beside its input.
-    has_fused_swiglu: bool
     # Without it, anything but plain attention is computed in blocks of queries.
     has_full_flash_attention: bool
     # A trained linear layer then keeps a copy of its input, of one byte a value.

@@ -71,7 +71,7 @@ class ExpertsBlock(Block):
     def kept_bytes(self, keeping: Keeping) -> dict[str, float]:
         hidden, inner = self.expert.hidden_size, self.expert.inner_size / keeping.parallel.tensor
         # Each tensor rank sees all tokens.
-        routed = self.expert.kept_inside(keeping, keeping.has_fused_swiglu)
+        routed = self.expert.kept_inside(keeping)
         routed += keeping.linear_input("linear_fc1", hidden)
         routed += inner * keeping.value_bytes  # before the router's weight multiplies it
         # The router works in fp32.

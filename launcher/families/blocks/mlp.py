@@ -33,12 +33,10 @@ class MlpBlock(Block):
 
     def kept_bytes(self, keeping: Keeping) -> dict[str, float]:
         before = keeping.linear_input("linear_fc1", keeping.stream_width(self.hidden_size))
-        return {"mlp": before + self.kept_inside(keeping, keeping.has_fused_swiglu)}
+        return {"mlp": before + self.kept_inside(keeping)}
 
-    def kept_inside(self, keeping: Keeping, has_fused_swiglu: bool) -> float:
+    def kept_inside(self, keeping: Keeping) -> float:
         """Bytes that it keeps of what lies between the two linear layers."""
         inner = self.inner_size / keeping.parallel.tensor
-        copies = 1
-        if self.is_gated:
-            copies = 2 if has_fused_swiglu else 3
+        copies = 2 if self.is_gated else 1
         return copies * inner * keeping.value_bytes + keeping.linear_input("linear_fc2", inner)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from launcher.families.blocks.base import FP32, Block, Keeping
+from launcher.families.blocks.base import Block, Keeping
 from launcher.families.tensors import Constant, Role, TensorSpec
 
 
@@ -26,10 +26,4 @@ class NormBlock(Block):
             yield TensorSpec("bias", (self.width,), Role.NORM, Constant(0))
 
     def kept_bytes(self, keeping: Keeping) -> dict[str, float]:
-        return {"norms": self.kept_for(keeping.stream_width(self.width), keeping)}
-
-    def kept_for(self, values: float, keeping: Keeping) -> float:
-        """Bytes that normalising so many values keeps."""
-        if keeping.has_fused_rms_norm or self.is_layer_norm:
-            return values * keeping.value_bytes
-        return values * FP32 * (1 if keeping.lora else 2)
+        return {"norms": keeping.stream_width(self.width) * keeping.value_bytes}

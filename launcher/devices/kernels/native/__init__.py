@@ -12,7 +12,7 @@ import torch
 from launcher.devices.extensions import UnavailableError
 from launcher.devices.kernels import Candidate
 from launcher.devices.kernels.native import attention, matmuls, rows
-from launcher.devices.kernels.native.library import library
+from launcher.devices.kernels.native.library import functions
 from launcher.devices.kernels.trial import try_kernel
 
 # Each operation's name for users, and its kernel.
@@ -42,7 +42,7 @@ def _candidate(operation: str, name: str, kernel: Callable[..., Any]) -> Candida
             raise UnavailableError("it is for bf16")
         if operation in MULTIPLYING and torch.cpu._is_amx_tile_supported():
             raise UnavailableError("torch multiplies on this processor's AMX units")
-        library()
+        functions()
         # The test suite has not met this machine's compiler.
         try_kernel(operation, kernel, torch.device("cpu"), dtype)
         return kernel

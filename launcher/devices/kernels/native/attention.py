@@ -12,7 +12,7 @@ from launcher.devices.kernels import portable
 from launcher.devices.kernels.blocked_attention import Scoring
 from launcher.devices.kernels.native.library import (
     call,
-    library,
+    functions,
     require,
     require_bf16,
     threads_for,
@@ -72,7 +72,7 @@ def _run(
 ) -> None:
     query, key, value, _ = heads
     sizes, work = (query.shape[3], value.shape[3]), query.numel() * sequences[0][-1] // 32
-    count_bytes = library().attention_bytes_for_a_thread
+    count_bytes = functions().attention_bytes_for_a_thread
     count_bytes.restype = ctypes.c_long
     bytes_for_a_thread = count_bytes(*map(ctypes.c_long, (sequences[0][-1], *sizes)))
     workspace = torch.empty(threads_for(work), bytes_for_a_thread, dtype=torch.uint8)

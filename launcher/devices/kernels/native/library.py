@@ -33,7 +33,7 @@ VALUES_FOR_A_THREAD = 1 << 14
 log = logging.getLogger(__name__)
 
 
-def library() -> ctypes.CDLL:
+def functions() -> ctypes.CDLL:
     if isinstance(loaded := _load_once(), str):
         raise UnavailableError(loaded)
     return loaded
@@ -88,7 +88,7 @@ def threads_for(values: int) -> int:
 
 def call(name: str, *arguments: Any, values: int) -> None:
     """Tensors go as their addresses, and the threads that `values` of work can use come last."""
-    getattr(library(), name)(*map(_as_c, arguments), threads_for(values))
+    getattr(functions(), name)(*map(_as_c, arguments), threads_for(values))
 
 
 def _as_c(argument: Any) -> Any:

@@ -1,0 +1,180 @@
+"""The C kernels, against the doctor's formulas in fp64."""
+
+import logging
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from launcher.devices.extensions import UnavailableError
+from launcher.devices.kernels import choose, cpu, native, portable
+from launcher.devices.kernels.blocked_attention import Scoring
+from launcher.devices.kernels.native import library
+from launcher.devices.kernels.trial import results_of, trial_arguments
+from launcher.doctor.probes import formulas
+from tests.devices.test_kernels import CPU, in_float64
+
+SIZES = st.integers(1, 70)
+QUICKLY = settings(max_examples=40, deadline=None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _needs_the_kernels():
+    if not torch.cpu._is_avx512_bf16_supported():
+        pytest.skip("needs a processor with AVX-512's bf16 instructions")
+
+
+def among_nans(*shape, scale=1.0):
+    """Random values that lie among NaNs, so that reading beyond them shows."""
+    around = torch.full([size + 2 for size in shape], torch.nan, dtype=torch.bfloat16)
+    return around[(slice(1, -1),) * len(shape)].copy_(torch.randn(shape) * scale)
+
+
+def assert_matches_formula(operation, arguments, share=2**-8):
+    """Within `share` of the largest value. Rounding once to bf16 can cost 2^-8."""
+    # The formula of rope turns whole heads only.
+    formula = portable.rotate if operation == "rotate" else getattr(formulas, operation)
+    expected = results_of(operation, formula, in_float64(arguments))
+    found = results_of(operation, native.KERNELS[operation][1], arguments)
+    for ours, theirs in zip(found, expected, strict=True):
+        limit = share * max(1.0, float(theirs.abs().max()))
+        torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=limit)
+
+
+@QUICKLY
+@given(
+    st.tuples(*[SIZES | st.sampled_from([0, 300, 530, 801])] * 3),
+    st.tuples(st.booleans(), st.booleans()),
+)
+def test_matmuls_of_any_shape_and_order(shape, are_transposed):
+    height, _, width = shape
+    torch.manual_seed(sum(shape))
+    left, right = (
+        # Whole numbers, so that sums are exact in any order.
+        (among_nans(*sides[::-1]).t() if is_transposed else among_nans(*sides)).round_()
+        for sides, is_transposed in zip((shape[:2], shape[1:]), are_transposed, strict=True)
+    )
+    exact, total = left.double() @ right.double(), torch.ones(height, width)
+    out = among_nans(height, width)
+    assert native.matmuls.matmul(left, right, out=out).equal(exact.bfloat16())
+    assert out._base.isnan().sum() == out._base.numel() - out.numel()
+    native.matmuls.add_matmul(total, left, right)
+    assert total.equal(exact.float() + 1)
+
+
+@QUICKLY
+@given(
+    lengths=st.lists(st.integers(1, 70) | st.just(330), min_size=1, max_size=3),
+    skipped_share=st.sampled_from([0, 0.6]),
+    heads=st.sampled_from([(1, 1), (4, 2), (3, 1)]),
+    sizes=st.sampled_from([(64, 64), (7, 7), (48, 20), (2, 36)]),
+    window=st.none() | SIZES,
+    soft_cap=st.sampled_from([None, 1.5]),
+    has_sinks=st.booleans(),
+)
+def test_attention(lengths, skipped_share, heads, sizes, window, soft_cap, has_sinks):
+    torch.manual_seed(sum(lengths))
+    keys, is_packed = sum(lengths), len(lengths) > 1
+    queries, rows = (keys, 1) if is_packed else (keys - int(keys * skipped_share), 2)
+    shapes = [(queries, heads[0], sizes[0]), (keys, heads[1], sizes[0]), (keys, heads[1], sizes[1])]
+    arguments = [among_nans(length, rows, *rest).requires_grad_() for length, *rest in shapes]
+    arguments += [
+        torch.randn(heads[0]).bfloat16().requires_grad_() if has_sinks else None,
+        Scoring(sizes[0] ** -0.5, window=window, soft_cap=soft_cap),
+        portable.Segments(tuple(lengths), CPU) if is_packed else None,
+    ]
+    # The weights, the output and each gradient are rounded to bf16.
+    assert_matches_formula("sink_attention", arguments, share=2**-5)
+
+
+@QUICKLY
+@given(st.integers(1, 5), st.integers(1, 3), SIZES, st.integers(0, 3))
+def test_operations_on_rows(positions, rows, pairs, unturned):
+    torch.manual_seed(pairs)
+    heads = among_nans(positions, rows, 2, 2 * pairs + unturned).requires_grad_()
+    angles, weight = torch.randn(positions, 1, 1, pairs), among_nans(heads.shape[3])
+    # The gradient from above is rounded too.
+    assert_matches_formula("rotate", [heads, angles.cos(), angles.sin()], share=2**-7)
+    assert_matches_formula("rms_norm", [heads, weight.requires_grad_(), 1e-2], share=2**-6)
+    for operation in ("swiglu", "geglu"):
+        gate_and_up = among_nans(positions, 2 * pairs, scale=1 + 30 * unturned).requires_grad_()
+        assert_matches_formula(operation, [gate_and_up], share=2**-7)
+
+
+@QUICKLY
+@given(st.integers(2, 70), st.sampled_from([1, 100]))
+def test_the_loss_with_a_padded_vocabulary(vocabulary, scale):
+    torch.manual_seed(vocabulary)
+    logits = torch.randn(5, vocabulary + 3).mul(scale).bfloat16()
+    logits[:, vocabulary:] = -torch.inf
+    labels, exact = torch.randint(vocabulary, (5,)), logits.double()
+    expected = torch.nn.functional.cross_entropy(exact, labels, reduction="none")
+    losses = native.rows.softmax_loss_(logits, labels, None)
+    torch.testing.assert_close(losses.double(), expected, rtol=1e-5, atol=1e-5)
+    assert logits.equal(exact)
+    assert_matches_formula("softmax_loss_", [logits, labels, torch.rand(5)])
+
+
+@pytest.mark.parametrize("operation", native.KERNELS)
+def test_threads_change_no_bit_and_a_nan_is_passed_on(operation, monkeypatch):
+    def results(threads, first_value=None):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        arguments = trial_arguments(operation, CPU, torch.bfloat16)
+        if first_value is not None:
+            values = arguments[operation.startswith("add_")].data
+            values[(0,) * values.dim()] = first_value
+        return results_of(operation, native.KERNELS[operation][1], arguments)
+
+    monkeypatch.setattr(library, "VALUES_FOR_A_THREAD", 1)
+    torch.testing.assert_close(results(3), results(1), rtol=0, atol=0)
+    assert results(1, torch.nan)[0].isnan().any()
+
+
+@pytest.mark.parametrize(
+    ("operation", "index", "spoil"),
+    [
+        ("matmul", 1, lambda right: right[1:]),
+        ("add_matmul", 0, torch.Tensor.bfloat16),
+        ("grouped_matmul", 2, lambda ends: ends + 1),
+        ("add_grouped_matmul", 3, lambda ends: ends[[2, 1, 0, 3]]),
+        ("attention", 2, lambda value: value[1:]),
+        ("rms_norm", 1, lambda weight: weight[1:]),
+        ("softmax_loss_", 1, lambda labels: labels - 1),
+    ],
+)
+def test_tensors_that_do_not_fit_never_reach_c(operation, index, spoil):
+    arguments = trial_arguments(operation, CPU, torch.bfloat16)
+    arguments[index] = spoil(arguments[index])
+    with pytest.raises(ValueError, match="do not fit"):
+        native.KERNELS[operation][1](*arguments)
+
+
+@pytest.fixture
+def new_machine(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(library, "_load_once", cache(library._load_once.__wrapped__))
+    return tmp_path / "megatron-launcher"
+
+
+@pytest.mark.parametrize(("compiler", "warnings"), [("no-such-compiler", 0), ("false", 1)])
+def test_without_a_compiler_that_works_torch_takes_over(
+    new_machine, monkeypatch, caplog, compiler, warnings
+):
+    monkeypatch.setenv("CC", compiler)
+    with caplog.at_level(logging.WARNING):
+        kernels = choose(cpu.CANDIDATES, CPU, torch.bfloat16, with_trial=True)
+    assert kernels.matmul is portable.matmul and len(caplog.records) == warnings
+    with pytest.raises(UnavailableError, match=compiler):
+        library.functions()
+
+
+@pytest.mark.slow
+def test_the_library_is_compiled_once_and_needs_no_cache(new_machine, monkeypatch):
+    new_machine.write_text("in the way")
+    assert library._load().rms_norm
+    new_machine.unlink()
+    library._load()
+    monkeypatch.setenv("CC", "false")
+    assert library._load().rms_norm
