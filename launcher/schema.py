@@ -94,7 +94,7 @@ class Config(Section):
         "How the rate changes over the run."
     )
     dataset: DatasetOptions = _section("The data.")
-    finetune: FinetuneOptions = _section("Training on conversations, and LoRA.")
+    finetune: FinetuneOptions = _section("Training on conversations or preference pairs, and LoRA.")
     model: ModelOptions = _section("The model.")
     tokenizer: TokenizerOptions = _section("The tokenizer.")
     train: Annotated[TrainOptions, NOT_AN_INPUT] = _section("Length, batch, device and evaluation.")
@@ -141,6 +141,11 @@ class Config(Section):
     def description(self) -> Description:
         """The model's layers and tensors. Raises UserError while its vocabulary is unknown."""
         return describe(self.model, self.finetune.lora, self.megatron)
+
+    @property
+    def tokens_in_row(self) -> int:
+        """The most that one row of a batch holds, where a preference pair is one row."""
+        return self.dataset.seq_length * self.finetune.samples_in_row
 
     @property
     def first_weights(self) -> WeightsSource:

@@ -52,7 +52,7 @@ def _training_overrides(config: Config, path: str) -> list[str]:
     if "dataset.split" not in config.implied:
         words.append(f"dataset.split=[{','.join(f'{weight:.15g}' for weight in dataset.split)}]")
     if finetune.is_instruction_dataset:
-        words.append("finetune=lora" if finetune.name == "lora" else "finetune=sft")
+        words.append(f"finetune={'sft' if finetune.name == 'none' else finetune.name}")
         words.append(f"dataset.seq_length={dataset.seq_length}")
         words += ["dataset.neat_pack=true"] * dataset.neat_pack
         words += ["finetune.no_cut_token=true"] * finetune.no_cut_token

@@ -5,7 +5,7 @@ import io
 import json
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 
 import numpy as np
@@ -15,6 +15,7 @@ from rich.text import Text
 from launcher.cli.compose import compose_config
 from launcher.data import DataRequest
 from launcher.data.collate import IGNORED
+from launcher.data.indexed import SIDES
 from launcher.data.packing import pack
 from launcher.data.source import Source
 from launcher.data.sources import open_sources
@@ -54,18 +55,25 @@ def main(arguments: list[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(stderr=options.json, soft_wrap=True, highlight=False)
+    sides = SIDES if request.pairs else ("",)
     if options.json:
-        for _, ids, labels in islice(_samples(sources), options.rows):
-            print(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}))
+        for _, row in islice(_rows(sources, sides), options.rows):
+            listed = {
+                side: {"input_ids": ids.tolist(), "labels": labels.tolist()}
+                for side, (ids, labels) in row.items()
+            }
+            print(json.dumps(listed if request.pairs else listed[""]))
     else:
         coloured = console.color_system is not None and not console.no_color
         console.print(_mark("Trained tokens look like this.", True, coloured))
         rows = DEFAULT_ROWS if options.rows is None else options.rows
-        for number, (source, ids, labels) in enumerate(islice(_samples(sources), rows)):
-            trained = int((labels != IGNORED).sum())
-            title = f"\n--- {number} ({source.name}): {len(ids):,} tokens, {trained:,} trained"
-            console.print(Text(title, "bold"))
-            console.print(_show(ids, labels, tokenizer, coloured))
+        for number, (source, row) in enumerate(islice(_rows(sources, sides), rows)):
+            for side, (ids, labels) in row.items():
+                name = f"{number} {side}".strip()
+                trained = int((labels != IGNORED).sum())
+                title = f"\n--- {name} ({source.name}): {len(ids):,} tokens, {trained:,} trained"
+                console.print(Text(title, "bold"))
+                console.print(_show(ids, labels, tokenizer, coloured))
     for source in sources + held_out:
         console.print(Text("\n" + "\n".join(_summary(source, request))))
         # Beside JSON this would stand next to the warning that says the same.
@@ -84,10 +92,14 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _samples(sources: list[Source]) -> Iterator[tuple[Source, np.ndarray, np.ndarray]]:
+def _rows(
+    sources: list[Source], sides: Sequence[str]
+) -> Iterator[tuple[Source, dict[str, tuple[np.ndarray, np.ndarray]]]]:
+    """The ids and labels of each sample, or of both samples of each pair."""
     for source in sources:
-        for number, ids in enumerate(source.tokens):
-            yield source, ids, ids if source.labels is None else source.labels[number]
+        tokens, labels = source.tokens, source.labels or source.tokens
+        for first in range(0, len(tokens), len(sides)):
+            yield source, {side: (tokens[at], labels[at]) for at, side in enumerate(sides, first)}
 
 
 def _mark(text: str, trained: bool, coloured: bool) -> Text:
@@ -123,13 +135,17 @@ def _summary(source: Source, request: DataRequest) -> Iterator[str]:
     )
     if marked := source.count("marked_bad") + source.count("all_marked"):
         counts += f", {marked:,} marked as not to be trained"
-    unit = "documents" if source.labels is None else "samples"
-    yield f"{source.name}: {len(lengths):,} {unit}; {counts}"
+    unit = "pairs" if request.pairs else "documents" if source.labels is None else "samples"
+    yield f"{source.name}: {len(lengths) // request.finetune.samples_in_row:,} {unit}; {counts}"
     if source.labels is None:
         yield f"{total:,} tokens, about {max(1, total // length):,} rows of {length:,}"
     else:
         trained = int(np.count_nonzero(source.labels.values != IGNORED))
         yield f"{total:,} tokens, {trained:,} trained ({trained / total:.1%})"
+    if request.pairs:
+        chosen, rejected = lengths.reshape(-1, 2).T
+        yield f"The chosen answer is the longer one in {(chosen > rejected).mean():.1%} of the pairs"
+    elif source.labels is not None:
         packed = np.array([lengths[row].sum() for row in pack(lengths.tolist(), length)])
         for name, rows in (("One sample a row", lengths), ("Packed", packed)):
             share = total / np.maximum(rows, length).sum(dtype=np.int64)

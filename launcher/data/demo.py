@@ -40,8 +40,8 @@ DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sun
 Exchange = tuple[str, str]
 
 
-def records(conversations: bool) -> list[Record]:
-    rows = _conversations() if conversations else _documents()
+def records(conversations: bool, pairs: bool = False) -> list[Record]:
+    rows = _pairs() if pairs else _conversations() if conversations else _documents()
     return [Record(f"demo, row {number}", row) for number, row in enumerate(rows, start=1)]
 
 
@@ -66,6 +66,15 @@ def _conversations() -> list[dict[str, Any]]:
         if number % 4 == 2:
             row["history"] = [["Hello! Can you help me?", "Yes. What would you like to know?"]]
         rows.append(row)
+    return rows
+
+
+def _pairs() -> list[dict[str, Any]]:
+    """They prefer an answer that does not shout."""
+    rows = _conversations()
+    for row in rows:
+        row["chosen"] = row.pop("output")
+        row["rejected"] = row["chosen"].upper().removesuffix(".") + "!"
     return rows
 
 

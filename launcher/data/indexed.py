@@ -21,6 +21,7 @@ TYPE_OF_CODE = {code: np.dtype(name) for code, name in enumerate(TYPE_NAMES, sta
 BLOCK_ITEMS = 1 << 22
 
 TEXT_SUFFIX = "_text_document"
+SIDES = ("chosen", "rejected")
 
 
 def column_prefix(prefix: Path | str, column: str) -> str:
@@ -41,6 +42,12 @@ def conversations_prefix(entry: str) -> str | None:
     """That of the conversations which an entry of `dataset.path` names, if there are any."""
     prefix = bare_prefix(entry).removesuffix(column_prefix("", "input_ids"))
     return prefix if _exists(column_prefix(prefix, "input_ids")) else None
+
+
+def pairs_prefix(entry: str) -> str | None:
+    """That of the preference pairs which an entry of `dataset.path` names, if there are any."""
+    prefix = bare_prefix(entry).removesuffix(column_prefix("", "chosen_input_ids"))
+    return prefix if _exists(column_prefix(prefix, "chosen_input_ids")) else None
 
 
 def _exists(prefix: str) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 from launcher.data.cache import digest
 from launcher.data.collate import Arrays, Rows, collate, filler_like
 from launcher.data.order import Order
+from launcher.data.pair_rows import PairRows, collate_pairs
 from launcher.data.request import DataRequest
 from launcher.data.source import Source
 from launcher.data.sources import open_sources
@@ -23,10 +24,14 @@ if TYPE_CHECKING:
 Batch: TypeAlias = dict[str, "torch.Tensor"]
 
 
-class EvaluationStep(NamedTuple):
+class RowAddress(NamedTuple):
     part: str
     source: str
-    rows: Sequence[int]
+    index_in_part: int
+
+
+# The rows of a step that takes no place in the order of training. Fillers complete it.
+ListedStep: TypeAlias = Sequence[RowAddress]
 
 
 class Corpus(NamedTuple):
@@ -85,7 +90,7 @@ class Data:
         first_id = 0
         for source in self.sources:
             self._add(source, _weights(source, split), first_id)
-            first_id += len(source.tokens)
+            first_id += len(source.tokens) // request.finetune.samples_in_row
         self.training = list(self.parts["train"].values())
         self.order = Order([len(rows) for rows in self.training], request)
         self.total_steps = self.order.total_steps
@@ -99,7 +104,12 @@ class Data:
 
     def _add(self, source: Source, weights: Sequence[float], first_id: int) -> None:
         parts: dict[str, Rows]
-        if self.request.conversations:
+        if self.request.pairs:
+            parts = {
+                part: PairRows(source, pairs, first_id)
+                for part, pairs in split_samples(len(source.tokens) // 2, weights).items()
+            }
+        elif self.request.conversations:
             from launcher.data.sample_rows import SampleRows
 
             parts = {
@@ -130,6 +140,8 @@ class Data:
         count = sum(len(source.tokens) for source in sources)
         tokens = sum(len(source.tokens.values) for source in sources)
         unit = "conversations" if self.request.conversations else "documents"
+        if self.request.pairs:
+            count, unit = count // 2, "pairs"
         rows = ", ".join(
             f"{sum(map(len, part.values())):,} {name}" for name, part in self.parts.items() if part
         )
@@ -137,28 +149,41 @@ class Data:
 
     def train_steps(self, first_sample: int = 0) -> Iterator[list[Batch]]:
         """This rank's micro-batches for each step, without end."""
-        return self._load(itertools.count(first_sample, self.request.global_batch_size))
+        return self.load(itertools.count(first_sample, self.request.global_batch_size))
 
     def evaluation_steps(self, part: Literal["validation", "test"]) -> dict[str, list[list[Batch]]]:
         """For each source, at most `eval_batches` steps of rows from all over its part."""
+        chosen = {name: self.evaluated_rows(part, name) for name in self.parts[part]}
+        return {name: list(self.load(self.in_steps(rows))) for name, rows in chosen.items() if rows}
+
+    def evaluated_rows(self, part: str, source: str) -> list[RowAddress]:
+        size = len(self.parts[part][source])
+        count = min(size, self.request.eval_batches * self.request.global_batch_size)
+        return [RowAddress(part, source, index) for index in evenly_spaced(count, size).tolist()]
+
+    def trained_rows(self) -> Iterator[RowAddress]:
+        """Each row that the whole run trains on, in the order in which it first does."""
+        names, unseen = list(self.parts["train"]), self.order.rows
+        is_seen = [bytearray(len(rows)) for rows in self.training]
+        for sample in range(self.total_steps * self.request.global_batch_size):
+            source, _, index = self.order.locate(sample)
+            if not is_seen[source][index]:
+                is_seen[source][index], unseen = True, unseen - 1
+                yield RowAddress("train", names[source], index)
+            if not unseen:
+                return
+
+    def in_steps(self, rows: Sequence[RowAddress]) -> list[ListedStep]:
         size = self.request.global_batch_size
-        steps = {}
-        for name, rows in self.parts[part].items():
-            count = min(len(rows), self.request.eval_batches * size)
-            chosen = evenly_spaced(count, len(rows)).tolist()
-            tasks = [
-                EvaluationStep(part, name, chosen[at : at + size]) for at in range(0, count, size)
-            ]
-            if tasks:
-                steps[name] = list(self._load(tasks))
-        return steps
+        return [rows[at : at + size] for at in range(0, len(rows), size)]
 
     def close(self) -> None:
         if self.workers is not None:
             self.workers.close()
             self.workers = None
 
-    def _load(self, tasks: Iterable[int | EvaluationStep]) -> Iterator[list[Batch]]:
+    def load(self, tasks: Iterable[int | ListedStep]) -> Iterator[list[Batch]]:
+        """This rank's micro-batches for each step. One of training is named by its first sample."""
         import torch
 
         for step in self.workers.map(tasks) if self.workers else map(self._load_step, tasks):
@@ -166,26 +191,25 @@ class Data:
                 {key: torch.from_numpy(value) for key, value in arrays.items()} for arrays in step
             ]
 
-    def _load_step(self, task: int | EvaluationStep) -> list[Arrays]:
-        """A training step is named by its first sample."""
+    def _load_step(self, task: int | ListedStep) -> list[Arrays]:
         request = self.request
-        size = request.micro_batch_size
+        size, join = request.micro_batch_size, collate_pairs if request.pairs else collate
         starts = range(
             request.data_rank * size, request.global_batch_size, request.data_ranks * size
         )
         batches = []
         for start in starts:
-            if isinstance(task, EvaluationStep):
-                part = self.parts[task.part][task.source]
-                with self._unchanged([part]):
-                    rows = [part.row(0, index) for index in task.rows[start : start + size]]
-                    rows += [filler_like(part.row(0, 0))] * (size - len(rows))
-                    batches.append(collate(rows, request, self.pad_id))
+            if not isinstance(task, int):
+                listed = [(self.parts[part][source], index) for part, source, index in task]
+                with self._unchanged(part for part, _ in listed):
+                    rows = [part.row(0, index) for part, index in listed[start : start + size]]
+                    rows += [filler_like(listed[0][0].row(0, 0))] * (size - len(rows))
+                    batches.append(join(rows, request, self.pad_id))
             else:
                 places = list(map(self.order.locate, range(task + start, task + start + size)))
                 with self._unchanged(self.training[place.source] for place in places):
                     rows = [self.training[source].row(epoch, row) for source, epoch, row in places]
-                    batches.append(collate(rows, request, self.pad_id))
+                    batches.append(join(rows, request, self.pad_id))
         return batches
 
     @contextmanager

@@ -12,6 +12,10 @@ WARNINGS = {
     "empty": "left out as empty",
     "empty_answer": "with an empty answer",
     "trailing": "with turns after the last answer, which are left out",
+    "same_answers": "whose two answers have the same tokens, so that neither can be preferred",
+    "differs_earlier": "whose two conversations differ before their last answers, which alone "
+    "are scored",
+    "prompt_from_text": "without a prompt, so the common start of the two texts is the user's turn",
     "system_merged": "with the system text put before the first user turn, as the template has "
     "no place for it",
 }

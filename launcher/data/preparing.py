@@ -10,8 +10,9 @@ import numpy as np
 
 from launcher.data.documents import write_documents
 from launcher.data.folders.selection import counted, select_files
-from launcher.data.indexed import TEXT_SUFFIX, IndexedFile, column_prefix
+from launcher.data.indexed import SIDES, TEXT_SUFFIX, IndexedFile, column_prefix
 from launcher.data.kinds import advising_on_blends
+from launcher.data.pair_files import write_pair_files
 from launcher.data.reading import Reading
 from launcher.data.request import DataRequest
 from launcher.data.source import Source
@@ -57,7 +58,7 @@ def prepare(out_prefix: str, request: DataRequest) -> Prepared:
         raise UserError(f"Cannot write {prefix}: {error.strerror or error}.") from None
     _warn_of_held_out(request)
     path = str(prefix) if request.conversations else f"{prefix}{TEXT_SUFFIX}"
-    return Prepared(path, files, len(tokens), len(tokens.values))
+    return Prepared(path, files, sum(map(len, tokens)), sum(len(each.values) for each in tokens))
 
 
 def _warn_of_held_out(request: DataRequest) -> None:
@@ -74,7 +75,7 @@ def _warn_of_held_out(request: DataRequest) -> None:
                 )
 
 
-def _write_text(prefix: Path, request: DataRequest, tokenizer: Tokenizer) -> IndexedFile:
+def _write_text(prefix: Path, request: DataRequest, tokenizer: Tokenizer) -> list[IndexedFile]:
     # Not through the cache, which would hold a second copy of a corpus.
     entries = request.dataset.paths
     selections = select_files(request.dataset)[0]
@@ -86,19 +87,22 @@ def _write_text(prefix: Path, request: DataRequest, tokenizer: Tokenizer) -> Ind
         facts = write_documents(prefix, Reading(name, files, request), tokenizer)
     tokens = IndexedFile(f"{prefix}{TEXT_SUFFIX}")
     Source(name, tokens, "", facts).warn()
-    return tokens
+    return [tokens]
 
 
-def _write_conversations(prefix: Path, request: DataRequest, tokenizer: Tokenizer) -> IndexedFile:
+def _write_conversations(prefix: Path, request: DataRequest, tokenizer: Tokenizer) -> list[IndexedFile]:
     from launcher.data.instruction_files import write_instruction_files
     from launcher.data.sample_rows import SampleRows
 
     sources = open_sources(request, tokenizer)
     for source in sources:
         source.warn()
+    if request.pairs:
+        write_pair_files(prefix, sources)
+        return [IndexedFile(column_prefix(prefix, f"{side}_input_ids")) for side in SIDES]
     parts = [SampleRows(source, np.arange(len(source.tokens)), request) for source in sources]
     write_instruction_files(prefix, parts, request)
-    return IndexedFile(column_prefix(prefix, "input_ids"))
+    return [IndexedFile(column_prefix(prefix, "input_ids"))]
 
 
 def _move_into_place(folder: Path, destination: Path) -> list[Path]:

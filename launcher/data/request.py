@@ -67,8 +67,14 @@ class DataRequest:
         return self.finetune.is_instruction_dataset
 
     @property
+    def pairs(self) -> bool:
+        return self.finetune.trains_on_pairs
+
+    @property
     def override_for_other_kind(self) -> str:
         """What turns a run on text to conversations, or the reverse. Adapters stay."""
+        if self.pairs:
+            return "finetune=none"
         if self.finetune.name == ("sft" if self.conversations else "none"):
             return "finetune=none" if self.conversations else "finetune=sft"
         return f"finetune.is_instruction_dataset={str(not self.conversations).lower()}"

@@ -47,17 +47,16 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class _Row:
+class RenderedRow:
     where: str
     rendered: Rendered
     additional: list[np.ndarray]
 
 
 def write_conversations(prefix: Path, reading: Reading, tokenizer: Tokenizer) -> Facts:
-    conversations = _Conversations(reading, tokenizer)
+    conversations = Conversations(reading, tokenizer)
     facts = write_samples(prefix, conversations.samples(), reading)
-    added = conversations.template.added_tokens
-    return facts | {"stop_ids": sorted(added[t] for t in conversations.stops if t in added)}
+    return facts | {"stop_ids": conversations.stop_ids()}
 
 
 def _template_name(options: TokenizerOptions) -> str | None:
@@ -67,7 +66,7 @@ def _template_name(options: TokenizerOptions) -> str | None:
     return None if "{{" in given or "{%" in given else given
 
 
-class _Conversations:
+class Conversations:
     """One pass from a source's rows to samples."""
 
     def __init__(self, reading: Reading, tokenizer: Tokenizer) -> None:
@@ -79,9 +78,15 @@ class _Conversations:
         self.stops: set[str] = set()
         self.saw_conversation = False
 
+    def rows(self) -> Iterator[RenderedRow]:
+        return filter(None, self.reading.convert(self._render))
+
+    def stop_ids(self) -> list[int]:
+        added = self.template.added_tokens
+        return sorted(added[token] for token in self.stops if token in added)
+
     def samples(self) -> Iterator[Sample]:
-        rows = filter(None, self.reading.convert(self._render))
-        for batch in batched(rows, lambda row: len(row.rendered.text)):
+        for batch in batched(self.rows(), lambda row: len(row.rendered.text)):
             backend, texts = self.tokenizer.bare_backend, [row.rendered.text for row in batch]
             short_ones = iter(backend.encode_batch([text for text in texts if not is_long(text)]))
             for row, text in zip(batch, texts, strict=True):
@@ -94,7 +99,7 @@ class _Conversations:
     def _fields(self, record: Record) -> tuple[Fields, str]:
         if not isinstance(record.value, str):
             fields = self.reading.fields(record)
-            refuse_preference_pair(fields)
+            refuse_preference_pair(fields, self.reading.request.finetune.name_for_pairs)
             if (form := self.reading.columns.form(fields)) != "text":
                 self.saw_conversation = True
                 return fields, form
@@ -105,7 +110,7 @@ class _Conversations:
             f"Use {self.reading.request.override_for_other_kind}",
         )
 
-    def _render(self, record: Record) -> _Row | None:
+    def _render(self, record: Record) -> RenderedRow | None:
         fields, form = self._fields(record)
         if is_marked_bad(fields):
             self.tally.add("marked_bad", record.where)
@@ -119,17 +124,14 @@ class _Conversations:
         events = dict.fromkeys(sorted(rendered.events), True) | {
             "trailing": conversation.had_trailing_turns,
             "marked_turn": conversation.has_marked_turns,
-            "empty_answer": not all(
-                turn.text.strip() or turn.calls or "function_calls" in turn.details
-                for turn in answers
-            ),
+            "empty_answer": any(turn.is_empty for turn in answers),
         }
         for event, happened in events.items():
             if happened:
                 self.tally.add(event, record.where)
         self.tally.add_unused(fields.unread() + conversation.unused + rendered.unused, record.where)
         self.stops |= rendered.stops
-        return _Row(record.where, rendered, values)
+        return RenderedRow(record.where, rendered, values)
 
     def _remarks(self) -> Iterator[str]:
         for name in sorted(self.additional.look_like_numbers):
@@ -172,7 +174,7 @@ def _by_token(rendered: Rendered, stretches: Iterable[Encoded]) -> Iterator[list
         yield [ids, turn, rendered.kind[starts] | rendered.kind[ends - 1] | trained, continues]
 
 
-def _labelled(row: _Row, stretches: Iterable[Encoded]) -> Sample:
+def _labelled(row: RenderedRow, stretches: Iterable[Encoded]) -> Sample:
     rendered = row.rendered
     columns = zip(*_by_token(rendered, stretches), strict=True)
     ids, turn, kind, continues = map(np.concatenate, columns)
@@ -194,7 +196,7 @@ def write_samples(prefix: Path, samples: Iterable[Sample], reading: Reading) -> 
     writers: list[IndexedWriter] = []
     with ExitStack() as stack:
         for sample in samples:
-            keep = _kept(sample, reading)
+            keep = kept_tokens(sample, reading)
             ids, labels = sample.input_ids[keep], sample.labels[keep]
             # Nothing comes before the first token to predict it from.
             labels[:1] = IGNORED
@@ -220,8 +222,10 @@ def write_samples(prefix: Path, samples: Iterable[Sample], reading: Reading) -> 
     return reading.tally.facts()
 
 
-def _kept(sample: Sample, reading: Reading) -> np.ndarray:
+def kept_tokens(sample: Sample, reading: Reading, spent: int = 0) -> np.ndarray:
+    """A mask. `spent` tokens of the row are taken already."""
     request, length = reading.request, len(sample.input_ids)
+    budget = request.seq_length - spent
     if request.finetune.no_cut_token:
         if request.max_positions is not None and length > request.max_positions:
             raise UserError(
@@ -229,12 +233,12 @@ def _kept(sample: Sample, reading: Reading) -> np.ndarray:
                 f"{request.max_positions:,} positions, and finetune.no_cut_token is on."
             )
         return np.ones(length, bool)
-    if length <= request.seq_length:
+    if length <= budget:
         return np.ones(length, bool)
     if request.finetune.cut_max_seqlen:
-        keep = np.arange(length) < request.seq_length
+        keep = np.arange(length) < budget
     else:
-        keep = tokens_to_keep(sample.labels != IGNORED, sample.turn, request.seq_length)
+        keep = tokens_to_keep(sample.labels != IGNORED, sample.turn, budget)
     whole = keep if sample.continues is None else without_broken_units(keep, sample.continues)
     if (whole != keep).any():
         reading.tally.add("cut_moved", sample.where)

@@ -18,11 +18,14 @@ from launcher.data.indexed import (
     bare_prefix,
     column_prefix,
     conversations_prefix,
+    pairs_prefix,
     text_prefix,
 )
-from launcher.data.instruction_files import InstructionFiles
+from launcher.data.instruction_files import IndexedSamples, InstructionFiles
 from launcher.data.kinds import OtherKindError, advising_on_blends
 from launcher.data.notes import LABELS_VERSION
+from launcher.data.pair_files import PairFiles
+from launcher.data.pairs import write_raw_pairs
 from launcher.data.readers import for_rows, may_be_plain_text
 from launcher.data.readers.opening import container_by_name
 from launcher.data.reading import Reading
@@ -137,7 +140,7 @@ def _open_files(
     digests = [cache.file_digest(path) for path in files]
     content = list(zip(map(container_by_name, files), digests, strict=True))
     key: list[Any] = [
-        content or [record.value for record in demo.records(request.conversations)],
+        content or [record.value for record in demo.records(request.conversations, request.pairs)],
         tokenizer.fingerprint,
         reading_options(request),
     ]
@@ -153,7 +156,9 @@ def _open_files(
 
     def write(folder: Path) -> Facts:
         reading = Reading(name, files, request)
-        if request.conversations:
+        if request.pairs:
+            facts = write_raw_pairs(folder / STEM, reading, tokenizer)
+        elif request.conversations:
             from launcher.data.samples import write_conversations
 
             facts = write_conversations(folder / STEM, reading, tokenizer)
@@ -164,7 +169,8 @@ def _open_files(
                 raise UserError(f"{path}: changed while it was read. Run again when it is whole.")
         return {**facts, "files": list(map(str, files))}
 
-    entry = cache.entry("conversations" if request.conversations else "text", key, write)
+    kind = "pairs" if request.pairs else "conversations" if request.conversations else "text"
+    entry = cache.entry(kind, key, write)
     # The cache may have been built from the same content under other names.
     examples = entry.facts["examples"]
     for event, where in examples.items():
@@ -216,6 +222,12 @@ def _not_found(entry: str, expected: str) -> UserError:
     return UserError(f"dataset.path: found no {expected}.bin and .idx.{hint}")
 
 
+def _refuse_pairs(entry: str, request: DataRequest) -> None:
+    if pairs_prefix(entry):
+        name = request.finetune.name_for_pairs
+        raise UserError(f"dataset.path: {entry} holds preference pairs. Use finetune={name}.")
+
+
 def _open_indexed_text(name: str, entry: str, request: DataRequest, cache: Cache) -> Source:
     prefix = text_prefix(entry)
     if prefix is None and conversations_prefix(entry):
@@ -223,6 +235,7 @@ def _open_indexed_text(name: str, entry: str, request: DataRequest, cache: Cache
             f"dataset.path: {entry} holds conversations", f"Add {request.override_for_other_kind}"
         )
     if prefix is None:
+        _refuse_pairs(entry, request)
         raise _not_found(entry, entry)
     tokens = IndexedFile(prefix)
     if len(tokens.values) < 2:
@@ -239,17 +252,29 @@ def _open_indexed_text(name: str, entry: str, request: DataRequest, cache: Cache
     return Source(name, tokens, digest(content), facts, checksums=checksums)
 
 
-def _open_indexed_samples(
-    name: str, entry: str, request: DataRequest, cache: Cache, tokenizer: Tokenizer
-) -> Source:
-    prefix = conversations_prefix(entry)
-    if prefix is None and text_prefix(entry):
+def _sample_files(entry: str, request: DataRequest) -> IndexedSamples:
+    if request.pairs and (prefix := pairs_prefix(entry)):
+        return PairFiles(prefix, request)
+    if prefix := conversations_prefix(entry):
+        if request.pairs:
+            raise UserError(
+                f"dataset.path: {entry} holds conversations with one answer each, not preference "
+                f"pairs. Use finetune={request.finetune.name_for_single_answers}."
+            )
+        return InstructionFiles(prefix, request)
+    if text_prefix(entry):
         raise OtherKindError(
             f"dataset.path: {entry} holds plain text", f"Use {request.override_for_other_kind}"
         )
-    if prefix is None:
-        raise _not_found(entry, column_prefix(bare_prefix(entry), "input_ids"))
-    files = InstructionFiles(prefix, request)
+    _refuse_pairs(entry, request)
+    column = "chosen_input_ids" if request.pairs else "input_ids"
+    raise _not_found(entry, column_prefix(bare_prefix(entry), column))
+
+
+def _open_indexed_samples(
+    name: str, entry: str, request: DataRequest, cache: Cache, tokenizer: Tokenizer
+) -> Source:
+    files = _sample_files(entry, request)
     key = [[cache.file_digest(path) for path in files.paths()], *cutting_options(request)]
     key += later_options(request)
     # They show where a cut would split a character or a call.

@@ -46,17 +46,19 @@ COLUMN_NAMES = (
     "prompt",
     "completion",
 )
+PAIR_COLUMNS = ("chosen", "rejected")
 PARTS = ("train", "validation", "test")
 # As `dataset.parts.train`, it turns the search for splits off.
 EVERY_FILE = "all"
 
 
 def _known_columns(columns: dict[str, str]) -> dict[str, str]:
+    known = (*COLUMN_NAMES, *PAIR_COLUMNS)
     for name in columns:
-        if name not in COLUMN_NAMES:
+        if name not in known:
             raise ValueError(
-                f"{name} is not one of our fields ({', '.join(COLUMN_NAMES)}). "
-                f"Write OURS: YOURS.{did_you_mean(name, COLUMN_NAMES)}"
+                f"{name} is not one of our fields ({', '.join(known)}). "
+                f"Write OURS: YOURS.{did_you_mean(name, known)}"
             )
     return columns
 

@@ -1,15 +1,16 @@
-"""Training on conversations, with all weights or with LoRA adapters."""
+"""Training on conversations or preference pairs, with all weights or with LoRA adapters."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from launcher.options.base import AnyCase, BelowOne, Count, Items, OffMeansNone, Positive, Section
+from launcher.options.base import AnyCase, BelowOne, Count, Items, NonNegative, OffMeansNone, PathText, Positive, Section
 from launcher.options.traits import (
     CHANGES_TOKENS,
     CONVERSATIONS_ONLY,
     FREE_ON_RESUME,
     KEEPS_TOKENS,
+    PATH_OR_TEXT,
     REFILLABLE,
     UNSET,
     Filled,
@@ -53,6 +54,12 @@ def _name_our_target(target: Any) -> Any:
     return target
 
 
+def _below_half(share: float) -> float:
+    if share >= 0.5:
+        raise ValueError("it must be below 0.5, or the chosen answers are not preferred")
+    return share
+
+
 class LoraOptions(Section):
     """Low-rank adapters on the linear layers."""
 
@@ -69,14 +76,43 @@ class LoraOptions(Section):
     )
 
 
-class FinetuneOptions(Section):
-    """Training on conversations, with all weights or with LoRA adapters."""
+class PreferenceOptions(Section):
+    """The loss on a pair of a chosen and a rejected answer."""
 
-    name: Annotated[Literal["none", "sft", "lora"], OffMeansNone, KEEPS_TOKENS] = Field(
-        "none", description="Pretraining, supervised fine-tuning, or the same with LoRA."
+    loss: Annotated[Literal["sigmoid", "hinge", "ipo", "simpo"], AnyCase] = Field(
+        "sigmoid", description="sigmoid is DPO's own. simpo needs no reference."
+    )
+    beta: Positive = Field(0.1, description="Higher keeps the model nearer to its reference.")
+    label_smoothing: Annotated[NonNegative, AfterValidator(_below_half)] = Field(
+        0.0, description="Under sigmoid, the share of pairs that are taken to be the wrong way."
+    )
+    sft_weight: NonNegative = Field(
+        0.0, description="Adds this times the chosen answer's mean cross-entropy."
+    )
+    gamma: NonNegative = Field(0.5, description="Under simpo, the margin to aim for.")
+    reference: Annotated[PathText | None, PATH_OR_TEXT] = Field(
+        None,
+        description="A run, a checkpoint, a Hugging Face folder or a hub id. "
+        "null: the run's first weights.",
+    )
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.loss != "simpo"
+
+
+class FinetuneOptions(Section):
+    """Training on conversations or preference pairs, with all weights or with LoRA adapters."""
+
+    name: Annotated[
+        Literal["none", "sft", "lora", "dpo", "dpo_lora"], OffMeansNone, KEEPS_TOKENS
+    ] = Field(
+        "none",
+        description="Pretraining, supervised fine-tuning or preference training. "
+        "lora and dpo_lora train adapters.",
     )
     is_instruction_dataset: Annotated[Filled[bool], CHANGES_TOKENS] = Field(
-        UNSET, description="Read conversations and train on answers. null: on under sft and lora."
+        UNSET, description="Read conversations and train on answers. null: on when fine-tuning."
     )
     variable_seq_lengths: Annotated[Filled[bool], FREE_ON_RESUME, REFILLABLE] = Field(
         UNSET, description="Pipeline stages exchange shapes. null: on when lengths can vary."
@@ -101,11 +137,35 @@ class FinetuneOptions(Section):
     no_pad_to_seq_lengths: Annotated[Filled[bool], CONVERSATIONS_ONLY, KEEPS_TOKENS] = Field(
         UNSET,
         description="Pad a micro-batch to its longest row only. "
-        "null: on when a pretrained model trains on conversations that are not packed.",
+        "null: on for pairs, and when a pretrained model trains on unpacked conversations.",
     )
     lora: Annotated[LoraOptions | None, KEEPS_TOKENS] = Field(
-        None, description="Only under finetune=lora."
+        None, description="Only under finetune=lora and finetune=dpo_lora."
     )
+    preference: Annotated[PreferenceOptions | None, KEEPS_TOKENS] = Field(
+        None, description="Only under finetune=dpo and finetune=dpo_lora."
+    )
+
+    @property
+    def trains_on_pairs(self) -> bool:
+        return self.name in ("dpo", "dpo_lora")
+
+    @property
+    def trains_adapters(self) -> bool:
+        return self.name in ("lora", "dpo_lora")
+
+    @property
+    def name_for_single_answers(self) -> str:
+        return "lora" if self.trains_adapters else "sft"
+
+    @property
+    def name_for_pairs(self) -> str:
+        return "dpo_lora" if self.trains_adapters else "dpo"
+
+    @property
+    def samples_in_row(self) -> int:
+        """Of up to `dataset.seq_length` tokens each. A batch counts a pair as one row."""
+        return 2 if self.trains_on_pairs else 1
 
     @model_validator(mode="after")
     def _check_key_types(self) -> Self:

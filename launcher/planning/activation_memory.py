@@ -63,7 +63,7 @@ def keeping_for(config: Config, device: str, value_bytes: int) -> Keeping:
         config.parallel,
         config.finetune.lora,
         config.dataset.seq_length,
-        config.train.micro_batch_size,
+        config.train.micro_batch_size * config.finetune.samples_in_row,
         value_bytes,
         dropout_mask_bytes=value_bytes if device == "cpu" else 1,
         has_full_flash_attention=costs.full_flash_attention,
@@ -89,6 +89,12 @@ def table_gradient(config: Config, value_bytes: int) -> int:
     description = config.description
     tables = (description.embedding, description.output)
     return elements * value_bytes * any(each.is_trained(description.lora) for each in tables)
+
+
+def holds_logits(config: Config) -> bool:
+    """Whether the logits of a micro-batch wait for backward, in place of being computed again."""
+    is_trained = config.description.output.is_trained(config.finetune.lora)
+    return config.finetune.trains_on_pairs and is_trained and config.train.recompute == "none"
 
 
 def loss_workspace(config: Config, device: str, value_bytes: int, tokens: float) -> float:

@@ -12,6 +12,7 @@ from launcher.families.blocks.base import FP32
 from launcher.families.description import Layer, Repeated
 from launcher.families.standard import StandardBlocks
 from launcher.planning.activation_memory import (
+    holds_logits,
     keeping_for,
     kernel_costs,
     layer_activations,
@@ -145,7 +146,7 @@ def _passing(
 ) -> dict[str, int]:
     """What lives only during a step."""
     parallel, hidden = config.parallel, config.model.hidden_size
-    tokens = config.train.micro_batch_size * config.dataset.seq_length / parallel.context
+    tokens = config.train.micro_batch_size * config.tokens_in_row / parallel.context
     keeping = keeping_for(config, device, value_bytes)
     activations = workspace = 0.0
     for layer, times in layers.items():
@@ -164,6 +165,8 @@ def _passing(
         final_norm = StandardBlocks(config.model, config.megatron).norm().kept_bytes(keeping)
         outputs = 1 + config.model.num_mtp_layers
         activations += tokens * (sum(final_norm.values()) + 2 * outputs * hidden * value_bytes)
+        if holds_logits(config):
+            activations += tokens * local_vocabulary(config) * value_bytes
         workspace = max(workspace, loss_workspace(config, device, value_bytes, tokens))
     costs = kernel_costs(device, value_bytes)
     holes = costs.holes_in_activations * activations + costs.holes_in_workspace * workspace

@@ -62,7 +62,7 @@ def make_plan(config: Config, device: str) -> Plan:
         precision=precision,
         patches=select_patches(config, device),
         micro_batches=micro_batches(config),
-        tokens_per_step=train.global_batch_size * config.dataset.seq_length,
+        tokens_per_step=train.global_batch_size * config.tokens_in_row,
         peak_lr=peak_lr(config),
         parameters=sum(each.tensor.size * each.total for each in _own(tensors)),
         trainable_parameters=sum(
@@ -121,6 +121,7 @@ def missing_paths(config: Config) -> Iterator[tuple[str, str]]:
     endings = [""]
     if dataset.name == "indexed":
         endings += [".idx", "_text_document.idx", "_packed_input_ids_document.idx"]
+        endings += ["_packed_chosen_input_ids_document.idx"]
     for key, paths in (("dataset.path", dataset.paths), ("dataset.val_path", dataset.val_paths)):
         for path in paths:
             names = [path + ending for ending in endings]
@@ -133,6 +134,9 @@ def missing_paths(config: Config) -> Iterator[tuple[str, str]]:
         others["model.path"] = config.model.path
     if tokenizer.path != config.model.path and not HUB_ID.fullmatch(tokenizer.path or ""):
         others["tokenizer.path"] = tokenizer.path
+    preference = config.finetune.preference
+    if preference is not None and not HUB_ID.fullmatch(preference.reference or ""):
+        others["finetune.preference.reference"] = preference.reference
     if "{" not in (tokenizer.chat_template or ""):
         others["tokenizer.chat_template"] = tokenizer.chat_template
     yield from ((key, path) for key, path in others.items() if path and not os.path.exists(path))

@@ -44,7 +44,7 @@ def step_cost(config: Config, memory: Memory, value_bytes: int) -> float:
     slowest: float = slowest_stage(layer_costs(config, value_bytes), stage_layers(config))
     if parallel.pipeline > 1:  # a stage sends its output on, and its input's gradient back
         slowest += 2 * hidden * value_bytes * _flops_per_byte(parallel, parallel.world_size)
-    tokens = config.train.micro_batch_size * config.dataset.seq_length
+    tokens = config.train.micro_batch_size * config.tokens_in_row
     turns = micro_batches(config) + parallel.pipeline - 1
     pieces = parallel.tensor * parallel.context
     turn = tokens * slowest / pieces * COST_OF_HALVING ** math.log2(pieces)

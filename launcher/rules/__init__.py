@@ -1,6 +1,6 @@
 """The rules that span sections. They fill implied keys and refuse what cannot take effect."""
 
-from launcher.rules import data, fp8, layout, megatron, model, shape, training
+from launcher.rules import data, fp8, layout, megatron, model, preference, shape, training
 from launcher.rules.draft import Draft
 
 # In order: a rule may read what an earlier one filled.
@@ -14,6 +14,7 @@ RULES = (
     shape.check_rope,
     model.check_blocks,
     data.fill_finetune,
+    preference.check_preference,
     data.check_sources,
     data.fill_packing,
     data.fill_variable_lengths,

@@ -168,6 +168,7 @@ def fill_batch(draft: Draft) -> None:
         return
     rows = draft.known("train.global_batch_size") // parallel.data_parallel
     # A pipeline idles unless each stage has a micro-batch.
-    most = min(rows // parallel.pipeline, MICRO_BATCH_TOKENS // draft.known("dataset.seq_length"))
+    tokens_in_row = draft.known("dataset.seq_length") * draft.finetune.samples_in_row
+    most = min(rows // parallel.pipeline, MICRO_BATCH_TOKENS // tokens_in_row)
     fitting = [size for size in range(1, most + 1) if rows % (size * group) == 0]
     draft.fill("train.micro_batch_size", max(fitting, default=1))

@@ -156,7 +156,7 @@ def _merged(given: BaseModel, inherited: BaseModel) -> BaseModel:
 def _check_new_tokens_are_trained(draft: Draft, trained_tokens: int) -> None:
     lora, tables = draft.finetune.lora, ("embedding", "output_layer")
     trained = lora.also_train or () if lora else ()
-    if draft.finetune.name == "lora" and not set(tables) <= set(trained):
+    if draft.finetune.trains_adapters and not set(tables) <= set(trained):
         draft.refuse(
             "model.vocab_size",
             f"adapters cannot learn the tokens beyond the first {trained_tokens}. Add "

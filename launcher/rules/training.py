@@ -6,6 +6,8 @@ from launcher.rules.draft import Draft
 
 DEMO_STEPS = 600
 INSTRUCTION_DEMO_STEPS = 200
+# Of SFT's rate. A preference loss is soon met, and then only moves the model off its reference.
+PREFERENCE_RATE_SHARE = 0.1
 
 
 def fill_length(draft: Draft) -> None:
@@ -30,10 +32,12 @@ def fill_learning_rate(draft: Draft) -> None:
     if not draft.is_open("optimizer.lr"):
         return
     hidden_size = draft.known("model.hidden_size")
-    if draft.finetune.name == "lora":
+    if draft.finetune.trains_adapters:
         rate = draft.optimizer.auto_lr("lora", hidden_size)
     else:
         rate = draft.optimizer.auto_lr("pretrained" if draft.is_pretrained else "new", hidden_size)
+    if draft.finetune.trains_on_pairs and draft.is_pretrained:
+        rate = float(f"{rate * PREFERENCE_RATE_SHARE:.2g}")
     draft.set("optimizer.lr", rate)
 
 

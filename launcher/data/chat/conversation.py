@@ -28,16 +28,22 @@ def read_conversation(fields: Fields, form: str, template: ChatTemplate) -> Conv
     reader = TurnReader(template)
     first_answer = 0
     if form == "alpaca":
-        turns = _alpaca(fields)
+        answer = Turn("assistant", fields.text("output", required=True), fields.label("output"))
+        turns = [*alpaca_prompt(fields), answer]
     elif form == "sharegpt":
-        turns = _turn_list(fields, "conversations", reader)
+        turns = turn_list(fields, "conversations", reader)
     elif fields.peek("messages") or not fields.has("completion"):
-        turns = _turn_list(fields, "messages", reader)
+        turns = turn_list(fields, "messages", reader)
     else:
-        prompt = [replace(turn, trained=False) for turn in _side(fields, "prompt", "user", reader)]
-        turns, first_answer = prompt + _side(fields, "completion", "assistant", reader), len(prompt)
+        prompt = [replace(turn, trained=False) for turn in one_side(fields, "prompt", "user", reader)]
+        turns, first_answer = prompt + one_side(fields, "completion", "assistant", reader), len(prompt)
     if not any(turn.role == "assistant" for turn in turns[first_answer:]):
         raise BadRow("the conversation has no assistant turn to train on", turns[-1].origin)
+    return conversation_of(turns, fields, form, reader)
+
+
+def conversation_of(turns: list[Turn], fields: Fields, form: str, reader: TurnReader) -> Conversation:
+    """The turns, with what the row's other fields add to them."""
     system = fields.text("system")
     if system and not (turns[0].role == "system" and turns[0].text == system):
         if turns[0].role == "system":
@@ -50,14 +56,14 @@ def read_conversation(fields: Fields, form: str, template: ChatTemplate) -> Conv
     return Conversation(
         turns[:end],
         _tools(fields, form),
-        _variables(fields, template, reader.unused),
+        _variables(fields, reader.template, reader.unused),
         reader.unused,
         had_trailing_turns=end < len(turns),
         has_marked_turns=reader.saw_mark,
     )
 
 
-def _alpaca(fields: Fields) -> list[Turn]:
+def alpaca_prompt(fields: Fields) -> list[Turn]:
     turns = []
     label = fields.label("history")
     for place, pair in enumerate(as_list(fields.get("history"), label)):
@@ -67,26 +73,21 @@ def _alpaca(fields: Fields) -> list[Turn]:
         turns.append(Turn("user", as_text(pair[0], f"{origin}[0]"), origin))
         turns.append(Turn("assistant", as_text(pair[1], f"{origin}[1]"), origin))
     question = "\n".join(filter(None, (fields.text("instruction"), fields.text("input"))))
-    answer = fields.text("output", required=True)
     if not question:
         raise BadRow("is empty, and so is the input", fields.label("instruction"))
-    return [
-        *turns,
-        Turn("user", question, fields.label("instruction")),
-        Turn("assistant", answer, fields.label("output")),
-    ]
+    return [*turns, Turn("user", question, fields.label("instruction"))]
 
 
-def _side(fields: Fields, name: str, role: str, reader: TurnReader) -> list[Turn]:
+def one_side(fields: Fields, name: str, role: str, reader: TurnReader) -> list[Turn]:
     value = fields.get(name)
     if isinstance(value, list):
-        return _turn_list(fields, name, reader)
+        return turn_list(fields, name, reader)
     if isinstance(value, dict) and value.keys() & {"role", "from"}:
         return [reader.read(value, fields.label(name))]
     return [Turn(role, fields.text(name, required=True), fields.label(name))]
 
 
-def _turn_list(fields: Fields, name: str, reader: TurnReader) -> list[Turn]:
+def turn_list(fields: Fields, name: str, reader: TurnReader) -> list[Turn]:
     label = fields.label(name)
     turns: list[Turn] = []
     for place, item in enumerate(as_list(fields.get(name), label)):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from launcher.data.readers.fields import Fields
+from launcher.data.readers.fields import ANSWER_FIELDS, Fields
 from launcher.data.readers.records import BadRow, plain_key, shorten
 from launcher.errors import UserError
 
@@ -86,15 +86,15 @@ def is_marked_bad(fields: Fields) -> bool:
     return not all(verdicts)
 
 
-def refuse_preference_pair(fields: Fields) -> None:
+def refuse_preference_pair(fields: Fields, finetune_for_pairs: str) -> None:
     """Not a bad row: skipping those that end in a question would train the others' history."""
-    for chosen, rejected in (("chosen", "rejected"), ("chosen_messages", "rejected_messages")):
+    for chosen, rejected in ANSWER_FIELDS:
         answer = fields.peek(chosen)
         # Some sets repeat the chosen conversation as `messages`, which is there to be trained.
         if answer and fields.peek(rejected) is not None and answer != fields.peek("messages"):
             raise UserError(
-                f"{fields.where}: the row has {chosen} and {rejected} answers. Those are for "
-                "preference training (finetune=dpo), which this release does not have. "
+                f"{fields.where}: the row has {chosen} and {rejected} answers. To train on the "
+                f"preference between them, use finetune={finetune_for_pairs}. "
                 f"{_way_to_train_chosen(fields, chosen)}."
             )
 

@@ -56,6 +56,10 @@ class Turn:
     # Ranges of the text that are not trained, counted back from its end.
     untrained: tuple[tuple[int, int], ...] = ()
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.text.strip() or self.calls or "function_calls" in self.details)
+
 
 @dataclass
 class _Content:

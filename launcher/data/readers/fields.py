@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from launcher.data.readers.records import BadRow, Record, check_unicode, plain_key, shorten
-from launcher.options.dataset import COLUMN_NAMES, DatasetOptions
+from launcher.options.dataset import COLUMN_NAMES, PAIR_COLUMNS, DatasetOptions
 
 # Each form with the fields that give it away. The first that fits is taken.
 FORMS = (
@@ -26,6 +26,8 @@ SIDE_FIELDS = (
     *("label", "kto_tag", "chosen", "rejected", "chosen_messages", "rejected_messages"),
     *("question", "query", "documents", TEMPLATE_VARIABLES),
 )
+# The two answers of a preference pair.
+ANSWER_FIELDS = (PAIR_COLUMNS, ("chosen_messages", "rejected_messages"))
 
 
 class Columns:
@@ -59,8 +61,8 @@ class Columns:
         names = {ours for ours, theirs in self.keys.items() if theirs in keys & self.used}
         if any(names.issuperset(marks) for _, marks in FORMS):
             return len(names)
-        # Preference pairs are read, so that they can be refused as such.
-        return 2 if self.conversations and keys >= {"chosen", "rejected"} else 0
+        is_pair = any(keys.issuperset(map(self.keys.get, answers)) for answers in ANSWER_FIELDS)
+        return 2 if is_pair else 0
 
     def form(self, fields: "Fields") -> str:
         if not self.conversations and self.format == "auto" and fields.has("text"):
@@ -75,6 +77,8 @@ class Columns:
         for ours, theirs in self.renamed.items():
             if not fields.has(ours):
                 raise BadRow(f"is missing, but dataset.columns.{ours} names it", theirs)
+        if not self.conversations and fields.values.keys() >= set(PAIR_COLUMNS):
+            raise BadRow("this is a preference pair. Add finetune=dpo to train on it")
         expected = "; ".join(
             " and ".join(marks) for form, marks in FORMS if self.format in ("auto", form)
         )

@@ -1,0 +1,147 @@
+"""A preference row, in TRL's or LLaMA-Factory's forms, as two conversations."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from launcher.data.chat.conversation import (
+    Conversation,
+    alpaca_prompt,
+    conversation_of,
+    one_side,
+    turn_list,
+)
+from launcher.data.chat.template import ChatTemplate
+from launcher.data.chat.turns import ROLES, Turn, TurnReader, as_object
+from launcher.data.readers.fields import ANSWER_FIELDS, Fields, is_empty
+from launcher.data.readers.records import BadRow
+
+# The fields that may hold the prompt, each with its `dataset.format`. The first one is taken.
+PROMPT_FIELDS = {
+    "prompt": "messages",
+    "conversations": "sharegpt",
+    "messages": "messages",
+    "instruction": "alpaca",
+    "question": "auto",
+    "query": "auto",
+    "input": "alpaca",
+}
+# A message or a list of them, as a table's cell holds it.
+WRITTEN_MESSAGES = re.compile(
+    rf"""\s*(\[\s*)?\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.DOTALL
+)
+
+
+@dataclass(frozen=True)
+class Pair:
+    chosen: Conversation
+    rejected: Conversation
+    # What was done to the row, by the names in `launcher.data.notes`.
+    events: tuple[str, ...]
+
+
+def answer_fields(fields: Fields) -> tuple[str, str] | None:
+    """The names of the row's two answers, if it has a field for either."""
+    present = [names for names in ANSWER_FIELDS if any(map(fields.has, names))]
+    filled = [names for names in present if any(map(fields.peek, names))]
+    return next(iter(filled + present), None)
+
+
+def read_pair(fields: Fields, names: tuple[str, str], template: ChatTemplate) -> Pair:
+    reader, events = TurnReader(template), []
+    chosen, rejected = (_turns(fields, name, "assistant", reader) for name in names)
+    name, prompt = _prompt(fields, reader)
+    if _has_question(chosen) and _has_question(rejected):
+        prompt = _unless_repeated(prompt, chosen, fields, name, reader)
+    elif len(prompt) > len(chosen) and _said(prompt[-len(chosen) :]) == _said(chosen):
+        # Some sets repeat the chosen conversation as `messages`.
+        prompt = prompt[: -len(chosen)]
+    if not prompt and all(isinstance(fields.peek(name), str) for name in names):
+        if len(chosen) == len(rejected) == 1:
+            prompt, chosen, rejected = _split_common_start(chosen[0], rejected[0])
+            events.append("prompt_from_text")
+    if _said(chosen[:-1]) != _said(rejected[:-1]):
+        events.append("differs_earlier")
+    form = PROMPT_FIELDS.get(name, "messages")
+    first, second = (
+        conversation_of(_scoring_last(prompt + turns), fields, form, reader)
+        for turns in (chosen, rejected)
+    )
+    return Pair(first, second, tuple(events))
+
+
+def _turns(fields: Fields, name: str, role: str, reader: TurnReader) -> list[Turn]:
+    value = fields.peek(name)
+    if isinstance(value, str) and (written := WRITTEN_MESSAGES.match(value)):
+        if written[1]:
+            return turn_list(fields, name, reader)
+        label = fields.label(name)
+        return [reader.read(as_object(fields.get(name), label), label)]
+    return one_side(fields, name, role, reader)
+
+
+def _prompt(fields: Fields, reader: TurnReader) -> tuple[str, list[Turn]]:
+    """The field that holds it, and its turns. Without one it is part of both answers' fields."""
+    columns = fields.columns
+    names = [name for name, form in PROMPT_FIELDS.items() if columns.format in ("auto", form)]
+    for name in sorted(names, key=lambda name: name not in columns.renamed):
+        if name in columns.renamed and not fields.has(name):
+            raise BadRow(f"is missing, but dataset.columns.{name} names it", fields.label(name))
+        if is_empty(fields.peek(name)):
+            continue
+        if PROMPT_FIELDS[name] == "alpaca":
+            return name, alpaca_prompt(fields)
+        if name in ("conversations", "messages"):
+            return name, turn_list(fields, name, reader)
+        return name, _turns(fields, name, "user", reader)
+    return "", []
+
+
+def _said(turns: list[Turn]) -> list[tuple[Any, ...]]:
+    return [(turn.role, turn.text.strip(), turn.thought, turn.calls) for turn in turns]
+
+
+def _has_question(turns: list[Turn]) -> bool:
+    return next((turn.role for turn in turns if turn.role != "system"), None) == "user"
+
+
+def _unless_repeated(
+    prompt: list[Turn], whole: list[Turn], fields: Fields, name: str, reader: TurnReader
+) -> list[Turn]:
+    """What is left to put before answers that come with their own questions."""
+    if not prompt or _said(whole[: len(prompt)]) == _said(prompt):
+        return []
+    if isinstance(fields.peek(name), list):
+        return prompt
+    # As in TRL, a text gives way to the conversations.
+    if _said(prompt)[-1] not in _said(whole):
+        reader.unused.append(fields.label(name))
+    return []
+
+
+def _split_common_start(chosen: Turn, rejected: Turn) -> tuple[list[Turn], ...]:
+    """The common start of two texts is the question. A word stays whole, with its space."""
+    end = len(os.path.commonprefix([chosen.text[:-1], rejected.text[:-1]]))  # noqa: RUF071
+    if any(re.match(r"\w", turn.text[end:], re.ASCII) for turn in (chosen, rejected)):
+        while end and chosen.text[end - 1].isascii() and chosen.text[end - 1].isalnum():
+            end -= 1
+    question = chosen.text[:end].removesuffix(" ")
+    prompt = [Turn("user", question, chosen.origin)] if question.strip() else []
+    return prompt, *([replace(each, text=each.text[len(question) :])] for each in (chosen, rejected))
+
+
+def _scoring_last(turns: list[Turn]) -> list[Turn]:
+    *earlier, answer = turns
+    if answer.role != "assistant":
+        raise BadRow("must end with the assistant's answer", answer.origin)
+    if not answer.trained:
+        raise BadRow("is marked as not to be trained, but is the answer to score", answer.origin)
+    if not any(turn.role == "user" for turn in earlier):
+        raise BadRow(
+            f"the pair has no prompt. It needs one of {', '.join(PROMPT_FIELDS)}, or a start that "
+            "both answers share. Name yours, as in dataset.columns.prompt=NAME"
+        )
+    if earlier[-1].role == "assistant":
+        raise BadRow("the prompt must not end with an answer of its own", earlier[-1].origin)
+    return [*(replace(turn, trained=False) for turn in earlier), answer]
