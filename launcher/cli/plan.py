@@ -175,13 +175,15 @@ def _print_plan(plan: Plan, total_steps: int | None, explains_patches: bool) -> 
     origin = "" if train.device != "auto" else " (assumed from this machine; set train.device)"
     _say("Device", f"{plan.device}{origin}, {plan.precision}", *_fp8_lines(plan))
     _say("Layout", *_layout_lines(plan))
+    unit = "pair" if config.finetune.trains_on_pairs else "row"
     at_most = "up to " if config.finetune.is_instruction_dataset else ""
     _say(
         "Batch",
-        f"{_counted(train.global_batch_size, 'row')} = {config.parallel.data_parallel} data "
+        f"{_counted(train.global_batch_size, unit)} = {config.parallel.data_parallel} data "
         f"x {_counted(plan.micro_batches, 'micro-batch', 'micro-batches')} "
-        f"x {_counted(train.micro_batch_size, 'row')}",
-        f"{at_most}{dataset.seq_length:,} tokens a row, {at_most}{plan.tokens_per_step:,} a step",
+        f"x {_counted(train.micro_batch_size, unit)}",
+        f"{at_most}{config.tokens_in_row:,} tokens a {unit}, "
+        f"{at_most}{plan.tokens_per_step:,} a step",
     )
     epochs = [] if train.epochs is None else [_counted(train.epochs, "epoch")]
     if total_steps is None:

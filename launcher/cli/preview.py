@@ -144,7 +144,7 @@ def _summary(source: Source, request: DataRequest) -> Iterator[str]:
         yield f"{total:,} tokens, {trained:,} trained ({trained / total:.1%})"
     if request.pairs:
         chosen, rejected = lengths.reshape(-1, 2).T
-        yield f"The chosen answer is the longer one in {(chosen > rejected).mean():.1%} of the pairs"
+        yield f"The chosen answer is longer in {(chosen > rejected).mean():.1%} of the pairs"
     elif source.labels is not None:
         packed = np.array([lengths[row].sum() for row in pack(lengths.tolist(), length)])
         for name, rows in (("One sample a row", lengths), ("Packed", packed)):

@@ -36,7 +36,9 @@ class PairFiles(IndexedSamples):
     def _pairs(self, units: UnitFinder | None) -> Iterator[tuple[Sample, Sample]]:
         for row, values in enumerate(zip(*self.columns, strict=True)):
             where = f"{self.columns[0].data_path}, sequence {row}"
-            chosen, rejected = (self.sample(where, values[at], values[at + 1], units) for at in (0, 2))
+            chosen, rejected = (
+                self.sample(where, values[at], values[at + 1], units) for at in (0, 2)
+            )
             yield chosen, rejected
 
 

@@ -43,7 +43,9 @@ def collate_pairs(pairs: Sequence[Row], request: DataRequest, pad_id: int) -> Ar
 def _sides(pair: Row) -> list[Row]:
     if len(pair.segment_lengths) == 1:
         return [pair, pair]  # a filler
-    ids, labels = (np.split(each, pair.segment_lengths[:1]) for each in (pair.input_ids, pair.labels))
+    ids, labels = (
+        np.split(each, pair.segment_lengths[:1]) for each in (pair.input_ids, pair.labels)
+    )
     return [
         Row(ids[side], labels[side], pair.segment_lengths[side : side + 1], pair.document_ids)
         for side in range(2)

@@ -90,7 +90,9 @@ def _write_text(prefix: Path, request: DataRequest, tokenizer: Tokenizer) -> lis
     return [tokens]
 
 
-def _write_conversations(prefix: Path, request: DataRequest, tokenizer: Tokenizer) -> list[IndexedFile]:
+def _write_conversations(
+    prefix: Path, request: DataRequest, tokenizer: Tokenizer
+) -> list[IndexedFile]:
     from launcher.data.instruction_files import write_instruction_files
     from launcher.data.sample_rows import SampleRows
 

@@ -98,6 +98,11 @@ def checkpoint_folders(run_dir: Path) -> list[Path]:
     return sorted(published, key=lambda folder: -int(folder.name.removeprefix("step_")))
 
 
+def holds_run_weights(path: Path) -> bool:
+    """Whether it is a checkpoint or a run with one, and so no Hugging Face model."""
+    return (path / MANIFEST_NAME).exists() or bool(checkpoint_folders(path))
+
+
 def checkpoints_at(path: Path) -> list[Path]:
     """The checkpoint at `path`, or those of the run there, newest first. There must be one."""
     folders = [path] if (path / MANIFEST_NAME).exists() else checkpoint_folders(path)

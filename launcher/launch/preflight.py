@@ -12,6 +12,7 @@ from launcher.planning.plan import missing_paths
 from launcher.schema import Config, keys_with
 from launcher.train.inputs import (
     build_data_cache,
+    fetch_reference,
     fetch_weights,
     pretrained_model,
     require_vocabulary,
@@ -47,11 +48,13 @@ def prepare_inputs(config: Config, evaluated: str | None = None) -> None:
     """Build the data cache and fetch the weights. `evaluated` is the checkpoint of `eval`."""
     config = with_absolute_paths(config)
     require_vocabulary(config)
-    model = pretrained_model(config, starting_manifest(config, evaluated))
+    start = starting_manifest(config, evaluated)
+    model = pretrained_model(config, start)
     # A mistyped path should not show only after a download of an hour.
     if any(key.startswith("dataset.") for key, _ in missing_paths(config)):
         build_data_cache(config, trains=evaluated is None)
     fetch_weights(model)
+    fetch_reference(config, start)
     build_data_cache(config, trains=evaluated is None)
 
 
@@ -82,6 +85,8 @@ def _prepare_here(config: Config) -> list[str]:
     require_vocabulary(config)
     if not missing.keys() & {"model.path", "checkpoint.init_from"}:
         fetch_weights(pretrained_model(config, starting_manifest(config)))
+        if "finetune.preference.reference" not in missing:
+            fetch_reference(config, starting_manifest(config))
     lacks_tokenizer = "model.path" in missing and config.tokenizer.path == config.model.path
     lacks_data = lacks_tokenizer or any(key.startswith(("dataset", "tokenizer")) for key in missing)
     if not lacks_data and not config.dataset.no_shared_storage:

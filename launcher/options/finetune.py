@@ -4,7 +4,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from launcher.options.base import AnyCase, BelowOne, Count, Items, NonNegative, OffMeansNone, PathText, Positive, Section
+from launcher.options.base import (
+    AnyCase,
+    BelowOne,
+    Count,
+    Items,
+    NonNegative,
+    OffMeansNone,
+    PathText,
+    Positive,
+    Section,
+)
 from launcher.options.traits import (
     CHANGES_TOKENS,
     CONVERSATIONS_ONLY,

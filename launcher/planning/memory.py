@@ -16,6 +16,7 @@ from launcher.planning.activation_memory import (
     keeping_for,
     kernel_costs,
     layer_activations,
+    local_vocabulary,
     loss_workspace,
     table_gradient,
 )

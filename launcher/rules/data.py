@@ -29,7 +29,9 @@ def fill_finetune(draft: Draft) -> None:
     if draft.finetune.trains_adapters:
         draft.fill("finetune.lora", LoraOptions())
     elif draft.finetune.lora is not None:
-        draft.refuse("finetune.lora", f"it needs finetune={'dpo_lora' if name == 'dpo' else 'lora'}")
+        draft.refuse(
+            "finetune.lora", f"it needs finetune={'dpo_lora' if name == 'dpo' else 'lora'}"
+        )
     if draft.finetune.no_cut_token and draft.finetune.cut_max_seqlen:
         draft.warnings.append("finetune.no_cut_token wins over finetune.cut_max_seqlen.")
     if draft.finetune.full_shuffle_instruction_dataset and draft.dataset.no_shuffle:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from launcher.errors import UserError
-from launcher.files.manifest import Manifest, checkpoint_folders, find_checkpoint
+from launcher.files.manifest import Manifest, checkpoint_folders, find_checkpoint, holds_run_weights
 from launcher.planning.plan import missing_paths
 from launcher.schema import Config
 from launcher.weights.origin import Origin
@@ -69,8 +69,27 @@ def fetch_weights(origin: Origin | None) -> None:
         HuggingFaceWeights(origin.model, origin.description)
 
 
+def is_first_weights(config: Config, evaluated: Path | str) -> bool:
+    """Whether `eval` was given a Hugging Face model, in place of a run or a checkpoint."""
+    return str(evaluated) == config.model.path and not holds_run_weights(Path(evaluated))
+
+
+def fetch_reference(config: Config, start: Manifest | None) -> None:
+    """Download and check a named reference. A resumed run seldom needs it, and sees to that."""
+    if config.finetune.preference is None or start is not None:
+        return
+    from launcher.weights import reference
+
+    if reference.named_reference(config):
+        of_reference = reference.reference_config(config)
+        with reference.blaming_the_key(config):
+            fetch_weights(Origin.of(of_reference).huggingface_root())
+
+
 def starting_manifest(config: Config, evaluated: str | None = None) -> Manifest | None:
     """Of the checkpoint that is evaluated, or that the run goes on from."""
+    if evaluated is not None and is_first_weights(config, evaluated):
+        return None
     path = evaluated or config.run_dir
     if path is None or not (evaluated or checkpoint_folders(Path(path))):
         return None

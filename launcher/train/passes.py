@@ -13,7 +13,9 @@ from torch import Tensor
 from launcher.data import Batch
 from launcher.devices.kernels import kernels_for
 from launcher.model import fp8
+from launcher.model.gpt import Gpt
 from launcher.model.micro_batch import Arranger, MicroBatch
+from launcher.model.shared_prompts import arrange_pairs, can_share_prompts
 from launcher.train.balancing import Balancing
 from launcher.train.local_model import LocalModel
 from launcher.train.mtp_loss import MtpLoss
@@ -47,6 +49,7 @@ class Passes:
             share_multiple=parallel.tensor if parallel.sequence else 1,
             needs_equal_lengths=parallel.virtual_pipeline > 1,
         )
+        self.shares_prompts = config.finetune.trains_on_pairs and can_share_prompts(config)
         self.batch_group = parallel_state.get_data_parallel_group(with_context_parallel=True)
         self.speaks_for_replica = (
             parallel_state.get_tensor_model_parallel_rank() == 0
@@ -66,7 +69,7 @@ class Passes:
         flags: Callable[[], Sequence[bool]] = tuple,
     ) -> Totals:
         """Leaves `loss_scale / divisor` times the gradient of the loss sum in the buffers."""
-        micro_batches = self.arranger.arrange_step(batches, self.state.config.model.num_mtp_layers)
+        micro_batches = self._arrange(batches, self.state.config.model.num_mtp_layers)
         self._set_training(True)
         self.loss_scale = loss_scale
         divisor = self._divisor(micro_batches, step)
@@ -88,7 +91,27 @@ class Passes:
     def evaluate(self, batches: Sequence[Batch]) -> Totals:
         """Forward alone, without dropout."""
         self._set_training(False)
-        return self._forward_only(self.arranger.arrange_step(batches))
+        return self._forward_only(self._arrange(batches))
+
+    @torch.no_grad()
+    def outputs(
+        self, batches: Sequence[Batch], read: Callable[[Gpt, Tensor, MicroBatch], Tensor]
+    ) -> list[Tensor]:
+        """What `read` makes of each batch's hidden states, on one rank of each replica."""
+
+        def forward(stream: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
+            batch = next(stream)
+            return model(batch), lambda hidden, non_loss_data: read(model.module, hidden, batch)
+
+        self._set_training(False)
+        options = {"forward_only": True, "collect_non_loss_data": True}
+        found = self._run_schedule(self._arrange(batches), forward, **options)
+        return found if self.speaks_for_replica and self.arranger.context_rank == 0 else []
+
+    def _arrange(self, batches: Sequence[Batch], tokens_ahead: int = 0) -> list[MicroBatch]:
+        if self.shares_prompts:
+            return arrange_pairs(self.arranger, batches)
+        return self.arranger.arrange_step(batches, tokens_ahead)
 
     def _divisor(self, micro_batches: Sequence[MicroBatch], step: int) -> Tensor:
         """The loss's count over the global batch, as well as it can be known before backward."""
@@ -125,18 +148,24 @@ class Passes:
 
     def _run(self, micro_batches: Sequence[MicroBatch], loss_weight: Tensor | None) -> list[Score]:
         """Forward, and backward from `loss_weight` times the loss sum if that is given."""
+        forward = partial(self._forward, loss_weight, len(micro_batches))
+        return self._run_schedule(micro_batches, forward, forward_only=loss_weight is None)
+
+    def _run_schedule(
+        self, micro_batches: Sequence[MicroBatch], forward: Callable[..., Any], **options: bool
+    ) -> list[Any]:
         models = self.state.replicas.models
         rows, width = micro_batches[0].input_ids.shape
         streams = [iter(micro_batches) for _ in models]
         with fp8.keeping_weights(len(micro_batches) > 1):
             return self.schedule(
-                forward_step_func=partial(self._forward, loss_weight, len(micro_batches)),
+                forward_step_func=forward,
                 data_iterator=streams if len(models) > 1 else streams[0],
                 model=models,
                 num_microbatches=len(micro_batches),
                 seq_length=width * self.arranger.context_ranks,
                 micro_batch_size=rows,
-                forward_only=loss_weight is None,
+                **options,
             )
 
     def _forward(

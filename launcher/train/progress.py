@@ -26,6 +26,8 @@ class Progress:
     labels_version: int = 1
     # The module of the model's family, if a plugin defines it.
     family_plugin: str | None = None
+    # Under DPO, which weights are the reference. See `launcher.train.reference`.
+    reference: dict[str, Any] | None = None
     seconds: float = 0.0
     recent_losses: list[float] = field(default_factory=list)
     # The latest of each kind of held-out loss and metric.

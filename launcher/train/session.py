@@ -21,7 +21,7 @@ from launcher.devices.hardware import processor_has_bf16
 from launcher.engine.rank import Rank
 from launcher.errors import TrainingError, UserError
 from launcher.families.registry import plugin_of
-from launcher.files.manifest import checkpoint_folders
+from launcher.files.manifest import WEIGHT_SECTIONS, Manifest, checkpoint_folders
 from launcher.options.traits import CHANGES_TOKENS
 from launcher.options.values import is_under
 from launcher.planning.plan import peak_lr, tokenizer_origin, weights_origin
@@ -29,7 +29,12 @@ from launcher.releases import megatron_release
 from launcher.schema import Config, keys_with
 from launcher.train.capacity import warn_if_too_large
 from launcher.train.evaluation import measure
-from launcher.train.inputs import fetch_weights, pretrained_model, require_vocabulary
+from launcher.train.inputs import (
+    fetch_weights,
+    is_first_weights,
+    pretrained_model,
+    require_vocabulary,
+)
 from launcher.train.length_warnings import doubts_about_length
 from launcher.train.local_model import LocalModel
 from launcher.train.loop import DivergedError, Loop
@@ -42,6 +47,7 @@ from launcher.train.outcome import (
 )
 from launcher.train.passes import Passes
 from launcher.train.progress import Progress
+from launcher.train.reference import Reference
 from launcher.train.saving import load_optimizer_state
 from launcher.train.stop_tokens import warn_of_untrained_stop_tokens
 from launcher.train.stopping import StopRequest
@@ -75,9 +81,12 @@ def train(
         progress = _starting_point(config, data, checkpoint)
         _fetch_on_each_node(config, rank, checkpoint, stop)
         inspect_first = partial(warn_of_untrained_stop_tokens, config, data)
+        reference = Reference(config, rank, data, _manifest_of(checkpoint), stop)
         model = LocalModel(config, rank, checkpoint, inspect_first=inspect_first)
         loop = Loop(model, data, progress, run_dir)
         stack.callback(loop.saver.close)
+        reference.hand_to(loop.passes)
+        progress.reference = reference.record
         if checkpoint is not None and config.checkpoint.load_optimizer:
             load_optimizer_state(checkpoint, loop.state, loop.updater)
         elif checkpoint is not None and rank.index == 0:
@@ -126,21 +135,28 @@ def _reporting_a_full_disk(run_dir: Path) -> Iterator[None]:
 
 
 def evaluate(config: Config, rank: Rank, path: Path | str, weights: str = "raw") -> dict[str, Any]:
-    """`path` is a checkpoint, or a run whose newest whole checkpoint is taken."""
-    checkpoint = open_checkpoint(Path(path), rank)
-    section = checkpoint.manifest.section_of(weights, "--weights", checkpoint.folder)
+    """`path` is a checkpoint, a run whose newest whole one is taken, or the config's model.path."""
+    checkpoint, section = None, WEIGHT_SECTIONS["raw"]
+    result: dict[str, Any] = {"step": None, "weights": weights}
+    if not is_first_weights(config, path):
+        checkpoint = open_checkpoint(Path(path), rank)
+        section = checkpoint.manifest.section_of(weights, "--weights", checkpoint.folder)
+        result["step"] = checkpoint.manifest.step
     with closing(open_rank_data(config, rank, trains=False)) as data:
         sources = data.evaluation_steps("validation")
         warn_if_too_large(config, rank, trains=False)
         _fetch_on_each_node(config, rank, checkpoint)
+        reference = Reference(config, rank, data, _manifest_of(checkpoint))
         passes = Passes(LocalModel(config, rank, checkpoint, section))
+        reference.hand_to(passes)
         if not (losses := measure(passes, sources, "val_loss")):
             raise UserError(
                 "dataset.val_path: there is no validation data. Give it, or dataset.split with a "
                 "second weight above 0, and train.eval_batches above 0."
             )
-    perplexity = math.exp(min(losses["val_loss"], 700))
-    return {"step": checkpoint.manifest.step, "weights": weights, "perplexity": perplexity} | losses
+    if not config.finetune.trains_on_pairs:
+        result["perplexity"] = math.exp(min(losses["val_loss"], 700))
+    return result | losses
 
 
 def open_rank_data(
@@ -165,13 +181,17 @@ def open_rank_data(
     return data
 
 
+def _manifest_of(checkpoint: CheckpointReader | None) -> Manifest | None:
+    return None if checkpoint is None else checkpoint.manifest
+
+
 def _fetch_on_each_node(
     config: Config, rank: Rank, checkpoint: CheckpointReader | None, stop: StopRequest | None = None
 ) -> None:
     """Where no parent has fetched the weights, a node's first rank does while the others wait."""
     if config.parallel.world_size == 1:
         return
-    start = None if checkpoint is None else checkpoint.manifest
+    start = _manifest_of(checkpoint)
     if (model := rank.together(lambda: pretrained_model(config, start))) is None:
         return
     wait_for = partial(patiently, rank, config.parallel.timeout_minutes * 60, stop)
@@ -229,13 +249,14 @@ def _facts(loop: Loop) -> dict[str, str]:
     splits = {"data": parallel.data_parallel}
     splits |= {key: getattr(parallel, key) for key in ("tensor", "pipeline", "context", "expert")}
     layout = ", ".join(f"{key} {count}" for key, count in splits.items() if count > 1)
+    unit = "pairs" if config.finetune.trains_on_pairs else "rows"
     facts = {
         "model": f"{model.path or model.name}, {size}",
         "weights": weights_origin(config),
         "tokenizer": tokenizer_origin(config),
         "data": loop.data.description,
         "optimizer": f"{config.optimizer.name}, rate {peak_lr(config):g}, {config.schedule.name}",
-        "steps": f"{loop.data.total_steps:,} of {loop.batch_size} rows, "
+        "steps": f"{loop.data.total_steps:,} of {loop.batch_size} {unit}, "
         f"{config.train.micro_batch_size} at a time",
         "device": f"{parallel.world_size} x {state.rank.device.type}"
         + (f" ({layout})" if layout else "")
@@ -246,6 +267,10 @@ def _facts(loop: Loop) -> dict[str, str]:
     is_on_cpu = state.rank.device.type == "cpu"
     if is_on_cpu and config.train.precision == "auto" and processor_has_bf16():
         facts["hint"] = "this processor has bf16 instructions: train.precision=bf16 is faster"
+    if (preference := config.finetune.preference) is not None:
+        facts["preference"] = f"{preference.loss}, beta {preference.beta:g}"
+        if preference.needs_reference:
+            facts["preference"] += f", against {preference.reference or 'the first weights'}"
     if not loop.validation:
         facts["evaluation"] = "skipped: there is no validation data"
     return facts

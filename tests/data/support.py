@@ -55,12 +55,12 @@ class Bench:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return str(path)
 
-    def config(self, source, sft=True, tokenizer=None, **options):
+    def config(self, source, sft=True, tokenizer=None, finetune=None, **options):
         if isinstance(source, list) and isinstance(source[0], dict):
             source = self.write(source)
         sections = {
             "dataset": {"cache_dir": str(self.cache), "split": [1, 0, 0]},
-            "finetune": {"name": "sft" if sft else "none"},
+            "finetune": {"name": finetune or ("sft" if sft else "none")},
             "train": {"global_batch_size": 1},
             "tokenizer": {"path": tokenizer},
             "model": {},

@@ -23,6 +23,7 @@ BASE = (
 SHARDED = "parallel.nproc=2 parallel.distributed_optimizer=true"
 EXPERTS = "model.moe.num_experts=4 model.moe.aux_loss_coeff=0.05"
 CHAT = "finetune.name=sft dataset.seq_length=128"
+PAIRS = "finetune.name=dpo dataset.seq_length=128 optimizer.lr=1e-3"
 PACKED = f"{CHAT} dataset.neat_pack=true"
 # Between them, every block that a Llama lacks.
 DEEPSEEK = (
@@ -89,6 +90,8 @@ CASES = {
     ),
     "delta net": (f"{PACKED} model.layer_types=[linear,full]", LAYOUTS["sequence"]),
     "own loss": (f"{CHAT} train.loss={__name__}:with_logit_penalty", "parallel.context=2"),
+    "dpo": (PAIRS, "parallel.pipeline=2"),
+    "dpo with adapters": (f"{PAIRS} finetune.name=dpo_lora", "parallel.context=2"),
     "records": ("", "dataset.return_document_ids=true logging.log_throughput=true"),
 }
 

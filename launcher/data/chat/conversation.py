@@ -35,14 +35,21 @@ def read_conversation(fields: Fields, form: str, template: ChatTemplate) -> Conv
     elif fields.peek("messages") or not fields.has("completion"):
         turns = turn_list(fields, "messages", reader)
     else:
-        prompt = [replace(turn, trained=False) for turn in one_side(fields, "prompt", "user", reader)]
-        turns, first_answer = prompt + one_side(fields, "completion", "assistant", reader), len(prompt)
+        prompt = [
+            replace(turn, trained=False) for turn in one_side(fields, "prompt", "user", reader)
+        ]
+        turns, first_answer = (
+            prompt + one_side(fields, "completion", "assistant", reader),
+            len(prompt),
+        )
     if not any(turn.role == "assistant" for turn in turns[first_answer:]):
         raise BadRow("the conversation has no assistant turn to train on", turns[-1].origin)
     return conversation_of(turns, fields, form, reader)
 
 
-def conversation_of(turns: list[Turn], fields: Fields, form: str, reader: TurnReader) -> Conversation:
+def conversation_of(
+    turns: list[Turn], fields: Fields, form: str, reader: TurnReader
+) -> Conversation:
     """The turns, with what the row's other fields add to them."""
     system = fields.text("system")
     if system and not (turns[0].role == "system" and turns[0].text == system):

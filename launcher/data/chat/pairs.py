@@ -13,8 +13,9 @@ from launcher.data.chat.conversation import (
     turn_list,
 )
 from launcher.data.chat.template import ChatTemplate
-from launcher.data.chat.turns import ROLES, Turn, TurnReader, as_object
+from launcher.data.chat.turns import ROLES, Turn, TurnReader
 from launcher.data.readers.fields import ANSWER_FIELDS, Fields, is_empty
+from launcher.data.readers.json_files import parse_json
 from launcher.data.readers.records import BadRow
 
 # The fields that may hold the prompt, each with its `dataset.format`. The first one is taken.
@@ -57,10 +58,10 @@ def read_pair(fields: Fields, names: tuple[str, str], template: ChatTemplate) ->
     elif len(prompt) > len(chosen) and _said(prompt[-len(chosen) :]) == _said(chosen):
         # Some sets repeat the chosen conversation as `messages`.
         prompt = prompt[: -len(chosen)]
-    if not prompt and all(isinstance(fields.peek(name), str) for name in names):
-        if len(chosen) == len(rejected) == 1:
-            prompt, chosen, rejected = _split_common_start(chosen[0], rejected[0])
-            events.append("prompt_from_text")
+    are_texts = all(isinstance(fields.peek(side), str) for side in names)
+    if not prompt and are_texts and len(chosen) == len(rejected) == 1:
+        prompt, chosen, rejected = _split_common_start(chosen[0], rejected[0])
+        events.append("prompt_from_text")
     if _said(chosen[:-1]) != _said(rejected[:-1]):
         events.append("differs_earlier")
     form = PROMPT_FIELDS.get(name, "messages")
@@ -77,7 +78,7 @@ def _turns(fields: Fields, name: str, role: str, reader: TurnReader) -> list[Tur
         if written[1]:
             return turn_list(fields, name, reader)
         label = fields.label(name)
-        return [reader.read(as_object(fields.get(name), label), label)]
+        return [reader.read(parse_json(fields.get(name), label), label)]
     return one_side(fields, name, role, reader)
 
 
@@ -128,7 +129,9 @@ def _split_common_start(chosen: Turn, rejected: Turn) -> tuple[list[Turn], ...]:
             end -= 1
     question = chosen.text[:end].removesuffix(" ")
     prompt = [Turn("user", question, chosen.origin)] if question.strip() else []
-    return prompt, *([replace(each, text=each.text[len(question) :])] for each in (chosen, rejected))
+    return prompt, *(
+        [replace(each, text=each.text[len(question) :])] for each in (chosen, rejected)
+    )
 
 
 def _scoring_last(turns: list[Turn]) -> list[Turn]:

@@ -47,7 +47,7 @@ class Columns:
         self.used = {*self.keys.values(), *map(plain_key, additional)}
         if conversations:
             # One that the user has put to a use of their own means nothing to us.
-            self.keys |= {name: name for name in SIDE_FIELDS if name not in self.used}
+            self.keys = {name: name for name in SIDE_FIELDS if name not in self.used} | self.keys
         self.wanted = self.used | set(self.keys.values())
 
     def is_content(self, key: str) -> bool:

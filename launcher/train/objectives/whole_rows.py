@@ -13,7 +13,11 @@ from launcher.model.micro_batch import MicroBatch
 
 def row_losses(chunk: Gpt, hidden: Tensor, batch: MicroBatch) -> Tensor:
     """[rows, width]: each label's negative log-probability, and 0 where there is no label."""
-    losses = chunk.token_losses(hidden, batch)
+    return in_rows(chunk.token_losses(hidden, batch), batch)
+
+
+def in_rows(losses: Tensor, batch: MicroBatch) -> Tensor:
+    """From a value for each of this rank's labels to [rows, width]."""
     by_position = losses.new_zeros(batch.source.numel()).index_copy(0, batch.labelled, losses)
     rows, width = batch.source.shape
     return as_loaded(by_position.view(width, rows).t(), batch)

@@ -1,0 +1,126 @@
+"""Which weights a preference run is compared with, and a digest that names them. No torch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from launcher.checkpoint.stored_config import StoredConfig
+from launcher.data.cache import Cache, digest
+from launcher.data.tokenizer import load_tokenizer
+from launcher.errors import UserError
+from launcher.families.config_json import read_config
+from launcher.files.manifest import Manifest, find_checkpoint, holds_run_weights
+from launcher.options.keys import own_keys
+from launcher.options.model import ModelOptions
+from launcher.options.values import get_key, with_keys
+from launcher.schema import Config
+from launcher.weights.huggingface.entries import weight_files
+from launcher.weights.origin import Origin
+
+KEY = "finetune.preference.reference"
+
+
+def named_reference(config: Config) -> str | None:
+    return config.finetune.preference and config.finetune.preference.reference
+
+
+def recorded_reference(config: Config, start: Manifest | None) -> dict[str, Any] | None:
+    """What a checkpoint says of its reference, unless the config now asks for another."""
+    if start is None or (record := start.progress.get("reference")) is None:
+        return None
+    saved, now = StoredConfig.of(start.config).values, config.model_dump(mode="json")
+    is_same = all(get_key(saved, key) == get_key(now, key) for key in (KEY, "model", "megatron"))
+    return record if is_same else None
+
+
+def reference_config(config: Config, start: Manifest | None = None) -> Config:
+    """A run like `config`, whose first weights are the reference. `start` is where it resumes."""
+    if (path := named_reference(config)) is None:
+        return config if start is None else _as_first_started(config, start)
+    # The very step that was taken at first, as that run may have gone on.
+    earlier = (recorded_reference(config, start) or {}).get("checkpoint")
+    with blaming_the_key(config):
+        return _with_weights(config, earlier if earlier and Path(earlier).is_dir() else path)
+
+
+@contextmanager
+def blaming_the_key(config: Config) -> Iterator[None]:
+    """A named reference is read as a model of its own, whose errors would name other keys."""
+    try:
+        yield
+    except UserError as error:
+        if named_reference(config) is None:
+            raise
+        problem = str(error).removeprefix("model.path: ").removeprefix("checkpoint.init_from: ")
+        raise UserError(f"{KEY}: {problem}") from None
+
+
+def _as_first_started(config: Config, start: Manifest) -> Config:
+    saved, given = start.config["checkpoint"], config.checkpoint.init_from
+    path = saved["init_from"]
+    if path is not None and given is not None and not Path(path).is_dir():
+        path = given
+    changes = {"init_from": path, "init_weights": saved["init_weights"]}
+    return config.model_copy(update={"checkpoint": config.checkpoint.model_copy(update=changes)})
+
+
+def _with_weights(config: Config, path: str) -> Config:
+    is_run = holds_run_weights(Path(path))
+    own_layers = config.model.model_dump(include={"spec", "spec_fields"})
+    # LoRA stays, so that the reference takes no more memory. New adapters add nothing.
+    changes = {
+        "model": {"name": "hf", "path": None if is_run else path, **own_layers},
+        "tokenizer": {},
+        "checkpoint": {"init_from": path if is_run else None},
+        "model.mtp": {"num_layers": 0},
+    }
+    reference = Config(**with_keys(config.model_dump(mode="json"), changes))
+    model = reference.model.model_copy(update={"mtp": config.model.mtp})
+    reference = reference.model_copy(update={"model": model})
+    ours, theirs = (
+        {name: each.shape for name, each in run.description.base_tensors.items()}
+        for run in (config, reference)
+    )
+    if unlike := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
+        raise UserError(f"{path} must have the shape of this run's model, but {unlike[0]} differs")
+    return reference
+
+
+def require_same_vocabulary(config: Config, reference: Config) -> None:
+    """The reference scores the run's ids. One that comes without a tokenizer is taken on trust."""
+    ours, theirs = load_tokenizer(config.tokenizer, config.dataset.cache_dir), None
+    with suppress(UserError):
+        theirs = load_tokenizer(reference.tokenizer, config.dataset.cache_dir)
+    if theirs is not None and theirs.fingerprint != ours.fingerprint:
+        our_tokens, their_tokens = (
+            {number: token for token, number in each.backend.get_vocab().items()}
+            for each in (ours, theirs)
+        )
+        if any(their_tokens.get(number, token) != token for number, token in our_tokens.items()):
+            raise UserError(
+                f"{KEY}: {named_reference(config)} has another vocabulary than this run's tokenizer"
+            )
+
+
+def weights_digest(origin: Origin, cache: Cache) -> str:
+    """Of the weights' content, wherever they lie, and of the settings that they run under."""
+    source = origin.source
+    content: Any = origin.seed
+    if source.kind == "huggingface":
+        content = [cache.file_digest(file) for file in weight_files(source.path)]
+        # It says how quantised values are read. With a shape given, there need be none.
+        with suppress(UserError):
+            content.append(read_config(source.path))
+    elif source.kind == "run":
+        manifest = find_checkpoint(Path(source.path), verify=False)[1]
+        frozen, lora = manifest.progress["frozen_digests"], manifest.config["finetune"]["lora"]
+        content = [manifest.files, frozen, lora, origin.run_weights]
+    # Without the keys that are as if absent, so that a release with a new key finds the same.
+    keys = own_keys(ModelOptions)
+    settings = {
+        name: value
+        for name, value in origin.model.model_dump(mode="json", exclude={"name", "path"}).items()
+        if value != keys[name].value_if_absent
+    }
+    return digest([content, settings, dict(origin.megatron)])
