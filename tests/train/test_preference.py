@@ -81,7 +81,13 @@ def with_first_adapters(train, config_of, tmp_path, base):
 
     train(config_of("start", "finetune.name=dpo_lora", *NO_UPDATE))
     adapter = export(tmp_path / "start", tmp_path / "adapter", "--adapter")
-    return PeftModel.from_pretrained(load_model(base), adapter, is_trainable=True)
+    model = PeftModel.from_pretrained(load_model(base), adapter, is_trainable=True)
+    # A fused layer has one adapter, so its parts share their first factor.
+    for layer in model.get_base_model().model.layers:
+        attention, mlp = layer.self_attn, layer.mlp
+        attention.k_proj.lora_A = attention.v_proj.lora_A = attention.q_proj.lora_A
+        mlp.up_proj.lora_A = mlp.gate_proj.lora_A
+    return model
 
 
 def trl_log(model, base, config, folder):
