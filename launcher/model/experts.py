@@ -34,7 +34,7 @@ class Mixture(MoELayer):
         # Megatron's own recomputation would meet the samples of a later micro-batch.
         self.is_recomputed: bool = self.moe_layer_recompute  # type: ignore[has-type]
         self.moe_layer_recompute = False
-        megatrons = self.token_dispatcher
+        megatrons = self.token_dispatcher  # type: ignore[has-type]
         drops_tokens = config.moe_expert_capacity_factor is not None
         is_plain = type(megatrons) is MoEAlltoAllTokenDispatcher and not self.shared_expert_overlap
         if is_plain and not drops_tokens:

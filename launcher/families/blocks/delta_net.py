@@ -85,8 +85,9 @@ class DeltaNetBlock(Block):
         size = groups * sum(self.projected.rows) * value_bytes
         size += keeping.linear_input("linear_qkv", keeping.stream_width(self.hidden_size))
         size += keeping.linear_input("linear_proj", values)
-        # The convolution's output, each chunk's inverse, and the two factors of the gated output.
-        core = (groups * sum(self.convolved.rows) + heads * CHUNK + 2 * values) * value_bytes
+        # The convolution's output, each chunk's inverse, the norm's input, and the two factors of
+        # the gated output.
+        core = (groups * sum(self.convolved.rows) + heads * CHUNK + 3 * values) * value_bytes
         core += values * self.key_head_size * FP32 / min(SPAN, keeping.seq_length)
         core += 5 * heads * FP32  # beta, and the decay with the steps that lead to it
-        return {"attention": size, "attention core": core + self.out_norm.kept_for(values, keeping)}
+        return {"attention": size, "attention core": core}

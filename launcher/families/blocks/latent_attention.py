@@ -75,7 +75,7 @@ class LatentAttentionBlock(Block):
         size = keeping.linear_input("linear_qkv", keeping.stream_width(self.hidden_size))
         for rank in filter(None, (latent.query_rank, latent.key_value_rank)):
             width = keeping.stream_width(rank)
-            size += self.norm.kept_for(width, keeping) + keeping.linear_input("linear_qkv", width)
+            size += width * value_bytes + keeping.linear_input("linear_qkv", width)
         size += keeping.linear_input("linear_proj", value, is_kept_anyway=True)
         size += (query + value) * value_bytes
         if keeping.parallel.context == 1:  # else K and V are gathered, and only that copy stays
