@@ -10,7 +10,17 @@ from importlib import import_module
 from benchmarks.harness import SFT_DATA_VARIABLE, Result
 from launcher.devices import guess_device
 
-NAMES = ("update", "pretrain", "sft", "families", "memory", "overhead", "startup", "prepare")
+NAMES = (
+    "best",
+    "update",
+    "pretrain",
+    "sft",
+    "families",
+    "memory",
+    "overhead",
+    "startup",
+    "prepare",
+)
 
 
 def describe(result: Result) -> str:

@@ -2,11 +2,10 @@
 
 import statistics
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
-from benchmarks.contenders import Contender, Step, ours, torch_update
-from benchmarks.harness import Result, alternate, median_ratio
+from benchmarks.contenders import Entrant, compare, ours, race, transformers_model
+from benchmarks.harness import Result
 from launcher.families.config_json import shape_from_config
 
 LENGTH = 1024
@@ -41,65 +40,40 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 
 
-def _config(family: str) -> Any:
-    from transformers import AutoConfig
-
-    return AutoConfig.for_model(family, use_cache=False, **COMMON | CONFIGS[family])
-
-
-def sections(family: str) -> dict[str, Any]:
-    return {
-        "model": shape_from_config(_config(family).to_dict()),
+def our_entrant(config: dict[str, Any], precision: str) -> Entrant:
+    return ours, {
+        "model": _shape(config),
         "dataset": {"seq_length": LENGTH},
-        "train": {"global_batch_size": 1, "steps": 99, "precision": "bf16"},
+        "train": {"global_batch_size": 1, "steps": 99, "precision": precision},
     }
 
 
-@contextmanager
-def transformers_model(device: str, family: str, setting: dict[str, str]) -> Iterator[Step]:
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    from launcher.engine.on_cpu import keep_freed_memory
-
-    keep_freed_memory()
-    model = AutoModelForCausalLM.from_config(_config(family), **setting).to(device)
-    update, ids = torch_update(model), torch.randint(256, (1, LENGTH), device=device)
-
-    def step() -> int:
-        with torch.autocast(device, torch.bfloat16):
-            loss = model(ids, labels=ids).loss
-        update(loss)
-        return LENGTH
-
-    yield step
+def peer_entrants(config: dict[str, Any], precision: str) -> dict[str, Entrant]:
+    """transformers in each setting that computes the model. sdpa has no soft caps or sinks."""
+    needs_eager = config["model_type"] in ("gemma2", "gpt_oss")
+    attention = {"attn_implementation": "eager" if needs_eager else "sdpa"}
+    settings = {precision: attention}
+    if "moe" in _shape(config):
+        settings = {
+            f"{precision}, {kind} experts": attention | {"experts_implementation": kind}
+            for kind in ("grouped_mm", "eager")
+        }
+    return {
+        f"transformers, {name}": (transformers_model, config, LENGTH, precision, setting)
+        for name, setting in settings.items()
+    }
 
 
-def _peer_settings(family: str) -> dict[str, dict[str, str]]:
-    """Those that compute the model. sdpa has neither soft caps nor sinks."""
-    attention = {"attn_implementation": "eager" if family in ("gemma2", "gpt_oss") else "sdpa"}
-    if "moe" not in sections(family)["model"]:
-        return {"dense": attention}
-    kinds = ("grouped_mm", "eager")
-    return {f"{kind} experts": attention | {"experts_implementation": kind} for kind in kinds}
+def _shape(config: dict[str, Any]) -> dict[str, Any]:
+    from transformers import AutoConfig
+
+    return shape_from_config(AutoConfig.for_model(**config).to_dict())
 
 
 def cases(device: str) -> Iterator[Result]:
-    for family in CONFIGS:
-        with ExitStack() as stack:
-            contenders = {
-                "ours": stack.enter_context(closing(Contender(ours, device, sections(family))))
-            }
-            for name, setting in _peer_settings(family).items():
-                peer = Contender(transformers_model, device, family, setting)
-                contenders[name] = stack.enter_context(closing(peer))
-            seconds = alternate(contenders, ROUNDS[device])
-        own = seconds.pop("ours")
-        best = min(seconds, key=lambda name: statistics.median(seconds[name]))
-        detail = {
-            "tokens_per_s": LENGTH / statistics.median(own),
-            "peer_tokens_per_s": LENGTH / statistics.median(seconds[best]),
-            "peer_setting": best,
-        }
-        ratio = median_ratio(seconds[best], own)
-        yield Result(f"{family} in bf16, tokens/s", "transformers", ratio, 1.0, detail)
+    for family, own_fields in CONFIGS.items():
+        config = COMMON | own_fields | {"model_type": family}
+        peers = peer_entrants(config, "bf16")
+        costs = race(device, {"ours": our_entrant(config, "bf16")} | peers, ROUNDS[device])
+        best = min(peers, key=lambda name: statistics.median(costs[name]))
+        yield compare(f"{family} in bf16, tokens/s", best, costs["ours"], costs[best], 1.0)

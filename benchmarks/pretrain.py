@@ -1,16 +1,25 @@
 """Whole training steps on rows of 2048 tokens, against stock Megatron and transformers."""
 
-import statistics
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
-from benchmarks.contenders import SMOLLM2_135M, Contender, Step, Trainer, ours, torch_update
-from benchmarks.harness import Result, alternate, median_ratio
+from benchmarks.contenders import SMOLLM2_135M, Step, Trainer, compare, ours, race, torch_update
+from benchmarks.harness import Result
 
 LENGTH = 2048
 ROWS = {"cpu": 1, "cuda": 4}
 ROUNDS = {"cpu": 2, "cuda": 20}
+SMOLLM2_CONFIG = {
+    "model_type": "llama",
+    "vocab_size": SMOLLM2_135M["vocab_size"],
+    "hidden_size": SMOLLM2_135M["hidden_size"],
+    "intermediate_size": SMOLLM2_135M["ffn_hidden_size"],
+    "num_hidden_layers": SMOLLM2_135M["num_layers"],
+    "num_attention_heads": SMOLLM2_135M["num_heads"],
+    "num_key_value_heads": SMOLLM2_135M["num_query_groups"],
+    "tie_word_embeddings": True,
+}
 
 
 def sections(device: str) -> dict[str, Any]:
@@ -79,20 +88,10 @@ def stock_megatron(device: str, keeps_freed_memory: bool) -> Iterator[Step]:
 
 @contextmanager
 def transformers_llama(device: str, keeps_freed_memory: bool) -> Iterator[Step]:
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, LlamaForCausalLM
 
     ids, dtype = _setting(device, keeps_freed_memory)
-    shape = LlamaConfig(
-        vocab_size=SMOLLM2_135M["vocab_size"],
-        hidden_size=SMOLLM2_135M["hidden_size"],
-        intermediate_size=SMOLLM2_135M["ffn_hidden_size"],
-        num_hidden_layers=SMOLLM2_135M["num_layers"],
-        num_attention_heads=SMOLLM2_135M["num_heads"],
-        num_key_value_heads=SMOLLM2_135M["num_query_groups"],
-        tie_word_embeddings=True,
-        use_cache=False,
-        attn_implementation="sdpa",
-    )
+    shape = AutoConfig.for_model(**SMOLLM2_CONFIG, use_cache=False, attn_implementation="sdpa")
     model = LlamaForCausalLM(shape).to(device, dtype)
     update = torch_update(model)
 
@@ -117,19 +116,11 @@ def _share_of_peak(device: str, tokens_per_second: float) -> float:
 
 def _against(device: str, name: str, peer: Trainer, target: float | None) -> Iterator[Result]:
     # A peer is fastest when glibc keeps freed memory.
-    with (
-        closing(Contender(ours, device, sections(device))) as we,
-        closing(Contender(peer, device, True)) as they,
-    ):
-        seconds = alternate({"ours": we, "peer": they}, ROUNDS[device])
-    speed = {who: ROWS[device] * LENGTH / statistics.median(took) for who, took in seconds.items()}
-    detail = {
-        "tokens_per_s": speed["ours"],
-        "peer_tokens_per_s": speed["peer"],
-        "share_of_matrix_peak": _share_of_peak(device, speed["ours"]),
-    }
-    ratio = median_ratio(seconds["peer"], seconds["ours"])
-    yield Result("pretraining, tokens/s", name, ratio, target, detail)
+    entrants = {"ours": (ours, sections(device)), "peer": (peer, True)}
+    costs = race(device, entrants, ROUNDS[device])
+    result = compare("pretraining, tokens/s", name, costs["ours"], costs["peer"], target)
+    result.detail["share_of_matrix_peak"] = _share_of_peak(device, result.detail["tokens_per_s"])
+    yield result
 
 
 def cases(device: str) -> Iterator[Result]:

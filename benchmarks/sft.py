@@ -3,17 +3,16 @@
 import json
 import os
 import queue
-import statistics
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-from benchmarks.contenders import Contender, Step, ours
-from benchmarks.harness import SFT_DATA_VARIABLE, Result, alternate, median_ratio
+from benchmarks.contenders import Step, compare, ours, race
+from benchmarks.harness import SFT_DATA_VARIABLE, Result
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, ROUNDS, LENGTH = 4, 3, 1024
@@ -25,8 +24,8 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def sample_rows() -> list[dict[str, str]]:
-    count = BATCH * (ROUNDS + 1)
+def sample_rows(rounds: int) -> list[dict[str, str]]:
+    count = BATCH * (rounds + 1)
     if path := os.environ.get(SFT_DATA_VARIABLE):
         return json.loads(Path(path).read_text(encoding="utf-8"))[:count]
     return [
@@ -37,7 +36,7 @@ def sample_rows() -> list[dict[str, str]]:
 
 @contextmanager
 def trl(
-    device: str, rows: list[dict[str, str]], setting: str, keeps_freed_memory: bool
+    device: str, rows: list[dict[str, str]], setting: str, precision: str, keeps_freed_memory: bool
 ) -> Iterator[Step]:
     """TRL's own loop, on a thread that a callback holds between steps."""
     import torch
@@ -92,7 +91,7 @@ def trl(
             max_length=None if options.get("padding_free") else LENGTH,
             optim="adamw_torch_fused",
             use_cpu=device == "cpu",
-            bf16=device != "cpu",
+            bf16=precision == "bf16",
             model_init_kwargs={"dtype": torch.float32},
             save_strategy="no",
             report_to="none",
@@ -105,7 +104,7 @@ def trl(
 
 
 @contextmanager
-def our_sections(device: str, rows: list[dict[str, str]]) -> Iterator[dict[str, Any]]:
+def our_sections(rows: list[dict[str, str]], train: dict[str, Any]) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "rows.json").write_text(json.dumps(rows))
         dataset = {"name": "files", "path": f"{folder}/rows.json", "cache_dir": folder}
@@ -113,26 +112,24 @@ def our_sections(device: str, rows: list[dict[str, str]]) -> Iterator[dict[str, 
             "model": {"name": "hf", "path": MODEL},
             "finetune": {"name": "sft"},
             "dataset": dataset | {"no_shuffle": True, "split": [1, 0, 0], "seq_length": LENGTH},
-            "train": {"global_batch_size": BATCH, "micro_batch_size": 1 if device == "cpu" else 4},
+            "train": {"global_batch_size": BATCH} | train,
         }
+
+
+def micro_batch(device: str) -> dict[str, int]:
+    """As in TRL's best setting there."""
+    return {"micro_batch_size": 1 if device == "cpu" else BATCH}
+
+
+def precision(device: str) -> str:
+    """What `train.precision=auto` picks for us."""
+    return "fp32" if device == "cpu" else "bf16"
 
 
 def cases(device: str) -> Iterator[Result]:
-    rows = sample_rows()
+    rows, target = sample_rows(ROUNDS), 1.3 if device == "cpu" else None
     for setting in TRL_SETTINGS:
-        with (
-            our_sections(device, rows) as sections,
-            closing(Contender(ours, device, sections)) as we,
-            closing(Contender(trl, device, rows, setting, True)) as they,
-        ):
-            seconds = alternate({"ours": we, "peer": they}, ROUNDS)
-        our_cost, their_cost = (
-            [took / tokens for took, tokens in zip(seconds[name], who.tokens[1:], strict=True)]
-            for name, who in (("ours", we), ("peer", they))
-        )
-        detail = {
-            "tokens_per_s": 1 / statistics.median(our_cost),
-            "peer_tokens_per_s": 1 / statistics.median(their_cost),
-        }
-        ratio, target = median_ratio(their_cost, our_cost), 1.3 if device == "cpu" else None
-        yield Result("SFT, real tokens/s", f"TRL, {setting}", ratio, target, detail)
+        with our_sections(rows, micro_batch(device)) as sections:
+            peer = trl, rows, setting, precision(device), True
+            costs = race(device, {"ours": (ours, sections), "peer": peer}, ROUNDS)
+        yield compare("SFT, real tokens/s", f"TRL, {setting}", costs["ours"], costs["peer"], target)
