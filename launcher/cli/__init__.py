@@ -1,3 +1,14 @@
 """The commands. Each module has `main(arguments) -> exit status`."""
 
-COMMANDS = ("resume", "plan", "prepare", "preview", "eval", "export", "report", "migrate", "doctor")
+COMMANDS = (
+    "resume",
+    "plan",
+    "prepare",
+    "preview",
+    "eval",
+    "generate",
+    "export",
+    "report",
+    "migrate",
+    "doctor",
+)

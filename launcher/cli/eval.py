@@ -1,4 +1,4 @@
-"""Print the loss and perplexity of a run's newest checkpoint, or of a checkpoint folder.
+"""Print the loss of a run's newest checkpoint, of a checkpoint folder or of a Hugging Face model.
 
 It takes the run's validation data, or all of another file with dataset.path=FILE (at most
 train.eval_batches batches of it). Nothing in the run's folder is changed.
@@ -6,16 +6,27 @@ train.eval_batches batches of it). Nothing in the run's folder is changed.
 
 import json
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from launcher.checkpoint.run_folder import read_config_values, read_implied
 from launcher.checkpoint.stored_config import StoredConfig
-from launcher.cli.saved_run import command_parser, find_plugins_of, override, validate_saved
+from launcher.cli.hydra.request import Request
+from launcher.cli.saved_run import (
+    find_plugins_of,
+    huggingface_config,
+    is_huggingface,
+    override,
+    source_parser,
+    validate_saved,
+)
 from launcher.devices import guess_device
-from launcher.errors import StoppedError
+from launcher.errors import ConfigError, StoppedError
 from launcher.files.manifest import MANIFEST_NAME, checkpoint_folders, find_checkpoint
-from launcher.launch.cluster import find_placement
+from launcher.launch.cluster import find_placement, place
 from launcher.launch.start import evaluate
 from launcher.options.dataset import DatasetOptions
 from launcher.options.keys import own_keys
@@ -28,14 +39,19 @@ log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> int:
-    usage = "RUN_DIR [--weights raw|ema] [--json] [overrides]"
-    parser = command_parser("eval", __doc__, usage)
+    usage = "SOURCE [--weights raw|ema] [--json] [overrides]"
+    parser = source_parser("eval", __doc__, usage)
     parser.add_argument("--weights", choices=("raw", "ema"), default="raw", help="default: raw")
     parser.add_argument("--json", action="store_true", help="print one line of JSON")
     options, overrides = parser.parse_known_args(arguments)
-    config = evaluation_config(options.run_dir, overrides, options.weights)
+    if is_huggingface(options.source):
+        config = huggingface_evaluation_config(options.source, overrides, options.weights)
+        evaluated = Path(str(config.model.path))
+    else:
+        evaluated = Path(os.path.abspath(options.source))
+        config = evaluation_config(evaluated, overrides, options.weights)
     try:
-        result = evaluate(config, options.run_dir, options.weights)
+        result = evaluate(config, evaluated, options.weights)
     except StoppedError as error:
         return 128 + error.number
     placement = find_placement()
@@ -55,8 +71,7 @@ def evaluation_config(path: Path, overrides: list[str], weights: str) -> Config:
     find_plugins_of(run_dir)
     stored = StoredConfig.of(manifest.config, read_implied(run_dir))
     values, given, problems = override(_saved_values(stored.values, run_dir), overrides)
-    for_training = keys_with(TRAINING_ONLY, values)
-    problems += [f"{key}: eval does not train." for key in given if is_under(key, for_training)]
+    problems += _training_keys(values, given)
     if "dataset" in given:
         # Picking the group resets its keys, and the loss would not be comparable with the run's.
         keys = {f"dataset.{name}": key for name, key in own_keys(DatasetOptions).items()}
@@ -65,6 +80,47 @@ def evaluation_config(path: Path, overrides: list[str], weights: str) -> Config:
         ]
         values = with_keys(values, {name: get_key(stored.values, name) for name in kept})
     return validate_saved(_with_data(values, given), stored.implied, given, problems)
+
+
+def huggingface_evaluation_config(source: str, overrides: list[str], weights: str) -> Config:
+    """With the defaults of a new run. Unless `finetune` is given, the data says what it is."""
+    request = Request(overrides)
+    request.refuse_other_flags()
+    (values, problems), given = request.values(), request.given_keys
+    problems += _training_keys(values, given)
+    for key in {"run_dir", "model", "model.name", "model.path"}.intersection(given):
+        problems.append(f"{key}: the command's first argument names the model.")
+    if weights == "ema":
+        problems.append("--weights: only a run has EMA weights.")
+    if not any(key.startswith("dataset") for key in given) and not get_key(values, "dataset.path"):
+        problems.append("dataset.path: a Hugging Face model has no data of its own. Give a file.")
+    values = _with_data(place(values, given, problems), given)
+    if problems:
+        raise ConfigError(problems)
+    if get_key(values, "finetune.name") == "none" and not {"finetune", "finetune.name"} & {*given}:
+        values = with_keys(values, {"finetune.name": _finetune_for(values)})
+    config = huggingface_config(source, values)
+    preference = config.finetune.preference
+    if preference is not None and preference.needs_reference and preference.reference is None:
+        log.warning(
+            "The model is its own reference, so every margin is 0. Give its base as "
+            "finetune.preference.reference, or add finetune.preference.loss=simpo."
+        )
+    return config
+
+
+def _finetune_for(values: Values) -> str:
+    from launcher.data.kinds import finetune_for
+
+    try:
+        return finetune_for(DatasetOptions(**values["dataset"]))
+    except ValidationError:
+        return "none"  # The whole config's validation says what is wrong.
+
+
+def _training_keys(values: Values, given: list[str]) -> list[str]:
+    for_training = keys_with(TRAINING_ONLY, values)
+    return [f"{key}: eval does not train." for key in given if is_under(key, for_training)]
 
 
 def _saved_values(saved: Values, run_dir: Path) -> Values:
@@ -111,4 +167,5 @@ def _as_text(result: dict[str, Any]) -> str:
     return "\n".join(
         f"{key:<{width}}  {f'{value:.6f}' if isinstance(value, float) else value}"
         for key, value in result.items()
+        if value is not None
     )

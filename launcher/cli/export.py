@@ -5,22 +5,18 @@ import logging
 import math
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from launcher.checkpoint.stored_config import StoredConfig
-from launcher.cli.saved_run import find_plugins_of
-from launcher.errors import ConfigError, UserError
-from launcher.families import FAMILIES, describe
+from launcher.cli.saved_model import (
+    SavedModel,
+    check_base_and_spec,
+    has_base_tokenizer,
+    load_family,
+    open_weights,
+)
+from launcher.errors import UserError
 from launcher.families.tensors import TensorSpec
 from launcher.files.manifest import WEIGHT_SECTIONS, Manifest, find_checkpoint
-from launcher.options.finetune import FinetuneOptions
-from launcher.options.model import TokenizerOptions
-from launcher.schema import import_plugins
 from launcher.weights.origin import Origin
-
-if TYPE_CHECKING:
-    from launcher.checkpoint.tensors import CheckpointReader
-    from launcher.weights.source import RunWeights
 
 log = logging.getLogger(__name__)
 
@@ -71,18 +67,12 @@ def _check_request(options: argparse.Namespace, checkpoint: Path, manifest: Mani
     config = manifest.config
     model = config["model"]
     manifest.section_of(options.weights, "--weights", checkpoint)
-    _load_family(manifest, checkpoint)
+    load_family(manifest, checkpoint)
     if options.adapter and not config["finetune"]["lora"]:
         raise UserError("--adapter: this run did not use finetune=lora")
     if options.adapter and not Origin.of_checkpoint(manifest).source.is_pretrained:
         raise UserError("--adapter: this run's base weights were random, so export it merged")
-    if options.base is not None and not (model["path"] or config["checkpoint"]["init_from"]):
-        raise UserError("--base: this run did not start from a model.path")
-    if model["spec"] and not options.ignore_spec:
-        raise UserError(
-            f"model.spec: transformers has no {model['spec']}. "
-            "If it computes the same as the standard layers, add --ignore-spec"
-        )
+    check_base_and_spec(manifest, options.base, options.ignore_spec)
     output, run_dir = options.output.resolve(), checkpoint.resolve().parent.parent
     inputs = [checkpoint, run_dir / "tokenizer", model["path"], options.base]
     # The model that an earlier run started from may have tensors to carry over.
@@ -90,15 +80,6 @@ def _check_request(options: argparse.Namespace, checkpoint: Path, manifest: Mani
         inputs.append(Origin.of_checkpoint(manifest).first_model_path())
     if output in [Path(path).resolve() for path in inputs if path]:
         raise UserError(f"{options.output}: the run itself needs this folder. Choose another")
-
-
-def _load_family(manifest: Manifest, checkpoint: Path) -> None:
-    """The run's plugins are imported only if its family is not one of ours."""
-    is_built_in = manifest.config["model"]["family"] in (None, *FAMILIES)
-    if manifest.progress.get("family_plugin") or not is_built_in:
-        find_plugins_of(checkpoint.resolve().parent.parent)
-        if problems := import_plugins(manifest.config["plugins"]):
-            raise ConfigError(problems)
 
 
 def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -> None:
@@ -110,18 +91,10 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
     from launcher.weights.huggingface.base import open_base
     from launcher.weights.source import saved_key
 
-    # Only the sections needed, so that the run's data need not be here.
-    config = StoredConfig.of(manifest.config).values
-    origin = Origin.of_checkpoint(manifest, options.base)
-    finetune = FinetuneOptions(**config["finetune"])
-    longest = origin.model.max_positions or config["dataset"]["seq_length"]
-    model, lora = origin.model.model_copy(update={"max_positions": longest}), finetune.lora
-    description = describe(model, lora, origin.megatron)
-    export.check_exportable(model, config["megatron"])
-    export.check_standard_layers(description, manifest)
-    reader = CheckpointReader(checkpoint, manifest)
-    tokenizer = TokenizerOptions(**config["tokenizer"])
-    original = model.path if tokenizer.path == config["model"]["path"] else tokenizer.path
+    saved, reader = SavedModel.of(manifest, options.base), CheckpointReader(checkpoint, manifest)
+    origin, model, description = saved.origin, saved.model, saved.description
+    finetune, lora, tokenizer = saved.finetune, saved.finetune.lora, saved.tokenizer
+    original = model.path if tokenizer.path == saved.config["model"]["path"] else tokenizer.path
 
     with writing.new_folder(options.output, options.overwrite) as folder:
         tokenizer_files.write_tokenizer(folder, checkpoint.resolve().parent.parent, tokenizer)
@@ -139,7 +112,7 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
             if finetune.is_instruction_dataset:
                 settings.warn_of_stops_beyond_base(folder, model)
             return
-        weights = _open_weights(reader, options).read
+        weights = open_weights(reader, options.weights, options.base).read
         base = open_base(origin, description, is_asked_for=options.base is not None)
         dtype = dtype or export.lossless_dtype(description, weights, base.config)
         shard_bytes = int(options.shard_gb * 1e9)
@@ -152,32 +125,7 @@ def _export(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -
             dtype,
             base,
             mtp_layers=mtp_layers,
-            has_base_tokenizer=_has_base_tokenizer(manifest),
+            has_base_tokenizer=has_base_tokenizer(manifest),
             original_tokenizer=original,
             is_chat=bool(finetune.is_instruction_dataset),
         )
-
-
-def _has_base_tokenizer(manifest: Manifest) -> bool:
-    """Whether it is that of `model.path`, also if `checkpoint.init_from` has handed it on."""
-    config, seen = manifest.config, set()
-    with suppress(UserError):
-        while not config["model"]["path"] and (earlier := config["checkpoint"]["init_from"]):
-            folder, source = find_checkpoint(Path(earlier), verify=False)
-            handed_on = str(folder.parent.parent / "tokenizer")
-            if folder in seen or config["tokenizer"]["path"] != handed_on:
-                break
-            seen.add(folder)
-            config = source.config
-    return bool(config["tokenizer"]["path"] == config["model"]["path"])
-
-
-def _open_weights(reader: "CheckpointReader", options: argparse.Namespace) -> "RunWeights":
-    from launcher.weights.source import RunWeights
-
-    try:
-        return RunWeights(reader, options.weights, "--weights", options.base)
-    except UserError as error:
-        has_base = Origin.of_checkpoint(reader.manifest).source.is_pretrained
-        hint = " If its model.path has moved, give --base." if has_base else ""
-        raise UserError(f"{error}\nMerging needs the run's base model.{hint}") from None

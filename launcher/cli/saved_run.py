@@ -1,4 +1,4 @@
-"""A run's saved config with overrides on top, for `resume` and `eval`."""
+"""A run's saved config with overrides on top, for `resume` and `eval`, and what a SOURCE is."""
 
 import argparse
 import logging
@@ -6,32 +6,75 @@ import os
 import sys
 from pathlib import Path
 
-from launcher.checkpoint.run_folder import RUN_NAME, read_record
+from launcher.checkpoint.run_folder import RUN_NAME, read_config_values, read_record
 from launcher.cli.compose import join_problems
 from launcher.cli.hydra.request import Request
-from launcher.errors import ConfigError
+from launcher.errors import ConfigError, UserError
+from launcher.files.hub import HUB_ID
+from launcher.files.manifest import holds_run_weights
 from launcher.launch.cluster import find_placement, place
 from launcher.launch.refilling import validate_refilling
-from launcher.options.values import Values
+from launcher.options.values import Values, with_keys
 from launcher.schema import Config
 
 log = logging.getLogger(__name__)
 
 
-def command_parser(name: str, description: str | None, usage: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser(name: str, description: str | None, usage: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
         prog=f"python -m launcher {name}",
         usage=f"%(prog)s {usage}",
         description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
+
+
+def command_parser(name: str, description: str | None, usage: str) -> argparse.ArgumentParser:
+    parser = _parser(name, description, usage)
     parser.add_argument(
         "run_dir",
         metavar="RUN_DIR",
         type=lambda text: Path(os.path.abspath(Path(text).expanduser())),
     )
     return parser
+
+
+def source_parser(name: str, description: str | None, usage: str) -> argparse.ArgumentParser:
+    parser = _parser(name, description, usage)
+    parser.add_argument(
+        "source",
+        metavar="SOURCE",
+        type=os.path.expanduser,
+        help="a run, one of its checkpoint folders, a Hugging Face folder or a hub id",
+    )
+    return parser
+
+
+def is_huggingface(source: str) -> bool:
+    """If not, it is a run or a checkpoint. Anything else is refused."""
+    path = Path(source)
+    if holds_run_weights(path):
+        return False
+    if (path / "config.json").exists():
+        return True
+    if (path / "adapter_config.json").exists():
+        raise UserError(f"{source} is an adapter alone. Give its run, or export that merged")
+    # runs/frist is a mistyped run, and no reason to ask the hub.
+    is_in_local_folder = len(path.parts) > 1 and path.parent.is_dir()
+    if not path.exists() and not is_in_local_folder and HUB_ID.fullmatch(source):
+        return True
+    read_config_values(path.absolute())  # It says best what the folder is, if it is no run.
+    return False
+
+
+def huggingface_config(source: str, values: Values | None = None) -> Config:
+    """The Config of a run that would start from this model. Its errors name no key for it."""
+    path = os.path.abspath(source) if os.path.exists(source) else source
+    try:
+        return Config(**with_keys(values or {}, {"model.name": "hf", "model.path": path}))
+    except ConfigError as error:
+        raise ConfigError(line.removeprefix("model.path: ") for line in error.problems) from None
 
 
 def find_plugins_of(run_dir: Path) -> None:

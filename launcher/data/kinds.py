@@ -5,12 +5,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from launcher.data.chat.pairs import answer_fields
 from launcher.data.folders.selection import Selection, select_files
-from launcher.data.indexed import conversations_prefix, text_prefix
+from launcher.data.indexed import conversations_prefix, pairs_prefix, text_prefix
+from launcher.data.readers import read_file
+from launcher.data.readers.fields import Columns, Fields
 from launcher.data.readers.records import BadRow
 from launcher.data.reading import Reading
 from launcher.data.request import DataRequest
 from launcher.errors import UserError
+from launcher.options.dataset import DatasetOptions
 
 
 class OtherKindError(UserError):
@@ -42,6 +46,27 @@ def advising_on_blends(request: DataRequest) -> Iterator[None]:
         raise UserError(
             f"{error.problem}. A run cannot mix text and conversations.\n" + "\n".join(ways)
         ) from None
+
+
+def finetune_for(options: DatasetOptions) -> str:
+    """The `finetune` that suits the first row of the data. What else is wrong is said later."""
+    entry = next(iter(options.val_paths + options.paths), "")
+    if options.name == "indexed":
+        return "dpo" if pairs_prefix(entry) else "sft" if conversations_prefix(entry) else "none"
+    as_text, as_conversations = Columns(options, False), Columns(options, True)
+    with suppress(UserError, BadRow, StopIteration):
+        own, given = select_files(options, trains=False)
+        selection = next(iter(given + own))
+        file = _first_file(
+            selection, next(part for part, names in selection.parts.items() if names)
+        )
+        records = read_file(file, options, as_conversations)
+        record = next(each for each in records if not isinstance(each.value, BadRow))
+        if isinstance(record.value, dict):
+            if answer_fields(Fields(record, as_conversations)):
+                return "dpo"
+            return "none" if as_text.form(Fields(record, as_text)) == "text" else "sft"
+    return "none"
 
 
 def _keeping(kept: set[str], request: DataRequest) -> list[str]:

@@ -148,7 +148,7 @@ class ByteTokenizer(Tokenizer):
 def load_tokenizer(options: TokenizerOptions, cache_dir: str | None = None) -> Tokenizer:
     tokenizer = ByteTokenizer() if options.path is None else _load(options.path, Cache(cache_dir))
     if options.chat_template is not None:
-        tokenizer.chat_templates = {"default": _template_text(options.chat_template)}
+        tokenizer.chat_templates = {"default": template_text(options.chat_template)}
     return tokenizer
 
 
@@ -195,7 +195,7 @@ def _convert(source: Path, folder: Path) -> Facts:
     }
 
 
-def _template_text(value: str) -> str:
+def template_text(value: str) -> str:
     if ("{{" in value or "{%" in value) and not os.path.isfile(value):
         return value
     try:

@@ -22,7 +22,8 @@ KEY = "finetune.preference.reference"
 
 
 def named_reference(config: Config) -> str | None:
-    return config.finetune.preference and config.finetune.preference.reference
+    preference = config.finetune.preference
+    return None if preference is None else preference.reference
 
 
 def recorded_reference(config: Config, start: Manifest | None) -> dict[str, Any] | None:

@@ -12,7 +12,8 @@ template: |
     plan [overrides]                           validate; show layout, batch and memory
     prepare OUT_PREFIX [overrides]             tokenise to Megatron's .bin and .idx
     preview [overrides]                        show samples, with trained tokens coloured
-    eval RUN_DIR [overrides]                   loss and perplexity of a checkpoint
+    eval SOURCE [overrides]                    loss of a run or a Hugging Face model
+    generate SOURCE [--prompt TEXT]            its answers, or a chat with it
     export RUN_DIR OUT_DIR                     write a Hugging Face folder
     report RUN_OR_SWEEP_DIR                    write report.html
     migrate SCRIPT.sh                          turn a Megatron script into YAML

@@ -72,6 +72,22 @@ def read_pair(fields: Fields, names: tuple[str, str], template: ChatTemplate) ->
     return Pair(first, second, tuple(events))
 
 
+def read_prompt(fields: Fields, template: ChatTemplate) -> Conversation | None:
+    """What a row of any form asks: its conversation without the last answer, if it has one."""
+    if (names := answer_fields(fields)) and all(map(fields.peek, names)):
+        answered = read_pair(fields, names, template).chosen
+    else:
+        reader = TurnReader(template)
+        name, turns = _prompt(fields, reader)
+        while turns and turns[-1].role == "assistant":
+            turns.pop()
+        if not turns:
+            return None
+        turns.append(Turn("assistant", "", name))
+        answered = conversation_of(turns, fields, PROMPT_FIELDS[name], reader)
+    return replace(answered, turns=answered.turns[:-1])
+
+
 def _turns(fields: Fields, name: str, role: str, reader: TurnReader) -> list[Turn]:
     value = fields.peek(name)
     if isinstance(value, str) and (written := WRITTEN_MESSAGES.match(value)):

@@ -9,14 +9,12 @@ import numpy as np
 from launcher.data.chat.answers import Answer, AnswerFinder
 from launcher.data.chat.conversation import Conversation
 from launcher.data.chat.locating import RenderedMessages, unused_character
+from launcher.data.chat.messages import in_first_spelling, with_system_placed
 from launcher.data.chat.omissions import check_nothing_is_lost, details_of, unshown
 from launcher.data.chat.stops import Stops
-from launcher.data.chat.template import THINK, THOUGHT_KEYS, ChatTemplate, Message, say, shared_end
+from launcher.data.chat.template import THINK, ChatTemplate, shared_end
 from launcher.data.chat.thinking import ThinkBlock
 from launcher.data.chat.tools import (
-    TOOLS_HINT,
-    with_arguments_as_text,
-    with_call_ids,
     with_tools_as_text,
 )
 from launcher.data.chat.turns import LEADING_THOUGHT, Turn
@@ -71,10 +69,8 @@ class Renderer:
         mode = self.enable_thinking
         if mode is None:
             mode = conversation.variables.get("enable_thinking")
-        turns = conversation.turns
-        merged = not self.template.has_system and [t.role for t in turns[:2]] == ["system", "user"]
-        if merged:
-            turns = [replace(turns[1], text=f"{turns[0].text}\n\n{turns[1].text}"), *turns[2:]]
+        turns = with_system_placed(conversation.turns, self.template)
+        merged = len(turns) < len(conversation.turns)
         turns = [self._with_thought_apart(turn, mode) for turn in turns]
         # Hides the <think> tags inside an answer from a template that would cut at them.
         shield = "<"
@@ -131,38 +127,20 @@ class Renderer:
             return turn
         return replace(turn, text=text, thought=thought)
 
-    def _message(self, turn: Turn, shield: str, objects: bool) -> Message:
-        content: Any = turn.text
-        if turn.role == "assistant" and shield != "<":
-            content = self.think.first_character_of_tag.sub(shield, turn.text)
-        if objects and turn.reply is not None:
-            content = turn.reply
-        elif turn.is_null and not turn.text and self.template.takes_null_content:
-            content = None
-        message = turn.details | say(turn.own_role or turn.role, content)
-        if turn.calls:
-            message["tool_calls"] = list(turn.calls)
-        if turn.thought and not self.template.has_think_block:
-            message |= dict.fromkeys(THOUGHT_KEYS, turn.thought)
-        return message
-
     def _lay_out(
         self, turns: list[Turn], tools: list[dict[str, Any]], variables: dict[str, Any], shield: str
     ) -> RenderedMessages:
-        """As the row has it, or else in the first other spelling that the template takes."""
-        uses_tools = tools or any(turn.calls or turn.role == "tool" for turn in turns)
-        has_objects = any(turn.reply is not None for turn in turns)
-        for objects in (True, False) if has_objects else (False,):
-            messages = [self._message(turn, shield, objects) for turn in turns]
-            problems = []
-            for adapt in (list, with_call_ids, with_arguments_as_text):
-                try:
-                    return RenderedMessages(self.template, adapt(messages), tools, variables)
-                except BadRow as problem:
-                    if not uses_tools:
-                        raise
-                    problems.append(problem)
-        raise BadRow(f"{problems[0]}. The row uses tools. {TOOLS_HINT}")
+        def shielded(turn: Turn) -> Turn:
+            if turn.role != "assistant" or shield == "<":
+                return turn
+            return replace(turn, text=self.think.first_character_of_tag.sub(shield, turn.text))
+
+        return in_first_spelling(
+            lambda messages: RenderedMessages(self.template, messages, tools, variables),
+            [shielded(turn) for turn in turns],
+            tools,
+            self.template,
+        )
 
     def _label(
         self,

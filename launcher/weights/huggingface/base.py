@@ -49,7 +49,7 @@ def open_base(origin: Origin, description: Description, *, is_asked_for: bool) -
     at_stake = " or ".join(name for name, part in parts.items() if part)
     base = Base()
     try:
-        if (path := origin.first_model_path() if at_stake else origin.model.path) is None:
+        if (path := settings_path(origin)) is None:
             return base
         whole = read_config(path)
         config = language_config(whole)
@@ -73,6 +73,12 @@ def open_base(origin: Origin, description: Description, *, is_asked_for: bool) -
     if wrapper is None:
         return replace(base, weights=weights)
     return Base(config, base.generation, whole, _fetched(path, PROCESSOR_FILES), weights)
+
+
+def settings_path(origin: Origin) -> str | None:
+    """Where the base is. That of an earlier run counts only if it may hold more than this run."""
+    family = choose_family(origin.model)
+    return origin.first_model_path() if family.wrapper or family.mtp else origin.model.path
 
 
 def _fetched(path: str, names: list[str]) -> tuple[Path, ...]:

@@ -101,7 +101,6 @@ def write_weights(
     Buffers stay in fp32. Returns how many layers of multi-token prediction the files hold.
     """
     naming = _naming(model, base)
-    held = [each for each in description.base_tensors.values() if naming.holds(each)]
     if naming.held_mtp_layers < model.num_mtp_layers:
         log.warning(
             "model.mtp: %s has no place for %d of the run's %d layer(s), which are left out. "
@@ -110,6 +109,16 @@ def write_weights(
             model.num_mtp_layers - naming.held_mtp_layers,
             model.num_mtp_layers,
         )
+    write_shards(folder, stored_tensors(model, description, weights, base, dtype), shard_bytes)
+    return max(naming.held_mtp_layers, len(base.weights.mtp_layers) if base.weights else 0)
+
+
+def stored_tensors(
+    model: ModelOptions, description: Description, weights: Weights, base: Base, dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    """What the files hold, one tensor at a time."""
+    naming = _naming(model, base)
+    held = [each for each in description.base_tensors.values() if naming.holds(each)]
     copies = _copies(naming, description, base.weights)
     carried = _carried(base)
 
@@ -126,8 +135,7 @@ def write_weights(
                 yield from converted([(name, values)], values.dtype if is_as_stored else dtype)
 
     names = (name for each in held for name in naming.stored_as(each).names)
-    write_shards(folder, _stacked(tensors(), names), shard_bytes)
-    return max(naming.held_mtp_layers, len(base.weights.mtp_layers) if base.weights else 0)
+    return _stacked(tensors(), names)
 
 
 def _naming(model: ModelOptions, base: Base) -> Naming:

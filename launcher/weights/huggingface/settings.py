@@ -101,9 +101,47 @@ def write_settings(
     """
     from transformers import AutoTokenizer
 
-    config, generation = _without_stale_keys(base.config), _without_stale_keys(base.generation)
     if base.config.get("quantization_config"):
         log.info("The base model is quantised. The export is not.")
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    config, generation = settings_of(
+        model,
+        dtype,
+        base,
+        tokenizer,
+        mtp_layers=mtp_layers,
+        has_base_tokenizer=has_base_tokenizer,
+        is_chat=is_chat,
+    )
+    for file in base.processor_files:
+        shutil.copyfile(file, folder / file.name)
+    write_json(folder / "config.json", config)
+    write_json(folder / "generation_config.json", generation)
+
+    restore_originals(folder, original_tokenizer, config["model_type"])
+    # Now that config.json is there, transformers may impose the family's own tokenizer class.
+    reloaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if reloaded.encode(SAMPLE_TEXT) != tokenizer.encode(SAMPLE_TEXT):
+        log.warning(
+            "For a %s model AutoTokenizer picks %s, which splits some text unlike this run's "
+            "tokenizer. Load it with PreTrainedTokenizerFast.from_pretrained instead.",
+            config["model_type"],
+            type(reloaded).__name__,
+        )
+
+
+def settings_of(
+    model: ModelOptions,
+    dtype: torch.dtype,
+    base: Base,
+    tokenizer: Any,
+    *,
+    mtp_layers: int,
+    has_base_tokenizer: bool,
+    is_chat: bool,
+) -> tuple[Json, Json]:
+    """What config.json and generation_config.json hold."""
+    config, generation = _without_stale_keys(base.config), _without_stale_keys(base.generation)
     shape = config_from_shape(_with_layer_types_of(base.config, model))
     if config.get("model_type") != shape["model_type"]:
         config = {}
@@ -114,7 +152,6 @@ def write_settings(
     config |= shape | dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
     config = _with_multimodal_rope(config, base.config)
 
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     ids = {key: getattr(tokenizer, key) for key in TOKEN_KEYS}
     if has_base_tokenizer:
         config, generation = ids | config, ids | generation
@@ -135,21 +172,7 @@ def write_settings(
     generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
     if base.wrapper_config is not None:
         config = _wrapped(config, base.wrapper_config, has_base_tokenizer)
-    for file in base.processor_files:
-        shutil.copyfile(file, folder / file.name)
-    write_json(folder / "config.json", config)
-    write_json(folder / "generation_config.json", generation)
-
-    restore_originals(folder, original_tokenizer, config["model_type"])
-    # Now that config.json is there, transformers may impose the family's own tokenizer class.
-    reloaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    if reloaded.encode(SAMPLE_TEXT) != tokenizer.encode(SAMPLE_TEXT):
-        log.warning(
-            "For a %s model AutoTokenizer picks %s, which splits some text unlike this run's "
-            "tokenizer. Load it with PreTrainedTokenizerFast.from_pretrained instead.",
-            config["model_type"],
-            type(reloaded).__name__,
-        )
+    return config, generation
 
 
 def _without_stale_keys(settings: Json) -> Json:
@@ -193,11 +216,16 @@ def _as_list(value: Any) -> list[Any]:
 
 def _end_of_turn(tokenizer: Any) -> list[int]:
     """The tokens with which training ends an answer or a call. Often they are not the end token."""
+    try:
+        return Stops(chat_template_of(tokenizer)).ids()
+    except UserError:  # indexed conversations need no template
+        return []
+
+
+def chat_template_of(tokenizer: Any) -> ChatTemplate:
+    """That of a tokenizer of transformers."""
     templates = tokenizer.chat_template or {}
     sources = {"default": templates} if isinstance(templates, str) else templates
     special = {key: text for key, text in tokenizer.special_tokens_map.items() if type(text) is str}
     added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
-    try:
-        return Stops(ChatTemplate(sources, special, added)).ids()
-    except UserError:  # indexed conversations need no template
-        return []
+    return ChatTemplate(sources, special, added)

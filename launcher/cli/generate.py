@@ -1,0 +1,120 @@
+"""Answer prompts with a run, a checkpoint or a Hugging Face model. Nothing is written to disk.
+
+Without --prompt and --file it reads the prompts from the terminal, as a chat. A model that was
+trained on plain text continues them.
+"""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from launcher.cli.saved_model import check_base_and_spec, load_family
+from launcher.cli.saved_run import huggingface_config, is_huggingface, source_parser
+from launcher.errors import UserError
+from launcher.files.manifest import WEIGHT_SECTIONS, find_checkpoint
+
+DEFAULT_NEW_TOKENS = 256
+
+
+def main(arguments: list[str]) -> int:
+    options = _parser().parse_args(arguments)
+    _check_flags(options)
+    # What can be refused without torch is, as its import takes seconds.
+    if is_huggingface(options.source):
+        _check_flags_for_huggingface(options)
+        configs = [huggingface_config(path) for path in (options.source, options.base) if path]
+    else:
+        configs = []
+        folder, manifest = find_checkpoint(Path(options.source))
+        manifest.section_of(options.weights, "--weights", folder)
+        load_family(manifest, folder)
+        check_base_and_spec(manifest, options.base, options.ignore_spec)
+
+    from launcher.cli.generating import session, sources
+
+    session.quieten_transformers()
+    if configs:
+        source, *others = map(sources.of_huggingface, configs)
+        base = next(iter(others), None)
+    else:
+        source = sources.of_checkpoint(folder, manifest, options.weights, options.base)
+        base = source.before_training() if options.compare else None
+    session.generate(options, source, base)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = source_parser("generate", __doc__, "SOURCE [--prompt TEXT]... [options]")
+    add = parser.add_argument
+    add("--prompt", action="append", default=[], metavar="TEXT", help="may be given many times")
+    add(
+        "--file",
+        action="append",
+        default=[],
+        type=lambda text: Path(text).expanduser(),
+        help="prompts: one a line, or rows of training data, less their last answers",
+    )
+    add("--system", metavar="TEXT", help="the system text of prompts that have none")
+    add("--weights", choices=WEIGHT_SECTIONS, default="raw", help="default: raw")
+    add("--compare", action="store_true", help="also show the base model's answer")
+    add(
+        "--base",
+        metavar="PATH",
+        help="where a run's model.path is now; for a Hugging Face model, the one to compare with",
+    )
+    add("--json", action="store_true", help="print a line of JSON for each prompt")
+    add(
+        "--max-new-tokens",
+        type=_number(int, "a count", lambda value: value > 0),
+        default=DEFAULT_NEW_TOKENS,
+        metavar="N",
+        help=f"default: {DEFAULT_NEW_TOKENS}",
+    )
+    is_temperature = _number(float, "0, or 0.001 or more", lambda v: v == 0 or 1e-3 <= v < math.inf)
+    add("--temperature", type=is_temperature, metavar="T", help="sample; default: greedy")
+    is_share = _number(float, "above 0 and at most 1", lambda value: 0 < value <= 1)
+    add("--top-p", type=is_share, metavar="P", help="default: the base model's")
+    is_seed = _number(int, "a number from 0", lambda value: 0 <= value < 2**63)
+    add("--seed", type=is_seed, metavar="N", help="makes sampling repeatable")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--chat", dest="is_chat", action="store_const", const=True, help="use the chat template")
+    either("--plain", dest="is_chat", action="store_const", const=False, help="continue plain text")
+    add("--device", choices=("auto", "cpu", "cuda", "npu"), default="auto", help="default: auto")
+    add(
+        "--dtype",
+        choices=("auto", "fp32", "bf16", "fp16"),
+        default="auto",
+        help="auto: fp32 on CPU, and bf16 elsewhere",
+    )
+    add("--ignore-spec", action="store_true", help="as for export")
+    return parser
+
+
+def _number(
+    kind: Callable[[str], float], wanted: str, is_valid: Callable[[float], bool]
+) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not is_valid(value := kind(text)):
+            raise argparse.ArgumentTypeError(f"must be {wanted}")
+        return value
+
+    return number
+
+
+def _check_flags(options: argparse.Namespace) -> None:
+    for flag, value in (("--top-p", options.top_p), ("--seed", options.seed)):
+        if value is not None and not options.temperature:
+            raise UserError(f"{flag}: answers are greedy without --temperature")
+    for path in options.file:
+        if not path.exists():
+            raise UserError(f"--file: {path} does not exist")
+
+
+def _check_flags_for_huggingface(options: argparse.Namespace) -> None:
+    if options.weights == "ema":
+        raise UserError("--weights: only a run has EMA weights")
+    if options.compare and options.base is None:
+        raise UserError("--compare: a Hugging Face model does not name its base. Add --base MODEL")
+    if options.base is not None and not options.compare:
+        raise UserError("--base: for a Hugging Face model it needs --compare")

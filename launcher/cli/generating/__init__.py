@@ -1,0 +1,1 @@
+"""The parts of `generate`: its models, its prompts, and getting an answer."""

@@ -1,0 +1,146 @@
+"""Answers a list of prompts or holds a chat, and shows the answers."""
+
+import argparse
+import json
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from importlib import import_module
+
+import torch
+import transformers
+
+from launcher.cli.generating.answering import Answerer, PromptEncoder
+from launcher.cli.generating.prompts import Prompt, read_prompts
+from launcher.cli.generating.sources import ModelSource
+from launcher.cli.preview import VISIBLE_CONTROLS
+from launcher.data.chat.turns import Turn
+from launcher.devices.hardware import find_device
+from launcher.devices.precision import compute_dtype
+from launcher.errors import TrainingError, UserError, first_line
+from launcher.out_of_memory import exhausted_memory
+
+# By their keys in the JSON.
+TITLES = {"answer": "tuned", "base_answer": "base"}
+NEW_CHAT = "/new"
+
+log = logging.getLogger(__name__)
+
+
+def generate(options: argparse.Namespace, source: ModelSource, base: ModelSource | None) -> None:
+    if options.is_chat is not None:
+        source = replace(source, is_chat=options.is_chat)
+    sources = {"answer": source}
+    if base is not None:
+        sources["base_answer"] = replace(base, is_chat=source.is_chat)
+    try:
+        session = _Session(options, sources)
+        prompts = [Prompt.asking(text, "--prompt") for text in options.prompt]
+        for path in options.file:
+            prompts += read_prompts(path, session.encoders["answer"].template)
+        if prompts:
+            session.answer_all(prompts)
+        else:
+            session.chat()
+    except (RuntimeError, MemoryError) as error:
+        if (memory := exhausted_memory(error)) is None:
+            raise
+        raise TrainingError(
+            f"ran out of {memory} memory ({first_line(error)}). The whole model must fit, and "
+            "twice under --compare. Try --dtype bf16, or another --device."
+        ) from None
+
+
+class _Session:
+    def __init__(self, options: argparse.Namespace, sources: dict[str, ModelSource]) -> None:
+        self.options, self.sources = options, sources
+        self.encoders = {key: PromptEncoder(each, options.system) for key, each in sources.items()}
+        self.answerers: dict[str, Answerer] = {}
+        self.has_cut = False
+
+    def answer_all(self, prompts: list[Prompt]) -> None:
+        # All of them, before the first answer takes any time.
+        encoded = [{key: encode(each) for key, encode in self.encoders.items()} for each in prompts]
+        self._load()
+        for prompt, ids in zip(prompts, encoded, strict=True):
+            if len(prompts) > 1:
+                self._show(f"> {prompt.text}\n")
+            self._answer(prompt.text, ids)
+            self._show("\n" * (len(prompts) > 1))
+
+    def chat(self) -> None:
+        """Each model is shown its own earlier answers."""
+        self._load()
+        histories: dict[str, tuple[Turn, ...]] = dict.fromkeys(self.sources, ())
+        for text in _typed_lines():
+            if text.strip() == NEW_CHAT:
+                histories = dict.fromkeys(self.sources, ())
+                continue
+            asked = {key: Prompt.asking(text, "the chat", histories[key]) for key in histories}
+            ids = {key: self.encoders[key](prompt) for key, prompt in asked.items()}
+            for key, answer in self._answer(text, ids).items():
+                histories[key] = (*asked[key].conversation.turns, Turn("assistant", answer, ""))
+
+    def _load(self) -> None:
+        options = self.options
+        try:
+            device = find_device(options.device)
+        except UserError as error:
+            raise UserError(
+                str(error).replace("train.device=", "--device ").replace("train.", "--")
+            ) from None
+        dtype = compute_dtype(options.dtype, device)
+        settings = {"max_new_tokens": options.max_new_tokens, "do_sample": False, "num_beams": 1}
+        if options.temperature:
+            settings |= {"do_sample": True, "temperature": options.temperature}
+            settings |= {} if options.top_p is None else {"top_p": options.top_p}
+        for key, source in self.sources.items():
+            self.answerers[key] = Answerer(source, source.load(dtype, device), settings)
+        if options.seed is None:
+            torch.seed()
+        else:
+            torch.manual_seed(options.seed)
+
+    def _answer(self, text: str, ids: dict[str, list[int]]) -> dict[str, str]:
+        answers = {}
+        for key, answerer in self.answerers.items():
+            if len(self.answerers) > 1:
+                self._show(f"[{TITLES[key]}] ")
+            show = None if self.options.json else self._show
+            answers[key], has_ended = answerer.answer(ids[key], show)
+            self._show("\n")
+            if not (has_ended or self.has_cut) and answerer.source.is_chat:
+                self.has_cut = True
+                log.warning("An answer did not end within --max-new-tokens, and is cut off.")
+        if self.options.json:
+            print(json.dumps({"prompt": text, **answers}), flush=True)
+        return answers
+
+    def _show(self, text: str) -> None:
+        if not self.options.json:
+            print(text.translate(VISIBLE_CONTROLS), end="", flush=True)
+
+
+def _typed_lines() -> Iterator[str]:
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
+        with suppress(ImportError):
+            import_module("readline")  # gives `input` editing and a history
+        print(f"{NEW_CHAT} starts afresh, and Ctrl-D ends.", file=sys.stderr)
+    while True:
+        try:
+            line = input("> " if is_terminal and sys.stdout.isatty() else "")
+        except EOFError:
+            return
+        except UnicodeDecodeError as error:
+            raise UserError(f"the chat: the input is not valid {error.encoding}.") from None
+        if line.strip():
+            yield line.removesuffix("\r")
+
+
+def quieten_transformers() -> None:
+    """Its bars and notices would land in the middle of the answers."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
