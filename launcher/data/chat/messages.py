@@ -1,4 +1,4 @@
-"""A conversation's turns as the messages that a chat template takes, in training and in a prompt."""
+"""A conversation's turns as the messages that a chat template takes, for training or a prompt."""
 
 from collections.abc import Callable
 from dataclasses import replace
