@@ -6,19 +6,26 @@ trained on plain text continues them.
 
 import argparse
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
+
+from pydantic import ValidationError
 
 from launcher.cli.saved_model import check_base_and_spec, load_family
 from launcher.cli.saved_run import huggingface_config, is_huggingface, source_parser
 from launcher.errors import UserError
 from launcher.files.manifest import WEIGHT_SECTIONS, find_checkpoint
+from launcher.options.dataset import DatasetOptions
+from launcher.options.values import with_keys
 
 DEFAULT_NEW_TOKENS = 256
+READING_KEY = re.compile(r"dataset\.(columns\.\w+|encoding|document)=(.+)")
 
 
 def main(arguments: list[str]) -> int:
-    options = _parser().parse_args(arguments)
+    options, overrides = _parser().parse_known_args(arguments)
+    options.reading = _reading_options(overrides, bool(options.file))
     _check_flags(options)
     # What can be refused without torch is, as its import takes seconds.
     if is_huggingface(options.source):
@@ -100,6 +107,26 @@ def _number(
         return value
 
     return number
+
+
+def _reading_options(overrides: list[str], has_file: bool) -> DatasetOptions:
+    """How --file is read. The keys are those that its errors advise."""
+    keys = {}
+    for word in overrides:
+        if (match := READING_KEY.fullmatch(word)) is None:
+            raise UserError(
+                f"{word}: generate takes prompts as --prompt TEXT, and no keys but "
+                "dataset.columns.NAME, dataset.encoding and dataset.document. See generate --help"
+            )
+        if not has_file:
+            raise UserError(f"{word}: it needs --file")
+        keys[match[1]] = match[2]
+    try:
+        return DatasetOptions(**with_keys({}, keys))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(["dataset", *map(str, problem["loc"][:1])])
+        raise UserError(f"{key}: {problem['msg'].removeprefix('Value error, ')}") from None
 
 
 def _check_flags(options: argparse.Namespace) -> None:

@@ -165,7 +165,7 @@ Data:
     neutral: [concat]
 
 Fine-tuning:
-  - {flags: stage=text is-instruction-dataset sft, rule: finetune, note: "`finetune=sft`. Other stages are unsupported"}
+  - {flags: stage=text is-instruction-dataset sft, rule: finetune, note: "`finetune=sft` or `finetune=dpo`. Other stages are unsupported"}
   - {flags: pack, key: dataset.pack, value: true}
   - {flags: neat-pack, key: dataset.neat_pack, value: true}
   - {flags: padded-samples, key: dataset.padded_samples, value: true}
@@ -186,8 +186,18 @@ Fine-tuning:
   - {flags: lora-dropout=float, key: finetune.lora.dropout}
   - {flags: lora-ckpt-filter lora-register-forward-hook=, unneeded: a LoRA checkpoint holds the adapters only}
   - {flags: lora-load= lora-modules-to-save= qlora* lu-lora-*, unsupported: "LoRA trains new adapters, and nothing else, on unquantised weights"}
-  - flags: is-pairwise-dataset dpo-* simpo-* pref-ftx= gamma-beta-ratio= ref-model= reward-* grpo-* rl-* perform-rl-step
-    unsupported: there is no preference or reinforcement training
+  - {flags: is-pairwise-dataset, rule: finetune, note: With `--stage dpo`}
+  - {flags: dpo-loss-type=text, key: finetune.preference.loss, choices: {sigmoid: sigmoid, hinge: hinge, ipo: ipo}}
+  - {flags: dpo-beta=float, key: finetune.preference.beta}
+  - {flags: dpo-label-smoothing=float, key: finetune.preference.label_smoothing}
+  - {flags: pref-ftx=float, key: finetune.preference.sft_weight}
+  - flags: ref-model=path refer-model-iter=int
+    rule: finetune.preference.reference
+    note: Not needed if it is `--load`. Another must be converted to a Hugging Face folder
+  - flags: simpo-* gamma-beta-ratio=
+    unsupported: write it as finetune=dpo finetune.preference.loss=simpo, with its beta and gamma
+  - flags: reward-* grpo-* rl-* perform-rl-step
+    unsupported: there is no reward model or reinforcement training
 
 Optimizer and schedule:
   - flags: optimizer=text optimizer-selection=text

@@ -124,12 +124,17 @@ def test_a_file_gives_lines_or_rows_without_their_answers(generate, tmp_path, ba
         {"prompt": "Hello", "answer": in_transformers(base, messages)}
         for messages in (plain, turns, [system, *plain], plain, plain)
     ]
+    (own := tmp_path / "own.csv").write_text("Frage\nGrüße\n", encoding="cp437")
+    keys = ("dataset.columns.prompt=Frage", "dataset.encoding=cp437")
+    assert generate(base, "--file", own, *keys, "--json")[0]["prompt"] == "Grüße"
 
 
 def test_a_line_that_names_a_column_is_still_a_prompt(tmp_path):
     lines = ["Hello", "Define these, input, text", "Why?"]
     (tmp_path / "lines.txt").write_text("\n".join(lines))
-    assert [prompt.text for prompt in read_prompts(tmp_path / "lines.txt", None)] == lines
+    assert [
+        prompt.text for prompt in read_prompts(tmp_path / "lines.txt", None, DatasetOptions())
+    ] == lines
 
 
 TOOL = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {}}}
@@ -156,7 +161,7 @@ def test_a_row_s_tools_and_variables_reach_the_template(tmp_path, caplog, row):
     tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates/qwen3.jinja").read_text()
     template = chat_template_of(tokenizer)
     (tmp_path / "rows.jsonl").write_text(json_lines([row | {"topic": "sums"}]))
-    (prompt,) = read_prompts(tmp_path / "rows.jsonl", template)
+    (prompt,) = read_prompts(tmp_path / "rows.jsonl", template, DatasetOptions())
     assert "not used: topic" in caplog.text
     expected = tokenizer.apply_chat_template(
         row["messages"],
@@ -193,6 +198,9 @@ def test_sampling_follows_its_seed(generate, base):
         ("generate BASE --weights ema", "only a run"),
         ("generate BASE --seed 1", "--temperature"),
         ("generate BASE --file nowhere.txt", "nowhere.txt"),
+        ("generate BASE Hello", "--prompt TEXT"),
+        ("generate BASE dataset.encoding=gbk", "needs --file"),
+        ("generate BASE --file a.csv dataset.columns.promt=q", "dataset.columns"),
         ("generate tests/nowhere", "tests/nowhere"),
         ("eval BASE", "dataset.path"),
         ("eval BASE dataset.path=a.txt optimizer.lr=1", "does not train"),

@@ -250,7 +250,8 @@ def test_after_the_warm_up_the_rates_are_megatrons(run, flags, style, warmup, de
 @pytest.mark.parametrize(
     ("flags", "advice"),
     [
-        ("--stage dpo", "only pretraining and SFT"),
+        ("--stage rm", "only pretraining, SFT and DPO"),
+        ("--ref-model /ckpt/sft --stage dpo", "finetune.preference.reference"),
         ("--load /checkpoints/mcore", "Convert it to a Hugging Face folder"),
         ("--spec mindspeed_llm.tasks.models.spec.gemma2_spec layer_spec", "model.spec"),
         ("--multi-latent-attention", "not built in"),
@@ -275,6 +276,22 @@ def test_what_would_change_the_run_exits_2_and_is_in_the_header(run, flags, advi
     assert flags.split()[0] in result.account
     assert advice in result.account
     assert result.values["model"]["num_layers"] == 8
+
+
+def test_a_dpo_script_keeps_its_loss(run):
+    flags = (
+        "--stage dpo --is-pairwise-dataset --dpo-beta 0.2 --dpo-label-smoothing 0.1 --pref-ftx 0.5 "
+        "--load /hf --ref-model /hf/ --enable-hf2mg-convert "
+        "--hidden-dropout 0 --attention-dropout 0"
+    )
+    result = run(script(flags))
+    finetune = result.config().finetune
+    assert (result.status, finetune.name, finetune.preference.reference) == (0, "dpo", None)
+    options = finetune.preference
+    assert (options.beta, options.label_smoothing, options.sft_weight) == (0.2, 0.1, 0.5)
+    result = run(script(f"{flags} --dpo-loss-type ipo --lora-target-modules linear_qkv"))
+    finetune = result.config().finetune
+    assert (result.status, finetune.name, finetune.preference.loss) == (0, "dpo_lora", "ipo")
 
 
 def test_a_megatron_checkpoint_never_becomes_a_start_from_random_weights(run):

@@ -39,17 +39,20 @@ class Prompt:
         return self.conversation.turns[-1].text
 
 
-def read_prompts(path: Path, template: ChatTemplate | None) -> list[Prompt]:
+def read_prompts(
+    path: Path, template: ChatTemplate | None, options: DatasetOptions
+) -> list[Prompt]:
     """A line of plain text is a prompt. A row is taken without its last answer."""
-    if not (prompts := list(_prompts(path, template))):
+    if not (prompts := list(_prompts(path, template, options))):
         raise UserError(f"{path}: there is no prompt in it.")
     if unused := {field_name(name) for each in prompts for name in each.conversation.unused}:
         log.warning("%s: these fields are not used: %s.", path, first_few(sorted(unused)))
     return prompts
 
 
-def _prompts(path: Path, template: ChatTemplate | None) -> Iterator[Prompt]:
-    options = DatasetOptions()
+def _prompts(
+    path: Path, template: ChatTemplate | None, options: DatasetOptions
+) -> Iterator[Prompt]:
     columns = _PromptColumns(options, may_be_plain_text(path))
     for record in read_file(path, options, columns):
         try:
@@ -85,7 +88,8 @@ def _of_row(fields: Fields, template: ChatTemplate | None) -> Prompt:
     else:
         needed = "messages, conversations, instruction, prompt" if template else "prompt"
         raise BadRow(
-            f"the row has the fields {shorten([*fields.written])}, but needs {needed} or text"
+            f"the row has the fields {shorten([*fields.written])}, but needs something in {needed} "
+            "or text. Name yours with dataset.columns.prompt=NAME"
         )
     prompt.conversation.unused.extend(
         name for name in fields.unread() if plain_key(name) not in ANSWERS

@@ -39,7 +39,7 @@ def generate(options: argparse.Namespace, source: ModelSource, base: ModelSource
         session = _Session(options, sources)
         prompts = [Prompt.asking(text, "--prompt") for text in options.prompt]
         for path in options.file:
-            prompts += read_prompts(path, session.encoders["answer"].template)
+            prompts += read_prompts(path, session.encoders["answer"].template, options.reading)
         if prompts:
             session.answer_all(prompts)
         else:

@@ -10,6 +10,7 @@ RULES = (
     model.fill_experts,
     model.check_spec,
     data.fill_finetune,
+    data.fill_preference,
     data.fill_sources,
     data.fill_columns,
     data.fill_tokenizer,

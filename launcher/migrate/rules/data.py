@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from launcher.migrate.draft import Migration, Missing
+from launcher.migrate.rules.model import same_folder
 from launcher.options.traits import CONVERSATIONS_ONLY
 from launcher.schema import keys_with
 
@@ -15,6 +16,8 @@ _FORMATS = {
     "GeneralPretrainHandler": "text",
     "AlpacaStyleInstructionHandler": "alpaca",
     "SharegptStyleInstructionHandler": "sharegpt",
+    "AlpacaStylePairwiseHandler": "alpaca",
+    "SharegptStylePairwiseHandler": "sharegpt",
 }
 _COLUMNS = {
     "prompt": "instruction",
@@ -24,6 +27,8 @@ _COLUMNS = {
     "system": "system",
     "history": "history",
     "tools": "tools",
+    "chosen": "chosen",
+    "rejected": "rejected",
 }
 _FAMILY_TEMPLATES = re.compile(
     r"qwen3?|llama[23]|mi[sx]tral|magistral|gemma|chatml|glm4|chatglm3|deepseek.*|intern2|hunyuan"
@@ -36,11 +41,13 @@ _TOKENIZER_FILES = ("tokenizer-name-or-path", "tokenizer-model", "vocab-file", "
 def fill_finetune(draft: Migration) -> None:
     stage, values = draft.flag("stage"), draft.values
     switches = ("stage", "is-instruction-dataset", "sft")
-    is_sft = stage == "sft" or bool(draft.flag(*switches[1:]))
+    is_sft = stage in ("sft", "dpo") or bool(draft.flag(*switches[1:]))
     is_lora = "finetune.lora.targets" in values
     draft.pick("finetune", "lora" if is_lora else "sft" if is_sft else "none", *switches)
-    if stage not in (None, "sft", "pretrain", "pt"):
-        draft.account("unsupported", "only pretraining and SFT are supported", "stage")
+    if stage == "dpo":
+        draft.pick("finetune", "dpo_lora" if is_lora else "dpo", *switches, "is-pairwise-dataset")
+    elif stage not in (None, "sft", "pretrain", "pt"):
+        draft.account("unsupported", "only pretraining, SFT and DPO are supported", "stage")
     if not is_lora:
         draft.drop("LoRA was off without --lora-target-modules", "finetune.lora.")
     elif not is_sft:
@@ -52,6 +59,26 @@ def fill_finetune(draft: Migration) -> None:
         draft.drop("it applies to --no-pad-to-seq-lengths only", "dataset.pad_to_multiple_of.")
     if draft.flag("sft"):
         draft.notes.append("--sft: the tokenizer's chat template takes the place of Megatron's")
+
+
+def fill_preference(draft: Migration) -> None:
+    reference_flags = ("ref-model", "refer-model-iter")
+    if draft.flag("stage") != "dpo":
+        reason = "it applies to --stage dpo only"
+        draft.drop(reason, "finetune.preference.")
+        draft.account("unneeded", reason, *reference_flags)
+        return
+    if draft.values.get("finetune.preference.loss", "sigmoid") != "sigmoid":
+        draft.drop("only the sigmoid loss is smoothed", "finetune.preference.label_smoothing.")
+    load = draft.flag("load")
+    if same_folder(reference := draft.flag("ref-model", default=load), load):
+        draft.account("unneeded", "the reference is the run's first weights", *reference_flags)
+        return
+    # As for --load: a path that isn't there yet keeps the run from taking another reference.
+    path = reference if isinstance(reference, Missing) else f"{reference.rstrip('/')}-hf"
+    draft.set("finetune.preference.reference", path)
+    advice = "convert it to a Hugging Face folder, and give that as finetune.preference.reference"
+    draft.account("unsupported", f"a Megatron checkpoint is not read: {advice}", *reference_flags)
 
 
 def _blend(words: list[str]) -> tuple[list[str], list[float] | None]:

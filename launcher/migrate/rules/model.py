@@ -22,7 +22,7 @@ _LLAMA3_SCALING = {
 }
 
 
-def _same_folder(first: object, second: object) -> bool:
+def same_folder(first: object, second: object) -> bool:
     if isinstance(first, str) and isinstance(second, str):
         return posixpath.normpath(first) == posixpath.normpath(second)
     return first == second
@@ -37,7 +37,7 @@ def fill_weights(draft: Migration) -> None:
         "no-load-optim",
     )
     draft.account("unneeded", "there is no --load", "enable-hf2mg-convert")
-    resumes = load is not None and _same_folder(load, draft.flag("save"))
+    resumes = load is not None and same_folder(load, draft.flag("save"))
     if resumes and not is_huggingface and not draft.flag("finetune"):
         draft.account("unneeded", "the same run_dir resumes by itself", "load")
         draft.notes.append(
