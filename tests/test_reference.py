@@ -104,7 +104,7 @@ def test_the_schema_accepts_what_hydra_and_the_models_convert(text):
         "optimizer: {name: adam}",
         "optimizer: {lr: 1e-4x}",
         "train: {steps: 0}",
-        "train: {precision: fp8}",
+        "train: {precision: fp4}",
         "parallel: {master_port: 70000}",
         "model: {moe: {num_experts: 4, topk: 1}}",
     ],

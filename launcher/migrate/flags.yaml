@@ -262,7 +262,7 @@ Length, batch and precision:
   - {flags: min-loss-scale= loss-scale-window= hysteresis=, unsupported: the dynamic loss scale follows its own rule, harmless: true}
   - {flags: no-check-for-nan-in-loss-and-grad check-for-* rerun-mode=, unsupported: a loss that is not finite always stops the run, harmless: true}
   - {flags: rampup-batch-size= step-batch-size-schedule= iterations-to-skip=, unsupported: every step has one full batch}
-  - {flags: "fp8* fp4* *-fp8-* *-in-bf16 first-last-layers-bf16", unsupported: "the precisions are fp32, bf16 and fp16"}
+  - {flags: "fp8* fp4* *-fp8-* *-in-bf16 first-last-layers-bf16", unsupported: "Megatron's recipes are not carried over. Leave them out, and for ours set `train.precision=fp8`"}
   - {flags: skip-train, unsupported: use the `eval` command}
 
 Parallelism:
@@ -298,7 +298,7 @@ Parallelism:
       context-parallel-algo= attention-mask-type= cp-attention-mask-type= cp-comm-type= cp-window-size=
       ulysses-degree-in-cp= use-cp-send-recv-overlap kv-head-repeat-before-uly-alltoall adaptive-cp-*
       hierarchical-context-parallel-sizes= attention-mask-on-cpu
-    unneeded: context parallelism has one algorithm, and the mask is causal
+    unneeded: the mask is causal, and every algorithm gives the same losses. `parallel.context_algorithm` picks ours
   - flags: >-
       tp-comm-* no-tp-comm-* use-ascend-coc coc-* use-ascend-mc2 use-mc2 no-overlap-p2p-communication
       overlap-p2p-* overlap-param-gather-with-optimizer-step no-align-* ddp-* hccl-* use-sharp

@@ -81,5 +81,6 @@ class Matmuls:
         return fp8.matmul(Scaled(upstream, self.gradient_scale), transposed_weight(self.weight))
 
     def add_weight_gradient(self, upstream: Tensor, hidden: Tensor) -> None:
-        factors = Scaled(upstream, self.gradient_scale), Scaled(hidden, self.input_scale)
-        self.weight.main_grad.add_(fp8.matmul(*map(fp8.transposed, factors), dtype=torch.float32))
+        left = fp8.transposed(Scaled(upstream, self.gradient_scale))
+        right = fp8.transposed(Scaled(hidden, self.input_scale))
+        self.weight.main_grad.add_(fp8.matmul(left, right, torch.float32))

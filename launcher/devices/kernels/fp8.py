@@ -1,7 +1,7 @@
 """Matmuls in FP8, in the one form that every GPU with FP8 takes, and the kernels around them.
 
 That form is `left @ right.T`, both contiguous, with one fp32 scale each, and with widths that are
-multiples of 16. Scales for each row would leave cuBLAS for CUTLASS, but on Hopper with CUDA 12.9.
+multiples of 16. cuBLAS takes a scale for each row only on Hopper, and from CUDA 12.9 on.
 """
 
 from collections.abc import Callable, Sequence

@@ -56,11 +56,10 @@ def add_scaled_grouped_matmul(
         padded = as_bytes.new_zeros(rows + len(ends) * FP8_MULTIPLE, width)
         factors.append(transpose(padded.index_copy_(0, places, as_bytes).view(factor.values.dtype)))
         scales.append(_scales(factor, len(ends), width).flatten())
-    totals.add_(
-        torch._scaled_grouped_mm(
-            factors[0], factors[1].t(), *scales, offs=padded_ends, out_dtype=torch.bfloat16
-        )
+    products = torch._scaled_grouped_mm(
+        factors[0], factors[1].t(), scales[0], scales[1], offs=padded_ends, out_dtype=torch.bfloat16
     )
+    totals.add_(products)
 
 
 def _padded_groups(ends: Tensor, rows: int) -> tuple[Tensor, Tensor]:
