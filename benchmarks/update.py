@@ -18,6 +18,8 @@ from launcher.optim.update import Slot, Updater
 from launcher.options.optimizer import parse_optimizer
 
 ROUNDS = 15
+# Its steps take seconds on a CPU.
+MUON_ROUNDS = 5
 LR = 1e-4
 CLIP = 1.0
 EMA_DECAY = 0.9999
@@ -68,12 +70,12 @@ class Model:
 
         return step
 
-    def time(self, contenders: Mapping[str, Work]) -> dict[str, list[float]]:
+    def time(self, contenders: Mapping[str, Work], rounds: int = ROUNDS) -> dict[str, list[float]]:
         """With a plain pass among the contenders, to measure the memory's rate."""
         target = torch.zeros_like(self.buffer)
         # In place, because a CPU also reads the target of a copy, which would understate it.
         everyone = {**contenders, "pass": target.neg_}
-        return alternate({name: self._waited(work) for name, work in everyone.items()}, ROUNDS, 2)
+        return alternate({name: self._waited(work) for name, work in everyone.items()}, rounds, 2)
 
     def _waited(self, work: Work) -> Work:
         synchronize = getattr(torch, self.device).synchronize
@@ -149,6 +151,27 @@ def _rmsprop(model: Model) -> Iterator[Result]:
     yield _result("update: rmsprop", seconds, _fastest(seconds, peers), 1.0, 32)
 
 
+def _muon(model: Model) -> Iterator[Result]:
+    """torch's Muon iterates in bf16 whatever it is given, so ours is that of a bf16 run."""
+    embedding, *others = model.weights
+    matrices = [weight for weight in others if weight.ndim == 2]
+    rest = [embedding, *(weight for weight in others if weight.ndim == 1)]
+    adamw = model.theirs(torch.optim.AdamW(rest, LR, fused=True))
+    muon = torch.optim.Muon(matrices, LR, weight_decay=0.01, adjust_lr_fn="match_rms_adamw")
+    peer = "torch clip + Muon + fused AdamW + copy"
+    contenders = {
+        "ours": model.ours("muon", with_copy=True, adamw_for=["^0$"]),
+        peer: lambda: (adamw(), muon.step(), torch._foreach_copy_(model.copies, model.weights)),
+    }
+    seconds = model.time(contenders, rounds=MUON_ROUNDS)
+    detail = {
+        f"{side}_ms": round(1e3 * statistics.median(seconds[name]), 2)
+        for side, name in (("ours", "ours"), ("peer", peer))
+    }
+    ratio = median_ratio(seconds[peer], seconds["ours"])
+    yield Result("update: muon, in bf16", peer, ratio, 1.0, detail)
+
+
 def _kernel_alone(model: Model) -> Iterator[Result]:
     [(kernel, _, _)] = model.updater("fused_ema_adamw")._kernels
     factors = np.tile([1.0, 0.0], (len(SHAPES), 1))
@@ -174,3 +197,5 @@ def cases(device: str) -> Iterator[Result]:
     yield from _rmsprop(model)
     if device == "cuda":
         yield from _kernel_alone(model)
+    # Last, because our step leaves its own result in the gradients.
+    yield from _muon(model)

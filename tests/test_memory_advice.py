@@ -50,8 +50,8 @@ def test_following_the_warning_ends_it(run):
 
 
 def test_the_warning_says_when_no_layout_fits():
-    warning = warning_before_start(compose_config(["model=llama3_70b", "parallel.nproc=8"]), H100)
-    assert "80.0 GiB" in warning and "No layout of 8 rank(s) fits" in warning
+    warning = warning_before_start(compose_config(["model=llama3_70b", "parallel.nproc=4"]), H100)
+    assert "80.0 GiB" in warning and "No layout of 4 rank(s) fits" in warning
 
 
 def test_an_evaluation_is_warned_of_no_optimizer_state_or_activations():

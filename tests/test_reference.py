@@ -99,7 +99,7 @@ def test_the_schema_accepts_what_hydra_and_the_models_convert(text):
     [
         "trian: {}",
         "optimizer: {learnig_rate: 0.1}",
-        "optimizer: {name: sgd, ema_decay: 0.9}",
+        "optimizer: {name: adamw, ema_decay: 0.9}",
         "optimizer: {name: fused_ema_adamw, ema_decay: 1.5}",
         "optimizer: {name: adam}",
         "optimizer: {lr: 1e-4x}",

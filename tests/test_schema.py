@@ -30,7 +30,7 @@ def value(config, key):
 
 def test_all_problems_come_at_once_with_full_keys():
     found = problems(
-        "learnig_rate=1 optimizer.name=sgd optimizer.ema_decay=0.9 train.stpes=3 "
+        "learnig_rate=1 optimizer.name=adamw optimizer.ema_decay=0.9 train.stpes=3 "
         "parallel.tensor=3 megatron.rotary_interleave=true"
     )
     by_key = dict(line.split(": ", 1) for line in found)

@@ -14,6 +14,7 @@ from typing import Any
 from launcher.cli.compose import compose_config
 from launcher.devices import guess_device
 from launcher.errors import UserError
+from launcher.planning.host_memory import rank_host_bytes
 from launcher.planning.layout_search import (
     USABLE_SHARE,
     FittingLayout,
@@ -125,6 +126,8 @@ def _as_json(
         "fp8_flops_per_token": plan.fp8_flops_per_token,
         "memory_bytes_per_rank": plan.memory.total,
         "memory_parts": plan.memory.parts,
+        "offloaded_parts": plan.memory.offloaded,
+        "host_bytes_per_rank": rank_host_bytes(plan),
         "fullest_stage": plan.memory.stage,
         "warnings": plan.warnings,
     }
@@ -205,12 +208,24 @@ def _print_plan(plan: Plan, total_steps: int | None, explains_patches: bool) -> 
     _say(
         "Memory",
         f"about {bytes_text(plan.memory.total)} on the fullest rank{stage}",
-        *(
-            f"{bytes_text(size):>11}  {PART_LABELS.get(name, name.replace('_', ' '))}"
-            for name, size in plan.memory.parts.items()
-            if size
-        ),
+        *_part_lines(plan.memory.parts),
     )
+    if plan.memory.offloaded:
+        on_host = rank_host_bytes(plan)
+        _say(
+            "Host",
+            f"about {bytes_text(on_host)} for that rank, and "
+            f"{bytes_text(config.parallel.nproc * on_host)} for a node. Offloaded and pinned:",
+            *_part_lines(plan.memory.offloaded),
+        )
+
+
+def _part_lines(parts: dict[str, int]) -> list[str]:
+    return [
+        f"{bytes_text(size):>11}  {PART_LABELS.get(name, name.replace('_', ' '))}"
+        for name, size in parts.items()
+        if size
+    ]
 
 
 def _model_lines(plan: Plan) -> list[str]:
@@ -305,6 +320,8 @@ def _print_layouts(plan: Plan, layouts: list[FittingLayout], device_bytes: int) 
         ["data", "tensor", "pipeline", "context", "expert", "micro-batch", "recompute", "idle"]
     ]
     rows[0].append("memory")
+    any_offloads = any(layout.config.optimizer.offload for layout in layouts[:LAYOUTS_SHOWN])
+    rows[0] += ["offload"] * any_offloads
     for layout in layouts[:LAYOUTS_SHOWN]:
         parallel, train = layout.config.parallel, layout.config.train
         context = f"{parallel.context}{' all_to_all' * parallel.exchanges_heads}"
@@ -313,6 +330,7 @@ def _print_layouts(plan: Plan, layouts: list[FittingLayout], device_bytes: int) 
                 *(parallel.data_parallel, parallel.tensor, parallel.pipeline, context),
                 *(parallel.expert, train.micro_batch_size, train.recompute),
                 *(f"{pipeline_idle_share(layout.config):.0%}", bytes_text(layout.memory_bytes)),
+                *["yes" if layout.config.optimizer.offload else "no"] * any_offloads,
             ]
         )
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]

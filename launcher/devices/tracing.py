@@ -21,7 +21,7 @@ class OperatorCost(NamedTuple):
     seconds: float
 
 
-class Trace(Protocol):
+class Recording(Protocol):
     """A recording, which starts when it is made."""
 
     def stop(self) -> None: ...
@@ -30,7 +30,7 @@ class Trace(Protocol):
         """After `stop`. It writes the folder `stem`, or that name with an extension."""
 
 
-def start_trace(device: torch.device, scratch: Path) -> Trace:
+def start_trace(device: torch.device, scratch: Path) -> Recording:
     """`scratch` is a folder for a profiler that writes as it records."""
     return AscendTrace(scratch) if device.type == "npu" else TorchTrace(device.type == "cuda")
 

@@ -43,6 +43,14 @@ class Rank:
         if self.world_size > 1:
             dist.all_reduce(tensor)
 
+    def all_to_all(
+        self, sent: torch.Tensor, sent_sizes: list[int], sizes: list[int]
+    ) -> torch.Tensor:
+        """Sends each rank its run of `sent`. Gives the runs from each rank, one after another."""
+        received = sent.new_empty(sum(sizes))
+        dist.all_to_all_single(received, sent, sizes, sent_sizes)
+        return received
+
     def gather_json(self, value: Any) -> list[Any]:
         """Every rank's value. As JSON, because torch's object collectives unpickle."""
         text = bytearray(json.dumps(value).encode())

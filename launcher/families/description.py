@@ -41,12 +41,17 @@ class Layer:
 
     @cached_property
     def repeated_tensors(self) -> list[Repeated]:
+        """They have the names of layer 0's, and of its expert 0's."""
         repeated = []
-        for block in self.blocks.values():
-            repeated += [Repeated(tensor) for tensor in self._with_adapters(block.tensors())]
+        for slot, block in self.blocks.items():
+            place = f"{LAYERS}.0.{slot}"
+            repeated += [
+                Repeated(each.under(place)) for each in self._with_adapters(block.tensors())
+            ]
             if experts := block.experts():
+                place += f".{experts.prefix}.0"
                 repeated += [
-                    Repeated(tensor, experts.total, experts.active, is_expert=True)
+                    Repeated(tensor.under(place), experts.total, experts.active, is_expert=True)
                     for tensor in self._with_adapters(experts.tensors)
                 ]
         return repeated

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple, Self
 
 from launcher.options.finetune import LoraOptions
+from launcher.options.optimizer import ParameterFacts
 
 # Each tensor rank's rows of the vocabulary are a multiple of this, which accelerators prefer.
 VOCAB_MULTIPLE = 8
@@ -84,6 +85,8 @@ class Fusion(NamedTuple):
 
     rows: tuple[int, ...]
     groups: int = 1
+    # Whether an optimizer of whole matrices takes them all as one.
+    is_one_matrix: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,12 @@ class TensorSpec:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def for_optimizer(self) -> ParameterFacts:
+        # A linear layer with one output, such as a shared expert's gate, is only a vector.
+        is_vector = self.role is Role.MATRIX and (len(self.shape) != 2 or 1 in self.shape)
+        return ParameterFacts(self.name, self.shape, Role.OTHER if is_vector else self.role)
 
     def under(self, prefix: str) -> Self:
         return replace(self, name=f"{prefix}.{self.name}")

@@ -49,7 +49,8 @@ class Manifest:
         if not self.names(WEIGHT_SECTIONS[weights]):
             raise UserError(
                 f"{key}: {folder} has no EMA weights. It was trained with "
-                f"optimizer={self.config['optimizer']['name']}; fused_ema_adamw keeps them."
+                f"optimizer={self.config['optimizer']['name']}; fused_ema_adamw keeps them, "
+                "and so does optimizer.ema_decay on the optimizers other than adamw."
             )
         return WEIGHT_SECTIONS[weights]
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from launcher.optim.algorithm import Algorithm, Step
+from launcher.optim.algorithm import Algorithm, MatrixAlgorithm, Step
 from launcher.optim.scaler import LossScaler
 from launcher.optim.schedules import build_schedule
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Algorithm",
     "LossScaler",
+    "MatrixAlgorithm",
     "NamedOptimizer",
     "Step",
     "build_optimizer",

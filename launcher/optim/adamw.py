@@ -18,12 +18,9 @@ class AdamW(Algorithm[AdamOptions]):
         return step.weight_decay if self.options.adam_w_mode else 0.0
 
     def ema_decay(self, step: Step) -> float:
-        options = self.options
-        if not isinstance(options, FusedEmaAdamWOptions):
+        if not isinstance(self.options, FusedEmaAdamWOptions):
             return 1.0
-        if not options.ema_warmup:
-            return options.ema_decay
-        return min(options.ema_decay, (1 + step.number) / (10 + step.number))
+        return self.options.ema_decay_in(step.number)
 
     def coefficients(self, step: Step) -> dict[str, float]:
         beta1, beta2 = self.options.betas
@@ -45,5 +42,5 @@ class AdamW(Algorithm[AdamOptions]):
         mean = state["exp_avg"].lerp_(grad, c.new_mean)
         square = state["exp_avg_sq"].mul_(c.kept_square).addcmul_(grad, grad, value=c.new_square)
         weight.mul_(c.kept_weight).addcdiv_(mean, square.sqrt().add_(c.eps), value=c.step_size)
-        if self.options.has_ema:
+        if "ema_params" in self.options.state_keys():
             state["ema_params"].lerp_(weight, c.new_ema)

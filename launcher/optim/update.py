@@ -4,18 +4,29 @@ import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from launcher.errors import ConfigError
-from launcher.optim.algorithm import Algorithm, Step, load_algorithm
+from launcher.optim.algorithm import (
+    DIRECTION,
+    Algorithm,
+    Direction,
+    MatrixAlgorithm,
+    Step,
+    load_algorithm,
+)
 from launcher.optim.kernels import build_kernels
 from launcher.optim.kernels.base import Kernel, Slot, SlotWithState, sum_type
-from launcher.options.optimizer import OptimizerOptions
+from launcher.optim.matrices.exchange import Peers, WholeMatrices
+from launcher.optim.offload import Host, offloaded_kernels
+from launcher.options.optimizer import OptimizerOptions, ParameterFacts, UpdateRule
 
 __all__ = ["Slot", "Updater"]
 
@@ -66,10 +77,23 @@ def check_patterns(options: OptimizerOptions, names: Sequence[str]) -> None:
         raise ConfigError(problems)
 
 
-def new_state(algorithm: Algorithm, key: str, weight: Tensor) -> Tensor:
-    state = torch.zeros_like(weight, requires_grad=False)
+def new_state(algorithm: Algorithm, key: str, weight: Tensor, host: Host | None = None) -> Tensor:
+    if host is None:
+        state = torch.zeros_like(weight, requires_grad=False)
+    else:
+        state = host.memory.empty(weight.numel()).zero_()
+    if key == "ema_params" and algorithm.options.adds_ema:
+        return state.copy_(weight.detach())
     algorithm.initial_state(key, state, weight.detach())
     return state
+
+
+def rule_of(options: OptimizerOptions, parameter: ParameterFacts) -> UpdateRule:
+    rule = options.rule_with_ema(parameter)
+    if rule.whole_matrices and len(parameter.shape) != 2:
+        what = f"{parameter.name} of shape {list(parameter.shape)}"
+        raise ConfigError([f"optimizer.name: {options.name} takes {what} for a matrix."])
+    return rule
 
 
 class Work(NamedTuple):
@@ -103,11 +127,38 @@ def apply_update(work: Work, sums: np.ndarray, grad_scale: float, norm: float) -
     kernel.apply(step, factors)
 
 
+def first_half(
+    algorithm: MatrixAlgorithm, pieces: Sequence[SlotWithState]
+) -> tuple[Algorithm, list[SlotWithState]]:
+    """What a kernel needs to turn the pieces' gradients into their directions, in place."""
+    direction = Direction(algorithm)
+    return direction, [
+        SlotWithState(
+            replace(slot, model_weight=None),
+            {key: slot.grad if key == DIRECTION else state[key] for key in direction.kernel_keys()},
+        )
+        for slot, state in pieces
+    ]
+
+
+def apply_transformed(kernel: Kernel, step: Step) -> None:
+    """The second half. Scaling, clipping and L2 went into the first."""
+    kernel.apply(step, np.tile([1.0, 0.0], (len(kernel.pieces), 1)))
+
+
+def matrix_type(model_type: torch.dtype) -> torch.dtype:
+    """What whole matrices are transformed in. fp16 has too little range for their products."""
+    return torch.float32 if model_type == torch.float16 else model_type
+
+
 class Updater:
-    """Updates this rank's slots, with one collective and one host sync a step.
+    """Updates this rank's slots. The norm takes one collective and one host sync a step.
 
     `all_names` lists every trainable name in the world, in the same order on all ranks, and
-    `sum_over_ranks` all-reduces a tensor on `device` in place. `device` defaults to the slots'.
+    `sum_over_ranks` all-reduces a tensor on `device` in place. `device` and `model_type` default
+    to the slots'. Whole matrices need `peers` and `all_parameters` as well. With a `host`, the
+    slots' weights are in its memory.
+
     Build it once the weights are loaded, because the EMA starts as a copy of them.
     """
 
@@ -120,42 +171,72 @@ class Updater:
         all_names: Sequence[str] | None = None,
         sum_over_ranks: Callable[[Tensor], None] | None = None,
         device: torch.device | None = None,
+        model_type: torch.dtype | None = None,
+        all_parameters: Sequence[ParameterFacts] | None = None,
+        peers: Peers | None = None,
+        host: Host | None = None,
     ) -> None:
-        names = [slot.name for slot in slots] if all_names is None else list(all_names)
         if len({slot.name for slot in slots}) < len(slots):
             raise ValueError("two slots have the same name")
+        parameters = all_parameters or [slot.parameter for slot in slots]
+        names = list(all_names or (parameter.name for parameter in parameters))
         check_patterns(options, names)
-        algorithm = load_algorithm(options, global_batch_size)
-        self.options = options
-        self.update_count = 0
-        self.state: dict[str, dict[str, Tensor]] = {
-            slot.name: {key: new_state(algorithm, key, slot.weight) for key in options.state_keys()}
-            for slot in slots
+        self.options, self.update_count, self._sum_over_ranks = options, 0, sum_over_ranks
+        self.rules = {parameter.name: rule_of(options, parameter) for parameter in parameters}
+        self._algorithms = {
+            rule: load_algorithm(options, global_batch_size, rule)
+            for rule in dict.fromkeys(self.rules.values())
         }
-        self._sum_over_ranks = sum_over_ranks
-
-        alike: dict[Treatment, list[SlotWithState]] = defaultdict(list)
+        self.state: dict[str, dict[str, Tensor]] = {}
         for slot in slots:
-            treatment = treatment_of(options, slot.name, slot.full_ndim)
-            alike[treatment].append(SlotWithState(slot, self.state[slot.name]))
+            algorithm = self._algorithms[self.rules[slot.name]]
+            self.state[slot.name] = {
+                key: new_state(algorithm, key, slot.weight, host) for key in algorithm.kernel_keys()
+            }
         row_of = {name: row for row, name in enumerate(names)}
-        self._kernels = [
-            (kernel, treatment, np.array([row_of[piece.slot.name] for piece in kernel.pieces]))
-            for treatment, pieces in alike.items()
-            for kernel in build_kernels(algorithm, pieces)
-        ]
+        self._build_kernels(slots, row_of, host)
+
         local = [piece.slot for kernel, _, _ in self._kernels for piece in kernel.pieces]
-        device = device or (slots[0].weight.device if slots else torch.device("cpu"))
+        device = device or (slots[0].grad.device if slots else torch.device("cpu"))
         self._sums = torch.zeros(len(names), 3, dtype=sum_type(device), device=device)
         self._rows = torch.tensor([row_of[slot.name] for slot in local], device=device)
         # A replica is multiplied by 0, which still lets a value that is not finite through.
         self._counted = torch.tensor([[float(slot.counted)] for slot in local]).to(self._sums)
 
+        self._matrices = None
+        # A rank that holds none of them may still work on some.
+        if whole := [name for name, rule in self.rules.items() if rule.whole_matrices]:
+            kinds = {name: (self.rules[name], treatment_of(options, name, 2)) for name in whole}
+            held = [slot for slot in slots if slot.name in kinds]
+            dtype = matrix_type(model_type or held[0].model_type)
+            self._matrices = WholeMatrices(held, kinds.__getitem__, device, dtype, peers)
+
+    def _build_kernels(
+        self, slots: Sequence[Slot], row_of: Mapping[str, int], host: Host | None
+    ) -> None:
+        build = build_kernels if host is None else partial(offloaded_kernels, host)
+        alike: dict[tuple[UpdateRule, Treatment], list[SlotWithState]] = defaultdict(list)
+        for slot in slots:
+            kind = self.rules[slot.name], treatment_of(self.options, slot.name, slot.full_ndim)
+            alike[kind].append(SlotWithState(slot, self.state[slot.name]))
+        # Those that read the gradient, with their rows of the sums.
+        self._kernels: list[tuple[Kernel, Treatment, np.ndarray]] = []
+        # Those that follow the transform of whole matrices.
+        self._second_halves: list[tuple[Kernel, Treatment]] = []
+        for (rule, treatment), pieces in alike.items():
+            algorithm = self._algorithms[rule]
+            if isinstance(algorithm, MatrixAlgorithm):
+                self._second_halves += [(kernel, treatment) for kernel in build(algorithm, pieces)]
+                algorithm, pieces = first_half(algorithm, pieces)
+            for kernel in build(algorithm, pieces):
+                rows = np.array([row_of[piece.slot.name] for piece in kernel.pieces])
+                self._kernels.append((kernel, treatment, rows))
+
     @torch.no_grad()
     def step(self, lr: float, grad_scale: float = 1.0) -> float:
         """Update with the gradient `grad * grad_scale`, and return its norm before clipping.
 
-        When the norm is not finite, nothing has changed.
+        When the norm is not finite, nothing has changed. Otherwise whole matrices' `grad` is gone.
         """
         self._sums.zero_()
         if self._kernels:
@@ -168,7 +249,19 @@ class Updater:
         if not math.isfinite(norm):
             return norm
         self.update_count += 1
+
+        def step_of(treatment: Treatment) -> Step:
+            return Step(lr * treatment.lr_scale, treatment.weight_decay, self.update_count)
+
+        def transform(kind: tuple[UpdateRule, Treatment], matrices: Tensor) -> Tensor:
+            algorithm = cast(MatrixAlgorithm, self._algorithms[kind[0]])
+            return algorithm.transform(matrices, step_of(kind[1]))
+
         for kernel, treatment, rows in self._kernels:
-            step = Step(lr * treatment.lr_scale, treatment.weight_decay, self.update_count)
-            apply_update(Work(kernel, step, treatment.layer_adapted), sums[rows], grad_scale, norm)
+            work = Work(kernel, step_of(treatment), treatment.layer_adapted)
+            apply_update(work, sums[rows], grad_scale, norm)
+        if self._matrices is not None:
+            self._matrices.transform(transform)
+        for kernel, treatment in self._second_halves:
+            apply_transformed(kernel, step_of(treatment))
         return norm

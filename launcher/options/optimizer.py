@@ -1,14 +1,27 @@
 """One options class per optimizer, picked by `name`. Plugins add theirs with register_optimizer."""
 
+import inspect
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    Self,
+    TypeVar,
+    get_args,
+)
 
 from pydantic import Field, ValidationError, WrapValidator, model_validator
 
 from launcher.options.base import (
+    AnyCase,
     BelowOne,
+    Count,
     Fraction,
     Items,
     NamePattern,
@@ -18,7 +31,7 @@ from launcher.options.base import (
     Section,
 )
 from launcher.options.choices import Choices
-from launcher.options.traits import AlwaysFilled
+from launcher.options.traits import FREE_ON_RESUME, AlwaysFilled
 
 Weights = Literal["new", "pretrained", "lora"]
 
@@ -53,6 +66,29 @@ class ParameterGroup(Section):
     )
 
 
+class ParameterFacts(NamedTuple):
+    """A trained parameter as the whole model has it, however it is split."""
+
+    name: str
+    shape: tuple[int, ...]
+    # embedding, output, matrix, router, adapter, bias, norm or other.
+    role: str
+
+    @classmethod
+    def of_plain_tensor(cls, name: str, shape: Sequence[int]) -> Self:
+        return cls(name, tuple(shape), "matrix" if len(shape) == 2 else "other")
+
+
+class UpdateRule(NamedTuple):
+    """How a parameter is updated, and which fp32 tensors of its shape are kept for that."""
+
+    # "package.module:Class". Text, so that validating needs no torch.
+    algorithm: str
+    state_keys: tuple[str, ...]
+    # Then the class is a launcher.optim.MatrixAlgorithm.
+    whole_matrices: bool = False
+
+
 class OptimizerOptions(Section):
     """What every optimizer has."""
 
@@ -77,6 +113,21 @@ class OptimizerOptions(Section):
     groups: Items[ParameterGroup] = Field(
         (), description="Own lr_scale or weight_decay by name pattern. The first match wins."
     )
+    ema_decay: Fraction | None = Field(
+        None,
+        description="Keep a moving average of the weights, of which each step keeps this share. "
+        "null: no average.",
+    )
+    ema_warmup: bool = Field(True, description="Cap the decay at (1+n)/(10+n) in step n.")
+    offload: Annotated[bool, FREE_ON_RESUME] = Field(
+        False, description="Keep master weights, state and EMA on the host, and update them there."
+    )
+
+    @model_validator(mode="after")
+    def _ema_warmup_needs_an_average(self) -> Self:
+        if not self.ema_warmup and not self.has_ema and not self._declares("ema_warmup"):
+            raise ValueError("ema_warmup: it needs optimizer.ema_decay")
+        return self
 
     @model_validator(mode="after")
     def _groups_decay_only_where_there_is_decay(self) -> Self:
@@ -92,12 +143,43 @@ class OptimizerOptions(Section):
         return []
 
     def state_keys(self) -> tuple[str, ...]:
-        """The fp32 tensors kept for each parameter, which is all that checkpoints need to know."""
+        """The fp32 tensors that `algorithm` keeps for each parameter."""
         return ()
+
+    def rule_for(self, parameter: ParameterFacts) -> UpdateRule:
+        """Override it to give some parameters another algorithm."""
+        return UpdateRule(self.algorithm, self.state_keys())
+
+    def rule_with_ema(self, parameter: ParameterFacts) -> UpdateRule:
+        """Its keys are all that is kept, which is all that plans and checkpoints need to know."""
+        rule = self.rule_for(parameter)
+        return rule._replace(state_keys=self.keys_with_ema(rule.state_keys))
+
+    def keys_with_ema(self, keys: Sequence[str]) -> tuple[str, ...]:
+        return (*keys, "ema_params") if self.adds_ema else tuple(keys)
 
     @property
     def has_ema(self) -> bool:
-        return "ema_params" in self.state_keys()
+        return self.adds_ema or "ema_params" in self.state_keys()
+
+    @property
+    def adds_ema(self) -> bool:
+        """Whether the update step keeps an average, for an algorithm that has none of its own."""
+        if self.ema_decay is None or self._declares("ema_decay"):
+            return False
+        return "ema_params" not in self.state_keys()
+
+    def ema_decay_in(self, number: int) -> float:
+        """The share of the average that update `number` keeps."""
+        assert self.ema_decay is not None
+        cap = (1 + number) / (10 + number) if self.ema_warmup else 1.0
+        return min(self.ema_decay, cap)
+
+    @classmethod
+    def _declares(cls, key: str) -> bool:
+        """Whether a subclass has a key of this name, which then means what it says there."""
+        subclasses = cls.__mro__[: cls.__mro__.index(OptimizerOptions)]
+        return any(key in inspect.get_annotations(each) for each in subclasses)
 
     def group_of(self, name: str) -> ParameterGroup | None:
         return next((group for group in self.groups if re.search(group.match, name)), None)
@@ -156,7 +238,7 @@ parse_optimizer = _OPTIMIZERS.parse
 
 
 class AdamOptions(DecayOptions):
-    """What both AdamWs have."""
+    """What every optimizer with AdamW in it has."""
 
     algorithm = "launcher.optim.adamw:AdamW"
 
@@ -179,6 +261,9 @@ class AdamWOptions(AdamOptions):
     """AdamW, as in torch."""
 
     name: Literal["adamw"] = Field("adamw", description="The algorithm.")
+    # These are no keys here: with an average, it is fused_ema_adamw.
+    ema_decay: ClassVar[None] = None  # type: ignore[misc]
+    ema_warmup: ClassVar[bool] = True  # type: ignore[misc]
 
 
 @register_optimizer
@@ -187,7 +272,6 @@ class FusedEmaAdamWOptions(AdamOptions):
 
     name: Literal["fused_ema_adamw"] = Field("fused_ema_adamw", description="The algorithm.")
     ema_decay: Fraction = Field(0.9999, description="Share of the average that each step keeps.")
-    ema_warmup: bool = Field(True, description="Cap the decay at (1+n)/(10+n) in step n.")
 
     def state_keys(self) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq", "ema_params")
@@ -284,3 +368,63 @@ class RmsPropOptions(OptimizerOptions):
 
     def state_keys(self) -> tuple[str, ...]:
         return ("square_avg", "momentum_buffer") if self.momentum else ("square_avg",)
+
+
+# (a, b, c) of each iteration, by their names in NVIDIA's Emerging-Optimizers, which Megatron uses.
+NEWTON_SCHULZ = {
+    "simple": ((3.4445, -4.7750, 2.0315),),
+    "quintic": (
+        (4.0848, -6.8946, 2.9270),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ),
+}
+USUAL_ADAMW_NAMES = ("embed", "lm_head", "output_layer")
+
+
+@register_optimizer
+class MuonOptions(AdamOptions):
+    """Orthogonalized momentum for the hidden matrices, and AdamW for the other parameters."""
+
+    name: Literal["muon"] = Field("muon", description="The algorithm.")
+    momentum: BelowOne = Field(0.95, description="Share of the mean gradient that each step keeps.")
+    nesterov: bool = Field(True, description="Look one step ahead along the mean gradient.")
+    ns_steps: Annotated[Count, Field(le=100)] = Field(5, description="Newton-Schulz iterations.")
+    coefficients: Annotated[Literal["simple", "quintic"], AnyCase] = Field(
+        "simple", description="Of the iteration: simple is torch's, and quintic is Megatron's."
+    )
+    scale: Annotated[Literal["match_rms_adamw", "spectral"], AnyCase] = Field(
+        "match_rms_adamw",
+        description="A matrix's step is multiplied by the root of its longer side (spectral), or "
+        "by a fifth of that, which suits AdamW's rate.",
+    )
+    adamw_for: Items[NamePattern] = Field(
+        USUAL_ADAMW_NAMES, description="Regular expressions for matrices that get AdamW."
+    )
+
+    @model_validator(mode="after")
+    def _whole_cycles_of_coefficients(self) -> Self:
+        # The first of them overshoot on purpose, and rely on the last to come back.
+        if self.ns_steps % (count := len(NEWTON_SCHULZ[self.coefficients])):
+            raise ValueError(f"ns_steps: {self.coefficients} needs a multiple of {count}")
+        return self
+
+    def rule_for(self, parameter: ParameterFacts) -> UpdateRule:
+        name, _, role = parameter
+        if role in ("matrix", "adapter") and not _matches_any(self.adamw_for, name):
+            return UpdateRule("launcher.optim.muon:Muon", ("momentum_buffer",), whole_matrices=True)
+        return super().rule_for(parameter)
+
+    def exclusions(self) -> dict[str, tuple[str, ...]]:
+        # No model has all of the usual names, and some have none.
+        own = tuple(each for each in self.adamw_for if each not in USUAL_ADAMW_NAMES)
+        return super().exclusions() | {"adamw_for": own}
+
+    def iterations(self) -> tuple[tuple[float, float, float], ...]:
+        cycle = NEWTON_SCHULZ[self.coefficients]
+        return cycle * (self.ns_steps // len(cycle))
+
+    def scale_of(self, rows: int, columns: int) -> float:
+        return math.sqrt(max(rows, columns)) * (1.0 if self.scale == "spectral" else 0.2)

@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from launcher.families.blocks.base import FP32
+from launcher.planning.memory import Memory
 from launcher.planning.plan import Plan, with_vocabulary
 
 GIB = 1 << 30
@@ -17,6 +18,9 @@ LOADER_WORKER_BYTES = GIB // 2
 SAVE_BUFFER_BYTES = 2 * GIB
 # Loading reads, joins and converts one whole tensor at a time.
 COPIES_WHILE_LOADING = 4
+# As in optim/offload.py: three buffers for gradients and three for 16-bit weights, and the most of
+# the last pinned slab that stays unused.
+STAGING_BYTES, LARGEST_SLAB_BYTES = 3 * (1 << 23) * (FP32 + 2), GIB
 
 
 def usable_memory(root: Path = Path("/")) -> int:
@@ -44,9 +48,15 @@ def _cgroup_limits(root: Path) -> Iterator[int]:
                 yield int((mount / folder / name).read_text())
 
 
+def offload_bytes(memory: Memory) -> int:
+    """The host memory that optimizer.offload pins for a rank."""
+    state = sum(memory.offloaded.values())
+    return state and state + STAGING_BYTES + min(state, LARGEST_SLAB_BYTES)
+
+
 def rank_host_bytes(plan: Plan) -> int:
     """About the most host memory that one rank holds, with its loader workers."""
-    config, parts = plan.config, plan.memory.parts
+    config, parts = plan.config, plan.memory.parts | plan.memory.offloaded
     tensors = with_vocabulary(config).description.repeated_tensors()
     loading = COPIES_WHILE_LOADING * FP32 * max(each.tensor.size for each in tensors)
     # Without master weights, the trained weights are in fp32 and as large as their gradients.
@@ -54,7 +64,8 @@ def rank_host_bytes(plan: Plan) -> int:
     if plan.device == "cpu":
         lasting, saving = PROCESS_BYTES_ON_CPU + plan.memory.total, 0
     else:
-        lasting, saving = PROCESS_BYTES_ON_ACCELERATOR, min(saved, SAVE_BUFFER_BYTES)
+        lasting = PROCESS_BYTES_ON_ACCELERATOR + offload_bytes(plan.memory)
+        saving = min(saved, SAVE_BUFFER_BYTES)
     if config.checkpoint.async_save:
         saving = saved
     return lasting + max(loading, saving) + config.dataset.workers * LOADER_WORKER_BYTES

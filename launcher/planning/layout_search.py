@@ -45,6 +45,7 @@ class FittingLayout:
                 f"train.{key}={getattr(self.config.train, key)}"
                 for key in ("global_batch_size", "micro_batch_size", "recompute")
             ),
+            *["optimizer.offload=true"] * self.config.optimizer.offload,
         ]
 
 
@@ -57,7 +58,28 @@ def pipeline_idle_share(config: Config) -> float:
 def fitting_layouts(
     config: Config, device: str, precision: str, device_bytes: int
 ) -> list[FittingLayout]:
-    """The likely fastest layouts of the same ranks and global batch, in that order."""
+    """The likely fastest layouts of the same ranks and global batch, in that order.
+
+    Those that need optimizer.offload come after all others, as the host's memory is unknown.
+    """
+    layouts = _fastest_layouts(config, device, precision, device_bytes, list(_splits(config)))
+    if device == "cpu" or config.optimizer.offload or len(layouts) == MOST_LAYOUTS:
+        return layouts
+    fitted = [_ranks_of(vars(layout.config.parallel)) for layout in layouts]
+    others = [split for split in _splits(config) if _ranks_of(split) not in fitted]
+    optimizer = config.optimizer.model_copy(update={"offload": True})
+    offloaded = config.model_copy(update={"optimizer": optimizer})
+    layouts += _fastest_layouts(offloaded, device, precision, device_bytes, others)
+    return layouts[:MOST_LAYOUTS]
+
+
+def _ranks_of(split: dict[str, Any]) -> list[int]:
+    return [split[key] for key in ("tensor", "pipeline", "context", "expert")]
+
+
+def _fastest_layouts(
+    config: Config, device: str, precision: str, device_bytes: int, splits: list[dict[str, Any]]
+) -> list[FittingLayout]:
     # Each split's first variant that fits, with its further ones.
     queue: list[tuple[FittingLayout, Iterator[FittingLayout]]] = []
 
@@ -66,7 +88,7 @@ def fitting_layouts(
             insort(queue, (layout, variants), key=lambda entry: entry[0].step_cost)
 
     budget = USABLE_SHARE * device_bytes
-    for split in _splits(config):
+    for split in splits:
         ways = (
             _fitting_variants(
                 config, split | {"context_algorithm": name}, device, precision, budget

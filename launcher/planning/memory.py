@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from launcher.families.blocks.base import FP32
 from launcher.families.description import Layer, Repeated
 from launcher.families.standard import StandardBlocks
+from launcher.options.optimizer import OptimizerOptions
 from launcher.planning.activation_memory import (
     holds_logits,
     keeping_for,
@@ -26,6 +27,11 @@ from launcher.schema import Config
 
 # As BUCKET_SIZE in optim/kernels/multi_tensor.py.
 UPDATE_BUCKET_SIZE = 1 << 24
+# As ROUND_ELEMENTS in optim/matrices/assignment.py, and the batches' in exchange.py.
+MATRIX_ROUND_ELEMENTS, CPU_MATRIX_BATCH_ELEMENTS = 1 << 26, 1 << 19
+# Newton-Schulz holds a batch's input and output, and two squares of its shorter side.
+MATRIX_TEMPORARIES = 4
+OFFLOADED_PARTS = ("master_weights", "optimizer", "ema")
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,8 @@ class Memory:
     stage: int
     # In bytes. docs/planning.md says what each part is.
     parts: dict[str, int]
+    # The parts that optimizer.offload keeps on the host. They are 0 in `parts`.
+    offloaded: dict[str, int]
 
     @property
     def total(self) -> int:
@@ -73,15 +81,21 @@ def _memory(
     config: Config, stage: int, layers: Counter[Layer], device: str, precision: str
 ) -> Memory:
     value_bytes = bytes_of_value(precision)
-    lasting = _state(config, stage, layers, value_bytes)
+    offloads = config.optimizer.offload and device != "cpu"
+    lasting = _state(
+        config, stage, layers, has_master=offloads or value_bytes != FP32, value_bytes=value_bytes
+    )
+    offloaded = {part: lasting[part] for part in OFFLOADED_PARTS} if offloads else {}
     passing = _passing(config, stage, layers, device, value_bytes)
     if precision == "fp8":
         passing |= _fp8_parts(config, layers, passing["workspace"])
-    if device == "npu":
-        # With no fused kernel, the update has two temporaries. The activations are freed by then.
-        update = 2 * min(lasting["gradients"], UPDATE_BUCKET_SIZE * FP32)
-        passing["workspace"] = max(passing["workspace"], update - passing["activations"])
-    return Memory(stage, lasting | passing)
+    update = _matrix_workspace(config, stage, layers, device, precision)
+    if device == "npu" and not offloads:
+        # With no fused kernel, the update has two temporaries.
+        update = max(update, 2 * min(lasting["gradients"], UPDATE_BUCKET_SIZE * FP32))
+    # The activations are freed by then.
+    passing["workspace"] = max(passing["workspace"], update - passing["activations"])
+    return Memory(stage, lasting | dict.fromkeys(offloaded, 0) | passing, offloaded)
 
 
 def _stage_tensors(config: Config, stage: int, layers: Counter[Layer]) -> Iterator[Repeated]:
@@ -96,9 +110,11 @@ def _stage_tensors(config: Config, stage: int, layers: Counter[Layer]) -> Iterat
             yield Repeated(description.embedding)
 
 
-def _state(config: Config, stage: int, layers: Counter[Layer], value_bytes: int) -> dict[str, int]:
-    parallel = config.parallel
-    weight_bytes = trained = updated = 0.0
+def _state(
+    config: Config, stage: int, layers: Counter[Layer], has_master: bool, value_bytes: int
+) -> dict[str, int]:
+    parallel, has_ema = config.parallel, config.optimizer.has_ema
+    weight_bytes = trained = updated = state = 0.0
     for tensor, total, _, is_expert in _stage_tensors(config, stage, layers):
         expert_ranks = parallel.expert if is_expert else 1
         elements = math.prod(tensor.local_shape(parallel.tensor)) * total / expert_ranks
@@ -106,14 +122,16 @@ def _state(config: Config, stage: int, layers: Counter[Layer], value_bytes: int)
         if tensor.is_trained(config.finetune.lora):
             replicas = parallel.data_parallel * parallel.context / expert_ranks
             trained += elements
-            updated += elements / replicas if parallel.distributed_optimizer else elements
+            own = elements / replicas if parallel.distributed_optimizer else elements
+            keys = config.optimizer.rule_for(tensor.for_optimizer).state_keys
+            updated += own
+            state += own * sum(key != "ema_params" for key in keys)
 
-    has_ema = config.optimizer.has_ema
     parts = {
         "weights": weight_bytes,
         "gradients": trained * FP32,
-        "master_weights": updated * FP32 * (value_bytes != FP32),
-        "optimizer": updated * FP32 * (len(config.optimizer.state_keys()) - has_ema),
+        "master_weights": updated * FP32 * has_master,
+        "optimizer": state * FP32,
         "ema": updated * FP32 * has_ema,
     }
     return {name: round(size) for name, size in parts.items()}
@@ -131,6 +149,29 @@ def _fp8_parts(config: Config, layers: Counter[Layer], workspace: int) -> dict[s
     # They are kept only for further micro-batches. A weight's gradient is made whole, then added.
     kept = 2 * all_weights * (micro_batches(config) > 1)
     return {"fp8_weights": round(kept), "workspace": workspace + largest * FP32}
+
+
+def _matrix_workspace(
+    config: Config, stage: int, layers: Counter[Layer], device: str, precision: str
+) -> int:
+    """For an optimizer of whole matrices: a round of them, and their way to and from the rank."""
+    parallel, optimizer = config.parallel, config.optimizer
+    if type(optimizer).rule_for is OptimizerOptions.rule_for:
+        return 0
+    largest = held = 0.0
+    for tensor, total, _, is_expert in _stage_tensors(config, stage, layers):
+        is_trained = tensor.is_trained(config.finetune.lora)
+        if is_trained and optimizer.rule_for(tensor.for_optimizer).whole_matrices:
+            largest = max(largest, tensor.size)
+            held += tensor.size * total / parallel.tensor / (parallel.expert if is_expert else 1)
+    replicas = parallel.data_parallel * parallel.context
+    # Without sharding, each replica gets all of a result.
+    copies = 1 if parallel.distributed_optimizer else replicas
+    joined = max(largest, min(MATRIX_ROUND_ELEMENTS / copies, held / replicas))
+    batch = max(largest, min(joined, CPU_MATRIX_BATCH_ELEMENTS)) if device == "cpu" else joined
+    in_transit = 2 * joined * copies if parallel.world_size > 1 else 0
+    elements = joined + max(MATRIX_TEMPORARIES * batch, in_transit)
+    return round(elements * (FP32 if precision in ("fp32", "fp16") else 2))
 
 
 def _micro_batches_in_flight(config: Config, stage: int) -> float:

@@ -38,10 +38,17 @@ def warning_before_start(config: Config, capacity: Capacity, trains: bool = True
     """None when the plan fits."""
     needed = _needed(config, capacity, trains)
     if needed <= USABLE_SHARE * capacity.memory_bytes:
-        return None
+        return _host_warning(config, capacity) if trains else None
     budget = capacity.memory_bytes
     advice = _layout_advice(config, capacity, budget) if trains else _eval_advice(capacity)
     return f"The run may run out of memory. {_comparison(needed, capacity)} {advice}"
+
+
+def _host_warning(config: Config, capacity: Capacity) -> str | None:
+    plan = capacity.plan(config)
+    if plan.memory.offloaded and config.parallel.nproc * rank_host_bytes(plan) > usable_memory():
+        return f"The host may run out of memory. {host_advice(config, capacity.device)}"
+    return None
 
 
 def advice_after_failure(config: Config, capacity: Capacity, trains: bool = True) -> str:
@@ -62,6 +69,11 @@ def host_advice(config: Config, device: str) -> str:
     ranks = config.parallel.nproc
     needed = ranks * rank_host_bytes(make_plan(config, device))
     remedies = ["checkpoint.async_save=false"] * config.checkpoint.async_save
+    if config.optimizer.offload:
+        is_replicated = config.parallel.data_parallel * config.parallel.context > 1
+        if is_replicated and not config.parallel.distributed_optimizer:
+            remedies += ["parallel.distributed_optimizer=true"]
+        remedies += ["optimizer.offload=false"]
     remedies += ["a lower dataset.workers"] * bool(config.dataset.workers)
     remedies += ["more memory for the job (under Slurm, hydra.launcher.mem_gb or --mem)"]
     return (
@@ -93,10 +105,11 @@ def _eval_advice(capacity: Capacity) -> str:
 def _layout_advice(config: Config, capacity: Capacity, budget: int) -> str:
     layouts = fitting_layouts(with_vocabulary(config), capacity.device, capacity.precision, budget)
     if layouts:
-        return (
-            f"For a layout that needs about {bytes_text(layouts[0].memory_bytes)}, add:\n"
-            f"  {shlex.join(layouts[0].overrides)}"
-        )
+        needs = bytes_text(layouts[0].memory_bytes)
+        if (best := layouts[0].config).optimizer.offload:
+            on_host = best.parallel.nproc * rank_host_bytes(capacity.plan(best))
+            needs += f", and {bytes_text(on_host)} of each node's host memory"
+        return f"For a layout that needs about {needs}, add:\n  {shlex.join(layouts[0].overrides)}"
     # More ranks on one machine's CPU would only share the same memory.
     more = "nodes (parallel.nnodes)"
     if capacity.device != "cpu":

@@ -17,6 +17,9 @@ from launcher.schema import Config
 
 # Stands in when the tokenizer is on another machine.
 ASSUMED_VOCAB_SIZE = 32000
+OFFLOAD_ON_CPU = (
+    "optimizer.offload: on a CPU run it changes nothing, as all is on the host already."
+)
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ def make_plan(config: Config, device: str) -> Plan:
         flops_per_token=flops_per_token(sized),
         fp8_flops_per_token=fp8_flops_per_token(sized),
         memory=estimate_memory(sized, device, precision),
-        warnings=[*config.warnings, *_absent_here(config)],
+        warnings=[*config.warnings, *_absent_here(config), *_without_effect(config, device)],
     )
 
 
@@ -98,6 +101,11 @@ def weights_origin(config: Config) -> str:
 
 def tokenizer_origin(config: Config) -> str:
     return config.tokenizer.path or "built-in bytes"
+
+
+def _without_effect(config: Config, device: str) -> Iterator[str]:
+    if config.optimizer.offload and device == "cpu":
+        yield OFFLOAD_ON_CPU
 
 
 def _absent_here(config: Config) -> Iterator[str]:

@@ -20,6 +20,8 @@ from launcher.schema import Config
 FLOPS_PER_BYTE_IN_MEMORY = 160
 FLOPS_PER_BYTE_IN_NODE = 2_000
 FLOPS_PER_BYTE_BETWEEN_NODES = 10_000
+# Under optimizer.offload, a rank's share of the host reads and writes its state at 40 GB/s.
+FLOPS_PER_BYTE_ON_HOST = 10_000
 # A second forward pass adds a third to the arithmetic, and a half to the traffic.
 RECOMPUTED_FLOPS, RECOMPUTED_TRAFFIC = 4 / 3, 3 / 2
 # Each time that tensor or context ranks halve a layer's work, its kernels get less efficient.
@@ -53,7 +55,8 @@ def step_cost(config: Config, memory: Memory, value_bytes: int) -> float:
     # The replicas reduce their gradients, and gather the updated weights.
     replicas = parallel.data_parallel * parallel.context
     sent = memory.parts["gradients"] * (1 + value_bytes / FP32) * (1 - 1 / replicas)
-    return turns * turn + sent * _flops_per_byte(parallel, parallel.tensor * replicas)
+    on_host = 2 * sum(memory.offloaded.values()) * FLOPS_PER_BYTE_ON_HOST
+    return turns * turn + sent * _flops_per_byte(parallel, parallel.tensor * replicas) + on_host
 
 
 def _layer_cost(config: Config, layer: Layer, value_bytes: int) -> int:

@@ -12,6 +12,7 @@ from launcher.planning.memory_advice import (
     host_advice,
     warning_before_start,
 )
+from launcher.planning.plan import OFFLOAD_ON_CPU
 from launcher.schema import Config
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,8 @@ def warn_if_too_large(config: Config, rank: Rank, trains: bool = True) -> None:
     smallest = Capacity(own.device, own.precision, min(rank.gather_json(own.memory_bytes)))
     if rank.index == 0 and (warning := warning_before_start(config, smallest, trains)):
         log.warning("%s", warning)
+    if rank.index == 0 and trains and config.optimizer.offload and rank.device.type == "cpu":
+        log.info("%s", OFFLOAD_ON_CPU)
 
 
 def out_of_memory_advice(config: Config, device: torch.device, memory: str, trains: bool) -> str:

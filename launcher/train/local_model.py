@@ -24,7 +24,9 @@ from launcher.files.manifest import WEIGHT_SECTIONS
 from launcher.model.build import build_chunks
 from launcher.model.spec_warnings import keys_left_to_spec
 from launcher.model.table import parameter_table, unsaved_buffers
+from launcher.optim.offload import Host
 from launcher.optim.update import Updater
+from launcher.options.optimizer import ParameterFacts
 from launcher.schema import Config
 from launcher.train.accounting import check_nothing_is_missing, check_nothing_is_unused
 from launcher.train.shards import Shard, make_shard
@@ -80,6 +82,8 @@ class LocalModel:
             rank.together(lambda: inspect_first(first) if rank.index == 0 else None)
 
         self._owned = {owned[0]: owned[1:] for owned in self.replicas.owned_ranges()}
+        offloads = config.optimizer.offload and rank.device.type != "cpu"
+        self.host = Host(rank.device) if offloads else None
         self._shards: dict[Entry, Shard] = {}
         if first is not None:
             unsaved = [entry for entry in self.table if checkpoint is None or not entry.is_saved]
@@ -93,13 +97,25 @@ class LocalModel:
 
     def _list_whole_model(self) -> None:
         """What all ranks have built. Under a `model.spec` that can differ from the description."""
-        local = {e.name: (e.full_shape, e.parameter.requires_grad, e.is_saved) for e in self.table}
+        local = {
+            entry.name: (
+                entry.tensor.for_optimizer[1:],
+                entry.parameter.requires_grad,
+                entry.is_saved,
+            )
+            for entry in self.table
+        }
         parts = self.rank.gather_json(local)
         whole = dict(
             sorted({name: facts for part in parts for name, facts in part.items()}.items())
         )
-        self.full_shapes = {name: shape for name, (shape, _, _) in whole.items()}
-        self.trained_names = [name for name, (_, is_trained, _) in whole.items() if is_trained]
+        self.full_shapes = {name: shape for name, ((shape, _), _, _) in whole.items()}
+        self.trained = [
+            ParameterFacts(name, tuple(shape), role)
+            for name, ((shape, role), is_trained, _) in whole.items()
+            if is_trained
+        ]
+        self.trained_names = [parameter.name for parameter in self.trained]
         self.saved_names = [name for name, (_, _, is_saved) in whole.items() if is_saved]
 
     def _open_first_weights(self) -> FirstWeights:
@@ -196,7 +212,9 @@ class LocalModel:
         if entry.parameter in self._owned:
             first, end, is_first_data_rank = self._owned[entry.parameter]
             own_values = values[first - start : end - start]
-            self._shards[entry] = make_shard(entry, own_values, first, is_first_data_rank)
+            self._shards[entry] = make_shard(
+                entry, own_values, first, is_first_data_rank, self.host
+            )
 
     def parameter_count(self, names: Iterable[str]) -> int:
         return sum(math.prod(self.full_shapes[name]) for name in names)
@@ -211,9 +229,12 @@ class LocalModel:
             [shard.slot for shard in self.shards],
             self.config.optimizer,
             global_batch_size=self.config.train.global_batch_size,
-            all_names=self.trained_names,
             sum_over_ranks=self.rank.sum_over_ranks if self.rank.world_size > 1 else None,
             device=self.rank.device,
+            model_type=self.dtype,
+            all_parameters=self.trained,
+            peers=self.rank,
+            host=self.host,
         )
 
     @contextmanager

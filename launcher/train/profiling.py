@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from launcher.devices.tracing import OperatorCost, Trace, start_trace
+from launcher.devices.tracing import OperatorCost, Recording, start_trace
 from launcher.engine.rank import Rank
 from launcher.options.run import LoggingOptions
 
@@ -24,7 +24,7 @@ class Profiler:
             self._wanted = range(options.profile[0], options.profile[1] + 1)
         self._is_chosen = rank.index in options.profiled_ranks(rank.world_size)
         self._steps: list[int] = []
-        self._trace: Trace | None = None
+        self._trace: Recording | None = None
         self._is_recording = False
 
     def warn_of_passed_steps(self, steps_done: int) -> None:

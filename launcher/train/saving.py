@@ -28,6 +28,15 @@ def state_section(state_key: str) -> str:
     return "ema_model" if state_key == "ema_params" else f"optimizer/{state_key}"
 
 
+def _names_by_section(updater: Updater) -> dict[str, list[str]]:
+    """The parameters of all ranks that have state in each section."""
+    names: dict[str, list[str]] = {}
+    for name, rule in updater.rules.items():
+        for key in rule.state_keys:
+            names.setdefault(state_section(key), []).append(name)
+    return names
+
+
 class Saver:
     """All ranks call its methods together."""
 
@@ -48,11 +57,11 @@ class Saver:
         pieces = self.rank.together(lambda: self._pieces(step))
         partial = self._partial_folder(step)
         self._on_first_rank(step, lambda: self._make_partial_folder(partial))
-        sections = ["model", *map(state_section, self.updater.options.state_keys())]
+        sections = {"model": self.state.saved_names} | _names_by_section(self.updater)
         shapes = {
             f"{section}/{name}": self.state.full_shapes[name]
-            for section in sections
-            for name in (self.state.saved_names if section == "model" else self.state.trained_names)
+            for section, names in sections.items()
+            for name in names
         }
         config = self.state.config.model_dump(mode="json")
         if (source := self.state.origin.source).kind == "run":
@@ -143,15 +152,21 @@ class Saver:
 def load_optimizer_state(reader: CheckpointReader, state: LocalModel, updater: Updater) -> None:
     """Reads this rank's shards of it, unless the checkpoint is of another optimizer."""
     saved_name, options = reader.manifest.config["optimizer"]["name"], updater.options
-    sections = {key: state_section(key) for key in options.state_keys()}
-    is_complete = all(reader.manifest.names(section) for section in sections.values())
+    lacking = {
+        section
+        for section, names in _names_by_section(updater).items()
+        if not all(f"{section}/{name}" in reader for name in names)
+    }
     # Another algorithm's state can have the same key and another meaning.
-    if saved_name != options.name or not is_complete:
+    if saved_name != options.name or lacking - {"ema_model"}:
         if state.rank.index == 0:
             log.warning("The optimizer has changed, so its state starts anew.")
         return
+    if lacking and state.rank.index == 0:
+        log.warning("The checkpoint has no EMA, so it starts from the checkpoint's weights.")
     for shard in state.shards:
         for key, values in updater.state[shard.slot.name].items():
-            for piece in shard.pieces(values):
-                piece.values.copy_(reader.read_box(f"{sections[key]}/{shard.slot.name}", piece.box))
+            if (section := state_section(key)) not in lacking:
+                for piece in shard.pieces(values):
+                    piece.values.copy_(reader.read_box(f"{section}/{shard.slot.name}", piece.box))
     updater.update_count = reader.manifest.progress["updates"]

@@ -255,7 +255,8 @@ def _facts(loop: Loop) -> dict[str, str]:
         "weights": weights_origin(config),
         "tokenizer": tokenizer_origin(config),
         "data": loop.data.description,
-        "optimizer": f"{config.optimizer.name}, rate {peak_lr(config):g}, {config.schedule.name}",
+        "optimizer": f"{config.optimizer.name}, rate {peak_lr(config):g}, {config.schedule.name}"
+        + ", offloaded to the host" * (state.host is not None),
         "steps": f"{loop.data.total_steps:,} of {loop.batch_size} {unit}, "
         f"{config.train.micro_batch_size} at a time",
         "device": f"{parallel.world_size} x {state.rank.device.type}"

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from launcher.engine.parameters import Box, Entry
 from launcher.families.tensors import Role
+from launcher.optim.offload import Host
 from launcher.optim.update import Slot
 
 
@@ -14,27 +15,33 @@ class Shard:
     """The flat range of one parameter that this rank updates, and its slot in the optimizer."""
 
     entry: Entry
-    # Flat index, in the local tensor, of the slot's first element.
-    start: int
     slot: Slot
 
     def pieces(self, values: Tensor) -> list[Box]:
         """Where `values`, the master weight or one of its states, lie in the full tensor."""
-        return list(self.entry.pieces(values, self.start))
+        return self.slot.boxes(values)
 
 
-def make_shard(entry: Entry, values: Tensor, start: int, is_first: bool) -> Shard:
+def make_shard(
+    entry: Entry, values: Tensor, start: int, is_first: bool, host: Host | None
+) -> Shard:
     """`values` are those from flat index `start` on, in fp32. A 16-bit parameter rounds them."""
     end = start + len(values)
     own = entry.parameter.data.view(-1)[start:end]
-    needs_master = own.dtype != values.dtype
+    master = None
+    if host is not None:
+        master = host.memory.empty(len(values)).copy_(values)
+    elif own.dtype != values.dtype:
+        master = values.to(own.device, copy=True)
     slot = Slot(
         name=entry.name,
-        weight=values.to(own.device, copy=True) if needs_master else own,
+        weight=own if master is None else master,
         grad=vars(entry.parameter)["main_grad"].view(-1)[start:end],
-        model_weight=own if needs_master else None,
+        model_weight=None if master is None else own,
         # The optimizers exempt biases and norms as tensors of one dimension.
         full_ndim=1 if entry.tensor.role in (Role.BIAS, Role.NORM) else len(entry.full_shape),
         counted=is_first and not entry.is_replica,
+        entry=entry,
+        start=start,
     )
-    return Shard(entry, start, slot)
+    return Shard(entry, slot)

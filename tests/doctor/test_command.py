@@ -48,7 +48,7 @@ def with_faults(*faults):
 def test_the_cpu_passes():
     status, report, checks = doctor()
     assert (status, having("failed", checks)) == (0, {})
-    assert having("skipped", checks).keys() == NEEDS_MORE_RANKS
+    assert having("skipped", checks).keys() == {*NEEDS_MORE_RANKS, "offload"}
     assert (report["format_version"], report["device"], report["ranks"]) == (1, "cpu", 2)
     assert report["versions"]["megatron-core"] == version("megatron-core")
     assert {"name": "fused rope", "active": True}.items() <= next(
@@ -73,6 +73,7 @@ def test_two_stand_in_npus_pass_what_needs_both():
     # As overrides, the variables must reach the process that looks for devices too.
     variables = [f"env.{name}={value}" for name, value in small_npus(2).items()]
     only = ["device", "all_reduce", "layout", "resume", "memory/dense", "kernel/rms_norm"]
+    only += ["offload"]
     status, report, checks = doctor("train.precision=bf16", *variables, only=only)
     assert (status, having("failed", checks)) == (0, {})
     assert (report["device"], report["ranks"], len(report["devices"])) == ("npu", 2, 2)

@@ -6,8 +6,16 @@ from launcher.optim import kernels
 from launcher.optim.update import Slot, Updater
 from launcher.options.optimizer import parse_optimizer
 
-NAMES = ["adamw", "fused_ema_adamw", "sgd", "lars", "rmsprop"]
+NAMES = ["adamw", "fused_ema_adamw", "sgd", "lars", "rmsprop", "muon"]
 BATCH = 256
+SIMPLE = (3.4445, -4.7750, 2.0315)
+QUINTIC = [
+    (4.0848, -6.8946, 2.9270),
+    (3.9505, -6.3029, 2.6377),
+    (3.7418, -5.5913, 2.3037),
+    (2.8769, -3.1427, 1.2046),
+    (2.8366, -3.0525, 1.2012),
+]
 VARIANTS = [
     {"name": "adamw", "weight_decay": 0.1, "decay_biases_and_norms": False},
     {"name": "adamw", "weight_decay": 0.1, "adam_w_mode": False, "bias_correction": False},
@@ -15,9 +23,10 @@ VARIANTS = [
     {"name": "fused_ema_adamw", "ema_decay": 0.9, "ema_warmup": False, "adam_w_mode": False},
     {"name": "sgd", "weight_decay": 0.1, "nesterov": True},
     {"name": "sgd", "momentum": 0},
+    {"name": "lars", "eeta": 0.1, "ema_decay": 0.22},
     {"name": "lars", "weight_decay": 0.1, "eeta": 0.1, "epsilon": 0.01},
     {"name": "lars", "eeta": 0.1, "nesterov": True},
-    {"name": "rmsprop", "epsilon": 1e-3},
+    {"name": "rmsprop", "epsilon": 1e-3, "ema_decay": 0.9, "ema_warmup": False},
     {"name": "rmsprop", "epsilon": 1e-3, "momentum": 0},
 ]
 
@@ -29,7 +38,10 @@ def plain_step(options, weights, grads, states, lr, n):
         g = grad * clip + options.l2_regularization * w
         exempt = w.ndim <= 1 and not getattr(options, "decay_biases_and_norms", True)
         decay = 0 if exempt else getattr(options, "weight_decay", 0)
-        if options.name == "rmsprop":
+        s.setdefault("s", w.clone())
+        if options.name == "muon" and s.get("matrices", w.ndim == 2):
+            plain_muon(options, w, g, s, lr, decay, s.get("matrices", [slice(None)]))
+        elif options.name == "rmsprop":
             rho = 1 - 2**options.base_decay_exponent * BATCH
             s["r"] = rho * s.get("r", 0) + (1 - rho) * g**2
             if options.momentum:
@@ -48,7 +60,6 @@ def plain_step(options, weights, grads, states, lr, n):
             s["u"] = options.momentum * s.get("u", 0) + lr * g
             w -= options.momentum * s["u"] + lr * g if options.nesterov else s["u"]
         else:
-            s.setdefault("s", w.clone())
             b1, b2 = options.betas
             if options.adam_w_mode:
                 w -= lr * decay * w
@@ -58,10 +69,28 @@ def plain_step(options, weights, grads, states, lr, n):
             s["v"] = b2 * s.get("v", 0) + (1 - b2) * g**2
             c1, c2 = (1 - b1**n, 1 - b2**n) if options.bias_correction else (1, 1)
             w -= lr * s["m"] / c1 / ((s["v"] / c2) ** 0.5 + options.eps)
-            if options.has_ema:
-                d = min(options.ema_decay, (1 + n) / (10 + n) if options.ema_warmup else 1)
-                s["s"] = d * s["s"] + (1 - d) * w
+        if options.ema_decay is not None:
+            d = min(options.ema_decay, (1 + n) / (10 + n) if options.ema_warmup else 1)
+            s["s"] = d * s["s"] + (1 - d) * w
     return norm
+
+
+def plain_muon(options, w, g, s, lr, decay, matrices):
+    """`matrices` lists the rows of each matrix that `w` holds."""
+    m = options.momentum
+    s["b"] = m * s.get("b", 0) + (1 - m) * g
+    u = (1 - m) * g + m * s["b"] if options.nesterov else s["b"]
+    w *= 1 - lr * decay
+    for rows in matrices:
+        x = u[rows] / u[rows].norm().clamp_min(1e-7)
+        is_tall = len(x) > len(x.T)
+        x = x.T if is_tall else x
+        for step in range(options.ns_steps):
+            a, b, c = QUINTIC[step % 5] if options.coefficients == "quintic" else SIMPLE
+            gram = x @ x.T
+            x = a * x + (b * gram + c * gram @ gram) @ x
+        scale = len(x.T) ** 0.5 * (1 if options.scale == "spectral" else 0.2)
+        w[rows] -= lr * scale * (x.T if is_tall else x)
 
 
 def make_slots(shapes, copy_type=None, grad_type=torch.float32, device="cpu", seed=0):

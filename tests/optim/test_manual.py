@@ -57,7 +57,7 @@ def lion(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     importlib.import_module("my_lion")
     yield yaml.safe_load((tmp_path / "my_conf/optimizer/lion.yaml").read_text())
-    for module in ("my_lion", "my_lion.algorithm"):
+    for module in ("my_lion", "my_lion.algorithm", "my_polar", "my_polar.algorithm"):
         sys.modules.pop(module, None)
 
 
@@ -74,6 +74,40 @@ def test_a_plugins_optimizer_is_compiled_and_follows_its_paper(lion, kernel):
         mean = 0.99 * mean + 0.01 * slot.grad
     torch.testing.assert_close(slot.weight, weight)
     torch.testing.assert_close(updater.state["p0"]["exp_avg"], mean)
+
+
+def test_a_plugins_optimizer_gets_an_average_unless_the_key_is_its_own(lion):
+    [slot] = make_slots([(9, 7)])
+    first = slot.weight.clone()
+    updater = updater_on(None, [slot], lion | {"ema_decay": 0.75, "ema_warmup": False})
+    fill_grads([slot], 0)
+    updater.step(0.01)
+    torch.testing.assert_close(updater.state["p0"]["ema_params"], first.lerp(slot.weight, 0.25))
+
+    class OwnMeaning(type(updater.options)):
+        ema_decay: float = 0.9
+
+    assert not OwnMeaning().has_ema
+
+
+def test_a_plugin_gets_whole_matrices_by_their_role(lion):
+    importlib.import_module("my_polar")
+    matrix, vector = slots = make_slots([(9, 7), (5,)])
+    updater = updater_on(None, slots, {"name": "polar"})
+    weight, mean = matrix.weight.double(), 0
+    for step in range(3):
+        fill_grads(slots, step)
+        mean = 0.9 * mean + 0.1 * matrix.grad.double()
+        updater.step(0.01)
+        values, vectors = torch.linalg.eigh(mean.T @ mean)
+        polar = mean @ vectors / values.sqrt() @ vectors.T
+        weight = weight * (1 - 0.01 * 0.01) - 0.01 * 0.2 * 3 * polar
+    torch.testing.assert_close(matrix.weight, weight.float())
+    assert [*updater.state[matrix.name], *updater.state[vector.name]] == [
+        "mean",
+        "exp_avg",
+        "exp_avg_sq",
+    ]
 
 
 def test_a_plugins_optimizer_trains_and_is_saved(lion, tmp_path):

@@ -85,7 +85,7 @@ def test_the_state_and_the_count_are_all_that_a_resume_needs(name):
     resumed.update_count = updater.update_count
     for slot, other in zip(slots, resumed_slots, strict=True):
         other.weight.copy_(slot.weight)
-        for key in updater.options.state_keys():
+        for key in updater.state[slot.name]:
             resumed.state[slot.name][key].copy_(updater.state[slot.name][key])
     for own, own_slots in ((updater, slots), (resumed, resumed_slots)):
         fill_grads(own_slots, 3)
@@ -124,7 +124,8 @@ def run_ranks(slots_by_rank, options, names, prepare, steps):
     return norms, collectives
 
 
-@pytest.mark.parametrize("name", NAMES)
+# test_muon.py splits whole matrices.
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "muon"])
 @settings(max_examples=8, deadline=None, derandomize=True)
 @given(cuts=st.lists(st.integers(0, 136), min_size=1, max_size=3).map(sorted))
 def test_any_split_over_ranks_gives_the_weights_of_one_rank(name, cuts):

@@ -14,7 +14,7 @@ from launcher.options.optimizer import (
 )
 
 CONF = Path(__file__).parents[2] / "conf" / "optimizer"
-NAMES = ["adamw", "fused_ema_adamw", "sgd", "lars", "rmsprop"]
+NAMES = ["adamw", "fused_ema_adamw", "sgd", "lars", "rmsprop", "muon"]
 
 
 def shipped(name):
@@ -42,6 +42,10 @@ def test_what_is_no_rate_gets_one_error(text):
         ({"name": "fused_ema_adamw", "ema_decay": 1.01}, "ema_decay"),
         ({"name": "fused_ema_adamw", "ema_decay": -0.1}, "ema_decay"),
         ({"name": "fused_ema_adamw", "ema_decay": float("nan")}, "ema_decay"),
+        ({"name": "sgd", "ema_decay": 1.01}, "ema_decay"),
+        ({"name": "sgd", "ema_warmup": False}, "needs optimizer.ema_decay"),
+        ({"name": "muon", "coefficients": "quintic", "ns_steps": 4}, "a multiple of 5"),
+        ({"name": "muon", "ns_steps": 0}, "ns_steps"),
         ({"betas": [0.9]}, "betas"),
         ({"betas": [0.9, 1]}, "betas"),
         ({"name": "sgd", "momentum": 0, "nesterov": True}, "nesterov needs a momentum"),

@@ -91,6 +91,8 @@ LATENT = "model.latent_attention.key_value_rank=32 model.latent_attention.value_
         "parallel.nproc=2 parallel.distributed_optimizer=true train.precision=bf16",
         "parallel.context=2 parallel.distributed_optimizer=true optimizer.name=fused_ema_adamw",
         f"parallel.tensor=2 {GPT}",
+        f"parallel.tensor=2 optimizer.name=muon optimizer.ema_decay=0.9 {EXPERTS} "
+        "optimizer.adamw_for=[self_attention.linear_proj]",
         "parallel.tensor=2 finetune.name=lora model.num_query_groups=2 train.precision=bf16",
         "parallel.pipeline=2 parallel.layers_per_stage=[1,3]",
         f"parallel.expert=2 parallel.distributed_optimizer=true {EXPERTS}",

@@ -21,6 +21,7 @@ BASE = (
     "optimizer.lr_scale=0.3"
 )
 SHARDED = "parallel.nproc=2 parallel.distributed_optimizer=true"
+OFFLOAD = "optimizer.offload=true"
 EXPERTS = "model.moe.num_experts=4 model.moe.aux_loss_coeff=0.05"
 CHAT = "finetune.name=sft dataset.seq_length=128"
 PAIRS = "finetune.name=dpo dataset.seq_length=128 optimizer.lr=1e-3"
@@ -92,6 +93,17 @@ CASES = {
     "own loss": (f"{CHAT} train.loss={__name__}:with_logit_penalty", "parallel.context=2"),
     "dpo": (PAIRS, "parallel.pipeline=2"),
     "dpo with adapters": (f"{PAIRS} finetune.name=dpo_lora", "parallel.context=2"),
+    "muon": ("optimizer.name=muon optimizer.ema_decay=0.9", ""),
+    "muon, experts": (f"optimizer.name=muon {EXPERTS}", "parallel.tensor=2"),
+    "offload": ("", OFFLOAD),
+    **{
+        f"offload, {name}": (f"optimizer.name={name}", OFFLOAD)
+        for name in ("adamw", "sgd", "rmsprop")
+    },
+    "offload, overlapped": ("", f"{OFFLOAD} {LAYOUTS['sharded']}"),
+    "offload, lars": ("optimizer.name=lars", f"{OFFLOAD} {SHARDED}"),
+    "offload, muon": ("optimizer.name=muon optimizer.ema_decay=0.9", f"{OFFLOAD} {SHARDED}"),
+    "offload, lora": (f"{CHAT} finetune.name=lora", f"{OFFLOAD} parallel.pipeline=2"),
     "records": ("", "dataset.return_document_ids=true logging.log_throughput=true"),
 }
 
@@ -228,6 +240,9 @@ def syncs_in_each_step(config, rank):
     ("settings", "syncs"),
     [
         ("train.precision=bf16", 2),
+        pytest.param(f"optimizer.name=muon {SHARDED}", 2, marks=pytest.mark.slow),
+        # And for each bucket's gradients. This model's fit in one.
+        pytest.param(OFFLOAD, 3, marks=pytest.mark.slow),
         (f"{PACKED} finetune.name=lora model.dropout=0.1 train.recompute=full", 2),
         *(pytest.param(layout, 2, marks=pytest.mark.slow) for layout in LAYOUTS.values()),
         pytest.param(f"{EXPERTS} finetune.name=lora", 2, marks=pytest.mark.slow),

@@ -33,7 +33,7 @@ def all_checks(settings: Settings) -> dict[str, Check]:
         checks[f"layout/{name}"] = partial(training.layout, name=name)
     if "fp8" in settings.precisions:
         checks["layout/fp8"] = training.fp8_layout
-    checks |= {"packing": training.packing, "resume": training.resume}
+    checks |= {"packing": training.packing, "resume": training.resume, "offload": training.offload}
     checks["kernel/trials"] = kernels.trials
     for operation in kernels.OPERATIONS:
         checks[f"kernel/{operation.rstrip('_')}"] = partial(kernels.layer, operation=operation)

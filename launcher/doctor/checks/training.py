@@ -128,6 +128,26 @@ def resume(machine: Machine) -> Result:
     )
 
 
+def offload(machine: Machine) -> Result:
+    """Sharded and offloaded against one plain rank, and then resumed with the option changed."""
+    if machine.device == "cpu":
+        raise CheckSkippedError("on CPU, optimizer.offload changes nothing")
+    ranks, results = machine.working_ranks, []
+    plain = _shared_batch(machine) | {"optimizer.offload": False}
+    sharded = plain | {"parallel.nproc": ranks, "parallel.distributed_optimizer": ranks > 1}
+    for precision in _exact_and_usual(machine):
+        keys = sharded | {"run_dir": machine.new_folder()}
+        # On the host at first, then on the device, then on the host again.
+        for is_offloaded, stop in ((True, 2 * STOP_STEP), (False, 2 * STOP_STEP + 1), (True, None)):
+            start = {"optimizer.offload": is_offloaded, "train.stop_after_steps": stop}
+            found = _train(machine, keys | start, precision)
+        results.append(compare_runs(found, _train(machine, plain, precision), "dense", precision))
+    return verdict(
+        all(result.status == "passed" for result in results),
+        f"{ranks} rank(s) against one without, {'; '.join(result.detail for result in results)}",
+    )
+
+
 def compare_runs(found: Lines, expected: Lines, model: str, precision: str) -> Result:
     """Judges two runs by their lines of metrics.jsonl."""
     if [line["tokens"] for line in found] != [line["tokens"] for line in expected]:

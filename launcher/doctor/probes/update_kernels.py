@@ -1,6 +1,7 @@
 """An optimizer's update of a large tensor, against the same formula in fp64 on the host."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from launcher.devices.precision import DTYPES
 from launcher.engine.rank import Rank
 from launcher.optim.update import Slot, Updater
-from launcher.options.optimizer import parse_optimizer
+from launcher.options.optimizer import ParameterFacts, parse_optimizer
 from launcher.schema import Config
 from launcher.units import count_text
 
@@ -20,6 +21,9 @@ ROW_LENGTH = 4099
 VALUES = (-1 / 32, -1 / 64, 1 / 64, 1 / 32)
 STEPS = 2
 TOLERANCE = 1e-3
+# In a bf16 run, whole matrices are transformed in bf16.
+BF16_MATRIX_TOLERANCE = 5e-2
+MATRIX = ParameterFacts("weight", (2, 2), "matrix")
 
 
 def errors(
@@ -51,7 +55,38 @@ def errors(
             finding = {"case": case, "precision": precision, "error": error, "limit": limits[part]}
             findings.append(finding)
         del found, weights, copy
+    if parse_optimizer({"name": name}).rule_for(MATRIX).whole_matrices:
+        shape = (4096, 2048) if is_full_size else (768, 384)
+        findings += _matrix_errors(name, shape, precisions, rank.device, generator)
     return findings
+
+
+def _matrix_errors(
+    name: str,
+    shape: tuple[int, int],
+    precisions: list[str],
+    device: torch.device,
+    generator: torch.Generator,
+) -> Iterator[dict[str, Any]]:
+    """For an algorithm of whole matrices, whose rows cannot be all alike."""
+    weight, *gradients = torch.randn(1 + STEPS, *shape, generator=generator) / 32
+
+    def change(start: Tensor, copy: Tensor | None) -> Tensor:
+        slot = Slot(MATRIX.name, start.clone(), torch.empty_like(start), copy, 2, counted=True)
+        updater = Updater([slot], options := parse_optimizer({"name": name}), global_batch_size=8)
+        for values in gradients:
+            slot.grad.copy_(values)
+            updater.step(options.auto_rates["new"])
+        return (slot.weight - start).cpu()
+
+    expected = change(weight.double(), None)
+    for precision in precisions:
+        dtype = DTYPES[precision]
+        copy = None if dtype == torch.float32 else weight.to(device, dtype)
+        error = (change(weight.to(device), copy) - expected).norm() / expected.norm()
+        limit = BF16_MATRIX_TOLERANCE if dtype == torch.bfloat16 else TOLERANCE
+        case = f"a whole matrix of {shape[0]} x {shape[1]}"
+        yield {"case": case, "precision": precision, "error": float(error), "limit": limit}
 
 
 def _updated(
@@ -60,7 +95,9 @@ def _updated(
     """The weight and its state after a step for each gradient, and the last gradient's norm."""
     options, gradient = parse_optimizer({"name": name}), torch.empty_like(weight)
     slot = Slot("weight", weight, gradient, copy, full_ndim=2, counted=True)
-    updater = Updater([slot], options, global_batch_size=8)
+    # Not as a matrix, so that its update is elementwise.
+    facts = ParameterFacts(slot.name, (weight.numel(),), "other")
+    updater = Updater([slot], options, global_batch_size=8, all_parameters=[facts])
     first_row = weight[:1].clone()
     for values in gradients:
         # The state carries over, but the weights start again from values with an exact norm.

@@ -23,7 +23,7 @@ class MlpBlock(Block):
 
     def tensors(self) -> Iterator[TensorSpec]:
         hidden, inner, sections = self.hidden_size, self.inner_size, 2 if self.is_gated else 1
-        fusion = Fusion((inner, inner)) if self.is_gated else None
+        fusion = Fusion((inner, inner), is_one_matrix=True) if self.is_gated else None
         shape, split = (sections * inner, hidden), Split(0, sections)
         yield from linear("linear_fc1", shape, split, self.std, self.has_bias, fusion)
         yield from linear("linear_fc2", (hidden, inner), Split(1), self.output_std, self.has_bias)

@@ -15,7 +15,7 @@ from launcher.devices.extensions import UnavailableError
 from launcher.devices.hardware import look_for
 from launcher.errors import first_line
 from launcher.optim.adamw import AdamW
-from launcher.optim.algorithm import Algorithm, Step, load_algorithm
+from launcher.optim.algorithm import Algorithm, Direction, Step, load_algorithm
 from launcher.optim.kernels.base import Kernel, Slot, SlotWithState, StorageFormat, format_of
 from launcher.optim.kernels.multi_tensor import MultiTensorKernel, TensorByTensorKernel
 from launcher.optim.kernels.trace import trace
@@ -70,7 +70,8 @@ def build_kernels(algorithm: Algorithm, pieces: Sequence[SlotWithState]) -> list
             by_layout[format_of(piece)].append(piece)
     kernels = []
     for layout, alike in by_layout.items():
-        key = (type(algorithm), algorithm.options.name, layout)
+        whole = type(algorithm.whole) if isinstance(algorithm, Direction) else None
+        key = (type(algorithm), whole, algorithm.options.name, algorithm.kernel_keys(), layout)
         if key not in _chosen:
             _chosen[key] = choose_kernel(algorithm, layout)
         kernels.append(_chosen[key](algorithm, alike, layout))
@@ -90,7 +91,8 @@ def choose_kernel(algorithm: Algorithm, layout: StorageFormat) -> type[Kernel]:
         return chosen["update"]
     reasons = "; ".join(f"{outcome.name}: {outcome.why}" for outcome in outcomes)
     reasons = reasons or f"it has no fused kernel on {layout.device.type}"
-    logger.warning("%s runs on torch's multi-tensor operations (%s).", name, reasons)
+    if not isinstance(algorithm, Direction):  # its other half says the same
+        logger.warning("%s runs on torch's multi-tensor operations (%s).", name, reasons)
     return MultiTensorKernel
 
 
@@ -117,7 +119,7 @@ def _trial(kernel: type[Kernel], algorithm: Algorithm, layout: StorageFormat) ->
     weight = torch.linspace(0.5, 1.5, 1061, dtype=torch.float32, device=layout.device)
     copy = weight.to(layout.copy_type, copy=True) if layout.copy_type else None
     slot = Slot("trial", weight, (weight * 7).sin().to(layout.grad_type), copy, 1, True)
-    keys = algorithm.options.state_keys()
+    keys = algorithm.kernel_keys()
     piece = SlotWithState(slot, {key: weight / (index + 2) for index, key in enumerate(keys)})
     kernel(algorithm, [piece], layout).apply(Step(0.1, 0.1, 3), np.array([[0.5, 0.01]]))
     return piece.tensors()

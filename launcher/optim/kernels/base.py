@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from launcher.engine.parameters import Box, Entry
 from launcher.optim.algorithm import Algorithm, Step
 from launcher.optim.kernels.trace import trace
+from launcher.options.optimizer import ParameterFacts
 
 
 @dataclass
@@ -22,11 +24,31 @@ class Slot:
     weight: Tensor
     # Shaped like the weight, and in the same storage in every step.
     grad: Tensor
-    # The bf16 or fp16 copy to refresh. None when `weight` is the model's own.
+    # The model's copy to refresh: in 16 bits, or on another device.
+    # None when `weight` is the model's own.
     model_weight: Tensor | None
     full_ndim: int
     # False for a replica or a tied copy, so that norms count each element once.
     counted: bool
+    # For a flat piece: its local tensor, and its first element's index there. None: it is whole.
+    entry: Entry | None = None
+    start: int = 0
+
+    @property
+    def parameter(self) -> ParameterFacts:
+        if self.entry is None:
+            return ParameterFacts.of_plain_tensor(self.name, self.weight.shape)
+        return self.entry.tensor.for_optimizer
+
+    @property
+    def model_type(self) -> torch.dtype:
+        return (self.weight if self.model_weight is None else self.model_weight).dtype
+
+    def boxes(self, values: Tensor) -> list[Box]:
+        """Where `values`, which are shaped like the weight, lie in the whole parameter."""
+        if self.entry is None:
+            return [Box((0,) * values.ndim, values)]
+        return list(self.entry.pieces(values, self.start))
 
 
 class SlotWithState(NamedTuple):
@@ -132,7 +154,7 @@ class CompiledKernel(Kernel):
         self.program = trace(algorithm)
 
     def apply(self, step: Step, factors: np.ndarray) -> None:
-        by_name = self.algorithm.coefficients(step)
+        by_name = self.algorithm.kernel_coefficients(step)
         self.launch([float(by_name[name]) for name in self.program.coefficient_names], factors)
         # Autograd can't see writes by address.
         torch.autograd.graph.increment_version(self._written)

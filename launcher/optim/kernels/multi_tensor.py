@@ -82,7 +82,7 @@ class MultiTensorKernel(Kernel):
         yield rows, list(zip(*parts, strict=True))
 
     def apply(self, step: Step, factors: np.ndarray) -> None:
-        keys = self.algorithm.options.state_keys()
+        keys = self.algorithm.kernel_keys()
         for rows, (grads, weights, *rest) in self._buckets:
             of_grad, of_weight = factors[rows].T.tolist()
             widened = [grad.to(self.layout.weight_type) for grad in grads]
@@ -95,11 +95,11 @@ class MultiTensorKernel(Kernel):
 
     def update(self, step: Step, weights: Column, grads: Column, state: dict[str, Column]) -> None:
         many: Any = Tensors
-        self.algorithm.update(
+        self.algorithm.kernel_update(
             many(weights),
             many(grads),
             {key: many(tensors) for key, tensors in state.items()},
-            SimpleNamespace(**self.algorithm.coefficients(step)),
+            SimpleNamespace(**self.algorithm.kernel_coefficients(step)),
         )
 
 
@@ -109,10 +109,10 @@ class TensorByTensorKernel(MultiTensorKernel):
     splits_tensors = False
 
     def update(self, step: Step, weights: Column, grads: Column, state: dict[str, Column]) -> None:
-        coefficients = SimpleNamespace(**self.algorithm.coefficients(step))
+        coefficients = SimpleNamespace(**self.algorithm.kernel_coefficients(step))
         for index, (weight, grad) in enumerate(zip(weights, grads, strict=True)):
             own_state = {key: tensors[index] for key, tensors in state.items()}
-            self.algorithm.update(weight, grad, own_state, coefficients)
+            self.algorithm.kernel_update(weight, grad, own_state, coefficients)
 
 
 def _split(tensors: list[Tensor], limit: int) -> Iterator[Sequence[Tensor]]:

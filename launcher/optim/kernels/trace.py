@@ -122,8 +122,8 @@ class Element:
 
 def trace(algorithm: Algorithm) -> Program:
     """Raises when the formula uses more of torch than Element has."""
-    names = tuple(algorithm.coefficients(Step(lr=1.0, weight_decay=0.0, number=1)))
-    keys = algorithm.options.state_keys()
+    names = tuple(algorithm.kernel_coefficients(Step(lr=1.0, weight_decay=0.0, number=1)))
+    keys = algorithm.kernel_keys()
     instructions: list[Instruction] = []
     inputs: list[Any] = [
         Element(instructions, "input", index) for index in range(2 + len(keys) + len(names))
@@ -131,6 +131,6 @@ def trace(algorithm: Algorithm) -> Program:
     grad, weight, *rest = inputs
     state = dict(zip(keys, rest, strict=False))
     coefficients = SimpleNamespace(**dict(zip(names, rest[len(keys) :], strict=True)))
-    algorithm.update(weight, grad, state, coefficients)
+    algorithm.kernel_update(weight, grad, state, coefficients)
     results = tuple(element.number for element in inputs[1 : 2 + len(keys)])
     return Program(tuple(instructions), results, names)

@@ -6,27 +6,36 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from functools import cache, partial
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from launcher.errors import ConfigError, did_you_mean
-from launcher.optim.algorithm import Algorithm, Step, load_algorithm
+from launcher.optim.algorithm import Algorithm, MatrixAlgorithm, Step, load_algorithm
 from launcher.optim.kernels import build_kernels
 from launcher.optim.kernels.base import Slot, SlotWithState
+from launcher.optim.matrices.exchange import WholeMatrices
 from launcher.optim.standalone.named import NamedParameters, NamedState, Names
 from launcher.optim.update import (
     Treatment,
     Work,
+    apply_transformed,
     apply_update,
     check_patterns,
+    first_half,
     gradient_norm,
+    matrix_type,
     new_state,
+    rule_of,
     treatment_of,
 )
 from launcher.options.optimizer import (
     OptimizerOptions,
+    ParameterFacts,
+    UpdateRule,
     optimizer_names,
     optimizer_options_class,
     parse_optimizer,
@@ -37,7 +46,7 @@ logger = logging.getLogger(__name__)
 # lr="auto" can't know the model here, so it is the rate for new weights of this width.
 ASSUMED_WIDTH = 1024
 # These hold for the whole optimizer. Any other option may differ from group to group.
-_NOT_BY_GROUP = frozenset({"name", "lr_scale", "clip_grad", "groups"})
+_NOT_BY_GROUP = frozenset({"name", "lr_scale", "clip_grad", "groups", "offload"})
 
 
 def build_optimizer(
@@ -56,6 +65,8 @@ class Optimizer(NamedState):
         self, named: NamedParameters, options: OptimizerOptions, global_batch_size: int
     ) -> None:
         load_algorithm(options, global_batch_size)
+        if options.offload:
+            raise ConfigError(["offload: build_optimizer keeps the state beside its parameters."])
         self.options = options
         self.kind = options.name
         self.global_batch_size = global_batch_size
@@ -96,15 +107,14 @@ class Optimizer(NamedState):
         ]
         if problems:
             raise ConfigError(problems)
-        self._algorithm_of(self.defaults | group)
+        load_algorithm(self._options_of(self.defaults | group), self.global_batch_size)
 
-    def _algorithm_of(self, group: dict[str, Any]) -> Algorithm:
+    def _options_of(self, group: dict[str, Any]) -> OptimizerOptions:
         settings = {
             key: group[key] for key in self.defaults if key in type(self.options).model_fields
         }
         settings["lr"] = float(group["lr"])
-        options = parse_optimizer(dict(self.options) | settings)
-        return load_algorithm(options, self.global_batch_size)
+        return parse_optimizer(dict(self.options) | settings)
 
     def step(self, closure: Callable[[], Any] | None = None, *, grad_scale: float = 1.0) -> Any:
         """Update with the gradient `grad * grad_scale`. `.grad` itself is left as it is."""
@@ -128,7 +138,10 @@ class Optimizer(NamedState):
             logger.log(level, "The gradient is not finite, so this step was skipped.")
             return
         for work, own_sums in zip(works, sums, strict=True):
-            apply_update(work, own_sums.numpy(), grad_scale, self.grad_norm)
+            if isinstance(work.kernel.algorithm, MatrixAlgorithm):
+                _update_matrices(work, own_sums.numpy(), grad_scale, self.grad_norm)
+            else:
+                apply_update(work, own_sums.numpy(), grad_scale, self.grad_norm)
             for slot, state in work.kernel.pieces:
                 parameter = self.names.tensors[slot.name]
                 self.state[parameter].update(state, step=work.step.number)
@@ -141,16 +154,19 @@ class Optimizer(NamedState):
         return self.grad_norm is not None and not math.isfinite(self.grad_norm)
 
     def _work_of(self, group: dict[str, Any]) -> Iterator[Work]:
-        algorithm = self._algorithm_of(group)
-        alike: dict[tuple[Treatment, int], list[SlotWithState]] = defaultdict(list)
+        options = self._options_of(group)
+        algorithm_of = cache(partial(load_algorithm, options, self.global_batch_size))
+        alike: dict[tuple[UpdateRule, Treatment, int], list[SlotWithState]] = defaultdict(list)
         for parameter in group["params"]:
             if parameter.grad is not None:
-                piece = self._with_state(parameter, algorithm)
-                treatment = treatment_of(algorithm.options, piece.slot.name, parameter.ndim)
-                alike[treatment, self.state.get(parameter, {}).get("step", 0) + 1].append(piece)
-        for (treatment, number), pieces in alike.items():
+                name = self.names.of_tensor[parameter]
+                rule = rule_of(options, ParameterFacts.of_plain_tensor(name, parameter.shape))
+                number = self.state.get(parameter, {}).get("step", 0) + 1
+                piece = self._with_state(parameter, algorithm_of(rule))
+                alike[rule, treatment_of(options, name, parameter.ndim), number].append(piece)
+        for (rule, treatment, number), pieces in alike.items():
             step = Step(float(group["lr"]) * treatment.lr_scale, treatment.weight_decay, number)
-            for kernel in build_kernels(algorithm, pieces):
+            for kernel in build_kernels(algorithm_of(rule), pieces):
                 yield Work(kernel, step, treatment.layer_adapted)
 
     def _with_state(self, parameter: Tensor, algorithm: Algorithm) -> SlotWithState:
@@ -160,10 +176,12 @@ class Optimizer(NamedState):
             weight, model_weight = self._master_of(parameter), parameter.detach()
         state = {
             key: stored[key] if key in stored else new_state(algorithm, key, weight)
-            for key in algorithm.options.state_keys()
+            for key in algorithm.kernel_keys()
         }
         assert parameter.grad is not None
         name, grad = self.names.of_tensor[parameter], parameter.grad.to_dense()
+        if isinstance(algorithm, MatrixAlgorithm):  # it works in the gradient's memory
+            grad = torch.empty_like(weight).copy_(grad)
         return SlotWithState(Slot(name, weight, grad, model_weight, parameter.ndim, True), state)
 
     def _master_of(self, parameter: Tensor) -> Tensor:
@@ -197,8 +215,9 @@ class Optimizer(NamedState):
 
     def ema_state_dict(self) -> dict[str, Tensor]:
         """The averaged weights by name. A parameter that was never updated is its own average."""
-        if not self.options.has_ema:
-            raise ConfigError([f"{self.kind} keeps no average. Use fused_ema_adamw."])
+        if not any(self._options_of(group).has_ema for group in self.param_groups):
+            remedy = "Set ema_decay" if "ema_decay" in self.defaults else "Use fused_ema_adamw"
+            raise ConfigError([f"{self.kind} keeps no average. {remedy}."])
         return {
             name: self.state.get(parameter, {}).get("ema_params", parameter).detach()
             for name, parameter in self.names.tensors.items()
@@ -217,6 +236,19 @@ class Optimizer(NamedState):
         finally:
             for parameter, data in own.items():
                 parameter.data = data
+
+
+def _update_matrices(work: Work, sums: np.ndarray, grad_scale: float, norm: float) -> None:
+    algorithm, pieces = cast(MatrixAlgorithm, work.kernel.algorithm), work.kernel.pieces
+    slots = [piece.slot for piece in pieces]
+    row_of = {slot.name: row for row, slot in enumerate(slots)}
+    for kernel in build_kernels(*first_half(algorithm, pieces)):
+        rows = [row_of[piece.slot.name] for piece in kernel.pieces]
+        apply_update(work._replace(kernel=kernel), sums[rows], grad_scale, norm)
+    dtype = matrix_type(slots[0].model_type)
+    whole = WholeMatrices(slots, lambda name: work.step, work.kernel.layout.device, dtype)
+    whole.transform(lambda step, matrices: algorithm.transform(matrices, step))
+    apply_transformed(work.kernel, work.step)
 
 
 def _state_type(parameter: Tensor) -> torch.dtype:

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_npu import _hccl, npu
-from torch_npu._memory import Crossing, is_on_device
+from torch_npu._memory import Crossing, is_on_device, pinned
 from torch_npu._records import note_operator, note_sync
 
 aten = torch.ops.aten
@@ -74,14 +74,15 @@ def _waits_for_device(operator, args, kwargs, result_on_device):
 class OnHost(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
-        kwargs.pop("pin_memory", None)
+        pins = kwargs.pop("pin_memory", None)
         tensors = list(_tensors((*args, *kwargs.values())))
         if operator.namespace == "c10d":
             _hccl.check_collective(operator, args, tensors)
         asked, uses_device = kwargs.get("device"), any(map(is_on_device, tensors))
         result_on_device = uses_device if asked is None else asked.type == "npu"
         if not (uses_device or result_on_device):
-            return operator(*args, **kwargs)
+            result = operator(*args, **kwargs)
+            return pinned(result) if pins else result
         if operator is aten._has_compatible_shallow_copy_type.default:
             return True
         _check_devices(operator, args, kwargs, tensors)

@@ -35,6 +35,15 @@ class _Allocation:
         usage.allocated -= self.size
 
 
+def pinned(tensor):
+    tensor.untyped_storage().was_pinned = True
+    return tensor
+
+
+def is_pinned(tensor):
+    return hasattr(tensor.untyped_storage(), "was_pinned")
+
+
 def is_on_device(value):
     return isinstance(value, torch.Tensor) and value.is_npu
 

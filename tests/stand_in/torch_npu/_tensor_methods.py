@@ -3,7 +3,7 @@
 import torch
 
 from torch_npu import npu
-from torch_npu._memory import is_on_device
+from torch_npu._memory import is_on_device, is_pinned, pinned
 
 _plain_tolist, _plain_tensor, _plain_apply = (
     torch.Tensor.tolist,
@@ -54,7 +54,8 @@ def install():
     torch.Tensor.npu = lambda tensor, device=None, non_blocking=False: tensor.to(
         "npu", non_blocking=non_blocking
     )
-    torch.Tensor.pin_memory = lambda tensor, device=None: tensor
+    torch.Tensor.pin_memory = lambda tensor, device=None: pinned(tensor)
+    torch.Tensor.is_pinned = is_pinned
     torch.Tensor.record_stream = lambda tensor, stream: None
     torch.nn.Module.npu = lambda module, device=None: module.to("npu")
     torch.nn.Module._apply = _apply

@@ -1,0 +1,1 @@
+"""Whole matrices for an algorithm that needs them, however the ranks have split them."""
