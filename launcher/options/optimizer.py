@@ -124,9 +124,15 @@ class OptimizerOptions(Section):
     )
 
     @model_validator(mode="after")
-    def _ema_warmup_needs_an_average(self) -> Self:
-        if not self.ema_warmup and not self.has_ema and not self._declares("ema_warmup"):
-            raise ValueError("ema_warmup: it needs optimizer.ema_decay")
+    def _ema_keys_take_effect(self) -> Self:
+        if self.adds_ema:
+            return self
+        is_its_own = f"{self.name} keeps its own average, which this key does not steer"
+        if self.ema_decay is not None and not self._declares("ema_decay"):
+            raise ValueError(f"ema_decay: {is_its_own}")
+        if not self.ema_warmup and not self._declares("ema_warmup"):
+            why = is_its_own if self.has_ema else "it needs optimizer.ema_decay"
+            raise ValueError(f"ema_warmup: {why}")
         return self
 
     @model_validator(mode="after")
@@ -272,6 +278,7 @@ class FusedEmaAdamWOptions(AdamOptions):
 
     name: Literal["fused_ema_adamw"] = Field("fused_ema_adamw", description="The algorithm.")
     ema_decay: Fraction = Field(0.9999, description="Share of the average that each step keeps.")
+    ema_warmup: bool = Field(True, description="Cap the decay at (1+n)/(10+n) in step n.")
 
     def state_keys(self) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq", "ema_params")

@@ -97,3 +97,16 @@ def test_a_plugin_cannot_take_a_name_or_leave_out_its_algorithm():
     Clash.algorithm = "a:B"
     with pytest.raises(ValueError, match="'sgd' is taken"):
         register_optimizer(Clash)
+
+
+@pytest.mark.parametrize("values", [{"ema_decay": 0.9}, {"ema_warmup": False}], ids=str)
+def test_a_plugin_with_its_own_average_refuses_the_keys_that_it_would_ignore(values):
+    class OwnAverage(OptimizerOptions):
+        name: Literal["own_average"] = "own_average"
+
+        def state_keys(self):
+            return ("ema_params",)
+
+    assert OwnAverage().has_ema
+    with pytest.raises(ValidationError, match=f"{next(iter(values))}: own_average keeps its own"):
+        OwnAverage(**values)
