@@ -131,6 +131,7 @@ def _saved_values(saved: Values, run_dir: Path) -> Values:
         "train.device": "cpu" if saved["train"]["device"] == "cpu" else "auto",
         "train.eval_batches": saved["train"]["eval_batches"] or TrainOptions().eval_batches,
         "train.eval_every": None,
+        "train.batch_schedule": None,
         "checkpoint.allow_changes": [],
     }
     if guess_device("auto") != "cpu" and saved["train"]["device"] != "cpu":

@@ -14,6 +14,7 @@ from typing import Any
 from launcher.cli.compose import compose_config
 from launcher.devices import guess_device
 from launcher.errors import UserError
+from launcher.launch.preflight import check_branch_if_here
 from launcher.planning.host_memory import rank_host_bytes
 from launcher.planning.layout_search import (
     USABLE_SHARE,
@@ -68,7 +69,7 @@ def main(arguments: list[str]) -> int:
         return 0
     config = compose_config(overrides)
     plan = make_plan(config, guess_device(config.train.device))
-    warnings = [*plan.warnings, *check_weights_folder(config)]
+    warnings = [*plan.warnings, *check_weights_folder(config), *check_branch_if_here(config)]
     if (length := cached_length(config)) is not None:
         warnings += doubts_about_length(config, *length)
     plan = replace(plan, warnings=warnings)
@@ -110,6 +111,7 @@ def _as_json(
         "weights": weights_origin(plan.config),
         "tokenizer": tokenizer_origin(plan.config),
         "total_steps": total_steps,
+        "total_tokens": None if total_steps is None else _tokens_in(plan, total_steps),
         "world_size": parallel.world_size,
         "data_parallel": parallel.data_parallel,
         "micro_batches": plan.micro_batches,
@@ -143,6 +145,10 @@ def _as_json(
     return document
 
 
+def _tokens_in(plan: Plan, steps: int) -> int:
+    return plan.config.train.batch_sizes.rows_in(steps) * plan.config.tokens_in_row
+
+
 def _say(label: str, *lines: str) -> None:
     width = max(60, shutil.get_terminal_size((100, 0)).columns)
     for line in filter(None, lines):
@@ -169,6 +175,7 @@ def _print_plan(plan: Plan, total_steps: int | None, explains_patches: bool) -> 
     dataset, train = config.dataset, config.train
     _say("Model", *_model_lines(plan))
     _say("Weights", weights_origin(config))
+    _say("Branch", f"of {parent}" if (parent := config.checkpoint.branch_from) else "")
     _say("Tokenizer", tokenizer_origin(config))
     kind = "conversations" if config.finetune.is_instruction_dataset else "text"
     _say(
@@ -187,12 +194,13 @@ def _print_plan(plan: Plan, total_steps: int | None, explains_patches: bool) -> 
         f"x {_counted(train.micro_batch_size, unit)}",
         f"{at_most}{config.tokens_in_row:,} tokens a {unit}, "
         f"{at_most}{plan.tokens_per_step:,} a step",
+        f"that is the largest batch: {train.batch_sizes}" if train.batch_schedule else "",
     )
     epochs = [] if train.epochs is None else [_counted(train.epochs, "epoch")]
     if total_steps is None:
         _say("Length", f"{epochs[0]}; the data fixes the step count")
     else:
-        tokens = f"{at_most}{count_text(total_steps * plan.tokens_per_step)} tokens"
+        tokens = f"{at_most}{count_text(_tokens_in(plan, total_steps))} tokens"
         _say("Length", ", ".join([*epochs, _counted(total_steps, "step"), tokens]))
     _say(
         "Optimizer",

@@ -2,15 +2,23 @@
 
 Overrides follow RUN_DIR: train.steps=... extends a finished run, and parallel.* changes the layout.
 A change to what is learned must be listed in checkpoint.allow_changes.
+
+With RUN_DIR/checkpoints/step_N and run_dir=NEW it starts a branch: a run of its own that goes on
+from that step, with the optimizer's state and the data position. The parent is left as it is.
 """
 
+import os
+import shlex
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint.run_folder import read_stored_config
+from launcher.checkpoint.branch import is_branch_of, read_branch_point
+from launcher.checkpoint.run_folder import CONFIG_NAME, read_implied, read_stored_config
 from launcher.checkpoint.stored_config import StoredConfig
+from launcher.cli.hydra.overrides import override_key
 from launcher.cli.saved_run import command_parser, find_plugins_of, override, validate_saved
-from launcher.files.manifest import checkpoint_folders, find_checkpoint
+from launcher.errors import UserError
+from launcher.files.manifest import MANIFEST_NAME, checkpoint_folders, find_checkpoint
 from launcher.launch.resuming import learning_changes
 from launcher.launch.start import train_from_command
 from launcher.options.traits import ONE_START, Follows
@@ -19,18 +27,70 @@ from launcher.schema import Config, config_keys
 
 
 def main(arguments: list[str]) -> int:
-    parser = command_parser("resume", __doc__, "RUN_DIR [overrides]")
+    parser = command_parser(
+        "resume", __doc__, "RUN_DIR[/checkpoints/step_N run_dir=NEW] [overrides]"
+    )
     options, overrides = parser.parse_known_args(arguments)
-    return train_from_command(resumed_config(options.run_dir, overrides))
+    path = options.run_dir
+    is_checkpoint = (path / MANIFEST_NAME).exists() or (
+        path.parent.name == "checkpoints" and not (path / CONFIG_NAME).exists()
+    )
+    return train_from_command((branch_config if is_checkpoint else resumed_config)(path, overrides))
 
 
 def resumed_config(run_dir: Path, overrides: list[str]) -> Config:
     stored = read_stored_config(run_dir)
-    saved = stored.values
     find_plugins_of(run_dir)
+    if "run_dir" in map(override_key, overrides):
+        newest = next(iter(checkpoint_folders(run_dir)), run_dir / "checkpoints/step_N")
+        raise UserError(
+            "run_dir: the command's first argument names the folder. To branch into another, "
+            f"name a checkpoint there, such as {newest}"
+        )
+    changes = {"run_dir": str(run_dir), **_spent(stored.values, run_dir)}
+    return _overridden(stored, changes, overrides)
+
+
+def branch_config(checkpoint: Path, overrides: list[str]) -> Config:
+    """The config that the checkpoint was saved under, for a run in the `run_dir` that is given."""
+    places = [line for line in overrides if override_key(line) == "run_dir"]
+    parent = checkpoint.parent.parent
+    if places and not checkpoint.exists():
+        # The same line again goes on with the branch, also once the parent has pruned that step.
+        folder = Path(os.path.abspath(os.path.expanduser(places[-1].partition("=")[2])))
+        if is_branch_of(folder, checkpoint):
+            return resumed_config(folder, [line for line in overrides if line not in places])
+    manifest = read_branch_point(checkpoint)
+    if not places:
+        raise UserError(
+            f"run_dir: a branch from {checkpoint} needs a folder of its own. Add run_dir=NEW, or "
+            f"go on with that run itself: python -m launcher resume {shlex.quote(str(parent))}"
+        )
+    find_plugins_of(parent)
+    stored = StoredConfig.of(manifest.config, read_implied(parent))
+    keys = config_keys(stored.values)
+    changes = {name: key.default for name, key in keys.items() if key.has(ONE_START)}
+    changes |= {
+        "checkpoint.branch_from": str(checkpoint),
+        "checkpoint.branch_steps": None,
+        "train.stop_after_steps": None,
+        # With it, the branch would log into its parent's run.
+        "env": {
+            name: text for name, text in stored.values["env"].items() if name != "WANDB_RUN_ID"
+        },
+    }
+    config = _overridden(stored, changes, overrides, takes_run_dir=True)
+    if config.checkpoint.branch_from != str(checkpoint):
+        raise UserError("checkpoint.branch_from: the command's first argument names the checkpoint")
+    return config
+
+
+def _overridden(
+    stored: StoredConfig, changes: Values, overrides: list[str], takes_run_dir: bool = False
+) -> Config:
     # The saved node_rank is node 0's. Without one, the rendezvous numbers the nodes.
-    changes = {"run_dir": str(run_dir), "parallel.node_rank": None, **_spent(saved, run_dir)}
-    values, given, problems = override(with_keys(saved, changes), overrides)
+    saved = with_keys(stored.values, changes | {"parallel.node_rank": None})
+    values, given, problems = override(saved, overrides, takes_run_dir)
     followers = [
         name
         for name, key in config_keys(values).items()

@@ -84,13 +84,15 @@ def find_plugins_of(run_dir: Path) -> None:
         sys.path.append(folder)
 
 
-def override(saved: Values, arguments: list[str]) -> tuple[Values, list[str], list[str]]:
+def override(
+    saved: Values, arguments: list[str], takes_run_dir: bool = False
+) -> tuple[Values, list[str], list[str]]:
     """The values, the keys that the user gave, and the problems so far."""
     request = Request(arguments, base=saved)
     request.refuse_other_flags()
     values, problems = request.values()
     given = request.given_keys
-    if "run_dir" in given:
+    if "run_dir" in given and not takes_run_dir:
         problems.append("run_dir: the command's first argument names the folder.")
     problems += [f"{k}: this command has no use for it." for k in given if k.startswith("hydra")]
     return place(values, given, problems), given, problems

@@ -29,6 +29,9 @@ class Row:
 class Rows(Protocol):
     """One part of one source."""
 
+    # The id of the source's first document.
+    first_id: int
+
     def __len__(self) -> int: ...
 
     def row(self, epoch: int, index: int) -> Row: ...

@@ -1,6 +1,5 @@
 """The micro-batches of a run, for one data-parallel rank."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
@@ -32,6 +31,14 @@ class RowAddress(NamedTuple):
 
 # The rows of a step that takes no place in the order of training. Fillers complete it.
 ListedStep: TypeAlias = Sequence[RowAddress]
+
+
+class RowDocuments(NamedTuple):
+    """The documents in a row: by their ids over all sources, and by their numbers in its own."""
+
+    source: str
+    ids: list[int]
+    numbers: list[int]
 
 
 class Corpus(NamedTuple):
@@ -139,17 +146,35 @@ class Data:
             names += f" and {len(sources) - 3} more"
         count = sum(len(source.tokens) for source in sources)
         tokens = sum(len(source.tokens.values) for source in sources)
-        unit = "conversations" if self.request.conversations else "documents"
-        if self.request.pairs:
-            count, unit = count // 2, "pairs"
+        count //= self.request.finetune.samples_in_row
         rows = ", ".join(
             f"{sum(map(len, part.values())):,} {name}" for name, part in self.parts.items() if part
         )
-        return f"{names}: {count:,} {unit}, {tokens:,} tokens; rows: {rows}"
+        return f"{names}: {count:,} {self.document_noun}, {tokens:,} tokens; rows: {rows}"
+
+    @property
+    def document_noun(self) -> str:
+        if self.request.pairs:
+            return "pairs"
+        return "conversations" if self.request.conversations else "documents"
 
     def train_steps(self, first_sample: int = 0) -> Iterator[list[Batch]]:
         """This rank's micro-batches for each step, without end."""
-        return self.load(itertools.count(first_sample, self.request.global_batch_size))
+        return self.load(self._samples_of_steps(first_sample))
+
+    def _samples_of_steps(self, first_sample: int) -> Iterator[range]:
+        sizes, start = self.request.batch_sizes, first_sample
+        while True:
+            yield range(start, start := start + sizes.after_rows(start))
+
+    def documents_of(self, samples: range) -> list[RowDocuments]:
+        """What these places in the order of training hold, over all ranks."""
+        names, found = list(self.parts["train"]), []
+        for source, epoch, index in map(self.order.locate, samples):
+            rows = self.training[source]
+            ids = rows.row(epoch, index).document_ids
+            found.append(RowDocuments(names[source], ids.tolist(), (ids - rows.first_id).tolist()))
+        return found
 
     def evaluation_steps(self, part: Literal["validation", "test"]) -> dict[str, list[list[Batch]]]:
         """For each source, at most `eval_batches` steps of rows from all over its part."""
@@ -165,7 +190,7 @@ class Data:
         """Each row that the whole run trains on, in the order in which it first does."""
         names, unseen = list(self.parts["train"]), self.order.rows
         is_seen = [bytearray(len(rows)) for rows in self.training]
-        for sample in range(self.total_steps * self.request.global_batch_size):
+        for sample in range(self.request.batch_sizes.rows_in(self.total_steps)):
             source, _, index = self.order.locate(sample)
             if not is_seen[source][index]:
                 is_seen[source][index], unseen = True, unseen - 1
@@ -182,8 +207,8 @@ class Data:
             self.workers.close()
             self.workers = None
 
-    def load(self, tasks: Iterable[int | ListedStep]) -> Iterator[list[Batch]]:
-        """This rank's micro-batches for each step. One of training is named by its first sample."""
+    def load(self, tasks: Iterable[range | ListedStep]) -> Iterator[list[Batch]]:
+        """This rank's micro-batches for each step. One of training is a range of samples."""
         import torch
 
         for step in self.workers.map(tasks) if self.workers else map(self._load_step, tasks):
@@ -191,22 +216,21 @@ class Data:
                 {key: torch.from_numpy(value) for key, value in arrays.items()} for arrays in step
             ]
 
-    def _load_step(self, task: int | ListedStep) -> list[Arrays]:
+    def _load_step(self, task: range | ListedStep) -> list[Arrays]:
         request = self.request
         size, join = request.micro_batch_size, collate_pairs if request.pairs else collate
-        starts = range(
-            request.data_rank * size, request.global_batch_size, request.data_ranks * size
-        )
+        rows_in_step = len(task) if isinstance(task, range) else request.global_batch_size
+        starts = range(request.data_rank * size, rows_in_step, request.data_ranks * size)
         batches = []
         for start in starts:
-            if not isinstance(task, int):
+            if not isinstance(task, range):
                 listed = [(self.parts[part][source], index) for part, source, index in task]
                 with self._unchanged(part for part, _ in listed):
                     rows = [part.row(0, index) for part, index in listed[start : start + size]]
                     rows += [filler_like(listed[0][0].row(0, 0))] * (size - len(rows))
                     batches.append(join(rows, request, self.pad_id))
             else:
-                places = list(map(self.order.locate, range(task + start, task + start + size)))
+                places = list(map(self.order.locate, task[start : start + size]))
                 with self._unchanged(self.training[place.source] for place in places):
                     rows = [self.training[source].row(epoch, row) for source, epoch, row in places]
                     batches.append(join(rows, request, self.pad_id))

@@ -83,17 +83,17 @@ class Order:
         self.full_shuffle = request.finetune.full_shuffle_instruction_dataset
         weights = request.dataset.weights
         self.blend = Blend(weights) if weights and len(sizes) > 1 else None
-        batch = request.global_batch_size
+        batch_sizes = request.batch_sizes
         self.rows = self.epoch_size = self.offsets[-1]
         if request.dataset.padded_samples:
-            self.epoch_size += -self.rows % batch
+            self.epoch_size += -self.rows % request.global_batch_size
         if request.epochs is not None:
             epochs = Fraction(str(request.epochs))
-            self.total_steps = math.ceil(epochs * self.epoch_size / batch)
+            self.total_steps = math.ceil(batch_sizes.steps_for(epochs * self.epoch_size))
         else:
             assert request.steps is not None, "validation fills train.steps or train.epochs"
             self.total_steps = request.steps
-            epochs = Fraction(request.steps * batch, self.epoch_size)
+            epochs = Fraction(batch_sizes.rows_in(request.steps), self.epoch_size)
         self.run_size = math.ceil(epochs) * self.epoch_size
         self.seed = request.seed
         self.has_run_table = self.run_size <= (request.dataset.shuffle_table_rows or math.inf)

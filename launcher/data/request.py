@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from launcher.errors import UserError
+from launcher.options.batch_sizes import BatchSizes
 from launcher.options.dataset import DatasetOptions
 from launcher.options.finetune import FinetuneOptions
 from launcher.options.model import TokenizerOptions
@@ -31,6 +32,7 @@ class DataRequest:
     width_multiple: int = 1
     # False under `eval`.
     trains: bool = True
+    batch_schedule: tuple[tuple[int, ...], ...] | None = None
 
     @classmethod
     def from_config(
@@ -60,7 +62,13 @@ class DataRequest:
             data_ranks=data_ranks,
             width_multiple=width_multiple,
             trains=trains,
+            batch_schedule=train.batch_schedule,
         )
+
+    @property
+    def batch_sizes(self) -> BatchSizes:
+        """Those of training. An evaluation's batches all have `global_batch_size`."""
+        return BatchSizes(self.batch_schedule or [(1, self.global_batch_size)])
 
     @property
     def conversations(self) -> bool:

@@ -92,11 +92,17 @@ def verify_files(folder: Path, manifest: Manifest, names: Iterable[str] | None =
             raise DamagedCheckpointError(f"{folder}: {name} does not match its checksum")
 
 
+def step_in_name(folder: Path) -> int | None:
+    """N for a folder that is named step_N."""
+    match = re.fullmatch(r"step_(\d{1,18})", folder.name)
+    return int(match[1]) if match else None
+
+
 def checkpoint_folders(run_dir: Path) -> list[Path]:
     """The run's published checkpoints, newest first."""
     folders = (run_dir / "checkpoints").glob("step_*")
-    published = [folder for folder in folders if re.fullmatch(r"step_\d+", folder.name)]
-    return sorted(published, key=lambda folder: -int(folder.name.removeprefix("step_")))
+    published = [folder for folder in folders if step_in_name(folder) is not None]
+    return sorted(published, key=lambda folder: -(step_in_name(folder) or 0))
 
 
 def holds_run_weights(path: Path) -> bool:

@@ -1,6 +1,17 @@
-"""The keys of metrics.jsonl: which are the loop's own, and which are an objective's metrics."""
+"""A run's records of its steps, and which keys of metrics.jsonl are the loop's own."""
 
+import json
+import mmap
+import os
 import re
+from pathlib import Path
+
+# Files with a line of JSON for a step, in the order of the steps.
+STEP_RECORDS = METRICS_NAME, DOCUMENTS_NAME, SPIKES_NAME = (
+    "metrics.jsonl",
+    "documents.jsonl",
+    "spikes.jsonl",
+)
 
 # They measure the machine, so they differ between two runs that learn the same.
 MEASURED_KEYS = (
@@ -9,7 +20,7 @@ MEASURED_KEYS = (
 )
 # What the loop writes about a step. An objective's metrics stand beside them.
 LOOP_KEYS = (
-    *("step", "loss", "lr", "grad_norm", "loss_scale", "skipped"),
+    *("step", "loss", "lr", "grad_norm", "loss_scale", "skipped", "spike", "global_batch_size"),
     *("tokens", *MEASURED_KEYS),
     *("balancing_loss", "sequence_balancing_loss", "expert_load_max", "expert_load_min"),
     "mtp_loss",
@@ -26,3 +37,25 @@ def is_metric_name(name: object) -> bool:
         and not name.startswith(HELD_OUT_PREFIXES)
         and not name.endswith("_ema")
     )
+
+
+def drop_lines_after(path: Path, last_step: int) -> int:
+    """Cut the file back to a checkpoint's step. Returns the furthest step that it held."""
+    if not path.exists() or path.stat().st_size == 0:
+        return 0
+    furthest_step = 0
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        end = text.rfind(b"\n") + 1
+        while end:
+            start = text.rfind(b"\n", 0, end - 1) + 1
+            try:
+                step = int(json.loads(text[start:end])["step"])
+            except (ValueError, KeyError, TypeError):
+                pass  # torn by a crash
+            else:
+                furthest_step = max(furthest_step, step)
+                if last_step and step <= last_step:
+                    break
+            end = start
+    os.truncate(path, end)
+    return furthest_step

@@ -3,10 +3,12 @@
 import logging
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 from launcher.files import hub
 from launcher.launch.job import Failure, Job
 from launcher.launch.keys import with_absolute_paths
+from launcher.launch.resuming import check_branch, is_new_branch
 from launcher.options.traits import NOT_AN_INPUT
 from launcher.planning.plan import missing_paths
 from launcher.schema import Config, keys_with
@@ -62,6 +64,10 @@ def prepare_for_submission(configs: Iterable[Config]) -> None:
     """Prepare on the submitting machine whatever it can. The jobs see to the rest."""
     if os.environ.get(IN_JOB_VARIABLE, "0") not in ("", "0"):
         return
+    configs = list(configs)
+    for config in configs:
+        for doubt in check_branch_if_here(config):
+            log.warning("%s", doubt)
     # The jobs of a sweep mostly read the same inputs.
     distinct = {config.model_dump_json(include=input_sections()): config for config in configs}
     said: set[str] = set()
@@ -70,6 +76,17 @@ def prepare_for_submission(configs: Iterable[Config]) -> None:
             if reason not in said:
                 said.add(reason)
                 log.warning("%s The job will check and prepare that when it starts.", reason)
+
+
+def check_branch_if_here(config: Config) -> list[str]:
+    """Refuses what a new branch's start would. Its parent may be on another machine."""
+    if not is_new_branch(config):
+        return []
+    checkpoint = Path(str(config.checkpoint.branch_from))
+    if not checkpoint.exists():
+        return [f"checkpoint.branch_from: {checkpoint} is not on this machine."]
+    check_branch(with_absolute_paths(config))
+    return []
 
 
 def _prepare_here(config: Config) -> list[str]:

@@ -21,13 +21,15 @@ def describe_rate_change(
         return None
 
     def rate(values: dict[str, Any], length: int, step: int) -> float:
+        same_epoch = config.train.global_batch_size / values["train"]["global_batch_size"]
         return build_schedule(
             values["schedule"],
             lr=values["optimizer"]["lr"],
             lr_scale=values["optimizer"]["lr_scale"],
             total_steps=length,
-            steps_per_epoch=steps_per_epoch,
+            steps_per_epoch=steps_per_epoch * same_epoch,
             global_batch_size=values["train"]["global_batch_size"],
+            batch_schedule=values["train"]["batch_schedule"],
         )(step)
 
     change = f"The run now has {total_steps} steps, not {manifest.total_steps}."

@@ -1,5 +1,6 @@
 """Decides whether a config may start, or go on, in a run folder. A refusal changes nothing."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -7,11 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint import run_folder
+from launcher.checkpoint import branch, run_folder
 from launcher.checkpoint.stored_config import StoredConfig
 from launcher.errors import UserError
 from launcher.files.manifest import Manifest, checkpoint_folders, find_checkpoint
 from launcher.launch.messages import LOG_NAME
+from launcher.options.batch_sizes import BatchSizes
 from launcher.options.hub_path import is_hub_path
 from launcher.options.traits import FREE_ON_RESUME, RUN_LENGTH
 from launcher.options.values import Values, differences, get_key, is_under, show_value, with_keys
@@ -41,6 +43,7 @@ class OpenRun:
 def open_run(config: Config) -> Iterator[OpenRun]:
     """Make or check the run's folder, and keep it locked."""
     is_new = config.run_dir is None or not Path(config.run_dir).exists()
+    _refuse_branch_in_parent(config)
     folder = run_folder.make_folder(config.run_dir)
     config = config.model_copy(update={"run_dir": str(folder)})
     if run_folder.is_sweep(folder):
@@ -48,13 +51,17 @@ def open_run(config: Config) -> Iterator[OpenRun]:
     if not run_folder.is_run(folder):
         require_unused(folder, "run")
     with run_folder.locked(folder / run_folder.LOCK_NAME):
+        if is_new_branch(config):
+            with _starting_branch(config, folder, is_new) as run:
+                yield run
+            return
         if run_folder.is_run(folder):
-            settled = _earlier_defaults(config, folder) | _commits(config, folder)
+            settled = _settled(config, _stored_in(folder))
             config = with_implied(config, settled)
             yield OpenRun(config, _check_resume(config, folder), settled)
             return
         try:
-            settled = _commits(config, folder)
+            settled = _settled(config, None)
             config = with_implied(config, settled)
             run_folder.write_config(folder, config)
             yield OpenRun(config, None, settled)
@@ -64,22 +71,86 @@ def open_run(config: Config) -> Iterator[OpenRun]:
             raise
 
 
-def _earlier_defaults(config: Config, folder: Path) -> Values:
+def is_new_branch(config: Config) -> bool:
+    """Whether the run is a branch that has yet to get its parent's checkpoint."""
+    has_begun = config.run_dir is not None and (
+        checkpoint_folders(Path(config.run_dir)) or run_folder.read_summary(config.run_dir)
+    )
+    return config.checkpoint.branch_from is not None and not has_begun
+
+
+def _refuse_branch_in_parent(config: Config) -> None:
+    if config.checkpoint.branch_from is None or config.run_dir is None:
+        return
+    checkpoint, folder = Path(config.checkpoint.branch_from), Path(config.run_dir)
+    if checkpoint.parent.name == "checkpoints":
+        parent, place = checkpoint.parent.parent.resolve(), folder.resolve()
+        if place == parent or place.is_relative_to(parent / "checkpoints"):
+            raise UserError(f"run_dir: {folder} is the parent's. A branch needs its own folder")
+    if not is_new_branch(config) and not branch.is_branch_of(folder, checkpoint):
+        raise UserError(
+            f"run_dir: {folder} holds a run that is no branch of {checkpoint}. Pick another run_dir"
+        )
+
+
+def check_branch(config: Config) -> tuple[Config, Values, Manifest]:
+    """Whether a new branch may start: its config, the keys that the parent settles, and its start.
+
+    It needs `config` with absolute paths, and changes no file.
+    """
+    checkpoint = Path(str(config.checkpoint.branch_from))
+    try:
+        manifest = branch.read_branch_point(checkpoint)
+    except UserError as error:
+        raise UserError(f"checkpoint.branch_from: {error}") from None
+    implied = run_folder.read_implied(checkpoint.parent.parent)
+    settled = _settled(config, StoredConfig.of(manifest.config, implied))
+    config = with_implied(config, settled)
+    _refuse_changes(manifest, config, checkpoint, is_branch=True)
+    if config.train.steps is not None and config.train.steps <= manifest.step:
+        raise UserError(
+            f"train.steps: {config.train.steps}, so a branch from step {manifest.step} has nothing "
+            "to train. Raise it, or give checkpoint.branch_steps"
+        )
+    return config, settled, manifest
+
+
+@contextmanager
+def _starting_branch(config: Config, folder: Path, is_new: bool) -> Iterator[OpenRun]:
+    try:
+        config, settled, manifest = check_branch(config)
+        run_folder.write_config(folder, config)
+        branch.start_branch(folder, Path(str(config.checkpoint.branch_from)), manifest)
+        _warn_of_passed_stop(config, manifest)
+        yield OpenRun(config, None, settled)
+    except UserError:
+        # The ranks save the tokenizer once their own checks have passed.
+        if not (folder / "tokenizer").exists():
+            branch.undo_branch(folder)
+            if is_new:
+                _remove_if_untouched(folder)
+        raise
+
+
+def _stored_in(folder: Path) -> StoredConfig | None:
     # Without a readable config.yaml, the checkpoint still refuses any difference.
     with suppress(UserError):
-        return run_folder.read_stored_config(folder).earlier_defaults(config.implied)
-    return {}
+        return run_folder.read_stored_config(folder)
+    return None
 
 
-def _commits(config: Config, folder: Path) -> Values:
+def _settled(config: Config, earlier: StoredConfig | None) -> Values:
+    defaults = {} if earlier is None else earlier.earlier_defaults(config.implied)
+    return defaults | _commits(config, earlier)
+
+
+def _commits(config: Config, stored: StoredConfig | None) -> Values:
     """A data set on the hub stays at the commit that the run first read."""
     if not any(map(is_hub_path, config.dataset.paths + config.dataset.val_paths)):
         return {}
     from launcher.data.folders.pinning import pinned_commits_under
 
-    earlier: list[str] = []
-    with suppress(UserError):
-        earlier = get_key(run_folder.read_stored_config(folder).values, "dataset.commits")
+    earlier = [] if stored is None else get_key(stored.values, "dataset.commits")
     return {"dataset.commits": pinned_commits_under(config.env, config.dataset, earlier)}
 
 
@@ -138,7 +209,7 @@ def _check_resume(config: Config, folder: Path) -> dict[str, Any] | None:
             )
         return _say_finished(folder, summary)
     manifest = find_checkpoint(folder, verify=False)[1]
-    _refuse_changes(manifest, values, config.checkpoint.allow_changes, folder)
+    _refuse_changes(manifest, config, folder)
     if has_finished and summary.get("step") == manifest.step and not _is_longer(config, manifest):
         # If the last checkpoint is damaged, the steps since the one before it are trained again.
         if find_checkpoint(folder)[1].step == manifest.step:
@@ -148,9 +219,13 @@ def _check_resume(config: Config, folder: Path) -> dict[str, Any] | None:
         raise UserError(
             f"train.steps: {config.train.steps}, but {folder} is already at step {manifest.step}"
         )
+    _warn_of_passed_stop(config, manifest)
+    return None
+
+
+def _warn_of_passed_stop(config: Config, manifest: Manifest) -> None:
     if (stop_step := config.train.stop_after_steps) is not None and stop_step <= manifest.step:
         log.warning("train.stop_after_steps: step %d has passed, so the run goes on.", stop_step)
-    return None
 
 
 def _is_longer(config: Config, manifest: Manifest) -> bool:
@@ -176,6 +251,8 @@ def learning_changes(old: Values, new: Values) -> dict[str, tuple[Any, Any]]:
     # `_changed_start` judges the first weights, which have more than one name.
     ignored = [*keys_with(FREE_ON_RESUME, new), "checkpoint.init_from", "checkpoint.init_weights"]
     changes = differences(old, new, ignored) | _changed_start(old["checkpoint"], new["checkpoint"])
+    if "train.batch_schedule" in changes and new["train"]["batch_schedule"]:
+        changes.pop("train.global_batch_size", None)  # it only follows
     # Release 0.1 took these along with first weights, though they change nothing.
     fields = old.get("megatron", {})
     for name in fields.keys() - inherited_fields(fields) - new.get("megatron", {}).keys():
@@ -200,17 +277,39 @@ def _changed_start(old: Values, new: Values) -> dict[str, tuple[Any, Any]]:
     return {f"checkpoint.{key}": (old[key], new[key]) for key in keys}
 
 
+def _refuse_other_past(manifest: Manifest, saved: Values, config: Config) -> None:
+    """A batch schedule counts from step 1, so a new one must still lead to the data position."""
+    old, new, step = saved["train"], config.train.batch_sizes, manifest.step
+    if (rows := manifest.progress["samples"]) == new.rows_in(step):
+        return
+    past = old["batch_schedule"] or [[1, old["global_batch_size"]]]
+    stages = [stage for stage in past if stage[0] <= step] + [[step + 1, new.at(step + 1)]]
+    stages += [list(stage) for stage in new.stages if stage[0] > step + 1]
+    advice = ""
+    if BatchSizes(stages).rows_in(step) == rows:
+        text = json.dumps(stages, separators=(",", ":"))
+        advice = f": 'train.batch_schedule={text}'"
+    raise UserError(
+        f"train.batch_schedule: the first {step} steps took {rows} rows, and with these batch sizes "
+        f"they would have taken {new.rows_in(step)}. Keep the sizes of the steps that are done{advice}"
+    )
+
+
 def _refuse_changes(
-    manifest: Manifest, values: Values, allowed: tuple[str, ...], folder: Path
+    manifest: Manifest, config: Config, folder: Path, is_branch: bool = False
 ) -> None:
-    changes = learning_changes(StoredConfig.of(manifest.config).values, values)
+    saved, allowed = StoredConfig.of(manifest.config).values, config.checkpoint.allow_changes
+    changes = learning_changes(saved, config.model_dump(mode="json"))
+    if "train.batch_schedule" in changes:
+        _refuse_other_past(manifest, saved, config)
+    afresh = "leave out checkpoint.branch_from" if is_branch else "pick another run_dir"
     lines = {
         key: f"{key}: {show_value(old)} -> {show_value(new)}" for key, (old, new) in changes.items()
     }
     if fixed := [lines[key] for key in changes if key in FIXED_KEYS]:
         raise UserError(
             f"{folder} holds a run at step {manifest.step}, whose tensors cannot change: "
-            f"{'; '.join(fixed)}. Pick another run_dir. A new run can start from this one's "
+            f"{'; '.join(fixed)}. {afresh.capitalize()}. A new run can start from this one's "
             "weights, with checkpoint.init_from."
         )
     if refused := [key for key in changes if not is_under(key, allowed)]:
@@ -219,7 +318,8 @@ def _refuse_changes(
         raise UserError(
             f"{folder} holds a run at step {manifest.step}, and this config differs from its "
             f"checkpoint's:{listed}\nTo go on with these changes, add "
-            f"'checkpoint.allow_changes=[{keys}]'. To start afresh, pick another run_dir."
+            f"'checkpoint.allow_changes=[{keys}]'. To start afresh, {afresh}."
         )
     if lines:
-        log.warning("Resuming with changes: %s.", "; ".join(lines.values()))
+        action = "Branching" if is_branch else "Resuming"
+        log.warning("%s with changes: %s.", action, "; ".join(lines.values()))

@@ -261,7 +261,8 @@ Length, batch and precision:
     unneeded: softmax, norms, the loss and gradient sums are in fp32
   - {flags: min-loss-scale= loss-scale-window= hysteresis=, unsupported: the dynamic loss scale follows its own rule, harmless: true}
   - {flags: no-check-for-nan-in-loss-and-grad check-for-* rerun-mode=, unsupported: a loss that is not finite always stops the run, harmless: true}
-  - {flags: rampup-batch-size= step-batch-size-schedule= iterations-to-skip=, unsupported: every step has one full batch}
+  - {flags: rampup-batch-size= step-batch-size-schedule=, unsupported: "ours counts steps. Leave it out, and set `train.batch_schedule`"}
+  - {flags: iterations-to-skip=, unsupported: "no step is skipped by its number. `train.skip_spikes` skips by the gradient's norm"}
   - {flags: "fp8* fp4* *-fp8-* *-in-bf16 first-last-layers-bf16", unsupported: "Megatron's recipes are not carried over. Leave them out, and for ours set `train.precision=fp8`"}
   - {flags: skip-train, unsupported: use the `eval` command}
 

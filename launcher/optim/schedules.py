@@ -2,10 +2,13 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 from launcher.errors import ConfigError
+from launcher.options.batch_sizes import BatchSizes
 from launcher.options.schedule import (
     DEFAULT_WARMUP_FRACTION,
     DEFAULT_WSD_DECAY_FRACTION,
@@ -31,6 +34,29 @@ _CURVES: dict[str, Callable[[float], float]] = {
 }
 
 
+@dataclass(frozen=True)
+class _Epochs:
+    """Turns epochs into steps. Under a batch schedule that depends on where they begin."""
+
+    # Of the global batch size.
+    steps_per_epoch: float
+    global_batch_size: int
+    sizes: BatchSizes | None
+
+    def steps(self, epochs: float, after: int = 0) -> float:
+        """The steps that so many epochs take, after `after` steps. Fewer than 0 count backwards."""
+        if self.sizes is None:
+            return epochs * self.steps_per_epoch
+        rows = Fraction(_whole(epochs * self.steps_per_epoch * self.global_batch_size))
+        return float(self.sizes.steps_for(self.sizes.rows_in(after) + rows) - after)
+
+    def first_step(self, step: int) -> int:
+        """The first update, from 0, of the epoch in which this one begins."""
+        full_steps = self.sizes.rows_in(step) / self.global_batch_size if self.sizes else step
+        epoch = _whole_below(full_steps / self.steps_per_epoch)
+        return min(step, math.ceil(_whole(self.steps(epoch))))
+
+
 def build_schedule(
     options: ScheduleOptions | Mapping[str, Any],
     *,
@@ -39,29 +65,51 @@ def build_schedule(
     steps_per_epoch: float | None = None,
     global_batch_size: int = 1,
     lr_scale: float = 1.0,
+    batch_schedule: Sequence[Sequence[int]] | None = None,
 ) -> Schedule:
-    """The rate of update t, from 0. It keeps no state, so a resumed run needs only t."""
+    """The rate of update t, from 0. It keeps no state, so a resumed run needs only t.
+
+    With a `batch_schedule`, `steps_per_epoch` is what an epoch would take at `global_batch_size`.
+    """
     section = parse_schedule(options)
     _check_epochs_are_known(section, steps_per_epoch)
+    sizes = BatchSizes(batch_schedule) if batch_schedule else None
+    epochs = _Epochs(steps_per_epoch or 0.0, global_batch_size, sizes)
+    if sizes is None:
+        return _at_batch_size(section, lr, lr_scale, global_batch_size, total_steps, epochs)
+    by_size = {
+        size: _at_batch_size(section, lr, lr_scale, size, total_steps, epochs)
+        for size in sizes.sizes
+    }
+    return lambda step: by_size[sizes.at(step + 1)](step)
+
+
+def _at_batch_size(
+    section: ScheduleOptions,
+    lr: float,
+    lr_scale: float,
+    global_batch_size: int,
+    total_steps: int,
+    epochs: _Epochs,
+) -> Schedule:
     if problems := section.rate_problems(lr, lr_scale, global_batch_size):
         raise ConfigError(problems)
-    epoch = steps_per_epoch or 0.0
     peak = section.peak_rate(lr, lr_scale, global_batch_size)
-    warmup = _warmup_steps(section, total_steps, epoch)
+    warmup = _warmup_steps(section, total_steps, epochs)
     shift = 0 if section.warmup_mode == "mask" else warmup
     last_step = total_steps - 1 - shift
 
     if isinstance(section, SteppedOptions):
         rates = section.stretch_rates(lr, lr_scale, global_batch_size)
-        shape = _stepped(section, rates, last_step, epoch)
+        shape = _stepped(section, rates, last_step, epochs, shift)
     elif isinstance(section, DecayingOptions):
-        shape = _decaying(section, peak, total_steps, last_step, epoch)
+        shape = _decaying(section, peak, total_steps, epochs, shift)
     else:
         shape = lambda _: peak  # noqa: E731
 
     def rate(step: int) -> float:
         if section.staircase:
-            step = min(step, math.ceil(_whole(_whole_below(step / epoch) * epoch)))
+            step = epochs.first_step(step)
         ramp = min(1.0, (step + 1) / (warmup + 1))
         return ramp * shape(max(step - shift, 0))
 
@@ -79,6 +127,7 @@ def schedule_of(config: "Config", total_steps: int, steps_per_epoch: float) -> S
         total_steps=total_steps,
         steps_per_epoch=steps_per_epoch,
         global_batch_size=config.train.global_batch_size,
+        batch_schedule=config.train.batch_schedule,
     )
 
 
@@ -98,11 +147,11 @@ def _check_epochs_are_known(options: ScheduleOptions, steps_per_epoch: float | N
         raise ConfigError(f"schedule.{key}: needs steps_per_epoch." for key in in_epochs)
 
 
-def _warmup_steps(options: ScheduleOptions, total_steps: int, epoch: float) -> int:
+def _warmup_steps(options: ScheduleOptions, total_steps: int, epochs: _Epochs) -> int:
     if options.warmup_steps is not None:
         return options.warmup_steps
     if options.warmup_epochs is not None:
-        return _whole_below(options.warmup_epochs * epoch)
+        return _whole_below(epochs.steps(options.warmup_epochs))
     if options.warmup_fraction is not None:
         return _whole_below(options.warmup_fraction * total_steps)
     if options.warmup_mode in ("shift", "mask"):
@@ -111,10 +160,11 @@ def _warmup_steps(options: ScheduleOptions, total_steps: int, epoch: float) -> i
 
 
 def _decaying(
-    options: DecayingOptions, peak: float, total_steps: int, last_step: int, epoch: float
+    options: DecayingOptions, peak: float, total_steps: int, epochs: _Epochs, shift: int
 ) -> Schedule:
     final = options.final_lr or peak * (options.final_lr_ratio or 0.0)
-    length = options.decay_steps or (options.decay_epochs or 0.0) * epoch
+    last_step, decay_epochs = total_steps - 1 - shift, options.decay_epochs or 0.0
+    length = options.decay_steps or epochs.steps(decay_epochs, shift)
     start = 0.0
     curve = _CURVES["cosine"]
     if isinstance(options, PolynomialOptions):
@@ -122,6 +172,10 @@ def _decaying(
     if isinstance(options, WsdOptions):
         curve = _CURVES[options.decay_shape]
         start = options.stable_steps or 0
+        if decay_epochs and options.stable_steps is None:
+            length = -epochs.steps(-decay_epochs, total_steps - 1)
+        elif decay_epochs:
+            length = epochs.steps(decay_epochs, shift + int(start))
         if options.decay_fraction is not None:
             length = max(options.decay_fraction * total_steps, 1)
         if options.stable_steps is None:
@@ -136,9 +190,11 @@ def _decaying(
     return rate
 
 
-def _stepped(options: SteppedOptions, rates: list[float], last_step: int, epoch: float) -> Schedule:
+def _stepped(
+    options: SteppedOptions, rates: list[float], last_step: int, epochs: _Epochs, shift: int
+) -> Schedule:
     if options.boundary_epochs is not None:
-        boundaries = [_whole(epochs * epoch) for epochs in options.boundary_epochs]
+        boundaries = [_whole(epochs.steps(each, shift)) for each in options.boundary_epochs]
     elif options.boundaries is not None:
         boundaries = list(options.boundaries)
     else:

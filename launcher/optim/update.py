@@ -232,11 +232,17 @@ class Updater:
                 rows = np.array([row_of[piece.slot.name] for piece in kernel.pieces])
                 self._kernels.append((kernel, treatment, rows))
 
+    def set_batch_size(self, global_batch_size: int) -> None:
+        """For the next updates. RMSprop's decay, for one, follows it."""
+        for algorithm in self._algorithms.values():
+            algorithm.global_batch_size = global_batch_size
+
     @torch.no_grad()
-    def step(self, lr: float, grad_scale: float = 1.0) -> float:
+    def step(self, lr: float, grad_scale: float = 1.0, norm_limit: float = math.inf) -> float:
         """Update with the gradient `grad * grad_scale`, and return its norm before clipping.
 
-        When the norm is not finite, nothing has changed. Otherwise whole matrices' `grad` is gone.
+        When the norm is not finite, or is above `norm_limit`, nothing has changed. Otherwise
+        whole matrices' `grad` is gone.
         """
         self._sums.zero_()
         if self._kernels:
@@ -246,7 +252,7 @@ class Updater:
             self._sum_over_ranks(self._sums)
         sums = self._sums.cpu().numpy()
         norm = gradient_norm(sums, grad_scale)
-        if not math.isfinite(norm):
+        if not math.isfinite(norm) or norm > norm_limit:
             return norm
         self.update_count += 1
 

@@ -1,9 +1,10 @@
 """The sections that steer a run: its length, layout, checkpoints and logging."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from launcher.options.base import (
     AnyCase,
@@ -12,11 +13,13 @@ from launcher.options.base import (
     Index,
     Items,
     NamePattern,
+    Number,
     OffMeansNone,
     PathText,
     Positive,
     Section,
 )
+from launcher.options.batch_sizes import BatchSizes
 from launcher.options.traits import (
     ADDRESS,
     FREE_ON_RESUME,
@@ -29,6 +32,7 @@ from launcher.options.traits import (
     TRAINING_ONLY,
     UNSET,
     Filled,
+    Follows,
 )
 
 
@@ -44,8 +48,18 @@ class TrainOptions(Section):
     micro_batch_size: Annotated[Filled[Count], FREE_ON_RESUME, REFILLABLE] = Field(
         UNSET, description="Rows in one forward pass. null: chosen to divide the global batch."
     )
-    global_batch_size: Filled[Count] = Field(
-        UNSET, description="Rows in one update, over all ranks. null: chosen to suit the model."
+    global_batch_size: Annotated[Filled[Count], Follows("train.batch_schedule")] = Field(
+        UNSET,
+        description="Rows in one update, over all ranks. null: the largest of `batch_schedule`, "
+        "or chosen to suit the model.",
+    )
+    batch_schedule: Annotated[Items[Items[Count]] | None, TRAINING_ONLY] = Field(
+        None, description="[[from_step, global_batch_size], ...], from step 1: a batch that grows."
+    )
+    skip_spikes: Annotated[Number | None, TRAINING_ONLY] = Field(
+        None,
+        description="Leave out an update whose gradient norm is over this many times the recent "
+        "median. null: spikes are only reported.",
     )
     seed: Index = Field(1234, description="Seeds the weights, the data order and dropout.")
     device: Annotated[Literal["auto", "cpu", "cuda", "npu"], AnyCase, FREE_ON_RESUME] = Field(
@@ -80,6 +94,45 @@ class TrainOptions(Section):
     loss: FunctionReference | None = Field(
         None, description="package.module:function that returns a loss sum and a count."
     )
+
+    @field_validator("batch_schedule", mode="before")
+    @classmethod
+    def _stages_are_pairs(cls, stages: Any) -> Any:
+        def is_list(value: Any) -> bool:
+            return isinstance(value, list | tuple)
+
+        are_pairs = is_list(stages) and all(is_list(stage) and len(stage) == 2 for stage in stages)
+        if stages is not None and not (stages and are_pairs):
+            raise ValueError("write it as [[from_step, global_batch_size], ...], or null")
+        return stages
+
+    @field_validator("batch_schedule")
+    @classmethod
+    def _stages_are_in_order(cls, stages: Any) -> Any:
+        steps = [first_step for first_step, _ in stages or ()]
+        if steps and steps[0] != 1:
+            raise ValueError(f"it must begin at step 1, not {steps[0]}")
+        if any(earlier >= later for earlier, later in pairwise(steps)):
+            raise ValueError(f"its steps must rise, but are {steps}")
+        return stages
+
+    @field_validator("skip_spikes", mode="before")
+    @classmethod
+    def _is_no_switch(cls, factor: Any) -> Any:
+        if isinstance(factor, bool):
+            raise ValueError("it is a multiple of the median, such as 10, or null")
+        return factor
+
+    @field_validator("skip_spikes")
+    @classmethod
+    def _spares_the_median(cls, factor: float | None) -> float | None:
+        if factor is not None and factor <= 1:
+            raise ValueError("it is a multiple of the median, so it must be above 1. Try 10")
+        return factor
+
+    @property
+    def batch_sizes(self) -> BatchSizes:
+        return BatchSizes(self.batch_schedule or [(1, self.global_batch_size)])
 
     @property
     def effective_loss_scale(self) -> Literal["auto"] | float | None:
@@ -170,6 +223,9 @@ class CheckpointOptions(Section):
     keep: Annotated[Count | None, INCIDENTAL] = Field(
         2, description="Newest checkpoints to keep. null: all."
     )
+    keep_every: Annotated[Count | None, INCIDENTAL] = Field(
+        None, description="Also save at each multiple of this step, and never prune those."
+    )
     async_save: Annotated[bool, INCIDENTAL] = Field(
         False, description="Write in the background while training goes on."
     )
@@ -182,6 +238,14 @@ class CheckpointOptions(Section):
     init_weights: Annotated[Literal["raw", "ema"], AnyCase] = Field(
         "raw", description="Which weights `init_from` takes."
     )
+    branch_from: Annotated[PathText | None, FREE_ON_RESUME] = Field(
+        None,
+        description="Another run's checkpoint, which this run goes on from with its optimizer "
+        "state and data position.",
+    )
+    branch_steps: Annotated[Count | None, RUN_LENGTH] = Field(
+        None, description="Steps to train after `branch_from`. It sets `train.steps`."
+    )
     allow_unused: Annotated[Items[NamePattern] | None, FREE_ON_RESUME] = Field(
         None,
         description="Regular expressions for trained tensors that the model may leave out, as "
@@ -190,6 +254,9 @@ class CheckpointOptions(Section):
     load_optimizer: Annotated[bool, ONE_START] = Field(
         True, description="false resumes with new optimizer state."
     )
+
+    def keeps_for_good(self, step: int) -> bool:
+        return self.keep_every is not None and step % self.keep_every == 0
 
 
 class LoggingOptions(Section):

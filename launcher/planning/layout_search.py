@@ -169,10 +169,12 @@ def _splits(config: Config) -> Iterator[dict[str, Any]]:
 def _variants(config: Config, split: dict[str, Any], value_bytes: int) -> Iterator[Config]:
     """One split with ever less memory: a smaller micro-batch first, then recompute."""
     parallel = config.parallel.model_copy(update=split)
-    rows, left_over = divmod(config.train.global_batch_size, parallel.data_parallel)
+    batch_sizes = config.train.batch_sizes
+    rows, left_over = divmod(batch_sizes.common_divisor, parallel.data_parallel)
     if left_over:
         return
-    largest = max(1, min(config.train.micro_batch_size, rows // parallel.pipeline))
+    fewest_rows = min(batch_sizes.sizes) // parallel.data_parallel
+    largest = max(1, min(config.train.micro_batch_size, fewest_rows // parallel.pipeline))
     sizes = [size for size in reversed(_divisors(rows)) if size <= largest]
     cuts = _stage_cuts(config.model_copy(update={"parallel": parallel}), value_bytes)
     for recompute, size, cut in product(

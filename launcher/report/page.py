@@ -32,6 +32,7 @@ PHASES = (("data_seconds", "data"), ("passes_seconds", "passes"), ("update_secon
 PLAIN_CHARTS = (
     ("lr", "Learning rate", True),
     ("grad_norm", "Gradient norm", False),
+    ("global_batch_size", "Global batch size", True),
     ("tokens_per_s", "Tokens per second", True),
     ("tflops", "TFLOP/s", True),
     ("mfu", "Model FLOPs utilisation", True),
@@ -148,6 +149,11 @@ def _run_content(run: Run) -> dict[str, Any]:
     figures = [("Validation before", _figure(run, "initial_val_loss", "{:#.5g}".format))]
     figures += [(label, _figure(run, key, as_text)) for key, label, as_text in FIGURES]
     figures += [("Steps", _steps_text(run)), ("Parameters", _figure(run, "parameters", count_text))]
+    figures += [
+        (label, _figure(run, key, "{:,.0f}".format))
+        for key, label in (("spikes", "Spikes"), ("skipped_steps", "Skipped steps"))
+        if run.number(key)
+    ]
     described = [
         f"{section} {run.settings[f'{section}.name']}"
         for section in ("model", "dataset", "optimizer", "schedule")
@@ -155,6 +161,8 @@ def _run_content(run: Run) -> dict[str, Any]:
     ]
     if run.summary.get("device"):
         described.append(f"on {run.summary['device']}")
+    if (parent := run.settings.get("checkpoint.branch_from", "null")) != "null":
+        described.append(f"a branch of {parent}")
     return {
         "status": run.status,
         "error": run.error,

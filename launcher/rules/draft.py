@@ -145,8 +145,9 @@ class Draft:
         self._check_spelling(key)
         self.problems.append(f"{key}: {message}.")
 
-    def require_multiple(self, key: str, unit: int, reason: str) -> bool:
-        value = self.known(key)
+    def require_multiple(self, key: str, unit: int, reason: str, item: int | None = None) -> bool:
+        """`item` is the number to judge, for a key that holds several."""
+        value = self.known(key) if item is None else item
         if value % unit:
             below = value // unit * unit
             nearest = " or ".join(str(near) for near in (below, below + unit) if near)

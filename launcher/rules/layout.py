@@ -151,6 +151,19 @@ def check_row_split(draft: Draft) -> None:
     )
 
 
+def follow_batch_schedule(draft: Draft) -> None:
+    if draft.train.batch_schedule is None:
+        return
+    largest = max(draft.train.batch_sizes.sizes)
+    if not draft.is_open("train.global_batch_size") and draft.train.global_batch_size != largest:
+        draft.refuse(
+            "train.global_batch_size",
+            f"train.batch_schedule gives the sizes, and its largest is {largest}, not "
+            f"{draft.train.global_batch_size}. Set train.global_batch_size=null",
+        )
+    draft.set("train.global_batch_size", largest)
+
+
 def fill_batch(draft: Draft) -> None:
     parallel, micro = draft.parallel, draft.get("train.micro_batch_size")
     if draft.known("parallel.nproc") * parallel.nnodes % _ranks_per_replica(draft):
@@ -164,11 +177,15 @@ def fill_batch(draft: Draft) -> None:
     factors = [f"{parallel.data_parallel} data-parallel rank(s)"]
     factors += [f"train.micro_batch_size {micro}"] if micro else []
     factors += [f"{group} interleaved stages"] if group > 1 else []
-    if not draft.require_multiple("train.global_batch_size", unit, " x ".join(factors)):
+    sizes = draft.train.batch_sizes
+    key = "train.batch_schedule" if draft.train.batch_schedule else "train.global_batch_size"
+    fits = [draft.require_multiple(key, unit, " x ".join(factors), size) for size in sizes.sizes]
+    if not all(fits):
         return
-    rows = draft.known("train.global_batch_size") // parallel.data_parallel
+    rows = sizes.common_divisor // parallel.data_parallel
+    fewest_rows = min(sizes.sizes) // parallel.data_parallel
     # A pipeline idles unless each stage has a micro-batch.
     tokens_in_row = draft.known("dataset.seq_length") * draft.finetune.samples_in_row
-    most = min(rows // parallel.pipeline, MICRO_BATCH_TOKENS // tokens_in_row)
+    most = min(fewest_rows // parallel.pipeline, MICRO_BATCH_TOKENS // tokens_in_row)
     fitting = [size for size in range(1, most + 1) if rows % (size * group) == 0]
     draft.fill("train.micro_batch_size", max(fitting, default=1))

@@ -1,6 +1,9 @@
 """Rules for the run's length, its learning rate and its checkpoints."""
 
+from pathlib import Path
+
 from launcher.errors import did_you_mean
+from launcher.files.manifest import step_in_name
 from launcher.options.schedule import DecayingOptions, SteppedOptions
 from launcher.rules.draft import Draft
 
@@ -8,6 +11,20 @@ DEMO_STEPS = 600
 INSTRUCTION_DEMO_STEPS = 200
 # Of SFT's rate. A preference loss is soon met, and then only moves the model off its reference.
 PREFERENCE_RATE_SHARE = 0.1
+
+
+def fill_branch_length(draft: Draft) -> None:
+    checkpoint, train, key = draft.checkpoint, draft.train, "checkpoint.branch_steps"
+    if checkpoint.branch_steps is None:
+        return
+    if (start := step_in_name(Path(checkpoint.branch_from or ""))) is None:
+        draft.refuse(key, "it needs checkpoint.branch_from=RUN_DIR/checkpoints/step_N")
+    elif train.epochs is not None:
+        draft.refuse(key, "train.epochs is given too. Set one of them to null")
+    elif train.steps not in (None, end := start + checkpoint.branch_steps):
+        draft.refuse(key, f"it ends the run at step {end}, but train.steps is {train.steps}")
+    else:
+        draft.set("train.steps", end)
 
 
 def fill_length(draft: Draft) -> None:
@@ -63,10 +80,12 @@ def check_tuning(draft: Draft) -> None:
 
 
 def check_optimizer_batch(draft: Draft) -> None:
-    optimizer, batch_size = draft.optimizer, draft.known("train.global_batch_size")
-    draft.problems += optimizer.batch_problems(batch_size)
+    optimizer, largest = draft.optimizer, draft.known("train.global_batch_size")
+    smallest = min(draft.train.batch_sizes.sizes)
+    for size in dict.fromkeys((largest, *draft.train.batch_sizes.sizes)):
+        draft.problems += optimizer.batch_problems(size)
     rate = draft.known("optimizer.lr")
-    draft.problems += draft.schedule.rate_problems(rate, optimizer.lr_scale, batch_size)
+    draft.problems += draft.schedule.rate_problems(rate, optimizer.lr_scale, smallest)
 
 
 def check_loss_scale(draft: Draft) -> None:

@@ -8,23 +8,16 @@ from megatron.core import parallel_state
 
 from launcher.data import Batch
 from launcher.engine.rank import Rank
+from launcher.files.metrics import DOCUMENTS_NAME, drop_lines_after
 
 
 class DocumentLog:
     """Appends a line for each step. All ranks call it, and rank 0 writes."""
 
     def __init__(self, run_dir: Path, rank: Rank, steps_done: int) -> None:
-        self.path, self.rank = run_dir / "documents.jsonl", rank
+        self.path, self.rank = run_dir / DOCUMENTS_NAME, rank
         if rank.index == 0:
-            # Line N is step N, until a kill tears one or a resume goes back.
-            with self.path.open("a+b") as file:
-                file.seek(0)
-                kept = 0
-                for line in file:
-                    if not line.endswith(b"\n") or json.loads(line)["step"] > steps_done:
-                        break
-                    kept += len(line)
-                file.truncate(kept)
+            drop_lines_after(self.path, steps_done)
 
     def record(self, step: int, batches: Sequence[Batch]) -> None:
         rows = [[[i for i in row if i >= 0] for row in b["document_ids"].tolist()] for b in batches]

@@ -3,7 +3,13 @@
 from pathlib import Path
 
 from launcher.errors import UserError
-from launcher.files.manifest import Manifest, checkpoint_folders, find_checkpoint, holds_run_weights
+from launcher.files.manifest import (
+    Manifest,
+    checkpoint_folders,
+    find_checkpoint,
+    holds_run_weights,
+    read_manifest,
+)
 from launcher.planning.plan import missing_paths
 from launcher.schema import Config
 from launcher.weights.origin import Origin
@@ -92,7 +98,8 @@ def starting_manifest(config: Config, evaluated: str | None = None) -> Manifest 
         return None
     path = evaluated or config.run_dir
     if path is None or not (evaluated or checkpoint_folders(Path(path))):
-        return None
+        parent = config.checkpoint.branch_from
+        return read_manifest(Path(parent)) if parent and Path(parent).is_dir() else None
     return find_checkpoint(Path(path), verify=False)[1]
 
 

@@ -14,15 +14,22 @@ ADVISED_TUNING_STEPS = 100
 def doubts_about_length(config: Config, total_steps: int, steps_per_epoch: float) -> Iterator[str]:
     is_tuning = config.first_weights.is_pretrained and config.finetune.name != "none"
     if is_tuning and "train.epochs" in config.implied and total_steps < FEWEST_TUNING_STEPS:
+        rows_per_epoch = steps_per_epoch * config.train.global_batch_size
+        epochs = math.ceil(config.train.batch_sizes.rows_in(ADVISED_TUNING_STEPS) / rows_per_epoch)
         yield (
             f"One epoch of this data is {total_steps} step(s), which will hardly change the model. "
-            f"Add more data, or train.epochs={math.ceil(ADVISED_TUNING_STEPS / steps_per_epoch)}."
+            f"Add more data, or train.epochs={epochs}."
         )
     rate = schedule_of(config, total_steps, steps_per_epoch)
     if total_steps > 2 and rate(total_steps - 2) == rate(total_steps - 1) == 0:
         yield (
             "schedule: the learning rate is 0 before the run's end, so its last steps learn "
             "nothing. End the run sooner, or let the schedule end above 0."
+        )
+    if unreached := [step for step, _ in config.train.batch_sizes.stages if step > total_steps]:
+        yield (
+            f"train.batch_schedule: the run ends at step {total_steps}, so it never reaches the "
+            f"batch of step {unreached[0]}."
         )
     yield from _doubts_about_profile(config, total_steps)
 

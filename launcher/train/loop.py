@@ -10,6 +10,7 @@ from typing import Any
 
 from launcher.data import Batch, Data
 from launcher.errors import TrainingError
+from launcher.files.metrics import SPIKES_NAME
 from launcher.optim import LossScaler
 from launcher.optim.schedules import schedule_of
 from launcher.planning.flops import flops_per_token
@@ -17,12 +18,14 @@ from launcher.train.documents import DocumentLog
 from launcher.train.evaluation import measure
 from launcher.train.local_model import LocalModel
 from launcher.train.monitor.record import Monitor
+from launcher.train.monitor.spike_log import SpikeLog
 from launcher.train.passes import Passes
 from launcher.train.phases import PhaseClock
 from launcher.train.profiling import Profiler
 from launcher.train.progress import Progress
 from launcher.train.roll_call import RollCall
 from launcher.train.saving import Saver
+from launcher.train.spikes import MOST_SKIPS_IN_A_ROW, Spike, SpikeDetector
 from launcher.train.stopping import StopRequest
 from launcher.train.throughput import peak_teraflops
 from launcher.train.totals import Totals
@@ -35,7 +38,7 @@ INITIAL_LOSS_SCALE = 2.0**16
 
 
 class DivergedError(TrainingError):
-    """Numbers that are not finite have ended the run, on all ranks at the same step."""
+    """Numbers that are not finite, or keep spiking, have ended the run on all ranks at one step."""
 
 
 class Loop:
@@ -44,13 +47,14 @@ class Loop:
     def __init__(self, state: LocalModel, data: Data, progress: Progress, run_dir: Path) -> None:
         config = state.config
         self.config, self.state, self.data, self.progress = config, state, data, progress
-        self.run_dir, self.batch_size = run_dir, config.train.global_batch_size
+        self.run_dir, self.batch_sizes = run_dir, config.train.batch_sizes
         self.passes = Passes(state)
         self.updater = state.build_updater()
         self.saver = Saver(run_dir, state, self.updater)
         self.clock = PhaseClock(state.rank.device)
         self.profiler = Profiler(config.logging, state.rank, run_dir)
         self.learning_rate = schedule_of(config, data.total_steps, data.steps_per_epoch)
+        self.spikes = SpikeDetector(progress, config.train.skip_spikes)
         self.scaler = None
         if (loss_scale := config.train.effective_loss_scale) is not None:
             initial_scale = config.train.initial_loss_scale or INITIAL_LOSS_SCALE
@@ -90,6 +94,7 @@ class Loop:
         documents = None
         if self.config.dataset.return_document_ids:
             documents = DocumentLog(self.run_dir, self.state.rank, progress.step)
+        spike_log = None if monitor is None else SpikeLog(self.run_dir, self.data, progress.step)
         if progress.step == 0 and self.config.first_weights.is_pretrained:
             progress.evaluations |= measure(self.passes, self.validation, "initial_val_loss")
             if monitor is not None:
@@ -101,7 +106,7 @@ class Loop:
 
         is_stopping = False
         while progress.step < last_step and not is_stopping:
-            step = progress.step + 1
+            step, first_sample = progress.step + 1, progress.samples
             self.profiler.write()
             self.profiler.before_step(step)
             started = time.perf_counter()
@@ -110,6 +115,8 @@ class Loop:
             totals, line = self.train_step(step, batches, flags)
             roll_call.note_step()
             line |= self.advance(totals, time.perf_counter() - started)
+            if (spike := self._find_spike(line)) is not None and spike_log is not None:
+                spike_log.record(spike, range(first_sample, progress.samples))
             progress.skipped_steps += line.get("skipped", False)
             is_asked_to_stop, is_any_rank_writing = totals.flags
             is_stopping = is_asked_to_stop or step == options.stop_after_steps
@@ -124,16 +131,42 @@ class Loop:
 
             if step == last_step and progress.skipped_steps == step:
                 raise self._nothing_learned()
+            if self.spikes.has_skipped_too_many:
+                raise self._too_many_skips()
             if not is_any_rank_writing:
                 self.saver.publish()
-            if math.isfinite(totals.loss):
+            if math.isfinite(totals.loss) and not progress.spike_skips_in_a_row:
                 self.saver.prune()
-            if step == last_step or is_stopping or _is_multiple(step, self.config.checkpoint.every):
+            if step == last_step or is_stopping or self._is_checkpoint_due(step):
                 if monitor is not None:
                     monitor.flush()
                 self.save()
         if progress.step >= last_step and progress.steps_without_loss > 1:
             raise _not_finite(progress.step, "the loss", math.nan)
+
+    def _is_checkpoint_due(self, step: int) -> bool:
+        options = self.config.checkpoint
+        return _is_multiple(step, options.every) or options.keeps_for_good(step)
+
+    def _find_spike(self, line: dict[str, Any]) -> Spike | None:
+        """Marks the line too. An overflow is the loss scale's business."""
+        step, spike = line["step"], None
+        if line["grad_norm"] is not None:
+            spike = self.spikes.judge(step, line["loss"], line["grad_norm"])
+        if spike is not None:
+            line |= {"spike": True, "skipped": True} if spike.skipped else {"spike": True}
+        if self.batch_sizes.at(step + 1) < self.batch_sizes.at(step):
+            self.progress.forget_usual_steps()  # a smaller batch is noisier
+        return spike
+
+    def _too_many_skips(self) -> DivergedError:
+        return DivergedError(
+            f"step {self.progress.step}: {MOST_SKIPS_IN_A_ROW} updates in a row were skipped as "
+            "spikes, so the run has stopped learning. Stopped, and kept the earlier checkpoints. "
+            f"{SPIKES_NAME} names their data. If that is sound, branch from an earlier checkpoint "
+            "with a lower optimizer.lr, or resume with train.skip_spikes=null "
+            "'checkpoint.allow_changes=[train.skip_spikes]'."
+        )
 
     def _nothing_learned(self) -> DivergedError:
         initial = self.config.train.initial_loss_scale
@@ -160,10 +193,13 @@ class Loop:
         rate = self.learning_rate(step - 1)
         if not math.isfinite(totals.loss) and self.config.train.precision != "fp16":
             raise _not_finite(step, "the loss", totals.loss)
+        self.updater.set_batch_size(self.batch_sizes.at(step))
         with self.clock.phase("update"):
             norm = self._update(totals, rate, loss_scale)
 
         line: dict[str, Any] = {"step": step, "loss": totals.loss, "lr": rate, "grad_norm": norm}
+        if self.config.train.batch_schedule is not None:
+            line["global_batch_size"] = self.batch_sizes.at(step)
         line |= totals.metrics
         line |= {key: value for key, value in totals.figures.items() if math.isfinite(value)}
         if self.scaler is not None:
@@ -184,13 +220,13 @@ class Loop:
         return totals, line
 
     def _update(self, totals: Totals, rate: float, loss_scale: float) -> float:
-        """Gives the gradient's norm. If that is not finite, nothing has changed."""
-        norm = math.nan
+        """Gives the gradient's norm. If that is not finite, or is a spike to skip, nothing changes."""
+        norm, limit = math.nan, self.spikes.norm_limit
         if math.isfinite(totals.loss):
             # The buffers hold the gradient of `loss_scale * loss_sum / divisor`.
             to_mean_gradient = totals.divisor / (totals.count or 1) / loss_scale
-            norm = self.updater.step(rate, to_mean_gradient)
-        if math.isfinite(norm) and self.passes.balancing is not None:
+            norm = self.updater.step(rate, to_mean_gradient, limit)
+        if math.isfinite(norm) and norm <= limit and self.passes.balancing is not None:
             self.passes.balancing.update_bias()
         if not self.state.replicas.gathers_in_forward:
             self.state.replicas.gather_weights()
@@ -200,7 +236,7 @@ class Loop:
         """Count a finished step in the progress. Gives its speed and its memory."""
         progress = self.progress
         progress.step += 1
-        progress.samples += self.batch_size
+        progress.samples += self.batch_sizes.at(progress.step)
         progress.tokens += totals.tokens
         progress.seconds += seconds
         if math.isfinite(totals.loss):

@@ -45,9 +45,15 @@ def collecting_warnings(messages: list[str]) -> Iterator[None]:
 
 def doubts_about_result(config: Config, progress: Progress) -> Iterator[str]:
     """Why a run that reached its last step may not have worked."""
-    if progress.skipped_steps > USUAL_SKIPPED_SHARE * progress.step:
+    overflows = progress.skipped_steps - progress.skipped_spikes
+    if progress.skipped_spikes > USUAL_SKIPPED_SHARE * progress.step:
         yield (
-            f"{progress.skipped_steps} of {progress.step} steps overflowed and were skipped. "
+            f"{progress.skipped_spikes} of {progress.step} updates were skipped as spikes, so the "
+            "model never learned their data. train.skip_spikes may be too low."
+        )
+    if overflows > USUAL_SKIPPED_SHARE * progress.step:
+        yield (
+            f"{overflows} of {progress.step} steps overflowed and were skipped. "
             "metrics.jsonl has the loss scale of each step."
         )
     before, after = (progress.evaluations.get(key) for key in ("initial_val_loss", "val_loss"))
@@ -80,6 +86,8 @@ def summarize(loop: Loop, warnings: list[str], signal: int | None = None) -> dic
         "step": progress.step,
         "total_steps": total_steps,
         "skipped_steps": progress.skipped_steps,
+        "spikes": progress.spikes,
+        "skipped_spikes": progress.skipped_spikes,
         "loss": statistics.fmean(progress.recent_losses) if progress.recent_losses else None,
         **held_out | progress.evaluations,
         "tokens_per_s": progress.tokens / progress.seconds if progress.seconds else 0.0,

@@ -15,7 +15,7 @@ class Progress:
     step: int = 0
     samples: int = 0
     updates: int = 0
-    # Steps that overflowed, and how many of the latest had no finite loss either.
+    # Steps that overflowed or were left out as spikes, and how many of the latest had no loss.
     skipped_steps: int = 0
     steps_without_loss: int = 0
     loss_scaler: dict[str, Any] | None = None
@@ -32,3 +32,13 @@ class Progress:
     recent_losses: list[float] = field(default_factory=list)
     # The latest of each kind of held-out loss and metric.
     evaluations: dict[str, float] = field(default_factory=dict)
+    # See `launcher.train.spikes`. The lists are of the latest steps that were taken.
+    usual_losses: list[float] = field(default_factory=list)
+    usual_norms: list[float] = field(default_factory=list)
+    spikes: int = 0
+    skipped_spikes: int = 0
+    spike_skips_in_a_row: int = 0
+
+    def forget_usual_steps(self) -> None:
+        """After a change that gives the loss or the gradient's norm another level."""
+        self.usual_losses, self.usual_norms, self.spike_skips_in_a_row = [], [], 0

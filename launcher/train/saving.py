@@ -16,7 +16,7 @@ from launcher.engine.parameters import Box
 from launcher.engine.replicas import data_group_of
 from launcher.errors import TrainingError
 from launcher.files.atomic import flush_to_disk
-from launcher.files.manifest import Manifest, checkpoint_folders, write_manifest
+from launcher.files.manifest import Manifest, checkpoint_folders, step_in_name, write_manifest
 from launcher.optim.update import Updater
 from launcher.train.local_model import LocalModel
 
@@ -92,6 +92,8 @@ class Saver:
         """Within a run, call it only once the newest weights have given a finite loss."""
         if self._has_surplus and self.rank.index == 0 and self.options.keep is not None:
             for folder in checkpoint_folders(self.root.parent)[self.options.keep :]:
+                if self.options.keeps_for_good(step_in_name(folder) or 0):
+                    continue
                 # Renamed first, so that a kill leaves no half of a published checkpoint.
                 shutil.rmtree(folder.rename(self.root / f".{folder.name}.old"), ignore_errors=True)
         self._has_surplus = False

@@ -13,6 +13,7 @@ from typing import Any
 from megatron.core import parallel_state
 
 from launcher.checkpoint.finding import newest_whole_checkpoint, open_checkpoint, set_aside
+from launcher.checkpoint.stored_config import StoredConfig
 from launcher.checkpoint.tensors import CheckpointReader
 from launcher.data import Data, DataRequest, open_corpus
 from launcher.data.notes import LABELS_VERSION
@@ -22,8 +23,9 @@ from launcher.engine.rank import Rank
 from launcher.errors import TrainingError, UserError
 from launcher.families.registry import plugin_of
 from launcher.files.manifest import WEIGHT_SECTIONS, Manifest, checkpoint_folders
-from launcher.options.traits import CHANGES_TOKENS
-from launcher.options.values import is_under
+from launcher.options.batch_sizes import BatchSizes
+from launcher.options.traits import CHANGES_TOKENS, FREE_ON_RESUME
+from launcher.options.values import Values, differences, is_under
 from launcher.planning.plan import peak_lr, tokenizer_origin, weights_origin
 from launcher.releases import megatron_release
 from launcher.schema import Config, keys_with
@@ -223,21 +225,47 @@ def _starting_point(config: Config, data: Data, checkpoint: CheckpointReader | N
         raise UserError(
             f"dataset: {why}. Add 'checkpoint.allow_changes=[{allowed}]' to go on with it."
         )
-    if has_other_data and progress.step >= data.total_steps:
-        # It would finish at once, with weights that have seen only the old data.
-        longer = f"train.steps={progress.step + math.ceil(data.steps_per_epoch)}"
-        if config.train.steps is None:
-            longer = f"train.epochs={math.floor(progress.step / data.steps_per_epoch) + 1}"
-        raise UserError(
-            f"dataset: with this data the run has {data.total_steps} step(s), and it is already at "
-            f"step {progress.step}. To start afresh, pick another run_dir. To go on, add {longer}."
-        )
+    saved = StoredConfig.of(checkpoint.manifest.config).values
+    if progress.step >= data.total_steps:
+        _refuse_idle_start(config, data, progress, saved)
+    if has_other_data or _changes_what_is_usual(config, saved, progress.step):
+        progress.forget_usual_steps()
     progress.data_fingerprint = data.fingerprint
     progress.labels_version = LABELS_VERSION
-    saved_scale = checkpoint.manifest.config["train"]
-    if any(saved_scale[key] != getattr(config.train, key) for key in ("loss_scale", "precision")):
+    if any(
+        saved["train"][key] != getattr(config.train, key) for key in ("loss_scale", "precision")
+    ):
         progress.loss_scaler = None
     return progress
+
+
+def _refuse_idle_start(config: Config, data: Data, progress: Progress, saved: Values) -> None:
+    """It would finish at once, with weights that have not seen its data, or are its parent's."""
+    step, sizes = progress.step, config.train.batch_sizes
+    rows_done, epoch_size = sizes.rows_in(step), data.order.epoch_size
+    longer = f"train.steps={math.ceil(sizes.steps_for(rows_done + epoch_size))}"
+    if config.train.steps is None:
+        longer = f"train.epochs={rows_done // epoch_size + 1}"
+    if progress.data_fingerprint != data.fingerprint:
+        raise UserError(
+            f"dataset: with this data the run has {data.total_steps} step(s), and it is already at "
+            f"step {step}. To start afresh, pick another run_dir. To go on, add {longer}."
+        )
+    if config.checkpoint.branch_from not in (None, saved["checkpoint"]["branch_from"]):
+        raise UserError(
+            f"checkpoint.branch_from: the run has {data.total_steps} step(s), so a branch from "
+            f"step {step} has none to train. Add {longer}, or checkpoint.branch_steps."
+        )
+
+
+def _changes_what_is_usual(config: Config, saved: Values, steps_done: int) -> bool:
+    """Whether the steps before the checkpoint say nothing of what a spike is after it."""
+    train = saved["train"]
+    sizes = BatchSizes(train["batch_schedule"] or [(1, train["global_batch_size"])])
+    changed = differences(saved, config.model_dump(mode="json"), keys_with(FREE_ON_RESUME))
+    return config.train.batch_sizes.at(steps_done + 1) < sizes.at(steps_done + 1) or any(
+        is_under(key, ["train.loss", "finetune", "dataset", "model", "megatron"]) for key in changed
+    )
 
 
 def _facts(loop: Loop) -> dict[str, str]:
@@ -250,6 +278,9 @@ def _facts(loop: Loop) -> dict[str, str]:
     splits |= {key: getattr(parallel, key) for key in ("tensor", "pipeline", "context", "expert")}
     layout = ", ".join(f"{key} {count}" for key, count in splits.items() if count > 1)
     unit = "pairs" if config.finetune.trains_on_pairs else "rows"
+    batch = f"{config.train.global_batch_size} {unit}"
+    if config.train.batch_schedule is not None:
+        batch = f"up to {batch} ({loop.batch_sizes})"
     facts = {
         "model": f"{model.path or model.name}, {size}",
         "weights": weights_origin(config),
@@ -257,8 +288,7 @@ def _facts(loop: Loop) -> dict[str, str]:
         "data": loop.data.description,
         "optimizer": f"{config.optimizer.name}, rate {peak_lr(config):g}, {config.schedule.name}"
         + ", offloaded to the host" * (state.host is not None),
-        "steps": f"{loop.data.total_steps:,} of {loop.batch_size} {unit}, "
-        f"{config.train.micro_batch_size} at a time",
+        "steps": f"{loop.data.total_steps:,} of {batch}, {config.train.micro_batch_size} at a time",
         "device": f"{parallel.world_size} x {state.rank.device.type}"
         + (f" ({layout})" if layout else "")
         + f", {str(state.dtype).removeprefix('torch.')}"
@@ -272,6 +302,8 @@ def _facts(loop: Loop) -> dict[str, str]:
         facts["preference"] = f"{preference.loss}, beta {preference.beta:g}"
         if preference.needs_reference:
             facts["preference"] += f", against {preference.reference or 'the first weights'}"
+    if config.checkpoint.branch_from is not None:
+        facts["branch"] = f"of {config.checkpoint.branch_from}"
     if not loop.validation:
         facts["evaluation"] = "skipped: there is no validation data"
     return facts

@@ -33,13 +33,21 @@ def config_for(folder, *settings):
 
 
 def train_as_on_cuda(config, rank, keeps_weights=True):
+    from launcher.devices.kernels import cpu, kernels_for, native
     from launcher.model import fp8
     from tests.support.ranks import run_training
 
     with hoppers_kernels(), AsOnCuda() as seen, pytest.MonkeyPatch.context() as patch:
         if not keeps_weights:
             patch.setattr(fp8, "_kept", lambda key, make: make())
-        run_training(config, rank)
+        # The CPU's own bf16 matmuls are no operators of torch, so they would go unseen.
+        visible = [each for each in cpu.CANDIDATES if each not in native.CANDIDATES]
+        patch.setattr(cpu, "CANDIDATES", visible)
+        kernels_for.cache_clear()
+        try:
+            run_training(config, rank)
+        finally:
+            kernels_for.cache_clear()
     return seen.in_fp8, seen.wider, seen.casts
 
 

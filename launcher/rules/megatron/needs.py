@@ -236,10 +236,12 @@ INTERLEAVING = split_by("parallel.virtual_pipeline", REFUSED)
 
 
 def _groups_fill_the_pipeline(draft: Draft, group_size: int) -> bool:
+    draft.known("train.global_batch_size")
     rows_at_once = draft.known("train.micro_batch_size") * draft.parallel.data_parallel
-    micro_batches = draft.known("train.global_batch_size") // rows_at_once
-    last_group = micro_batches % group_size or group_size
-    return group_size <= micro_batches and last_group >= draft.parallel.pipeline
+    return all(
+        group_size <= count and (count % group_size or group_size) >= draft.parallel.pipeline
+        for count in (size // rows_at_once for size in draft.train.batch_sizes.sizes)
+    )
 
 
 FULL_GROUPS = Need(

@@ -3,12 +3,12 @@
 import json
 import logging
 import math
-import mmap
 import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from launcher.files.metrics import METRICS_NAME, drop_lines_after
 from launcher.train.monitor.terminal import ProgressDisplay
 from launcher.train.monitor.trackers import TensorBoard, WeightsAndBiases
 
@@ -39,8 +39,8 @@ class Monitor:
             log.info("%-*s  %s", width, label, text)
 
         run_dir.mkdir(parents=True, exist_ok=True)
-        path = run_dir / "metrics.jsonl"
-        furthest_step = _drop_lines_after(path, first_step)
+        path = run_dir / METRICS_NAME
+        furthest_step = drop_lines_after(path, first_step)
         self._trackers: list[TensorBoard | WeightsAndBiases] = []
         with ExitStack() as opened:
             self._file = opened.enter_context(path.open("ab"))
@@ -53,13 +53,14 @@ class Monitor:
                     WeightsAndBiases(run_dir, settings, first_step, furthest_step)
                 )
                 opened.callback(self._trackers[-1].close)
-            self._progress = ProgressDisplay(first_step, total_steps)
+            self._progress = ProgressDisplay(first_step, total_steps, config.train.batch_sizes)
             opened.callback(self._progress.close)
             self._opened = opened.pop_all()
 
     def record(self, line: dict[str, Any]) -> None:
         step = line["step"]
-        if step % self._every == 0 or step == self._total_steps or "val_loss" in line:
+        stands_out = "val_loss" in line or "spike" in line
+        if step % self._every == 0 or step == self._total_steps or stands_out:
             try:
                 text = _encode(line)
             except ValueError:  # JSON has no NaN or infinity
@@ -88,25 +89,3 @@ class Monitor:
 
 def _finite_or_none(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _drop_lines_after(path: Path, last_step: int) -> int:
-    """Cut the file back to a checkpoint's step. Returns the furthest step that it held."""
-    if not path.exists() or path.stat().st_size == 0:
-        return 0
-    furthest_step = 0
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        end = text.rfind(b"\n") + 1
-        while end:
-            start = text.rfind(b"\n", 0, end - 1) + 1
-            try:
-                step = int(json.loads(text[start:end])["step"])
-            except (ValueError, KeyError, TypeError):
-                pass  # torn by a crash
-            else:
-                furthest_step = max(furthest_step, step)
-                if last_step and step <= last_step:
-                    break
-            end = start
-    os.truncate(path, end)
-    return furthest_step

@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Any, TextIO, cast
 
 from launcher.files.metrics import HELD_OUT_PREFIXES, is_metric_name
+from launcher.options.batch_sizes import BatchSizes
 from launcher.units import count_text, duration_text
 
 log = logging.getLogger(__name__)
@@ -22,8 +23,11 @@ PACE_WINDOW = 200
 
 
 class ProgressDisplay:
-    def __init__(self, first_step: int, total_steps: int) -> None:
+    def __init__(
+        self, first_step: int, total_steps: int, batch_sizes: BatchSizes | None = None
+    ) -> None:
         self._total_steps = total_steps
+        self._rows_in = (batch_sizes or BatchSizes([(1, 1)])).rows_in
         self._line_every = max(1, total_steps // PLAIN_LINES)
         self._marks: deque[tuple[float, int]] = deque(maxlen=PACE_WINDOW)
         self._started_at = monotonic()
@@ -73,7 +77,7 @@ class ProgressDisplay:
         if detailed and line.get("grad_norm") is not None:
             parts.append(f"grad_norm {line['grad_norm']:.3f}")
         if line.get("skipped"):
-            parts.append("skipped (overflow)")
+            parts.append(f"skipped ({'spike' if line.get('spike') else 'overflow'})")
         if line.get("tokens_per_s") is not None:
             parts.append(f"{count_text(line['tokens_per_s'])} tokens/s")
         if detailed and line.get("tflops") is not None:
@@ -85,9 +89,10 @@ class ProgressDisplay:
         if line["step"] >= self._total_steps:
             parts.append(f"took {duration_text(now - self._started_at)}")
         elif line["step"] > since_step:
-            seconds_per_step = (now - since) / (line["step"] - since_step)
-            steps_left = self._total_steps - line["step"]
-            parts.append(f"{duration_text(seconds_per_step * steps_left)} left")
+            rows_done = self._rows_in(line["step"])
+            seconds_per_row = (now - since) / (rows_done - self._rows_in(since_step))
+            rows_left = self._rows_in(self._total_steps) - rows_done
+            parts.append(f"{duration_text(seconds_per_row * rows_left)} left")
         return "  ".join(parts)
 
 
