@@ -28,7 +28,9 @@ class StoredConfig:
             written = {**written, "model": without_mere_label(model)}
         values = with_absent_keys(Config, written)
         for name in UNIONS:
-            values[name] = with_absent_keys(section_class(name, values[name]), values[name])
+            # From what was written, because a choice may lack keys of the union's base class.
+            section = written.get(name, values[name])
+            values[name] = with_absent_keys(section_class(name, section), section)
         written_keys = flatten(written)
         added = [key for key in flatten(values) if key not in written_keys]
         values = _filled_by_the_rules(values, added)

@@ -15,6 +15,7 @@ from launcher.files.manifest import Manifest, write_manifest
 from launcher.launch.keys import with_absolute_paths
 from launcher.launch.rate_change import describe_rate_change
 from launcher.launch.resuming import begin_training, learning_changes, open_run
+from launcher.options.optimizer import optimizer_names
 from tests.launch.commands import contents
 
 BASE = ("dataset=files", "dataset.path=a.txt", "run_dir=run")
@@ -217,3 +218,10 @@ def test_a_field_that_changes_nothing_may_be_left_out_on_resume():
     now = compose_config([]).model_dump(mode="json")
     fields = {"clone_scatter_output_in_embedding": False, "softmax_scale": 0.5}
     assert list(learning_changes(now | {"megatron": fields}, now)) == ["megatron.softmax_scale"]
+
+
+@pytest.mark.parametrize("name", optimizer_names())
+def test_every_optimizers_run_resumes_without_a_change(name):
+    config = composed(f"optimizer={name}")
+    assert resumed_config(save(config, 5), []) == config
+    assert not is_finished(config)
