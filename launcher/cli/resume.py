@@ -19,7 +19,7 @@ from launcher.cli.hydra.overrides import override_key
 from launcher.cli.saved_run import command_parser, find_plugins_of, override, validate_saved
 from launcher.errors import UserError
 from launcher.files.manifest import MANIFEST_NAME, checkpoint_folders, find_checkpoint
-from launcher.launch.resuming import learning_changes
+from launcher.launch.changes import learning_changes
 from launcher.launch.start import train_from_command
 from launcher.options.traits import ONE_START, Follows
 from launcher.options.values import Values, get_key, with_keys

@@ -1,6 +1,5 @@
 """Decides whether a config may start, or go on, in a run folder. A refusal changes nothing."""
 
-import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,18 +11,15 @@ from launcher.checkpoint import branch, run_folder
 from launcher.checkpoint.stored_config import StoredConfig
 from launcher.errors import UserError
 from launcher.files.manifest import Manifest, checkpoint_folders, find_checkpoint
+from launcher.launch.changes import learning_changes, refuse_changes
 from launcher.launch.messages import LOG_NAME
-from launcher.options.batch_sizes import BatchSizes
 from launcher.options.hub_path import is_hub_path
-from launcher.options.traits import FREE_ON_RESUME, RUN_LENGTH
-from launcher.options.values import Values, differences, get_key, is_under, show_value, with_keys
-from launcher.rules.megatron import inherited_fields
+from launcher.options.traits import RUN_LENGTH
+from launcher.options.values import Values, get_key, with_keys
 from launcher.schema import Config, keys_with
 
 # What a job script or the system may put in a folder before the run starts.
 BYSTANDERS = (".*", "lost+found", "*.out", "*.err", "*.log")
-# They decide which tensors a checkpoint holds, so checkpoint.allow_changes cannot let them change.
-FIXED_KEYS = ("finetune.lora.also_train", "finetune.lora.rank")
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +102,7 @@ def check_branch(config: Config) -> tuple[Config, Values, Manifest]:
     implied = run_folder.read_implied(checkpoint.parent.parent)
     settled = _settled(config, StoredConfig.of(manifest.config, implied))
     config = with_implied(config, settled)
-    _refuse_changes(manifest, config, checkpoint, is_branch=True)
+    refuse_changes(manifest, config, checkpoint, is_branch=True)
     if config.train.steps is not None and config.train.steps <= manifest.step:
         raise UserError(
             f"train.steps: {config.train.steps}, so a branch from step {manifest.step} has nothing "
@@ -209,7 +205,7 @@ def _check_resume(config: Config, folder: Path) -> dict[str, Any] | None:
             )
         return _say_finished(folder, summary)
     manifest = find_checkpoint(folder, verify=False)[1]
-    _refuse_changes(manifest, config, folder)
+    refuse_changes(manifest, config, folder)
     if has_finished and summary.get("step") == manifest.step and not _is_longer(config, manifest):
         # If the last checkpoint is damaged, the steps since the one before it are trained again.
         if find_checkpoint(folder)[1].step == manifest.step:
@@ -244,82 +240,3 @@ def _say_finished(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
         summary.get("step"),
     )
     return summary
-
-
-def learning_changes(old: Values, new: Values) -> dict[str, tuple[Any, Any]]:
-    """The differences that would make a resumed run another run."""
-    # `_changed_start` judges the first weights, which have more than one name.
-    ignored = [*keys_with(FREE_ON_RESUME, new), "checkpoint.init_from", "checkpoint.init_weights"]
-    changes = differences(old, new, ignored) | _changed_start(old["checkpoint"], new["checkpoint"])
-    if "train.batch_schedule" in changes and new["train"]["batch_schedule"]:
-        changes.pop("train.global_batch_size", None)  # it only follows
-    # Release 0.1 took these along with first weights, though they change nothing.
-    fields = old.get("megatron", {})
-    for name in fields.keys() - inherited_fields(fields) - new.get("megatron", {}).keys():
-        changes.pop(f"megatron.{name}", None)
-    for section in ("optimizer", "schedule"):
-        if f"{section}.name" in changes:
-            # Keys that only one of the two choices has would bury the one that matters.
-            unshared = set(old[section]) ^ set(new[section])
-            for name in unshared:
-                changes.pop(f"{section}.{name}", None)
-    return changes
-
-
-def _changed_start(old: Values, new: Values) -> dict[str, tuple[Any, Any]]:
-    """Other first weights would be ignored. A checkpoint names the very step that it came from."""
-    if new["init_from"] is None:
-        return {}
-    keys = ["init_weights"] if old["init_weights"] != new["init_weights"] else []
-    step = Path(old["init_from"]).resolve() if old["init_from"] else None
-    if step is None or Path(new["init_from"]).resolve() not in (step, step.parent.parent):
-        keys.append("init_from")
-    return {f"checkpoint.{key}": (old[key], new[key]) for key in keys}
-
-
-def _refuse_other_past(manifest: Manifest, saved: Values, config: Config) -> None:
-    """A batch schedule counts from step 1, so a new one must still lead to the data position."""
-    old, new, step = saved["train"], config.train.batch_sizes, manifest.step
-    if (rows := manifest.progress["samples"]) == new.rows_in(step):
-        return
-    past = old["batch_schedule"] or [[1, old["global_batch_size"]]]
-    stages = [stage for stage in past if stage[0] <= step] + [[step + 1, new.at(step + 1)]]
-    stages += [list(stage) for stage in new.stages if stage[0] > step + 1]
-    advice = ""
-    if BatchSizes(stages).rows_in(step) == rows:
-        text = json.dumps(stages, separators=(",", ":"))
-        advice = f": 'train.batch_schedule={text}'"
-    raise UserError(
-        f"train.batch_schedule: the first {step} steps took {rows} rows, and with these batch sizes "
-        f"they would have taken {new.rows_in(step)}. Keep the sizes of the steps that are done{advice}"
-    )
-
-
-def _refuse_changes(
-    manifest: Manifest, config: Config, folder: Path, is_branch: bool = False
-) -> None:
-    saved, allowed = StoredConfig.of(manifest.config).values, config.checkpoint.allow_changes
-    changes = learning_changes(saved, config.model_dump(mode="json"))
-    if "train.batch_schedule" in changes:
-        _refuse_other_past(manifest, saved, config)
-    afresh = "leave out checkpoint.branch_from" if is_branch else "pick another run_dir"
-    lines = {
-        key: f"{key}: {show_value(old)} -> {show_value(new)}" for key, (old, new) in changes.items()
-    }
-    if fixed := [lines[key] for key in changes if key in FIXED_KEYS]:
-        raise UserError(
-            f"{folder} holds a run at step {manifest.step}, whose tensors cannot change: "
-            f"{'; '.join(fixed)}. {afresh.capitalize()}. A new run can start from this one's "
-            "weights, with checkpoint.init_from."
-        )
-    if refused := [key for key in changes if not is_under(key, allowed)]:
-        listed = "".join(f"\n  {lines[key]}" for key in refused)
-        keys = ",".join([*allowed, *refused])
-        raise UserError(
-            f"{folder} holds a run at step {manifest.step}, and this config differs from its "
-            f"checkpoint's:{listed}\nTo go on with these changes, add "
-            f"'checkpoint.allow_changes=[{keys}]'. To start afresh, {afresh}."
-        )
-    if lines:
-        action = "Branching" if is_branch else "Resuming"
-        log.warning("%s with changes: %s.", action, "; ".join(lines.values()))

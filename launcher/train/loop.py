@@ -85,7 +85,7 @@ class Loop:
                     self.saver.publish()
             raise
         self.saver.publish()
-        self.saver.prune()
+        self._prune()
         self.profiler.write()
 
     def _run_steps(self, stop: StopRequest, monitor: Monitor | None, roll_call: RollCall) -> None:
@@ -135,14 +135,19 @@ class Loop:
                 raise self._too_many_skips()
             if not is_any_rank_writing:
                 self.saver.publish()
-            if math.isfinite(totals.loss) and not progress.spike_skips_in_a_row:
-                self.saver.prune()
+            if math.isfinite(totals.loss):
+                self._prune()
             if step == last_step or is_stopping or self._is_checkpoint_due(step):
                 if monitor is not None:
                     monitor.flush()
                 self.save()
         if progress.step >= last_step and progress.steps_without_loss > 1:
             raise _not_finite(progress.step, "the loss", math.nan)
+
+    def _prune(self) -> None:
+        # If a series of skips ends the run, the way back is a checkpoint from before it.
+        if not self.progress.spike_skips_in_a_row:
+            self.saver.prune()
 
     def _is_checkpoint_due(self, step: int) -> bool:
         options = self.config.checkpoint
@@ -220,7 +225,7 @@ class Loop:
         return totals, line
 
     def _update(self, totals: Totals, rate: float, loss_scale: float) -> float:
-        """Gives the gradient's norm. If that is not finite, or is a spike to skip, nothing changes."""
+        """Gives the gradient's norm. Nothing changes if that is not finite, or is too high."""
         norm, limit = math.nan, self.spikes.norm_limit
         if math.isfinite(totals.loss):
             # The buffers hold the gradient of `loss_scale * loss_sum / divisor`.

@@ -8,7 +8,8 @@ import pytest
 from launcher.cli.eval import evaluation_config
 from launcher.cli.resume import resumed_config
 from launcher.errors import UserError
-from launcher.launch.resuming import learning_changes, open_run
+from launcher.launch.changes import learning_changes
+from launcher.launch.resuming import open_run
 
 
 @pytest.fixture
