@@ -15,6 +15,7 @@ NAMES = (
     "update",
     "pretrain",
     "sft",
+    "dpo",
     "families",
     "memory",
     "overhead",
