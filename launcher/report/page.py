@@ -42,6 +42,8 @@ PLAIN_CHARTS = (
 FIGURES = (
     ("val_loss", "Validation loss", "{:#.5g}".format),
     ("val_loss_ema", "Validation, EMA", "{:#.5g}".format),
+    ("val_reward_margin", "Validation margin", "{:#.4g}".format),
+    ("val_reward_accuracy", "Validation accuracy", "{:.1%}".format),
     ("test_loss", "Test loss", "{:#.5g}".format),
     ("loss", "Training loss", "{:#.5g}".format),
     ("tokens_per_s", "Tokens/s", count_text),

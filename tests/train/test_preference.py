@@ -59,7 +59,7 @@ def config_of(tmp_path, base):
             *("finetune.name=dpo", "dataset.name=files", f"dataset.path={pairs}"),
             *(f"dataset.cache_dir={tmp_path / 'cache'}", "dataset.split=[19,3,0]"),
             *("train.steps=5", "train.eval_batches=1", "optimizer.lr=3e-4"),
-            "optimizer.weight_decay=0",
+            *([] if "optimizer.name=rmsprop" in overrides else ["optimizer.weight_decay=0"]),
             *overrides,
         )
 
@@ -240,7 +240,8 @@ def test_layouts_agree_with_one_rank(train, config_of, tmp_path, finetune):
                 assert ours[key] == pytest.approx(theirs[key], abs=1e-4), (name, key)
             assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-3), name
             assert ours["tokens"] == theirs["tokens"]
-    assert "reward_margin" in (tmp_path / "one" / "report.html").read_text()
+    page = (tmp_path / "one" / "report.html").read_text()
+    assert "reward_margin" in page and "Validation accuracy" in page
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -371,3 +372,28 @@ def test_a_named_reference_is_a_run_or_a_model(train, one_rank, config_of, tmp_p
     save_model(tmp_path / "other", "llama3")
     with pytest.raises(UserError, match=r"preference\.reference: .* must have the shape"):
         train(config_of("refused", f"{PREFERENCE}.reference={tmp_path / 'other'}"))
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        *(f"optimizer.name={name}" for name in ("muon", "sgd", "lars", "rmsprop")),
+        "train.precision=fp8",
+    ],
+)
+def test_other_optimizers_and_fp8_learn_the_preference(train, config_of, tmp_path, key):
+    summary = train(config_of("run", key, "optimizer.lr=auto", "optimizer.lr_scale=10"))
+    assert losses(tmp_path / "run")[0] == pytest.approx(math.log(2), abs=1e-3)
+    assert summary["val_reward_margin"] > 0.01
+
+
+def test_split_experts_go_on_from_an_sft_run(train, config_of, tmp_path):
+    save_model(folder := tmp_path / "base", "qwen3_moe")
+    chosen = "dataset.columns.completion=chosen"
+    train(config_of("sft", "finetune.name=sft", chosen, "train.steps=2", base=folder))
+    start = ("model.path=null", f"checkpoint.init_from={tmp_path / 'sft'}", "train.steps=3")
+    train(config_of("one", *start))
+    stores(tmp_path)[0].unlink()
+    train(config_of("two", *start, "parallel.expert=2", "parallel.nproc=2"))
+    assert losses(tmp_path / "one")[0] == pytest.approx(math.log(2), abs=1e-5)
+    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), abs=1e-4)
