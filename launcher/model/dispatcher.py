@@ -67,12 +67,15 @@ class _LinearMap(torch.autograd.Function):
 class Dispatcher(MoEAlltoAllTokenDispatcher):
     """For routing that drops nothing. Megatron's layer calls these six methods in this order."""
 
+    # A user's router may give a token any number of experts, which the host must then wait for.
+    chooses_top_k = True
+
     def dispatch_preprocess(
         self, hidden: Tensor, is_chosen: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
         self.hidden_shape, self.weights_dtype = hidden.shape, weights.dtype
         # If a router chose fewer for a token, the others that it gets here have no weight.
-        experts = is_chosen.float().topk(self.config.moe_router_topk, sorted=False).indices
+        was_chosen, experts = is_chosen.float().topk(self._choices(is_chosen), sorted=False)
         self.own_sorting = Sorting.by(experts)
         chosen = experts.flatten()
         self._exchange_counts(
@@ -80,7 +83,19 @@ class Dispatcher(MoEAlltoAllTokenDispatcher):
             own_rows=len(chosen),
         )
         rows = self.own_sorting.spread(hidden.flatten(0, -2))
-        return rows, self.own_sorting.place(weights.gather(1, experts))
+        weights = weights.gather(1, experts)
+        if not self.chooses_top_k:
+            weights = weights.where(was_chosen > 0, 0.0)
+        return rows, self.own_sorting.place(weights)
+
+    def _choices(self, is_chosen: Tensor) -> int:
+        """How many rows each token gets. The tensor ranks must agree on it."""
+        if self.chooses_top_k:
+            return int(self.config.moe_router_topk)
+        most = is_chosen.sum(1).max()
+        if self.tp_size > 1:
+            dist.all_reduce(most, dist.ReduceOp.MAX, self.tp_group)
+        return max(1, int(most))
 
     def _exchange_counts(self, own_counts: Tensor, own_rows: int) -> None:
         counts = own_counts

@@ -18,6 +18,7 @@ from launcher.model.grouped_linear import GroupedLinear
 from launcher.model.layers import FeedForward, own_activation
 from launcher.model.linear import ColumnLinear, RowLinear, replicated_parameter
 from launcher.model.micro_batch import Samples
+from launcher.model.router import Router
 from launcher.options.finetune import LoraOptions
 
 
@@ -42,6 +43,7 @@ class Mixture(MoELayer):
             self.token_dispatcher = Dispatcher(
                 self.num_local_experts, self.local_expert_indices, config, groups
             )
+            self.token_dispatcher.chooses_top_k = type(self.router) is Router
         if block is not None and block.shared_inner_size is not None:
             self.use_shared_expert = True
             self.shared_experts = SharedExpert(
@@ -126,4 +128,5 @@ def _can_be_grouped(experts: Any) -> bool:
 
 def _has_a_users_hook(module: nn.Module) -> bool:
     hooks = len(module._forward_pre_hooks) + len(module._forward_hooks)
+    hooks += len(module._backward_pre_hooks) + len(module._backward_hooks)
     return hooks > hasattr(module, "lora_a")

@@ -59,7 +59,9 @@ def own_activation(config: Any) -> Callable[[Tensor], Tensor] | None:
         return None
     if function is ACTIVATIONS["geglu"]:
         return lambda inner: kernels_of(inner).geglu(inner)
-    return lambda inner: kernels_of(inner).swiglu(inner)
+    if function is ACTIVATIONS["swiglu"]:
+        return lambda inner: kernels_of(inner).swiglu(inner)
+    return None
 
 
 class FeedForward(MLP):

@@ -145,10 +145,25 @@ def _fp8_parts(config: Config, layers: Counter[Layer], workspace: int) -> dict[s
             if multiplies_in_fp8(tensor):
                 size = math.prod(tensor.local_shape(parallel.tensor))
                 all_weights += times * size * total / (parallel.expert if is_expert else 1)
-                largest = max(largest, size * tensor.is_trained(config.finetune.lora))
+                is_whole = tensor.is_trained(config.finetune.lora) and not is_expert
+                largest = max(largest, size * is_whole)
     # They are kept only for further micro-batches. A weight's gradient is made whole, then added.
     kept = 2 * all_weights * (micro_batches(config) > 1)
     return {"fp8_weights": round(kept), "workspace": workspace + largest * FP32}
+
+
+def _stack_workspace(config: Config, layer: Layer, value_bytes: int) -> float:
+    """A grouped matmul's temporaries, each the size of one weight of all the rank's experts."""
+    parallel, largest = config.parallel, 0.0
+    for tensor, total, _, is_expert in layer.repeated_tensors:
+        if is_expert:
+            size = math.prod(tensor.local_shape(parallel.tensor)) * total / parallel.expert
+            # The gradient is made whole, then added. FP8 casts the weight, and may widen it again.
+            bytes_each = value_bytes * tensor.is_trained(config.finetune.lora)
+            if config.train.precision == "fp8" and multiplies_in_fp8(tensor):
+                bytes_each = 2 * value_bytes
+            largest = max(largest, size * bytes_each)
+    return largest
 
 
 def _matrix_workspace(
@@ -200,7 +215,8 @@ def _passing(
             kept -= by_part["attention core"]
         activations += tokens * kept * times * _micro_batches_in_flight(config, stage)
         # A layer's backward needs what it dropped, and gradients as large as its largest part.
-        workspace = max(workspace, tokens * (max(0, whole_layer - kept) + max(by_part.values())))
+        backward = tokens * (max(0, whole_layer - kept) + max(by_part.values()))
+        workspace = max(workspace, backward + _stack_workspace(config, layer, value_bytes))
     if stage == 0:
         workspace = max(workspace, table_gradient(config, value_bytes))
     if stage == parallel.pipeline - 1:

@@ -96,10 +96,12 @@ def test_the_full_size_models_fit_the_smallest_device_that_gets_them(tmp_path, m
 @pytest.mark.parametrize("operation", kernels.OPERATIONS)
 def test_the_full_size_inputs_suit_their_kernels(operation):
     with torch.device("meta"):
-        for _, arguments in CASES[operation](True):
+        for text, arguments in CASES[operation](True):
             plain = [each.values if isinstance(each, Fp32) else each for each in arguments]
+            if "grouped" in operation:  # as on a GPU, the meta device's takes only bf16
+                plain[:-1] = [each.bfloat16() for each in plain[:-1]]
             getattr(portable, operation)(*plain)
-            assert plain[0].numel() >= 2**21
+            assert plain[0].numel() >= 2**21 or "adapters" in text or "biases" in text
 
 
 def test_every_layer_kernel_has_a_check():

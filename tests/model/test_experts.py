@@ -113,3 +113,43 @@ def test_the_gradients_are_those_of_megatrons_experts(one_rank, two_ranks, setti
     grouped, apart = (pool.call(gradients_of, config, is_grouped) for is_grouped in (True, False))
     torch.testing.assert_close(grouped, apart, rtol=1e-4, atol=1e-5)
     assert any(".experts." in name and values.any() for name, values in grouped[0].items())
+
+
+def mixture_and_its_formula(config, rank, change):
+    """The output of a layer that a user's spec has changed, and that of a loop over its experts."""
+    from launcher.model import build, spec
+    from launcher.model.router import Router
+    from launcher.train.local_model import LocalModel
+
+    class ByThreshold(Router):
+        def routing(self, logits, **unused):
+            weights = logits.flatten(0, 1).sigmoid()
+            return weights, weights > 0.5
+
+    def users_spec(reference, transformer_config, layer):
+        if change == "activation":
+            transformer_config.activation_func = torch.relu
+        with mock.patch.object(spec, "Router", ByThreshold if change == "router" else Router):
+            return spec.chosen_layer_spec(reference, transformer_config, layer)
+
+    with mock.patch.object(build, "chosen_layer_spec", users_spec):
+        state = LocalModel(config, rank)
+    mixture = state.chunks[0].decoder.layers[0].mlp.eval()
+    weights = {entry.name.partition("mlp.")[2]: entry.parameter for entry in state.table}
+    hidden = torch.randn(24, 2, config.model.hidden_size, generator=torch.manual_seed(0))
+    activation = torch.relu if change == "activation" else torch.nn.functional.silu
+    with torch.no_grad():
+        shares, is_chosen = mixture.router(hidden)
+        expected = torch.zeros_like(hidden)
+        for expert, share in enumerate((shares * is_chosen).t()):
+            first, second = (weights[f"experts.{expert}.linear_fc{n}.weight"] for n in (1, 2))
+            gate, up = (hidden @ first.t()).chunk(2, dim=-1)
+            expected += (activation(gate) * up) @ second.t() * share.view(24, 2, 1)
+        return mixture(hidden)[0], expected
+
+
+@pytest.mark.parametrize("change", ["router", "activation"])
+def test_a_users_router_and_activation_take_effect(one_rank, change):
+    config = config_with("model.moe.num_experts=6")
+    ((found, expected),) = one_rank.call(mixture_and_its_formula, config, change)
+    torch.testing.assert_close(found, expected)

@@ -25,6 +25,8 @@ SHAPES = {
     "model.hidden_size=640 model.ffn_hidden_size=2048 train.global_batch_size=1",
     "mostly activations": "model.num_layers=12 model.hidden_size=128 model.ffn_hidden_size=512 "
     "dataset.seq_length=256 train.global_batch_size=16",
+    "one wide layer of experts": "optimizer=sgd model.num_layers=1 model.hidden_size=256 "
+    "model.moe.num_experts=64 model.moe.ffn_hidden_size=768 train.global_batch_size=1",
     "a large vocabulary over two tensor ranks": "parallel.tensor=2 model.vocab_size=100000 "
     "model.hidden_size=256 model.tie_embeddings=false train.global_batch_size=2",
 }

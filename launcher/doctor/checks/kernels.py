@@ -9,6 +9,9 @@ from launcher.doctor.results import Result, verdict
 OPERATIONS = (
     "matmul",
     "add_matmul",
+    "grouped_matmul",
+    "add_grouped_matmul",
+    "sum_of_rows",
     "rms_norm",
     "swiglu",
     "geglu",

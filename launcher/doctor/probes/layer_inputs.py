@@ -52,24 +52,26 @@ def _add_product(is_full: bool) -> Cases:
     yield f"{outputs} x {tokens} x {HIDDEN}", [total, *factors]
 
 
-def _groups(is_full: bool) -> Iterator[tuple[str, Tensor, int, int]]:
-    """Each case's ends, inputs and outputs. The narrow one is an adapter of an odd rank."""
+def _groups(is_full: bool) -> Iterator[tuple[str, Tensor, int, int, int]]:
+    """Each case's ends, tokens, inputs and outputs."""
     counts = [0, 1, 1029, 0, *range(200, 260), 0] if is_full else [0, 1, 67, 0, 30, 0]
-    ends = torch.tensor(counts).cumsum(0, dtype=torch.int32)
-    for inputs, outputs in ((2048, 1536) if is_full else (256, 200)), (256, 3):
-        yield f"{len(counts)} experts of {inputs} x {outputs}", ends, inputs, outputs
+    ends, wide = torch.tensor(counts).cumsum(0, dtype=torch.int32), (2048, 1536)
+    shapes = {"weights": wide if is_full else (256, 200), "adapters": (256, 3), "biases": (1, 256)}
+    for name, (inputs, outputs) in shapes.items():
+        text = f"{len(counts)} experts' {name} of {inputs} x {outputs}"
+        yield text, ends, sum(counts), inputs, outputs
 
 
 def _grouped_product(is_full: bool) -> Cases:
-    for text, ends, inputs, outputs in _groups(is_full):
-        weights, tokens = _random(len(ends), outputs, inputs, scale=0.02), int(ends[-1])
+    for text, ends, tokens, inputs, outputs in _groups(is_full):
+        weights = _random(len(ends), outputs, inputs, scale=0.02)
         yield text, [_random(tokens, inputs), weights.mT, ends]
         yield f"{text}, backward", [_random(tokens, outputs), weights, ends]
 
 
 def _add_grouped_product(is_full: bool) -> Cases:
-    for text, ends, inputs, outputs in _groups(is_full):
-        factors = [_random(int(ends[-1]), width) for width in (outputs, inputs)]
+    for text, ends, tokens, inputs, outputs in _groups(is_full):
+        factors = [_random(tokens, width) for width in (outputs, inputs)]
         yield text, [Fp32(_random(len(ends), outputs, inputs, scale=8)), *factors, ends]
 
 
