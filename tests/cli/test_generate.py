@@ -184,6 +184,24 @@ def test_a_chat_streams_and_remembers(generate, base, monkeypatch):
 
 
 @pytest.mark.slow
+def test_ctrl_c_on_a_terminal_drops_one_answer(generate, base, monkeypatch):
+    from launcher.cli.generating.answering import Answerer
+
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    def interrupted(*arguments):
+        monkeypatch.setattr(Answerer, "answer", answer)
+        raise KeyboardInterrupt
+
+    answer = Answerer.answer
+    monkeypatch.setattr(Answerer, "answer", interrupted)
+    monkeypatch.setattr("sys.stdin", Terminal("Hi\nWhy?\n"))
+    assert generate(base) == f"\n{in_transformers(base, [user('Why?')])}\n"
+
+
+@pytest.mark.slow
 def test_sampling_follows_its_seed(generate, base):
     def sampled(seed):
         return generate(base, "--prompt", "Hi", "--temperature", 5, "--seed", seed)

@@ -80,7 +80,14 @@ class _Session:
                 continue
             asked = {key: Prompt.asking(text, "the chat", histories[key]) for key in histories}
             ids = {key: self.encoders[key](prompt) for key, prompt in asked.items()}
-            for key, answer in self._answer(text, ids).items():
+            try:
+                answers = self._answer(text, ids)
+            except KeyboardInterrupt:
+                if not sys.stdin.isatty():
+                    raise
+                self._show("\n")
+                continue  # as if the question had not been asked
+            for key, answer in answers.items():
                 histories[key] = (*asked[key].conversation.turns, Turn("assistant", answer, ""))
 
     def _load(self) -> None:
@@ -128,7 +135,7 @@ def _typed_lines() -> Iterator[str]:
     if is_terminal:
         with suppress(ImportError):
             import_module("readline")  # gives `input` editing and a history
-        print(f"{NEW_CHAT} starts afresh, and Ctrl-D ends.", file=sys.stderr)
+        print(f"{NEW_CHAT} starts afresh, Ctrl-C drops an answer, and Ctrl-D ends.", file=sys.stderr)
     while True:
         try:
             line = input("> " if is_terminal and sys.stdout.isatty() else "")
