@@ -81,6 +81,7 @@ CASES = {
     "gpt-oss": (f"{GPT_OSS} {PACKED}", "parallel.expert=2"),
     "gpt-oss, all_to_all": (f"{GPT_OSS} {PACKED}", LAYOUTS["all_to_all"]),
     "deepseek, all_to_all": (f"{DEEPSEEK} {PACKED}", LAYOUTS["all_to_all"]),
+    "a batch that grows": ("train.batch_schedule=[[1,4],[3,8]] train.skip_spikes=10", SHARDED),
     "packed": (PACKED, ""),
     "packed, context": (PACKED, "parallel.context=2"),
     "unpadded, pipeline": (f"{CHAT} finetune.no_pad_to_seq_lengths=true", "parallel.pipeline=2"),
