@@ -29,6 +29,7 @@ FORMS = {
     "UltraFeedback": {"prompt": QUESTION, **WHOLE, "messages": WHOLE["chosen"]},
     "the prompt twice": {"prompt": [user(QUESTION)], **WHOLE},
     "chosen again as messages": {"messages": WHOLE["chosen"], **ANSWERS},
+    "rejected again as messages": {"messages": WHOLE["rejected"], **WHOLE},
     "Alpaca": {"instruction": QUESTION, "input": "", **ANSWERS},
     "ShareGPT": {
         "conversations": [{"from": "human", "value": QUESTION}],
@@ -59,6 +60,35 @@ def test_every_form_gives_the_samples_of_sft(bench, form, container):
     assert not any(
         event.startswith("differs") for event in bench.source(path, **DPO).facts["counts"]
     )
+
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+EARLIER = [user("Hi"), assistant("Hello")]
+
+
+@pytest.mark.parametrize("written", [list, json.dumps])
+@pytest.mark.parametrize(
+    ("prompt", "start", "expected"),
+    [
+        ([SYSTEM], [], [SYSTEM]),
+        ([SYSTEM, user(QUESTION)], [], [SYSTEM]),
+        ([user(QUESTION)], [SYSTEM], [SYSTEM]),
+        ([*EARLIER, user(QUESTION)], [], EARLIER),
+        (EARLIER, [], EARLIER),
+    ],
+)
+def test_a_turn_of_both_the_prompt_and_the_answers_comes_once(
+    bench, written, prompt, start, expected
+):
+    row = {"prompt": written(prompt), **{side: start + turns for side, turns in WHOLE.items()}}
+    answers = map(assistant, ANSWERS.values())
+    assert bench.shown([row], **DPO) == as_sft(bench, [*expected, user(QUESTION)], answers)
+
+
+def test_an_answer_in_json_that_is_no_message_is_text(bench):
+    answers = {"chosen": '{"name": "Ann", "role": "developer"}', "rejected": '{"name": "Ann"}'}
+    expected = as_sft(bench, [user(QUESTION)], map(assistant, answers.values()))
+    assert bench.shown([{"prompt": QUESTION, **answers}], **DPO) == expected
 
 
 def test_only_the_last_answers_are_scored_under_a_real_template(bench, merging_tokenizer):
@@ -111,6 +141,7 @@ def test_pairs_that_teach_nothing_or_less_than_they_hold_are_counted(bench):
         ({"prompt": "q", "chosen": "a", "rejected": None}, "rejected.*not null"),
         ({"chosen": "Yes", "rejected": "No"}, "no prompt"),
         ({"prompt": "q", "chosen": [user("a")], "rejected": "b"}, "assistant's answer"),
+        ({"prompt": QUESTION, **ANSWERS, "rejected": WHOLE["rejected"]}, "chosen only an answer"),
         ({"messages": [user("q"), assistant("x")], **ANSWERS}, "answer of its own"),
         ({"prompt": "q", "chosen": assistant("a", weight=0), "rejected": "b"}, "marked"),
         ({"chosen": str(WHOLE["chosen"]), "rejected": str(WHOLE["rejected"])}, "JSON"),

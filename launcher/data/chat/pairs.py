@@ -28,9 +28,14 @@ PROMPT_FIELDS = {
     "query": "auto",
     "input": "alpaca",
 }
-# A message or a list of them, as a table's cell holds it.
+# Beside one answer, SFT takes these before a `prompt`.
+SFT_FIELDS = ("messages", "conversations", "instruction")
+CONTENT_KEYS = ("content", "value", "text", "parts", "message", "tool_calls", "function_call")
+# A message or a list of them, as a table's cell holds it. Other JSON may have a role too.
 WRITTEN_MESSAGES = re.compile(
-    rf"""\s*(\[\s*)?\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.DOTALL
+    rf"""\s*(\[\s*)?\{{(?=.*?["']({"|".join(CONTENT_KEYS)})["']\s*:)"""
+    rf""".*?["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""",
+    re.DOTALL,
 )
 
 
@@ -53,7 +58,13 @@ def read_pair(fields: Fields, names: tuple[str, str], template: ChatTemplate) ->
     reader, events = TurnReader(template), []
     chosen, rejected = (_turns(fields, name, "assistant", reader) for name in names)
     name, prompt = _prompt(fields, reader)
-    if _has_question(chosen) and _has_question(rejected):
+    are_whole = [
+        _has_question(turns) and turns[-1].role == "assistant" for turns in (chosen, rejected)
+    ]
+    if any(are_whole) and not (_has_question(chosen) and _has_question(rejected)):
+        whole, bare = map(fields.label, names if are_whole[0] else reversed(names))
+        raise BadRow(f"holds a whole conversation, but {bare} only an answer", whole)
+    if all(are_whole):
         prompt = _unless_repeated(prompt, chosen, fields, name, reader)
     elif len(prompt) > len(chosen) and _said(prompt[-len(chosen) :]) == _said(chosen):
         # Some sets repeat the chosen conversation as `messages`.
@@ -78,7 +89,7 @@ def read_prompt(fields: Fields, template: ChatTemplate) -> Conversation | None:
         answered = read_pair(fields, names, template).chosen
     else:
         reader = TurnReader(template)
-        name, turns = _prompt(fields, reader)
+        name, turns = _prompt(fields, reader, first=SFT_FIELDS)
         while turns and turns[-1].role == "assistant":
             turns.pop()
         if not turns:
@@ -98,10 +109,14 @@ def _turns(fields: Fields, name: str, role: str, reader: TurnReader) -> list[Tur
     return one_side(fields, name, role, reader)
 
 
-def _prompt(fields: Fields, reader: TurnReader) -> tuple[str, list[Turn]]:
+def _prompt(
+    fields: Fields, reader: TurnReader, first: tuple[str, ...] = ()
+) -> tuple[str, list[Turn]]:
     """The field that holds it, and its turns. Without one it is part of both answers' fields."""
     columns = fields.columns
-    names = [name for name, form in PROMPT_FIELDS.items() if columns.format in ("auto", form)]
+    names = [
+        name for name in (*first, *PROMPT_FIELDS) if columns.format in ("auto", PROMPT_FIELDS[name])
+    ]
     for name in sorted(names, key=lambda name: name not in columns.renamed):
         if name in columns.renamed and not fields.has(name):
             raise BadRow(f"is missing, but dataset.columns.{name} names it", fields.label(name))
@@ -127,14 +142,27 @@ def _unless_repeated(
     prompt: list[Turn], whole: list[Turn], fields: Fields, name: str, reader: TurnReader
 ) -> list[Turn]:
     """What is left to put before answers that come with their own questions."""
-    if not prompt or _said(whole[: len(prompt)]) == _said(prompt):
+    asked, said = _said(prompt), _said(whole)
+    without_system = [turn for turn in said if turn[0] != "system"]
+    if asked in (said[: len(asked)], without_system[: len(asked)]):
         return []
-    if isinstance(fields.peek(name), list):
-        return prompt
-    # As in TRL, a text gives way to the conversations.
-    if _said(prompt)[-1] not in _said(whole):
+    if not _holds_messages(fields.peek(name)):
+        # As in TRL, a text gives way to the conversations.
+        if asked[-1] not in said:
+            reader.unused.append(fields.label(name))
+        return []
+    if name != "prompt" and asked[:-1] == said[:-1]:
+        # The same conversation, with the rejected answer or a third.
         reader.unused.append(fields.label(name))
-    return []
+        return []
+    overlap = max(
+        size for size in range(len(asked) + 1) if asked[len(asked) - size :] == said[:size]
+    )
+    return prompt[: len(prompt) - overlap]
+
+
+def _holds_messages(value: Any) -> bool:
+    return isinstance(value, list | dict) or bool(WRITTEN_MESSAGES.match(str(value)))
 
 
 def _split_common_start(chosen: Turn, rejected: Turn) -> tuple[list[Turn], ...]:
