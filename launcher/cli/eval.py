@@ -79,6 +79,8 @@ def evaluation_config(path: Path, overrides: list[str], weights: str) -> Config:
             name for name, key in keys.items() if not key.has(DATA_SOURCE) and name not in given
         ]
         values = with_keys(values, {name: get_key(stored.values, name) for name in kept})
+    if "finetune" in given:
+        values = _with_saved_finetune(values, stored.values, given)
     return validate_saved(_with_data(values, given), stored.implied, given, problems)
 
 
@@ -107,6 +109,18 @@ def huggingface_evaluation_config(source: str, overrides: list[str], weights: st
             "finetune.preference.reference, or add finetune.preference.loss=simpo."
         )
     return config
+
+
+def _with_saved_finetune(values: Values, saved: Values, given: list[str]) -> Values:
+    """The group picks the kind of data. Its defaults must not scale the run's adapters anew."""
+    kept = {
+        key: value
+        for section in ("finetune.lora", "finetune.preference")
+        if get_key(values, section)
+        for name, value in (get_key(saved, section) or {}).items()
+        if not is_under(key := f"{section}.{name}", set(given) - {"finetune"})
+    }
+    return with_keys(values, kept)
 
 
 def _finetune_for(values: Values) -> str:
@@ -156,9 +170,8 @@ def _with_data(values: Values, given: list[str]) -> Values:
         if "dataset.subset" not in given:
             changes["dataset.subset"] = None
     values = with_keys(values, changes)
-    held_out = get_key(values, "dataset.val_path")
-    if held_out and get_key(values, "dataset.name") == "demo" and "dataset" not in given:
-        path = get_key(values, "dataset.path") or held_out
+    path = get_key(values, "dataset.path") or get_key(values, "dataset.val_path")
+    if path and get_key(values, "dataset.name") == "demo" and "dataset" not in given:
         values = with_keys(values, {"dataset.name": "files", "dataset.path": path})
     return values
 

@@ -5,6 +5,7 @@ trained on plain text continues them.
 """
 
 import argparse
+import logging
 import math
 import re
 from collections.abc import Callable
@@ -21,6 +22,8 @@ from launcher.options.values import with_keys
 
 DEFAULT_NEW_TOKENS = 256
 READING_KEY = re.compile(r"dataset\.(columns\.\w+|encoding|document)=(.+)")
+
+log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> int:
@@ -47,6 +50,8 @@ def main(arguments: list[str]) -> int:
     else:
         source = sources.of_checkpoint(folder, manifest, options.weights, options.base)
         base = source.before_training() if options.compare else None
+        if base and (earlier := manifest.config["checkpoint"]["init_from"]):
+            log.info("The base is %s, which this run started from.", earlier)
     session.generate(options, source, base)
     return 0
 

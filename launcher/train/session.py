@@ -146,6 +146,8 @@ def evaluate(config: Config, rank: Rank, path: Path | str, weights: str = "raw")
         result["step"] = checkpoint.manifest.step
     with closing(open_rank_data(config, rank, trains=False)) as data:
         sources = data.evaluation_steps("validation")
+        if rank.index == 0:
+            _warn_of_unread_rows(data)
         warn_if_too_large(config, rank, trains=False)
         _fetch_on_each_node(config, rank, checkpoint)
         reference = Reference(config, rank, data, _manifest_of(checkpoint))
@@ -159,6 +161,17 @@ def evaluate(config: Config, rank: Rank, path: Path | str, weights: str = "raw")
     if not config.finetune.trains_on_pairs:
         result["perplexity"] = math.exp(min(losses["val_loss"], 700))
     return result | losses
+
+
+def _warn_of_unread_rows(data: Data) -> None:
+    """Models with other batch sizes would be scored on other rows."""
+    for name, rows in data.parts["validation"].items():
+        if 0 < (read := len(data.evaluated_rows("validation", name))) < len(rows):
+            batches = math.ceil(len(rows) / data.request.global_batch_size)
+            log.warning(
+                "%s: %s of %s rows are scored. For all, add train.eval_batches=%d.",
+                *(name, f"{read:,}", f"{len(rows):,}", batches),
+            )
 
 
 def open_rank_data(

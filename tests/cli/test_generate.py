@@ -137,6 +137,16 @@ def test_a_line_that_names_a_column_is_still_a_prompt(tmp_path):
     ] == lines
 
 
+def test_a_row_asks_what_training_reads_of_it(tmp_path):
+    template = chat_template_of(AutoTokenizer.from_pretrained(STORED / "base"))
+    turns = [user("Hi"), assistant("Yes?"), user("Why?"), assistant("So.")]
+    rows = [{"prompt": "Hi", "messages": turns}, alpaca("Add", input="1, 2", prompt="Add")]
+    (tmp_path / "rows.jsonl").write_text(json_lines(rows))
+    prompts = read_prompts(tmp_path / "rows.jsonl", template, DatasetOptions())
+    asked = [[turn.text for turn in prompt.conversation.turns] for prompt in prompts]
+    assert asked == [["Hi", "Yes?", "Why?"], ["Add\n1, 2"]]
+
+
 TOOL = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {}}}
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 
@@ -245,10 +255,43 @@ def test_eval_takes_the_kind_of_data_from_the_file(tmp_path, content, finetune):
     assert (config.finetune.name, config.dataset.val_path) == (finetune, str(path))
 
 
+def test_eval_takes_a_part_of_a_file():
+    overrides = [f"dataset.path={STORED / 'text.txt'}", "dataset.split=1,1,0"]
+    dataset = huggingface_evaluation_config(str(STORED / "base"), overrides, "raw").dataset
+    assert (dataset.name, dataset.val_path) == ("files", None)
+
+
 def evaluated(config, rank, source):
     from launcher.train.session import evaluate
 
     return evaluate(config, rank, source)
+
+
+def warnings_of_eval(config, rank, source):
+    from launcher.train.outcome import collecting_warnings
+
+    with collecting_warnings(warnings := []):
+        evaluated(config, rank, source)
+    return warnings
+
+
+@pytest.mark.slow
+def test_eval_on_pairs_keeps_the_adapters_scale_and_counts_unread_rows(one_rank, tmp_path, base):
+    rows = [{"prompt": f"Say {number}", "chosen": "ab", "rejected": "cd"} for number in range(6)]
+    (path := tmp_path / "pairs.jsonl").write_text(json_lines(rows))
+    data = ("dataset.name=files", f"dataset.path={path}", f"dataset.val_path={path}")
+    keys = ("finetune.name=dpo_lora", "finetune.lora.alpha=64", "finetune.preference.beta=0.3")
+    config = pretrained_config(run := tmp_path / "run", base, *data, *keys, "train.eval_batches=2")
+    summary = one_rank.train(config)
+    (result,) = one_rank.call(evaluated, evaluation_config(run, ["finetune=dpo_lora"], "raw"), run)
+    assert result["val_reward_margin"] == pytest.approx(summary["val_reward_margin"], abs=1e-5)
+
+    config = evaluation_config(run, ["finetune=dpo_lora", "finetune.preference.beta=1"], "raw")
+    assert (config.finetune.preference.beta, config.finetune.lora.alpha) == (1, 64)
+    config = evaluation_config(run, ["train.eval_batches=1"], "raw")
+    assert one_rank.call(warnings_of_eval, config, run) == [
+        ["pairs.jsonl: 4 of 6 rows are scored. For all, add train.eval_batches=2."]
+    ]
 
 
 @pytest.mark.slow

@@ -135,7 +135,9 @@ def _typed_lines() -> Iterator[str]:
     if is_terminal:
         with suppress(ImportError):
             import_module("readline")  # gives `input` editing and a history
-        print(f"{NEW_CHAT} starts afresh, Ctrl-C drops an answer, and Ctrl-D ends.", file=sys.stderr)
+        print(
+            f"{NEW_CHAT} starts afresh, Ctrl-C drops an answer, and Ctrl-D ends.", file=sys.stderr
+        )
     while True:
         try:
             line = input("> " if is_terminal and sys.stdout.isatty() else "")
