@@ -39,6 +39,11 @@ def is_branch_of(run_dir: Path, checkpoint: Path) -> bool:
     return isinstance(origin, str) and Path(origin).resolve() == checkpoint.resolve()
 
 
+def branch_step(run_dir: Path) -> int | None:
+    """The step at which the run left its parent, if it is a branch."""
+    return (read_record(run_dir / BRANCH_NAME) or {}).get("step")
+
+
 def start_branch(run_dir: Path, checkpoint: Path, manifest: Manifest) -> None:
     """Afterwards `run_dir` resumes as any run does, and needs nothing more of its parent."""
     partial = run_dir / "checkpoints" / f".step_{manifest.step}.partial"

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from launcher.files import hub
+from launcher.files.manifest import checkpoint_folders, step_in_name
 from launcher.launch.job import Failure, Job
 from launcher.launch.keys import with_absolute_paths
 from launcher.launch.resuming import check_branch, is_new_branch
@@ -83,10 +84,16 @@ def check_branch_if_here(config: Config) -> list[str]:
     if not is_new_branch(config):
         return []
     checkpoint = Path(str(config.checkpoint.branch_from))
-    if not checkpoint.exists():
+    if not checkpoint.exists() and not _has_been_passed(checkpoint):
         return [f"checkpoint.branch_from: {checkpoint} is not on this machine."]
     check_branch(with_absolute_paths(config))
     return []
+
+
+def _has_been_passed(checkpoint: Path) -> bool:
+    """Whether its run is here and has a later one, so that it cannot appear any more."""
+    step, saved = step_in_name(checkpoint), checkpoint_folders(checkpoint.parent.parent)
+    return step is not None and any((step_in_name(each) or 0) > step for each in saved[:1])
 
 
 def _prepare_here(config: Config) -> list[str]:

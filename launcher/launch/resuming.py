@@ -103,6 +103,12 @@ def check_branch(config: Config) -> tuple[Config, Values, Manifest]:
     settled = _settled(config, StoredConfig.of(manifest.config, implied))
     config = with_implied(config, settled)
     refuse_changes(manifest, config, checkpoint, is_branch=True)
+    run_id = config.env.get("WANDB_RUN_ID")
+    if config.logging.wandb and run_id and run_id == manifest.config["env"].get("WANDB_RUN_ID"):
+        raise UserError(
+            f"env.WANDB_RUN_ID: {run_id} is the parent's, so the branch would log into its run. "
+            "Give another, or an empty one"
+        )
     if config.train.steps is not None and config.train.steps <= manifest.step:
         raise UserError(
             f"train.steps: {config.train.steps}, so a branch from step {manifest.step} has nothing "

@@ -73,7 +73,7 @@ class Loop:
     def run(self, stop: StopRequest, monitor: Monitor | None) -> None:
         """Train to the last step, or until asked to stop. Only rank 0 has a `monitor`."""
         rank = self.state.rank
-        self.profiler.warn_of_passed_steps(self.progress.step)
+        self.profiler.warn_of_passed_steps(self.progress.step, self.config.checkpoint.branch_from)
         try:
             roll_call = RollCall(rank, self.config.parallel.timeout_minutes * 60)
             with closing(roll_call), closing(self.profiler):
@@ -272,7 +272,10 @@ class Loop:
         for key, mean in means.items():
             if not math.isfinite(mean):
                 raise _not_finite(step, key, mean)
-        self.progress.evaluations |= means
+        # What is no longer measured would pass in the summary for a figure of these weights.
+        earlier = self.progress.evaluations
+        initial = {key: mean for key, mean in earlier.items() if key.startswith("initial_")}
+        self.progress.evaluations = initial | means
         return means
 
     def save(self) -> None:

@@ -27,9 +27,14 @@ class Profiler:
         self._trace: Recording | None = None
         self._is_recording = False
 
-    def warn_of_passed_steps(self, steps_done: int) -> None:
+    def warn_of_passed_steps(self, steps_done: int, branch_from: str | None) -> None:
         passed = range(self._wanted.start, min(self._wanted.stop, steps_done + 1))
-        if self._rank.index == 0 and (missed := sorted(set(passed) - self._traced_steps())):
+        if self._rank.index > 0 or not passed:
+            return
+        traced = _traced_steps(self._root)
+        if branch_from is not None:  # a branch inherits the range from its parent
+            traced |= _traced_steps(Path(branch_from).parent.parent / self._root.name)
+        if missed := sorted(set(passed) - traced):
             log.warning(
                 "logging.profile: the run goes on from step %d, so it is too late to trace %s.",
                 steps_done + 1,
@@ -80,10 +85,11 @@ class Profiler:
             self._trace.stop()
         self._is_recording = False
 
-    def _traced_steps(self) -> set[int]:
-        names = (path.name for path in self._root.glob("steps_*"))
-        ranges = filter(None, (re.fullmatch(r"steps_(\d+)_to_(\d+)", name) for name in names))
-        return {step for found in ranges for step in range(int(found[1]), int(found[2]) + 1)}
+
+def _traced_steps(root: Path) -> set[int]:
+    names = (path.name for path in root.glob("steps_*"))
+    ranges = filter(None, (re.fullmatch(r"steps_(\d+)_to_(\d+)", name) for name in names))
+    return {step for found in ranges for step in range(int(found[1]), int(found[2]) + 1)}
 
 
 def operator_table(costs: Sequence[OperatorCost]) -> str:

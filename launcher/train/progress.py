@@ -30,7 +30,7 @@ class Progress:
     reference: dict[str, Any] | None = None
     seconds: float = 0.0
     recent_losses: list[float] = field(default_factory=list)
-    # The latest of each kind of held-out loss and metric.
+    # The held-out losses and metrics before training, and of the latest evaluation.
     evaluations: dict[str, float] = field(default_factory=dict)
     # See `launcher.train.spikes`. The lists are of the latest steps that were taken.
     usual_losses: list[float] = field(default_factory=list)

@@ -6,6 +6,7 @@ import math
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from launcher.checkpoint.stored_config import StoredConfig
 from launcher.checkpoint.tensors import CheckpointReader
 from launcher.data import Data, DataRequest, open_corpus
 from launcher.data.notes import LABELS_VERSION
+from launcher.data.order import Order
 from launcher.data.source import why_tokens_differ
 from launcher.devices.hardware import processor_has_bf16
 from launcher.engine.rank import Rank
@@ -243,6 +245,8 @@ def _starting_point(config: Config, data: Data, checkpoint: CheckpointReader | N
         _refuse_idle_start(config, data, progress, saved)
     if has_other_data or _changes_what_is_usual(config, saved, progress.step):
         progress.forget_usual_steps()
+    if not has_other_data:
+        _warn_of_another_order(data, saved)
     progress.data_fingerprint = data.fingerprint
     progress.labels_version = LABELS_VERSION
     if any(
@@ -250,6 +254,20 @@ def _starting_point(config: Config, data: Data, checkpoint: CheckpointReader | N
     ):
         progress.loss_scaler = None
     return progress
+
+
+def _warn_of_another_order(data: Data, saved: Values) -> None:
+    """Under two options the order depends on the batch or the length, which a resume may change."""
+    keys = ("global_batch_size", "batch_schedule", "steps", "epochs")
+    now = data.order
+    before = Order(now.sizes, replace(data.request, **{key: saved["train"][key] for key in keys}))
+    if before.epoch_size != now.epoch_size:
+        cause = "dataset.padded_samples: another largest batch"
+    elif now.full_shuffle and before.run_size != now.run_size:
+        cause = "finetune.full_shuffle_instruction_dataset: another number of epochs"
+    else:
+        return
+    log.warning("%s gives another order, so some samples will repeat and others be missed.", cause)
 
 
 def _refuse_idle_start(config: Config, data: Data, progress: Progress, saved: Values) -> None:

@@ -26,6 +26,7 @@ PARENT = (
     *("optimizer=fused_ema_adamw", "train.steps=8", "train.eval_batches=1"),
     *("train.batch_schedule=[[1,2],[5,4]]", "dataset.return_document_ids=true"),
     *("checkpoint.every=2", "checkpoint.keep=1", "checkpoint.keep_every=3"),
+    *("logging.profile=[1,1]", "env.WANDB_RUN_ID=first"),
 )
 
 
@@ -62,6 +63,18 @@ def test_keep_every_saves_its_steps_and_spares_them(parent):
     assert steps_kept(parent) == [8, 6, 3]
 
 
+def test_another_keep_every_spares_what_the_earlier_one_kept(start, parent, tmp_path):
+    copy = shutil.copytree(parent, tmp_path / "copy")
+    start(resumed_config(copy, ["train.steps=11", "checkpoint.keep_every=5"]))
+    assert steps_kept(copy) == [11, 10, 6, 3]
+
+
+def test_a_branch_does_not_report_its_parents_validation_loss(start, parent, tmp_path):
+    assert summary(parent)["val_loss"] is not None
+    result = start(branch(parent, 8, tmp_path / "new", "train.steps=9", "train.eval_batches=0"))
+    assert result["val_loss"] is None and result["val_loss_ema"] is None
+
+
 @pytest.mark.engine
 def test_a_branch_repeats_its_parent_and_leaves_it_untouched(start, parent, tmp_path):
     before = contents(parent, but=())
@@ -76,7 +89,7 @@ def test_a_branch_repeats_its_parent_and_leaves_it_untouched(start, parent, tmp_
     assert (tmp_path / "new/documents.jsonl").read_text() == (
         parent / "documents.jsonl"
     ).read_text()
-    assert steps_kept(tmp_path / "new") == [8]
+    assert steps_kept(tmp_path / "new") == [8] and not summary(tmp_path / "new")["warnings"]
     assert contents(parent, but=()) == before
 
 
@@ -104,6 +117,7 @@ def test_a_branch_outlives_its_parent_on_a_disk_without_links(start, parent, tmp
         (3, "checkpoint.branch_steps=2 train.steps=9", "ends the run at step 5"),
         (3, "checkpoint.branch_from=elsewhere", "first argument names the checkpoint"),
         (6, "train.batch_schedule=[[1,4]]", r"'train.batch_schedule=\[\[1,2\],\[5,4\],\[7,4\]\]'"),
+        (3, "logging.wandb=true env.WANDB_RUN_ID=first", "WANDB_RUN_ID: first is the parent's"),
         (6, "train.epochs=0.0001", "has none to train. Add train.epochs=1"),
     ],
 )
@@ -150,6 +164,26 @@ def test_plan_refuses_what_the_branch_would(parent, capsys):
     words = ["plan", *PARENT, f"checkpoint.branch_from={parent}/checkpoints/step_3"]
     assert main(words) == 0 and "Branch" in capsys.readouterr().out
     assert main([*words, "train.seed=5"]) == 2
+    # The first was pruned, and a parent that is still training may yet save the second.
+    assert [main([*words[:-1], f"{words[-1][:-1]}{step}"]) for step in (4, 9)] == [2, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("option", "change"),
+    [
+        ("dataset.padded_samples", "train.batch_schedule=[[1,2],[3,62]]"),
+        ("finetune.full_shuffle_instruction_dataset", "train.steps=100000"),
+    ],
+)
+def test_a_change_that_reorders_the_samples_is_named(start, tmp_path, option, change):
+    settings = [*SMALL[:2], "finetune=sft", "dataset.seq_length=64", "train.batch_schedule=[[1,2]]"]
+    settings += [f"{option}=true", "train.steps=3", "train.eval_batches=0", f"run_dir={tmp_path}"]
+    settings += ["train.device=cpu", "checkpoint.allow_changes=[train.batch_schedule]"]
+    start(compose_config([*settings, "train.stop_after_steps=1"]))
+    for stop, changes in (2, []), (3, [change]):
+        result = start(compose_config([*settings, *changes, f"train.stop_after_steps={stop}"]))
+        assert any(line.startswith(option) for line in result["warnings"]) == bool(changes)
 
 
 @pytest.mark.slow
