@@ -1,11 +1,16 @@
 """The config being written, and the account of what became of each flag."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from launcher.migrate.shell import Unknowns
 
 Fate = Literal["carried", "unneeded", "harmless", "assumed", "unsupported"]
+_MINDSPEED_FLAGS = (
+    *("use-fused-rmsnorm", "use-fused-swiglu", "use-fused-rotary", "stage", "handler-name"),
+    *("rope-scaling-type", "first-k-dense-replace", "noop-layers", "profile-level"),
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,15 @@ class Migration:
     notes: list[str] = field(default_factory=list)
     # The flags that set each key, so that dropping a key can account for them.
     origins: dict[str, list[str]] = field(default_factory=dict)
+    # For an open key, a value with which the rest of the config can be checked.
+    stand_ins: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_mindspeed(self) -> bool:
+        """Whether it has a flag that only MindSpeed-LLM takes, for where the two differ."""
+        return self.flag("tokenizer-type") == "PretrainedFromHF" or any(
+            name.startswith(_MINDSPEED_FLAGS) for name in self.outcomes
+        )
 
     def flag(self, *names: str, default: Any = None) -> Any:
         """The value of the first of these flags that the script gives."""
@@ -80,3 +94,7 @@ class Migration:
 def first_missing(*values: Any) -> Any:
     """For `first_missing(a, b) or a + b`: what is computed from an open value is open."""
     return next((value for value in values if isinstance(value, Missing)), None)
+
+
+def computed(function: Callable[..., Any], *values: Any) -> Any:
+    return first_missing(*values) or function(*values)

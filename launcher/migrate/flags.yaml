@@ -8,6 +8,8 @@
 # unneeded:    why the run is the same without them.
 # unsupported: what is missing. It changes the model or the loss, unless `harmless`.
 # neutral:     values at which an unsupported flag does nothing.
+# spares_weights: `import` passes over these unsupported flags. They bear on training only, or on a
+#              feature that another flag or its tensors give away.
 
 Model:
   - {flags: num-layers=int encoder-num-layers=int, key: model.num_layers}
@@ -27,6 +29,10 @@ Model:
   - {flags: norm-epsilon=float layernorm-epsilon=float, key: model.norm_epsilon, default: 1.0e-5}
   - {flags: swiglu, key: model.activation, value: swiglu, default: gelu}
   - {flags: openai-gelu, key: model.activation, value: gelu_tanh}
+  - {flags: gelu-tanh, rule: model.activation, note: "MindSpeed-LLM's is gated, so `geglu`"}
+  - flags: quick-geglu glu-linear-offset=float activation-func-clamp-value=float
+    rule: model.activation model.activation_limit
+    note: Together, and with an offset of 1, they are `clamped_swiglu`
   - {flags: disable-bias-linear, key: model.bias, value: false, default: true}
   - {flags: add-qkv-bias, key: model.qkv_bias, value: true}
   - {flags: qk-layernorm, key: model.qk_norm, value: true}
@@ -39,81 +45,131 @@ Model:
   - {flags: max-position-embeddings=int, key: model.max_positions}
   - {flags: rotary-base=float, key: model.rope_theta, default: 10000}
   - {flags: rotary-percent=float, key: model.rope_fraction}
+  - {flags: partial-rotary-factor=float, rule: model.rope_fraction}
   - flags: >-
       use-rope-scaling rope-scaling-type=text rope-scaling-factor=float low-freq-factor=float
       high-freq-factor=float original-max-position-embeddings=float
-      rotary-seq-len-interpolation-factor=float
+      rotary-seq-len-interpolation-factor=float rope-scaling-original-max-position-embeddings=int
+      beta-fast=float beta-slow=float rope-scaling-mscale=float rope-scaling-mscale-all-dim=float
+      rope-type=text rotary-scaling-factor=float mscale=float mscale-all-dim=float
+      long-factor=text short-factor=text long-mscale=float short-mscale=float
     rule: model.rope_scaling
-    note: Llama 3's scaling and linear scaling
+    note: Llama 3's, linear, YaRN and LongRoPE
+  - {flags: longrope-freqs-type=, unneeded: both ways give the same frequencies}
+  - flags: >-
+      multi-latent-attention multi-head-latent-attention q-lora-rank=int kv-lora-rank=int
+      qk-head-dim=int qk-pos-emb-head-dim=int v-head-dim=int
+    rule: model.latent_attention model.head_size
+    note: With `--qk-layernorm`, which gives the latents their norms
+  - flags: >-
+      mla-mm-split mla-fa-without-pad mla-fa-divide-qk mla-up-proj-tp-overlap enable-mla-absorb
+      padded-base-length= mtp-mem-efficient-logits no-enable-linear-qkv rmsnorm-weight-in-fp32
+    unneeded: they compute the same in another way
   - {flags: sliding-window=int, key: model.sliding_window}
+  - flags: window-size=text window-attn-skip-freq=text interleave-sliding-window=int
+    rule: model.sliding_window model.layer_types
+    note: "`--window-size 127,0` is a window of 128"
+  - flags: >-
+      full-attention-interval=int linear-attention-freq=text linear-num-key-heads=int
+      linear-num-value-heads=int linear-key-head-dim=int linear-value-head-dim=int
+      linear-conv-kernel-dim=int mamba-d-conv=int mamba-expand=float mamba-chunk-size=int
+    rule: model.layer_types model.delta_net
+    note: With Qwen3-Next's `--spec`, or the next flag
+  - flags: experimental-attention-variant=text
+    rule: model.layer_types
+    choices: {gated_delta_net: gated_delta_net}
+  - {flags: attention-output-gate, key: model.attention_gate, value: true}
+  - {flags: softmax-type=text, key: model.attention_sinks, choices: {vanilla: false, learnable: true}}
+  - {flags: query-pre-attn-scalar=float, rule: model.attention_scale, note: One over its root}
+  - {flags: attn-logit-softcapping=float, key: model.attention_soft_cap}
+  - {flags: output-logit-softcapping=float, key: model.logit_soft_cap}
+  - {flags: input-embeds-norm, key: model.scale_embeddings, value: true}
+  - {flags: post-norm, rule: model.post_norms, note: With Gemma 2's `--spec`}
+  - {flags: mtp-num-layers=int, key: model.mtp.num_layers}
+  - {flags: mtp-loss-scaling-factor=float, key: model.mtp.loss_weight}
+  - flags: noop-layers=text
+    rule: model.num_layers parallel.layers_per_stage
+    note: The empty layers are left out, and each stage keeps its others
   - {flags: init-method-std=float, key: model.init_std}
   - {flags: hidden-dropout=float, key: model.dropout, default: 0.1}
   - {flags: attention-dropout=float, key: model.attention_dropout, default: 0.1}
-  - {flags: apply-layernorm-1p add-rmsnorm-offset, key: megatron.layernorm_zero_centered_gamma, value: true}
+  - {flags: apply-layernorm-1p add-rmsnorm-offset, key: model.norm_zero_centered, value: true}
   - {flags: fp32-residual-connection, key: megatron.fp32_residual_connection, value: true}
   - {flags: rotary-interleaved, key: megatron.rotary_interleaved, value: true}
   - flags: spec=list
     rule: model
-    note: Qwen3's, and Megatron's own GPT specs, equal the built-in layer. Port any other to `model.spec`
+    note: Megatron's GPT specs, and MindSpeed-LLM's for Qwen3, Qwen3-Next, DeepSeek, Gemma 2 and Bailing, are built in. Port any other to `model.spec`
   - flags: use-mcore-models use-legacy-models transformer-impl= no-position-embedding skip-bias-add ai-framework=
     unneeded: there is one megatron-core model for every device
   - flags: >-
-      multi-latent-attention multi-head-latent-attention *-lora-rank qk-*-dim v-head-dim= mla-*
-      *-mla-* padded-base-length= mtp-* *-mtp-* mamba-* hybrid-*-pattern hybrid-*-ratio
-      is-hybrid-model window-size= window-attn-skip-freq= interleave-sliding-window=
-      *-logit-softcapping query-pre-attn-scalar= qk-l2-norm qk-clip* attention-output-gate
-      cla-share-factor= share-kvstates
-    unsupported: not translated, or not built in. docs/models.md lists the kinds of layer
+      enable-mla-scale-* enable-dsa-indexer enable-mhc kv-compress mtp-spec= is-hybrid-model
+      hybrid-*-pattern hybrid-*-ratio qk-l2-norm cla-share-factor= share-kvstates
+      heterogeneous-layers-config-* mtp-use-repeated-layer
+    unsupported: there is no such layer. docs/models.md lists the kinds
+    neutral: ["1"]
   - flags: >-
-      geglu quick-geglu gelu-tanh squared-relu add-dense-bias add-output-layer-bias post-norm
-      embed-layernorm no-post-layer-norm input-embeds-norm scale-emb= scale-depth= dim-model-base=
-      embedding-multiplier-scale= output-multiplier-scale= noop-layers= init-method-xavier-uniform
-      embedding-init-method-std= use-mup mup-* apply-residual-connection-post-layernorm
-    unsupported: not translated. docs/models.md lists the layer's variants
+      geglu squared-relu swiglu-limit= fc-type= add-dense-bias add-output-layer-bias embed-layernorm
+      no-post-layer-norm scale-emb= scale-depth= dim-model-base= embedding-multiplier-scale=
+      output-multiplier-scale= use-mup apply-residual-connection-post-layernorm
+    unsupported: the layer has no such variant. docs/models.md lists them
+    neutral: ["1", "1.0"]
+  - flags: use-glm-rope dynamic-factor= no-rope-freq= square-alibi-mask fill-neg-inf
+    unsupported: there is no such kind of position. docs/models.md lists them
+    neutral: ["1", "1.0"]
   - flags: >-
-      use-glm-rope rope-type= rope-scaling-* yarn-* beta-fast= beta-slow= mscale* rotary-scaling-factor=
-      long-factor= short-factor= long-mscale= short-mscale= longrope-freqs-type= dynamic-factor=
-      no-rope-freq= square-alibi-mask fill-neg-inf
-    unsupported: only Llama 3's and linear scaling are translated. Set YaRN or LongRoPE in model.rope_scaling
-    neutral: [rope]
+      mamba-* o-lora-rank= index-* indexer-* dsa-* yarn-* mup-* qk-clip* init-method-xavier-uniform
+      embedding-init-method-std=
+    unsupported: there is no such setting
+    spares_weights: true
 
 Experts:
   - {flags: num-experts=int, key: model.moe.num_experts}
   - {flags: moe-router-topk=int, key: model.moe.top_k, default: 2}
   - {flags: moe-ffn-hidden-size=int moe-intermediate-size=int, key: model.moe.ffn_hidden_size}
   - {flags: moe-aux-loss-coeff=float, key: model.moe.aux_loss_coeff, default: 0.0}
+  - flags: moe-router-load-balancing-type=text seq-aux
+    rule: model.moe.aux_loss_coeff model.moe.sequence_aux_loss_coeff
+    note: aux_loss, seq_aux_loss, sinkhorn, none, softmax_topk or pai_megatron_aux_loss. As there, it decides which of the next flags count
   - {flags: moe-router-pre-softmax norm-topk-prob, rule: model.moe.normalize_top_k}
-  - flags: moe-router-load-balancing-type=text
-    rule: megatron.moe_router_load_balancing_type
-    note: aux_loss, seq_aux_loss, sinkhorn, softmax_topk or none
+  - flags: moe-router-score-function=text
+    rule: model.moe.score_function
+    choices: {softmax: softmax, sigmoid: sigmoid, sqrtsoftplus: sqrtsoftplus}
+  - {flags: moe-router-topk-scaling-factor=float routed-scaling-factor=float, rule: model.moe.scale}
+  - flags: moe-router-num-groups=int n-group=int moe-router-group-topk=int topk-group=int
+    rule: model.moe.num_groups model.moe.top_groups model.moe.group_score_experts
+    note: What only Megatron's router computes, such as a capacity, puts these and the last two under `megatron`
+  - flags: moe-router-enable-expert-bias moe-router-bias-update-rate=float
+    rule: model.moe.balancing_bias model.moe.bias_update_rate
+  - {flags: moe-layer-freq=text first-k-dense-replace=int, rule: model.moe.dense_layers}
+  - flags: moe-shared-expert-intermediate-size=int n-shared-experts=int
+    rule: model.moe.shared_ffn_hidden_size
+  - {flags: moe-shared-expert-gate shared-expert-gate, rule: model.moe.shared_gate}
   - {flags: moe-z-loss-coeff=float, key: megatron.moe_z_loss_coeff}
   - {flags: moe-input-jitter-eps=float, key: megatron.moe_input_jitter_eps}
   - {flags: moe-expert-capacity-factor=float, key: megatron.moe_expert_capacity_factor}
   - {flags: moe-pad-expert-input-to-capacity, key: megatron.moe_pad_expert_input_to_capacity, value: true}
   - {flags: moe-token-drop-policy=text, key: megatron.moe_token_drop_policy}
-  - {flags: moe-router-score-function=text, key: megatron.moe_router_score_function}
-  - {flags: moe-router-topk-scaling-factor=float routed-scaling-factor=float, key: megatron.moe_router_topk_scaling_factor}
-  - {flags: moe-router-num-groups=int n-group=int, key: megatron.moe_router_num_groups}
-  - {flags: moe-router-group-topk=int topk-group=int, key: megatron.moe_router_group_topk}
   - {flags: moe-router-dtype=text, key: megatron.moe_router_dtype}
   - {flags: router-gating-in-fp32, key: megatron.moe_router_dtype, value: fp32}
   - flags: >-
       moe-token-dispatcher-type= moe-grouped-gemm moe-permutation-async-comm moe-*-overlap-comm
       moe-fb-overlap moe-tp-extend-ep moe-*-fusion moe-enable-deepep moe-flex-dispatcher-*
       overlap-moe-expert-parallel-comm enable-token-rearrange-opt moe-revert-type-after-topk
-      topk-softmax-in-fp32 expert-tensor-parallel-size= moe-zerc moe-deepep-* moe-hybridep-*
+      topk-softmax-in-fp32 moe-shared-expert-overlap moe-zerc moe-deepep-* moe-hybridep-*
       no-moe-grouped-gemm
     unneeded: the launcher picks how tokens reach the experts
-  - {flags: moe-layer-freq= expert-interval=, unsupported: not translated. Set model.moe.dense_layers, neutral: ["1", "-1"]}
-  - {flags: first-k-dense-replace=, unsupported: not translated. Set model.moe.dense_layers, neutral: ["0", "-1"]}
-  - flags: n-shared-experts= moe-shared-expert-* shared-expert-gate*
-    unsupported: not translated. Set model.moe.shared_ffn_hidden_size
-    neutral: ["0"]
+  - flags: expert-interval= shared-expert-gate-output-dimension=
+    unsupported: see model.moe.dense_layers and model.moe.shared_gate
+    neutral: ["1", "-1"]
   - flags: >-
-      moe-router-enable-expert-bias moe-router-bias-update-rate= seq-aux moe-*-aux-loss-coeff fix-router
-      moe-router-force-load-balancing moe-use-upcycling noisy-gate-policy= moe-train-capacity-factor=
-      num-zero-experts=
-    unsupported: not translated. docs/models.md lists the router's variants
+      fix-router moe-router-force-load-balancing num-zero-experts= n-hash-layers= moe-latent-size=
+      moe-apply-probs-on-input
+    unsupported: there is no such router. docs/models.md lists the variants
+    neutral: ["0"]
+  - flags: moe-*-aux-loss-coeff use-global-aux-loss moe-use-upcycling noisy-gate-policy= moe-train-capacity-factor=
+    unsupported: experts are not trained in this way
+    neutral: ["0", "0.0"]
+    spares_weights: true
 
 Tokenizer:
   - flags: tokenizer-type=text tokenizer-name-or-path=path tokenizer-model=path vocab-file=path merge-file=path
@@ -130,7 +186,7 @@ Tokenizer:
     unneeded: the embedding is padded as the layout needs, and the padding is masked
   - {flags: tokenizer-not-use-fast tokenizer-hf-no-use-fast tiktoken-* hf-chat-template, unneeded: the tokenizer's folder describes it}
   - {flags: trust-remote-code, unsupported: a model's own code is never run, harmless: true}
-  - {flags: tokenizer-padding-side=, unsupported: padding is on the right, neutral: [right]}
+  - {flags: tokenizer-padding-side=text, rule: dataset, note: "Padding is on the right, and pretraining has none"}
   - flags: tokenizer-kwargs= tokenizer-special-tokens= vocab-extra-ids= prompt-type-path=
     unsupported: save the tokenizer with these changes, and give its folder
     neutral: ["0"]
@@ -193,7 +249,7 @@ Fine-tuning:
   - {flags: pref-ftx=float, key: finetune.preference.sft_weight}
   - flags: ref-model=path refer-model-iter=int
     rule: finetune.preference.reference
-    note: Not needed if it is `--load`. Another must be converted to a Hugging Face folder
+    note: Not needed if it is `--load`. Another must be imported
   - flags: simpo-* gamma-beta-ratio=
     unsupported: write it as finetune=dpo finetune.preference.loss=simpo, with its beta and gamma
   - flags: reward-* grpo-* rl-* perform-rl-step
@@ -202,7 +258,7 @@ Fine-tuning:
 Optimizer and schedule:
   - flags: optimizer=text optimizer-selection=text
     rule: optimizer
-    note: adam, sgd, lars or rmsprop; fused_adamw, fused_torch_adamw or fused_ema_adamw
+    note: adam, muon, sgd, lars or rmsprop; fused_adamw, fused_torch_adamw or fused_ema_adamw
   - {flags: lr=float, key: optimizer.lr}
   - {flags: weight-decay=float, key: optimizer.weight_decay, default: 0.01, note: Biases and norm weights are exempt}
   - {flags: adam-beta1=float adam-beta2=float, rule: optimizer.betas, note: Default 0.9 and 0.999}
@@ -211,6 +267,18 @@ Optimizer and schedule:
   - {flags: ema-decay=float, key: optimizer.ema_decay}
   - {flags: sgd-momentum=float momentum=float, key: optimizer.momentum}
   - {flags: nesterov, key: optimizer.nesterov, value: true}
+  - flags: muon-momentum=float muon-nesterov muon-use-nesterov muon-extra-scale-factor=float muon-tp-mode=text
+    rule: optimizer.momentum optimizer.nesterov optimizer.scale
+    note: The default momentum is 0.9, or 0.95 in a script with MindSpeed-LLM's flags. The extra factor is 1 or 0.2
+  - {flags: muon-num-ns-steps=int, key: optimizer.ns_steps}
+  - flags: muon-coefficient-type=text
+    key: optimizer.coefficients
+    choices: {simple: simple, quintic: quintic}
+    default: quintic
+  - {flags: muon-fp32-matmul-prec= muon-use-syrk, unneeded: the iteration takes the run's precision}
+  - {flags: swap-optimizer optimizer-cpu-offload, key: optimizer.offload, value: true}
+  - flags: swap-optimizer-times= optimizer-offload-fraction= use-torch-optimizer-for-cpu-offload overlap-cpu-optimizer-d2h-h2d
+    unneeded: offload moves all of the state, and overlaps its copies
   - {flags: l2-regularization=float, key: optimizer.l2_regularization}
   - {flags: eeta=float, key: optimizer.eeta}
   - {flags: epsilon=float, key: optimizer.epsilon}
@@ -235,7 +303,7 @@ Optimizer and schedule:
   - {flags: override-opt-param-scheduler use-checkpoint-opt-param-scheduler, unneeded: the schedule always comes from the config}
   - flags: lr-warmup-init= start-weight-decay= end-weight-decay= weight-decay-incr-style= apply-wd-to-qk-layernorm muon-* lion-*
     unsupported: the optimizers and schedules have no such setting
-    neutral: ["0", "0.0", constant]
+    neutral: ["0", "0.0", constant, spectral, adam]
 
 Length, batch and precision:
   - {flags: train-iters=int, key: train.steps}
@@ -261,16 +329,26 @@ Length, batch and precision:
     unneeded: softmax, norms, the loss and gradient sums are in fp32
   - {flags: min-loss-scale= loss-scale-window= hysteresis=, unsupported: the dynamic loss scale follows its own rule, harmless: true}
   - {flags: no-check-for-nan-in-loss-and-grad check-for-* rerun-mode=, unsupported: a loss that is not finite always stops the run, harmless: true}
-  - {flags: rampup-batch-size= step-batch-size-schedule=, unsupported: "ours counts steps. Leave it out, and set `train.batch_schedule`"}
-  - {flags: iterations-to-skip=, unsupported: "no step is skipped by its number. `train.skip_spikes` skips by the gradient's norm"}
-  - {flags: "fp8* fp4* *-fp8-* *-in-bf16 first-last-layers-bf16", unsupported: "Megatron's recipes are not carried over. Leave them out, and for ours set `train.precision=fp8`"}
+  - flags: rampup-batch-size=list step-batch-size-schedule=list
+    rule: train.batch_schedule
+    note: Each size starts at the step at which Megatron would take it
+  - {flags: iterations-to-skip=, unsupported: "no step is named to be left out. See `train.skip_spikes`"}
+  - {flags: fp8-format=text, rule: train.precision, note: "`fp8`, with `--bf16`"}
+  - flags: fp8-recipe= fp8-margin= fp8-interval= fp8-amax-* fp8-param-gather reuse-grad-buf-for-mxfp8-param-ag
+    unneeded: each FP8 scale comes from its tensor's current values
+  - flags: no-fp8-wgrad fp8-*-attention first-last-layers-bf16 num-layers-at-*-in-bf16
+    unsupported: under fp8 it is the linear layers of all layers that round to FP8
+    harmless: true
+  - {flags: "fp8* fp4* *-fp8-*", unsupported: "the precisions are fp32, bf16, fp16 and fp8"}
   - {flags: skip-train, unsupported: use the `eval` command}
 
 Parallelism:
   - flags: nproc-per-node=int local-worker-num=int num-gpus=int
     key: parallel.nproc
     note: Before the program's name, as torchrun's options are. Also read from `#SBATCH` and `srun`
-  - {flags: nnodes=int num-nodes=int, key: parallel.nnodes}
+  - flags: nnodes=int num-nodes=int
+    key: parallel.nnodes
+    note: A count that is too small for the layout becomes `???`
   - {flags: node-rank=int, key: parallel.node_rank, note: With several nodes only}
   - {flags: master-addr=text, key: parallel.master_addr, note: With several nodes only}
   - {flags: master-port=int, key: parallel.master_port, note: With several nodes only}
@@ -279,6 +357,12 @@ Parallelism:
   - {flags: pipeline-model-parallel-size=int, key: parallel.pipeline}
   - {flags: context-parallel-size=int, key: parallel.context}
   - {flags: expert-model-parallel-size=int, key: parallel.expert}
+  - flags: expert-tensor-parallel-size=int
+    rule: parallel.expert
+    note: Here `parallel.tensor` splits the experts too, so fewer groups give a rank the same share
+  - flags: context-parallel-algo=text cp-comm-type=list
+    rule: parallel.context_algorithm
+    note: "`ulysses_cp_algo` and `a2a` are `all_to_all`, and the others `all_gather`"
   - {flags: sequence-parallel, key: parallel.sequence, value: true, note: Left out without tensor parallelism}
   - {flags: num-virtual-stages-per-pipeline-rank=int, key: parallel.virtual_pipeline}
   - {flags: num-layers-per-virtual-pipeline-stage=int, rule: parallel.virtual_pipeline}
@@ -296,7 +380,7 @@ Parallelism:
       redirects= log-dir= worker-num= join= hostfile=
     unneeded: the launcher starts the ranks, and picks the back end by device
   - flags: >-
-      context-parallel-algo= attention-mask-type= cp-attention-mask-type= cp-comm-type= cp-window-size=
+      attention-mask-type= cp-attention-mask-type= cp-window-size=
       ulysses-degree-in-cp= use-cp-send-recv-overlap kv-head-repeat-before-uly-alltoall adaptive-cp-*
       hierarchical-context-parallel-sizes= attention-mask-on-cpu
     unneeded: the mask is causal, and every algorithm gives the same losses. `parallel.context_algorithm` picks ours
@@ -336,9 +420,9 @@ Kernels and memory:
   - flags: >-
       swap-* smart-swap recompute-activation-function* recompute-norm* recompute-in-*
       enable-recompute-layers-per-pp-rank moe-zero-memory* moe-layer-recompute moe-unperm2-mem-optim*
-      distribute-saved-activations optimizer-cpu-offload optimizer-offload-fraction= cpu-offloading*
-      fine-grained-*offloading* offload-modules= use-torch-optimizer-for-cpu-offload
-      overlap-cpu-optimizer-d2h-h2d virtual-optimizer= output-layer-slice-num= loss-compute-mode=
+      distribute-saved-activations cpu-offloading* fine-grained-*offloading* offload-modules=
+      mla-zero-memory mla-swap-core-attn-out recompute-mla-up-proj recompute-mtp-*
+      virtual-optimizer= output-layer-slice-num= loss-compute-mode=
       loss-chunk-size= o2-optimizer o2-gradient use-precision-aware-optimizer main-*-dtype exp-avg-*dtype
     unsupported: the run may need more memory. See `train.recompute` and `plan`
     harmless: true
@@ -346,13 +430,17 @@ Kernels and memory:
 Checkpoints and logging:
   - {flags: save=path, key: run_dir}
   - flags: load=path pretrained-checkpoint=path enable-hf2mg-convert finetune
-    rule: model.path
+    rule: model.path checkpoint.init_from
     note: See [Weights](#weights)
   - {flags: save-interval=int, key: checkpoint.every, default: 0, note: "`checkpoint.keep` is null, as Megatron keeps them all"}
   - {flags: async-save, key: checkpoint.async_save, value: true}
   - {flags: no-load-optim, rule: checkpoint.load_optimizer, note: Only when `--load` is the `--save` folder}
   - {flags: log-interval=int, key: logging.every}
   - {flags: log-throughput, key: logging.log_throughput, value: true}
+  - flags: profile profile-step-start=int profile-step-end=int profile-ranks=list
+    rule: logging.profile logging.profile_ranks
+    note: Traces go to the run's folder
+  - {flags: use-pytorch-profiler, unneeded: the profiler is torch's}
   - {flags: tensorboard-dir=path, rule: logging.tensorboard, note: Events go to the run's folder}
   - flags: wandb-project=text wandb-exp-name=text wandb-entity=text use-wandb
     rule: logging.wandb env
@@ -364,10 +452,10 @@ Checkpoints and logging:
   - {flags: exit-on-missing-checkpoint, unneeded: missing weights are always an error}
   - {flags: model-type-hf= mg-cache-dir= mg-save-dir=, unneeded: Hugging Face weights are read as they are}
   - {flags: enable-mg2hf-convert hf-save-dir= hf-cfg-dir= only-convert-last-checkpoint, unsupported: run `export` afterwards, harmless: true}
-  - {flags: use-checkpoint-args ckpt-step= load-checkpoint-loosely, unsupported: a Megatron checkpoint is not read}
+  - {flags: use-checkpoint-args ckpt-step= load-checkpoint-loosely, unsupported: "`import` reads the checkpoint's arguments, and takes the folder of any iteration"}
   - flags: >-
       log-* no-log-* tensorboard-* timing-log-* logging-level= wandb-* *one-logger* moe-per-layer-logging
-      profile* use-pytorch-profiler record-memory-history memory-snapshot-path= no-barrier-with-level-1-timing
+      profile-* record-memory-history memory-snapshot-path= no-barrier-with-level-1-timing
       save-retain-interval= non-persistent-* adlr-autoresume* enable-high-availability enable-ft-package
       *straggler* inprocess-* flight-recorder-* pytorch-profiler-* nvtx-ranges check-weight-hash-*
     unsupported: there is no such log, profile or recovery setting

@@ -25,6 +25,7 @@ class FlagRow(BaseModel):
     unsupported: str | None = None
     harmless: bool = False
     neutral: tuple[str, ...] = ()
+    spares_weights: bool = False
 
 
 class FlagEntry(NamedTuple):

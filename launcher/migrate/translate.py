@@ -19,7 +19,7 @@ from launcher.migrate.invocation import (
     wrappers,
 )
 from launcher.migrate.rules import RULES
-from launcher.migrate.shell import Script, read_flags, read_script
+from launcher.migrate.shell import Script, Unknowns, read_flags, read_script
 from launcher.options.values import with_keys
 from launcher.schema import Config
 
@@ -29,6 +29,12 @@ _PLAIN_WRAPPERS = ("nohup", "time", "exec", "env", "setsid", "srun")
 _NOT_VALIDATED = (
     *("env.", "run_dir", "model.path", "tokenizer.", "dataset.cache_dir"),
     *("parallel.master_", "parallel.node_rank"),
+    *("checkpoint.init_from", "finetune.preference.reference"),
+)
+# Without these the run computes the same, so one that is refused is left out.
+_DISPENSABLE = (
+    *("megatron.recompute_", "parallel.context_algorithm", "optimizer.offload"),
+    "logging.profile",
 )
 _SLURM_OPTIONS = {
     "parallel.nnodes": ("--nodes[= ]", "-N ?"),
@@ -57,11 +63,8 @@ def translate(
         raise UserError(f"--command: {name} has {len(invocations)} training command(s)")
     invocation = invocations[(command_number or 1) - 1]
 
-    draft = Migration(script.unknowns, notes=list(script.notes))
-    for row in table.rows():
-        if row.key and row.default is not None:
-            draft.values[row.key] = row.default
-            draft.comments[row.key] = "Megatron's default"
+    draft = draft_of_defaults(script.unknowns)
+    draft.notes += script.notes
     _read_start(draft, script, invocation)
     read_arguments(draft, invocation.after, bool(script.unread_sources))
     for rule in RULES:
@@ -74,6 +77,15 @@ def translate(
             f"this is the first, at {invocation.command.place}. Pick one with --command N",
         )
     _validate(draft)
+    return draft
+
+
+def draft_of_defaults(unknowns: Unknowns) -> Migration:
+    draft = Migration(unknowns)
+    for row in table.rows():
+        if row.key and row.default is not None:
+            draft.values[row.key] = row.default
+            draft.comments[row.key] = "Megatron's default"
     return draft
 
 
@@ -154,9 +166,10 @@ def _validate(draft: Migration) -> None:
     """Reports now what `plan` would refuse, without looking at any file or hub."""
     values: dict[str, Any] = {f"{group}.name": choice for group, choice in draft.groups.items()}
     values["model.name"] = "migrated" if "model.num_layers" in draft.values else "tiny"
-    if "model.path" in draft.values and "model.num_layers" not in draft.values:
+    has_weights = "model.path" in draft.values or "checkpoint.init_from" in draft.values
+    if has_weights and "model.num_layers" not in draft.values:
         return
-    for key, value in draft.values.items():
+    for key, value in (draft.values | draft.stand_ins).items():
         if isinstance(value, Missing) and key in ("dataset.path", "dataset.val_path"):
             values[key] = "unknown"
         elif key.startswith(_NOT_VALIDATED):
@@ -171,9 +184,21 @@ def _validate(draft: Migration) -> None:
     try:
         Config(**with_keys({}, values))
     except ConfigError as error:
-        for problem in error.problems:
-            key, _, detail = problem.partition(": ")
-            draft.report("unsupported", key, detail.removesuffix("."))
+        problems = [problem.removesuffix(".").partition(": ")[::2] for problem in error.problems]
+        if any(_leave_out(draft, key, detail) for key, detail in problems):
+            _validate(draft)
+            return
+        for key, detail in problems:
+            draft.report("unsupported", key, detail)
+
+
+def _leave_out(draft: Migration, refused_key: str, reason: str) -> bool:
+    prefix = next((each for each in _DISPENSABLE if refused_key.startswith(each)), None)
+    keys = [key for key in draft.values if prefix and key.startswith(prefix)]
+    for key in keys:
+        del draft.values[key]
+        draft.account("harmless", f"{refused_key}: {reason}", *draft.origins.pop(key, []))
+    return bool(keys)
 
 
 def _is_huge(value: Any) -> bool:

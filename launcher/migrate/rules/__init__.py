@@ -1,26 +1,50 @@
 """What several flags mean together. Each rule reads and changes the draft."""
 
-from launcher.migrate.rules import data, layout, model, training
+from launcher.migrate.rules import (
+    attention,
+    batch,
+    data,
+    experts,
+    layout,
+    model,
+    positions,
+    training,
+    weights,
+)
 
 # In order: a rule may read what an earlier one set.
-RULES = (
-    model.fill_weights,
+MODEL_RULES = (
     model.fill_shape,
-    model.fill_positions,
-    model.fill_experts,
+    model.fill_mlp,
     model.check_spec,
+    model.fill_multi_token_prediction,
+    attention.fill_latent_attention,
+    attention.fill_scores,
+    attention.fill_windows,
+    attention.fill_delta_net,
+    positions.fill_positions,
+    experts.fill_experts,
+)
+RULES = (
+    weights.fill_weights,
+    weights.fill_reference,
+    *MODEL_RULES,
     data.fill_finetune,
     data.fill_preference,
     data.fill_sources,
     data.fill_columns,
     data.fill_tokenizer,
     data.check_prompt_type,
+    layout.fill_splits,
     layout.fill_nodes,
     layout.fill_stages,
-    training.fill_batch,
+    layout.drop_noop_layers,
+    batch.fill_batch,
     training.fill_optimizer,
+    training.fill_muon,
     training.fill_schedule,
     training.fill_embedding_rate,
     training.fill_precision_and_memory,
     training.fill_logging,
+    training.fill_profile,
 )

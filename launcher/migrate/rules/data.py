@@ -6,7 +6,6 @@ import re
 from typing import Any
 
 from launcher.migrate.draft import Migration, Missing
-from launcher.migrate.rules.model import same_folder
 from launcher.options.traits import CONVERSATIONS_ONLY
 from launcher.schema import keys_with
 
@@ -31,7 +30,8 @@ _COLUMNS = {
     "rejected": "rejected",
 }
 _FAMILY_TEMPLATES = re.compile(
-    r"qwen3?|llama[23]|mi[sx]tral|magistral|gemma|chatml|glm4|chatglm3|deepseek.*|intern2|hunyuan"
+    r"qwen3?|llama[23]|mi[sx]tral|magistral|gemma|chatml|glm4(_moe)?|chatglm3|deepseek.*|intern2"
+    r"|hunyuan|bailing_mini"
 )
 # Tokenizers that Megatron reads from loose files, and the size of their usual vocabulary.
 _USUAL_SIZES = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000}
@@ -57,28 +57,19 @@ def fill_finetune(draft: Migration) -> None:
         draft.drop("it applies to --is-instruction-dataset only", *(f"{key}." for key in keys))
     if not draft.flag("no-pad-to-seq-lengths", "no-cut-token") or not is_sft:
         draft.drop("it applies to --no-pad-to-seq-lengths only", "dataset.pad_to_multiple_of.")
+    if is_sft and draft.flag("tokenizer-padding-side", default="right") != "right":
+        draft.account("unsupported", "padding is on the right", "tokenizer-padding-side")
+    else:
+        draft.account("unneeded", "no row is padded on the left", "tokenizer-padding-side")
     if draft.flag("sft"):
         draft.notes.append("--sft: the tokenizer's chat template takes the place of Megatron's")
 
 
 def fill_preference(draft: Migration) -> None:
-    reference_flags = ("ref-model", "refer-model-iter")
     if draft.flag("stage") != "dpo":
-        reason = "it applies to --stage dpo only"
-        draft.drop(reason, "finetune.preference.")
-        draft.account("unneeded", reason, *reference_flags)
-        return
-    if draft.values.get("finetune.preference.loss", "sigmoid") != "sigmoid":
+        draft.drop("it applies to --stage dpo only", "finetune.preference.")
+    elif draft.values.get("finetune.preference.loss", "sigmoid") != "sigmoid":
         draft.drop("only the sigmoid loss is smoothed", "finetune.preference.label_smoothing.")
-    load = draft.flag("load")
-    if same_folder(reference := draft.flag("ref-model", default=load), load):
-        draft.account("unneeded", "the reference is the run's first weights", *reference_flags)
-        return
-    # As for --load: a path that isn't there yet keeps the run from taking another reference.
-    path = reference if isinstance(reference, Missing) else f"{reference.rstrip('/')}-hf"
-    draft.set("finetune.preference.reference", path)
-    advice = "convert it to a Hugging Face folder, and give that as finetune.preference.reference"
-    draft.account("unsupported", f"a Megatron checkpoint is not read: {advice}", *reference_flags)
 
 
 def _blend(words: list[str]) -> tuple[list[str], list[float] | None]:
@@ -187,7 +178,8 @@ def fill_tokenizer(draft: Migration) -> None:
     source = next((name for name in order if name in draft.flags), None)
     if source is None or kind == "NullTokenizer":
         draft.account("unneeded", "no tokenizer file is given", "tokenizer-type")
-        if "model.path" not in draft.values and draft.groups["dataset"] != "demo":
+        has_weights = "model.path" in draft.values or "checkpoint.init_from" in draft.values
+        if not has_weights and draft.groups["dataset"] != "demo":
             draft.notes.append("The script names no tokenizer files, so the byte tokenizer is used")
         return
     path = draft.flag(source)

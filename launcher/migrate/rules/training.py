@@ -1,9 +1,11 @@
-"""Rules for the batch, the optimizer, the schedule and logging."""
+"""Rules for the optimizer, the schedule, precision and logging."""
 
 import math
+from operator import truediv
 from typing import Any
 
-from launcher.migrate.draft import Migration, Missing, first_missing
+from launcher.migrate.draft import Migration, Missing, computed, first_missing
+from launcher.migrate.rules.batch import in_steps
 from launcher.options.optimizer import optimizer_options_class
 
 _OPTIMIZERS = {
@@ -12,6 +14,8 @@ _OPTIMIZERS = {
     "sgd": "sgd",
     "lars": "lars",
     "rmsprop": "rmsprop",
+    "muon": "muon",
+    "dist_muon": "muon",
 }
 _ADAM_KINDS = {
     "fused_adamw": "adamw",
@@ -27,29 +31,6 @@ _WANDB = {
     "wandb-exp-name": "WANDB_NAME",
     "wandb-entity": "WANDB_ENTITY",
 }
-
-
-def fill_batch(draft: Migration) -> None:
-    values = draft.values
-    if "train.global_batch_size" not in values and "train.micro_batch_size" in values:
-        micro = values["train.micro_batch_size"]
-        ranks = [values.get(f"parallel.{key}", 1) for key in ("nproc", "nnodes")]
-        splits = [values.get(f"parallel.{key}", 1) for key in ("tensor", "pipeline", "context")]
-        values["train.global_batch_size"] = first_missing(micro, *ranks, *splits) or micro * max(
-            math.prod(ranks) // max(math.prod(splits), 1), 1
-        )
-        draft.comments["train.global_batch_size"] = "Megatron's default"
-    if "train-samples" in draft.flags and "train.steps" not in values:
-        steps = _in_steps(draft, "", "train-samples")
-        draft.set("train.steps", first_missing(steps) or int(steps), "train-samples")
-
-
-def _in_steps(draft: Migration, iterations: str, samples: str) -> Any:
-    """A length that the script gives in either unit, or None."""
-    if iterations in draft.flags or samples not in draft.flags:
-        return draft.flag(iterations)
-    batch = draft.values.get("train.global_batch_size") or Missing("the script has no batch size")
-    return first_missing(draft.flag(samples), batch) or draft.flag(samples) / batch
 
 
 def fill_optimizer(draft: Migration) -> None:
@@ -74,12 +55,37 @@ def fill_optimizer(draft: Migration) -> None:
             "our SGD keeps the rate inside the velocity and decouples the weight decay, so it "
             "equals Megatron's only at a constant rate without decay",
         )
+    if name != "fused_ema_adamw":  # the others would start an EMA that the script never kept
+        draft.drop("only fused_ema_adamw read it", "optimizer.ema_decay.")
     fields = optimizer_options_class(name).model_fields
     for key in [key for key in draft.values if key.startswith("optimizer.")]:
         if key.removeprefix("optimizer.") not in fields:
             draft.drop(f"{name} does not use it", f"{key}.")
     if "optimizer.lr" not in draft.values:
         draft.notes.append("The script has no --lr, so the launcher picks the rate")
+
+
+def fill_muon(draft: Migration) -> None:
+    nesterov = ("muon-nesterov", "muon-use-nesterov")
+    extra_scale, blocks = "muon-extra-scale-factor", "muon-tp-mode"
+    if draft.groups["optimizer"] != "muon":
+        flags = ("muon-momentum", *nesterov, extra_scale, blocks)
+        draft.account("unneeded", "the optimizer is not Muon", *flags)
+        return
+    draft.drop("Muon reads its own flags", "optimizer.momentum.", "optimizer.nesterov.")
+    momentum = draft.flag("muon-momentum", default=0.95 if draft.is_mindspeed else 0.9)
+    draft.set("optimizer.momentum", momentum, "muon-momentum")
+    draft.set("optimizer.nesterov", bool(draft.flag(*nesterov)), *nesterov)
+    scale = {1: "spectral", 0.2: "match_rms_adamw"}.get(draft.flag(extra_scale, default=1))
+    draft.set("optimizer.scale", scale or "spectral", extra_scale)
+    if scale is None:
+        draft.account("unsupported", "the factors are 1 and 0.2", extra_scale)
+    draft.account("unneeded", "a matrix is orthogonalized whole, in every layout", blocks)
+    is_split = draft.values.get("parallel.tensor", 1) != 1
+    if is_split and draft.flag(blocks, default="blockwise") == "blockwise":
+        draft.notes.append("Muon takes whole matrices, and not each tensor rank's block")
+    if "model.moe.num_experts" in draft.values:
+        draft.notes.append("Routers get AdamW, where Megatron gives them Muon")
 
 
 def fill_schedule(draft: Migration) -> None:
@@ -90,7 +96,7 @@ def fill_schedule(draft: Migration) -> None:
         draft.account(
             "unsupported", "the styles are constant, linear, cosine and WSD", "lr-decay-style"
         )
-    end: Any = _in_steps(draft, *_DECAY)
+    end: Any = in_steps(draft, *_DECAY)
     end = draft.values.get("train.steps") if end is None else end
     fraction = draft.flag("lr-warmup-fraction")
     if fraction is not None and draft.flag(*_DECAY) is None and not isinstance(end, int):
@@ -98,7 +104,7 @@ def fill_schedule(draft: Migration) -> None:
         warmup: Any = Missing("it depends on the run's length")
     else:
         if fraction is None:
-            warmup = _in_steps(draft, *_WARMUP[1:]) or 0
+            warmup = in_steps(draft, *_WARMUP[1:]) or 0
         else:
             warmup = first_missing(fraction, end) or fraction * end
         warmup = first_missing(warmup) or round(warmup)
@@ -113,7 +119,7 @@ def fill_schedule(draft: Migration) -> None:
     if draft.flag(*_DECAY) is not None or (isinstance(end, int) and isinstance(warmup, int)):
         length = first_missing(end, warmup) or max(round(end) - warmup, 1)
     if name == "wsd":
-        last: Any = _in_steps(draft, *_WSD[:2]) or Missing("the script has no --lr-wsd-decay-iters")
+        last: Any = _last_steps(draft) or Missing("the script has no --lr-wsd-decay-iters")
         last = first_missing(last) or round(last)
         draft.set("schedule.decay_steps", last, *_WSD[:2])
         draft.set("schedule.decay_shape", draft.flag(_WSD[2], default="exponential"), _WSD[2])
@@ -124,6 +130,14 @@ def fill_schedule(draft: Migration) -> None:
     elif length is not None:
         draft.set("schedule.decay_steps", length, *_DECAY)
         draft.comments["schedule.decay_steps"] = "after the warm-up"
+
+
+def _last_steps(draft: Migration) -> Any:
+    """WSD's decay ends the run, when the batch has its full size."""
+    if _WSD[0] in draft.flags or _WSD[1] not in draft.flags:
+        return draft.flag(_WSD[0])
+    batch = draft.values.get("train.global_batch_size") or Missing("the script has no batch size")
+    return computed(truediv, draft.flag(_WSD[1]), batch)
 
 
 def fill_embedding_rate(draft: Migration) -> None:
@@ -146,6 +160,10 @@ def fill_precision_and_memory(draft: Migration) -> None:
     values = draft.values
     if draft.flag("fp16") and draft.flag("bf16"):
         draft.report("unsupported", "--fp16 with --bf16", "give one of them")
+    if draft.flag("fp8-format") and values["train.precision"] == "bf16":
+        draft.set("train.precision", "fp8", "fp8-format")
+    else:
+        draft.account("unsupported", "FP8 goes with --bf16", "fp8-format")
     if values.get("train.loss_scale") == 0:
         draft.drop("0 is a dynamic scale, the default under fp16", "train.loss_scale.")
     if values["train.precision"] != "fp16" or "train.loss_scale" in values:
@@ -172,3 +190,25 @@ def fill_logging(draft: Migration) -> None:
     for flag, variable in _WANDB.items():
         if flag in draft.flags:
             draft.set(f"env.{variable}", draft.flag(flag), flag)
+
+
+def fill_profile(draft: Migration) -> None:
+    flags = ("profile-step-start", "profile-step-end", "profile-ranks")
+    if not draft.flag("profile"):
+        draft.account("unneeded", "there is no --profile", *flags)
+        return
+    # Megatron numbers these steps from 0 and MindSpeed-LLM from 1. Both leave the last one out.
+    shift = 0 if draft.is_mindspeed else 1
+    bounds = draft.flag(flags[0], default=10), draft.flag(flags[1], default=12)
+    steps = computed(lambda start, end: [start + shift, end - 1 + shift], *bounds)
+    draft.set("logging.profile", steps, "profile", *flags[:2])
+    if (ranks := draft.flag(flags[2])) is not None:
+        draft.set("logging.profile_ranks", computed(_profiled_ranks, ranks), flags[2])
+
+
+def _profiled_ranks(words: list[str]) -> Any:
+    return (
+        "all"
+        if words == ["-1"]
+        else [int(w) if w.isdecimal() and len(w) < 10 else w for w in words]
+    )

@@ -1,0 +1,115 @@
+"""Rules for the kinds of attention: latent, windows and the delta net."""
+
+import re
+from operator import add
+
+from launcher.migrate.draft import Migration, Missing, computed
+from launcher.migrate.layer_patterns import chosen_layers, layer_count, shortest_period
+from launcher.migrate.rules.model import spec_name
+
+_LATENT_SWITCHES = ("multi-latent-attention", "multi-head-latent-attention")
+_LATENT_SIZES = {
+    "kv-lora-rank": 32,
+    "qk-head-dim": 128,
+    "qk-pos-emb-head-dim": 64,
+    "v-head-dim": 128,
+}
+# Each flag's key under `model.delta_net`, and Megatron's default.
+_DELTA_NET_SIZES = {
+    "linear-num-key-heads": ("num_key_heads", 16),
+    "linear-num-value-heads": ("num_value_heads", 32),
+    "linear-key-head-dim": ("key_head_size", 128),
+    "linear-value-head-dim": ("value_head_size", 128),
+}
+_CONVOLUTION = ("linear-conv-kernel-dim", "mamba-d-conv")
+_UNREAD_BY_THE_DELTA_NET = ("mamba-expand", "mamba-chunk-size")
+
+
+def fill_latent_attention(draft: Migration) -> None:
+    if not draft.flag(*_LATENT_SWITCHES):
+        reason = "it did nothing without --multi-latent-attention"
+        draft.account("unneeded", reason, "q-lora-rank", *_LATENT_SIZES)
+        if spec_name(draft) == "deepseek_spec":
+            draft.account("unsupported", "this spec needs --multi-latent-attention", "spec")
+        return
+    rank, plain, turned, value = (draft.flag(name, default=n) for name, n in _LATENT_SIZES.items())
+    has_norms = draft.flag("qk-layernorm")
+    draft.drop("latent attention has sizes of its own", "model.head_size.", "model.num_query_g")
+    draft.drop("they are the latents' norms", "model.qk_norm.")
+    draft.set("model.head_size", computed(add, plain, turned), "qk-head-dim")
+    section = "model.latent_attention"
+    draft.set(f"{section}.key_value_rank", rank, "kv-lora-rank", *_LATENT_SWITCHES)
+    draft.set(f"{section}.rope_head_size", turned, "qk-pos-emb-head-dim")
+    draft.set(f"{section}.value_head_size", value, "v-head-dim")
+    draft.set(f"{section}.norm_epsilon", draft.values["model.norm_epsilon"], "qk-layernorm")
+    if "q-lora-rank" in draft.flags:
+        draft.set(f"{section}.query_rank", draft.flag("q-lora-rank"), "q-lora-rank")
+    if not has_norms:
+        reason = "our latents are always normalised, as under --qk-layernorm"
+        draft.account("unsupported", reason, *_LATENT_SWITCHES)
+
+
+def fill_scores(draft: Migration) -> None:
+    if (scalar := draft.flag("query-pre-attn-scalar")) is not None:
+        scale = computed(lambda width: abs(width) ** -0.5 if width else None, scalar)
+        draft.set("model.attention_scale", scale, "query-pre-attn-scalar")
+    if draft.flag("attn-logit-softcapping") and "use-flash-attn" in draft.outcomes:
+        draft.notes.append("MindSpeed-LLM's flash attention left out --attn-logit-softcapping")
+
+
+def fill_windows(draft: Migration) -> None:
+    alternating, sides = draft.flag("interleave-sliding-window"), draft.flag("window-size")
+    draft.account("unneeded", "there is no --window-size", "window-attn-skip-freq")
+    if alternating is not None and spec_name(draft) != "gemma2_spec":
+        draft.account("unneeded", "only Gemma 2's spec read it", "interleave-sliding-window")
+    elif alternating is not None:
+        draft.set("model.sliding_window", alternating, "interleave-sliding-window")
+        draft.values["model.layer_types"] = ["sliding", "full"]
+    if sides is None:
+        return
+    if isinstance(sides, Missing):
+        draft.set("model.sliding_window", sides, "window-size")
+    elif earlier := re.fullmatch(r"\(?([0-9]{1,9}), ?0\)?", sides):
+        draft.set("model.sliding_window", int(earlier[1]) + 1, "window-size")
+    else:
+        draft.account("unsupported", "a causal window is written EARLIER_TOKENS,0", "window-size")
+        return
+    if "window-attn-skip-freq" in draft.flags:
+        _set_layer_types(draft, "window-attn-skip-freq", "sliding")
+
+
+def fill_delta_net(draft: Migration) -> None:
+    is_qwen3_next = spec_name(draft) == "qwen3_next_spec"
+    is_megatrons = draft.flag("experimental-attention-variant") == "gated_delta_net"
+    if is_qwen3_next:
+        draft.set("model.attention_gate", True, "spec")
+    interval = "linear-attention-freq" if is_megatrons else "full-attention-interval"
+    draft.account("unneeded", "the delta net does not read it", *_UNREAD_BY_THE_DELTA_NET)
+    if not draft.flag(interval):
+        flags = ("linear-attention-freq", "full-attention-interval", *_CONVOLUTION)
+        draft.account("unneeded", "no layer is a delta net", *flags, *_DELTA_NET_SIZES)
+        return
+    if not (is_qwen3_next or is_megatrons):
+        draft.account("unsupported", "it needs Qwen3-Next's --spec", interval)
+        return
+    _set_layer_types(draft, interval, "linear")
+    draft.account("carried", "model.layer_types", "experimental-attention-variant")
+    for flag, (key, default) in _DELTA_NET_SIZES.items():
+        draft.set(f"model.delta_net.{key}", draft.flag(flag, default=default), flag)
+    convolution = draft.flag(_CONVOLUTION[not is_megatrons], default=4)
+    draft.set("model.delta_net.conv_size", convolution, *_CONVOLUTION)
+
+
+def _set_layer_types(draft: Migration, flag: str, kind: str) -> None:
+    """An interval makes the last layer of each so many a full one, and the others of `kind`."""
+    chosen = chosen_layers(draft, flag, lambda layer, interval: (layer + 1) % interval != 0)
+    earlier, layers = draft.values.get("model.layer_types"), layer_count(draft)
+    if isinstance(chosen, Missing) or isinstance(layers, Missing):
+        draft.set("model.layer_types", chosen, flag)
+        return
+    if not isinstance(earlier, list):
+        earlier = [
+            "sliding" if kind == "linear" and "model.sliding_window" in draft.values else "full"
+        ]
+    types = [kind if chosen[layer] else earlier[layer % len(earlier)] for layer in range(layers)]
+    draft.set("model.layer_types", shortest_period(types), flag)
