@@ -3,6 +3,7 @@
 import gc
 import importlib
 import io
+import keyword
 import os
 import signal
 import sys
@@ -42,7 +43,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _import_command(command: str) -> ModuleType:
-    name = f"launcher.cli.{command}"
+    name = f"launcher.cli.{command}{'_' * keyword.iskeyword(command)}"
     if name in sys.modules:
         return sys.modules[name]
     # Imports make many objects and no garbage. Collecting them, now or later, would take a fifth

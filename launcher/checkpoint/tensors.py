@@ -6,8 +6,9 @@ reads them. Its writer keeps one box a name in a rank's file, and a rank here ca
 """
 
 import json
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,18 +32,58 @@ def write_pieces(
     """Write and flush one rank's share. Returns the manifest's entries for its files."""
     files = {}
     for part, chosen in enumerate(_fill_files(pieces)):
-        offsets = {key: {"saved_offsets": piece.offsets} for key, piece in chosen.items()}
         path = folder / f"rank_{rank:05}_part_{part}.safetensors"
         save_file(
             {key: piece.values.detach().contiguous().cpu() for key, piece in chosen.items()},
             path,
-            metadata={SHARDING_KEY: json.dumps(offsets), "DCP_VERSION": "1.0", "format": "pt"},
+            metadata=_metadata({key: piece.offsets for key, piece in chosen.items()}),
         )
         # safetensors makes its files private, whatever the umask.
         path.chmod(folder.stat().st_mode & 0o666)
-        flush_to_disk(path)
-        files[path.name] = {"bytes": path.stat().st_size, "xxh3_128": checksum(path)}
+        files[path.name] = _flushed(path)
     return files
+
+
+def write_whole_tensors(
+    folder: Path, shapes: Mapping[str, list[int]], read: Callable[[str], Tensor]
+) -> dict[str, dict[str, Any]]:
+    """Like `write_pieces`, with one tensor in memory where safetensors would need a file's."""
+    # Each file's keys, and the range of its data that each takes.
+    contents: list[dict[str, tuple[int, int]]] = []
+    end = MOST_FILE_BYTES
+    for key, shape in shapes.items():
+        size = torch.float32.itemsize * math.prod(shape)
+        if end + size > MOST_FILE_BYTES:
+            contents.append({})
+            end = 0
+        contents[-1][key] = end, (end := end + size)
+    files = {}
+    for number, ranges in enumerate(contents):
+        header: dict[str, Any] = {
+            key: {"dtype": "F32", "shape": shapes[key], "data_offsets": span}
+            for key, span in ranges.items()
+        }
+        header["__metadata__"] = _metadata({key: [0] * len(shapes[key]) for key in ranges})
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        # As if each had its own rank, so that the ranks that load them share out the checking.
+        with (path := folder / f"rank_{number:05}_part_0.safetensors").open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for key in ranges:
+                file.write(read(key).reshape(shapes[key]).float().contiguous().numpy().data)
+        files[path.name] = _flushed(path)
+    return files
+
+
+def _metadata(offsets: Mapping[str, Sequence[int]]) -> dict[str, str]:
+    placings = {key: {"saved_offsets": each} for key, each in offsets.items()}
+    return {SHARDING_KEY: json.dumps(placings), "DCP_VERSION": "1.0", "format": "pt"}
+
+
+def _flushed(path: Path) -> dict[str, Any]:
+    """The file's entry in the manifest."""
+    flush_to_disk(path)
+    return {"bytes": path.stat().st_size, "xxh3_128": checksum(path)}
 
 
 def writer_of(file_name: str) -> int:

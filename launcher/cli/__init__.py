@@ -10,5 +10,6 @@ COMMANDS = (
     "export",
     "report",
     "migrate",
+    "import",
     "doctor",
 )

@@ -20,7 +20,7 @@ from launcher.schema import Config
 log = logging.getLogger(__name__)
 
 
-def _parser(name: str, description: str | None, usage: str) -> argparse.ArgumentParser:
+def plain_parser(name: str, description: str | None, usage: str) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(
         prog=f"python -m launcher {name}",
         usage=f"%(prog)s {usage}",
@@ -30,18 +30,18 @@ def _parser(name: str, description: str | None, usage: str) -> argparse.Argument
     )
 
 
+def folder_argument(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
 def command_parser(name: str, description: str | None, usage: str) -> argparse.ArgumentParser:
-    parser = _parser(name, description, usage)
-    parser.add_argument(
-        "run_dir",
-        metavar="RUN_DIR",
-        type=lambda text: Path(os.path.abspath(Path(text).expanduser())),
-    )
+    parser = plain_parser(name, description, usage)
+    parser.add_argument("run_dir", metavar="RUN_DIR", type=folder_argument)
     return parser
 
 
 def source_parser(name: str, description: str | None, usage: str) -> argparse.ArgumentParser:
-    parser = _parser(name, description, usage)
+    parser = plain_parser(name, description, usage)
     parser.add_argument(
         "source",
         metavar="SOURCE",

@@ -42,7 +42,7 @@ def read_arguments(draft: Migration, words: Sequence[str], has_unread_source: bo
         for word in extra:
             _stray_word(draft, word, written, has_unread_source)
         if written:
-            _read_flag(draft, written, entry, values)
+            read_flag(draft, written, entry, values)
 
 
 def _own_values(
@@ -79,7 +79,7 @@ def _stray_word(draft: Migration, word: str, after: str, has_unread_source: bool
         draft.notes.append(f"{shown} is not set by the script, so it was taken as empty")
 
 
-def _read_flag(draft: Migration, written: str, entry: FlagEntry | None, words: list[str]) -> None:
+def read_flag(draft: Migration, written: str, entry: FlagEntry | None, words: list[str]) -> None:
     name, shown = flag_name(written), draft.unknowns.show(written)[:100]
     text = draft.unknowns.show(" ".join(words))
     with_value = shown if is_secret(name, text) or len(text) > 80 else f"{shown} {text}".strip()

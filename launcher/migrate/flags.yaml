@@ -52,13 +52,14 @@ Model:
       rotary-seq-len-interpolation-factor=float rope-scaling-original-max-position-embeddings=int
       beta-fast=float beta-slow=float rope-scaling-mscale=float rope-scaling-mscale-all-dim=float
       rope-type=text rotary-scaling-factor=float mscale=float mscale-all-dim=float
+      rope-scaling-beta-fast=float rope-scaling-beta-slow=float
       long-factor=text short-factor=text long-mscale=float short-mscale=float
     rule: model.rope_scaling
     note: Llama 3's, linear, YaRN and LongRoPE
   - {flags: longrope-freqs-type=, unneeded: both ways give the same frequencies}
   - flags: >-
       multi-latent-attention multi-head-latent-attention q-lora-rank=int kv-lora-rank=int
-      qk-head-dim=int qk-pos-emb-head-dim=int v-head-dim=int
+      qk-head-dim=int qk-pos-emb-head-dim=int v-head-dim=int qk-nope-head-dim=int qk-rope-head-dim=int
     rule: model.latent_attention model.head_size
     note: With `--qk-layernorm`, which gives the latents their norms
   - flags: >-
@@ -163,7 +164,7 @@ Experts:
     neutral: ["1", "-1"]
   - flags: >-
       fix-router moe-router-force-load-balancing num-zero-experts= n-hash-layers= moe-latent-size=
-      moe-apply-probs-on-input
+      moe-apply-probs-on-input moe-router-topk-limited-devices= moe-router-force-biased=
     unsupported: there is no such router. docs/models.md lists the variants
     neutral: ["0"]
   - flags: moe-*-aux-loss-coeff use-global-aux-loss moe-use-upcycling noisy-gate-policy= moe-train-capacity-factor=

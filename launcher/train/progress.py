@@ -28,6 +28,8 @@ class Progress:
     family_plugin: str | None = None
     # Under DPO, which weights are the reference. See `launcher.train.reference`.
     reference: dict[str, Any] | None = None
+    # The Megatron checkpoint whose weights these are. Such a run has nothing to resume.
+    imported_from: str | None = None
     seconds: float = 0.0
     recent_losses: list[float] = field(default_factory=list)
     # The held-out losses and metrics before training, and of the latest evaluation.

@@ -17,6 +17,7 @@ template: |
     export RUN_DIR OUT_DIR                     write a Hugging Face folder
     report RUN_OR_SWEEP_DIR                    write report.html
     migrate SCRIPT.sh                          turn a Megatron script into YAML
+    import MEGATRON_DIR OUT_DIR [overrides]    turn a Megatron checkpoint into a run folder
     doctor [--train]                           versions and devices; short runs that prove them
 
   == Groups: pick with group=choice ==

@@ -8,12 +8,10 @@ from launcher.migrate.layer_patterns import chosen_layers, layer_count, shortest
 from launcher.migrate.rules.model import spec_name
 
 _LATENT_SWITCHES = ("multi-latent-attention", "multi-head-latent-attention")
-_LATENT_SIZES = {
-    "kv-lora-rank": 32,
-    "qk-head-dim": 128,
-    "qk-pos-emb-head-dim": 64,
-    "v-head-dim": 128,
-}
+_LATENT_FLAGS = ("q-lora-rank", "kv-lora-rank", "v-head-dim")
+# The second name of each is that of MindSpeed-LLM 2.1 and before.
+_PLAIN_SIZE = ("qk-head-dim", "qk-nope-head-dim")
+_TURNED_SIZE = ("qk-pos-emb-head-dim", "qk-rope-head-dim")
 # Each flag's key under `model.delta_net`, and Megatron's default.
 _DELTA_NET_SIZES = {
     "linear-num-key-heads": ("num_key_heads", 16),
@@ -28,18 +26,20 @@ _UNREAD_BY_THE_DELTA_NET = ("mamba-expand", "mamba-chunk-size")
 def fill_latent_attention(draft: Migration) -> None:
     if not draft.flag(*_LATENT_SWITCHES):
         reason = "it did nothing without --multi-latent-attention"
-        draft.account("unneeded", reason, "q-lora-rank", *_LATENT_SIZES)
+        draft.account("unneeded", reason, *_LATENT_FLAGS, *_PLAIN_SIZE, *_TURNED_SIZE)
         if spec_name(draft) == "deepseek_spec":
             draft.account("unsupported", "this spec needs --multi-latent-attention", "spec")
         return
-    rank, plain, turned, value = (draft.flag(name, default=n) for name, n in _LATENT_SIZES.items())
+    rank, value = draft.flag("kv-lora-rank", default=32), draft.flag("v-head-dim", default=128)
+    plain = draft.flag(*reversed(_PLAIN_SIZE), default=128)
+    turned = draft.flag(*reversed(_TURNED_SIZE), default=64)
     has_norms = draft.flag("qk-layernorm")
     draft.drop("latent attention has sizes of its own", "model.head_size.", "model.num_query_g")
     draft.drop("they are the latents' norms", "model.qk_norm.")
-    draft.set("model.head_size", computed(add, plain, turned), "qk-head-dim")
+    draft.set("model.head_size", computed(add, plain, turned), *_PLAIN_SIZE)
     section = "model.latent_attention"
     draft.set(f"{section}.key_value_rank", rank, "kv-lora-rank", *_LATENT_SWITCHES)
-    draft.set(f"{section}.rope_head_size", turned, "qk-pos-emb-head-dim")
+    draft.set(f"{section}.rope_head_size", turned, *_TURNED_SIZE)
     draft.set(f"{section}.value_head_size", value, "v-head-dim")
     draft.set(f"{section}.norm_epsilon", draft.values["model.norm_epsilon"], "qk-layernorm")
     if "q-lora-rank" in draft.flags:

@@ -16,10 +16,13 @@ _LLAMA3 = {
 _ORIGINAL_LENGTH = "rope-scaling-original-max-position-embeddings"
 _MINDSPEED_TEMPERATURES = ("rope-scaling-mscale", "rope-scaling-mscale-all-dim")
 _MEGATRON_TEMPERATURES = ("mscale", "mscale-all-dim")
+_BETAS = {
+    f"{start}beta-{end}": f"beta_{end}" for start in ("", "rope-scaling-") for end in ("fast", "slow")
+}
 _INTERPOLATION = "rotary-seq-len-interpolation-factor"
 _SCALING_FLAGS = (
     *(*_LLAMA3, _ORIGINAL_LENGTH, *_MINDSPEED_TEMPERATURES, *_MEGATRON_TEMPERATURES),
-    *("beta-fast", "beta-slow", "rope-type", "rotary-scaling-factor", _INTERPOLATION),
+    *(*_BETAS, "rope-type", "rotary-scaling-factor", _INTERPOLATION),
     *("long-factor", "short-factor", "long-mscale", "short-mscale"),
 )
 
@@ -45,7 +48,7 @@ def _fill_scaling(draft: Migration) -> None:
         draft.set(f"{_SCALING}.type", "llama3", *switches)
         # The two programs differ in their default factor.
         draft.values[f"{_SCALING}.factor"] = 8.0 if kind is None else 1.0
-        _carry(draft, _LLAMA3)
+        _carry(draft, _LLAMA3 if kind else {"rope-scaling-factor": "factor"})
     elif kind == "yarn":
         _fill_mindspeeds_yarn(draft, is_latent)
     elif kind == "longrope":
@@ -101,7 +104,7 @@ def _fill_megatrons_yarn(draft: Migration) -> None:
 
 
 def _fill_yarn(draft: Migration, turned_flag: str, all_flag: str) -> None:
-    _carry(draft, {"beta-fast": "beta_fast", "beta-slow": "beta_slow"})
+    _carry(draft, _BETAS)
     turned, of_all = draft.flag(turned_flag, default=1.0), draft.flag(all_flag, default=0.0)
     draft.account("carried", f"{_SCALING}.mscale", turned_flag, all_flag)
     if of_all:

@@ -1,0 +1,100 @@
+"""The model that a Megatron checkpoint's stored arguments describe, by the table of flags."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from launcher.errors import UserError
+from launcher.migrate import table
+from launcher.migrate.arguments import read_flag
+from launcher.migrate.draft import Migration, Missing
+from launcher.migrate.rules import MODEL_RULES, layout
+from launcher.migrate.shell import Unknowns
+from launcher.migrate.translate import draft_of_defaults
+from launcher.options.values import Values, with_keys
+from launcher.rules.megatron import inherited_fields
+
+_SECTIONS = ("Model", "Experts")
+# A new run sets its own.
+_TRAINING_KEYS = ("model.dropout", "model.attention_dropout", "model.init_std")
+# They list a value for each of several balancing losses.
+_BALANCING = ("moe_router_load_balancing_type", "moe_aux_loss_coeff")
+
+
+class StoredModel(NamedTuple):
+    # The `model` and `megatron` sections.
+    values: Values
+    notes: list[str]
+
+
+def describe_a_model(arguments: Mapping[str, Any]) -> bool:
+    """A training run stores all of its arguments. MindSpeed-LLM's converter stores a few."""
+    return "micro_batch_size" in arguments
+
+
+def stored_model(arguments: Mapping[str, Any], source: str) -> StoredModel:
+    draft = draft_of_defaults(Unknowns())
+    for entry, words in _flags(_as_computed(arguments)):
+        read_flag(draft, f"--{entry.name}", entry, words)
+    draft.flags["tokenizer-type"] = arguments.get("tokenizer_type")
+    for rule in (*MODEL_RULES, layout.drop_noop_layers):
+        rule(draft)
+    if problems := _problems(draft):
+        lines = [f"{source} was trained with arguments that we cannot honour:", *problems]
+        raise UserError("\n  ".join(lines))
+    values = with_keys({}, {k: v for k, v in draft.values.items() if k not in _TRAINING_KEYS})
+    megatron = values.get("megatron", {})
+    if "moe_expert_capacity_factor" not in megatron:
+        megatron.pop("moe_token_drop_policy", None)
+    model = values["model"] | {"name": "imported"}
+    return StoredModel({"model": model, "megatron": inherited_fields(megatron)}, draft.notes)
+
+
+def _as_computed(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Under the names of their flags, where those differ."""
+    has_bias = arguments.get("add_bias_linear", True)
+    changed = {
+        "disable_bias_linear": not has_bias,
+        "apply_layernorm_1p": arguments.get("apply_layernorm_1p")
+        or arguments.get("layernorm_zero_centered_gamma"),
+        # megatron-core ignores --openai-gelu, but its fused GELU is tanh's approximation.
+        "openai_gelu": has_bias and arguments.get("bias_gelu_fusion"),
+    }
+    for name in _BALANCING:
+        if isinstance(listed := arguments.get(name), list):
+            changed[name] = listed[0] if len(listed) == 1 else None
+    return dict(arguments) | changed
+
+
+def _flags(arguments: Mapping[str, Any]) -> Iterator[tuple[table.FlagEntry, list[str]]]:
+    """Those of the model. The arguments hold every default too, which the rules see through."""
+    rows = [row for title in _SECTIONS for row in table.sections()[title]]
+    for name, value in arguments.items():
+        entry = table.look_up(name.replace("_", "-"))
+        if entry is None or not any(entry.row is row for row in rows) or entry.row.spares_weights:
+            continue
+        is_off = value is None or value is False or value in ("", [])
+        if is_off or (not value and (entry.row.unsupported or entry.takes == "switch")):
+            continue
+        yield entry._replace(name=name.replace("_", "-")), _words(entry, value)
+
+
+def _words(entry: table.FlagEntry, value: Any) -> list[str]:
+    if value is True and entry.takes in ("switch", "any"):
+        return []
+    if not isinstance(value, list):
+        return [_word(value)]
+    words = list(map(_word, value))
+    if entry.takes != "text":
+        return words
+    return [f"[{','.join(words)}]" if entry.name.endswith("-freq") else ",".join(words)]
+
+
+def _word(value: Any) -> str:
+    is_plain = isinstance(value, int | float | str)
+    return ascii(str(value))[1:-1] if is_plain else "an object"
+
+
+def _problems(draft: Migration) -> list[str]:
+    refused = [f"{each.written}: {each.detail}" for each in draft.with_fate("unsupported")]
+    open_keys = [f"{k}: {v.why}" for k, v in draft.values.items() if isinstance(v, Missing)]
+    return refused or open_keys
