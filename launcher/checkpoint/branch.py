@@ -11,6 +11,7 @@ from launcher.checkpoint.run_folder import read_record, write_record
 from launcher.errors import UserError
 from launcher.files.atomic import flush_to_disk
 from launcher.files.manifest import MANIFEST_NAME, Manifest, checkpoint_folders, read_manifest
+from launcher.files.megatron_folder import TRAIN_ON, refuse_megatron_checkpoint
 from launcher.files.metrics import STEP_RECORDS
 
 BRANCH_NAME = "branch.json"
@@ -25,6 +26,7 @@ def read_branch_point(checkpoint: Path) -> Manifest:
         return read_manifest(checkpoint)
     if own := checkpoint_folders(checkpoint):
         raise UserError(f"{checkpoint} is a run. Name one of its checkpoints, such as {own[0]}")
+    refuse_megatron_checkpoint(checkpoint, TRAIN_ON)
     names = [folder.name for folder in checkpoint_folders(checkpoint.parent.parent)]
     others = (
         f" That run has {', '.join(names[:STEPS_LISTED])}{', ...' * (len(names) > STEPS_LISTED)}. "

@@ -17,6 +17,7 @@ from launcher.checkpoint.stored_config import StoredConfig
 from launcher.errors import ConfigError, UserError
 from launcher.files.atomic import write_atomically
 from launcher.files.manifest import checkpoint_folders
+from launcher.files.megatron_folder import refuse_megatron_checkpoint
 from launcher.files.yaml_text import parse_yaml, read_yaml_text
 from launcher.schema import Config
 
@@ -69,6 +70,7 @@ def read_config_values(run_dir: Path) -> dict[str, Any]:
     if not path.is_file():
         if is_sweep(run_dir):
             raise UserError(f"{run_dir} is a sweep. Name one of its jobs, such as {run_dir / '0'}")
+        refuse_megatron_checkpoint(run_dir)
         reason = f"not a run: it has no {CONFIG_NAME}" if run_dir.exists() else "no such folder"
         raise UserError(f"{run_dir}: {reason}")
     read_record(run_dir / RUN_NAME)

@@ -56,7 +56,8 @@ def write_whole_tensors(
         if end + size > MOST_FILE_BYTES:
             contents.append({})
             end = 0
-        contents[-1][key] = end, (end := end + size)
+        contents[-1][key] = end, end + size
+        end += size
     files = {}
     for number, ranges in enumerate(contents):
         header: dict[str, Any] = {

@@ -35,6 +35,8 @@ from launcher.options.traits import DATA_SOURCE, SPLITS_MODEL, TRAINING_ONLY
 from launcher.options.values import Values, get_key, is_under, with_keys
 from launcher.schema import Config, keys_with
 
+DATA_KEYS = ("dataset", "dataset.path", "dataset.val_path")
+
 log = logging.getLogger(__name__)
 
 
@@ -72,6 +74,8 @@ def evaluation_config(path: Path, overrides: list[str], weights: str) -> Config:
     stored = StoredConfig.of(manifest.config, read_implied(run_dir))
     values, given, problems = override(_saved_values(stored.values, run_dir), overrides)
     problems += _training_keys(values, given)
+    if manifest.progress.get("imported_from") and not any(k in given for k in DATA_KEYS):
+        problems.append("dataset.path: imported weights have no data of their own. Give a file.")
     if "dataset" in given:
         # Picking the group resets its keys, and the loss would not be comparable with the run's.
         keys = {f"dataset.{name}": key for name, key in own_keys(DatasetOptions).items()}

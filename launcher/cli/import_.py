@@ -7,6 +7,7 @@ checkpoint.init_from take the result.
 
 import argparse
 import logging
+import math
 import os
 import shlex
 from pathlib import Path
@@ -39,9 +40,12 @@ def main(arguments: list[str]) -> int:
     options, overrides = parser.parse_known_args(arguments)
     _check_request(Request(overrides), options.output)
     config, step = _import(options, overrides)
+    parameters = sum(
+        math.prod(each.shape) for each in config.description.tensors.values() if not each.is_buffer
+    )
     print(
         f"Imported the {options.weights} weights of iteration {step} to {options.output}: "
-        f"{config.description.parameter_count:,} parameters.\n"
+        f"{parameters:,} parameters.\n"
         "The optimizer's state and the data position were not taken. To train on, from step 0, use "
         f"checkpoint.init_from={shlex.quote(str(options.output))}"
     )
@@ -51,7 +55,9 @@ def main(arguments: list[str]) -> int:
 def _check_request(request: Request, output: Path) -> None:
     request.refuse_other_flags()
     if others := [key for key in request.given_keys if not is_under(key, SECTIONS)]:
-        raise ConfigError(f"{key}: import takes only keys of {', '.join(SECTIONS)}." for key in others)
+        raise ConfigError(
+            f"{key}: import takes only keys of {', '.join(SECTIONS)}." for key in others
+        )
     if os.path.lexists(output) and not (output.is_dir() and not any(output.iterdir())):
         raise UserError(f"{output} exists. Choose a new or empty folder.")
 
@@ -87,8 +93,8 @@ def _values(source: "MegatronCheckpoint", overrides: list[str]) -> Values:
         values = _given_values(overrides)
     else:
         raise UserError(
-            f"{source.folder} does not store its model's shape, as after MindSpeed-LLM's converter. "
-            "Give the Hugging Face model that it came from as model.path=FOLDER_OR_HUB_ID."
+            f"{source.folder} does not store its model's shape, as after MindSpeed-LLM's "
+            "converter. Give the Hugging Face model that it came from: model.path=FOLDER_OR_HUB_ID"
         )
     kind = source.arguments.get("tokenizer_type")
     if not (get_key(values, "tokenizer.path") or "tokenizer.path" in given):

@@ -19,6 +19,7 @@ from launcher.cli.hydra.overrides import override_key
 from launcher.cli.saved_run import command_parser, find_plugins_of, override, validate_saved
 from launcher.errors import UserError
 from launcher.files.manifest import MANIFEST_NAME, checkpoint_folders, find_checkpoint
+from launcher.files.megatron_folder import TRAIN_ON, refuse_megatron_checkpoint
 from launcher.launch.changes import learning_changes
 from launcher.launch.start import train_from_command
 from launcher.options.traits import ONE_START, Follows
@@ -32,6 +33,8 @@ def main(arguments: list[str]) -> int:
     )
     options, overrides = parser.parse_known_args(arguments)
     path = options.run_dir
+    if not (path / CONFIG_NAME).exists():
+        refuse_megatron_checkpoint(path, TRAIN_ON)
     is_checkpoint = (path / MANIFEST_NAME).exists() or (
         path.parent.name == "checkpoints" and not (path / CONFIG_NAME).exists()
     )

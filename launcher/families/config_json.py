@@ -8,6 +8,7 @@ from launcher.families.quantisation import read_quantisation
 from launcher.families.registry import FAMILIES, choose_family
 from launcher.families.rope_json import read_rope, write_rope
 from launcher.files.hub import model_folder, read_json
+from launcher.files.megatron_folder import TRAIN_ON, refuse_megatron_checkpoint
 from launcher.options.model import ModelOptions
 
 # A null in config.json means something for these, although transformers' default is another value.
@@ -22,6 +23,8 @@ def read_config(path_or_id: str) -> Json:
     folder = model_folder(path_or_id, "model.path", ["config.json"])
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise UserError(f"model.path: {path_or_id} is a PEFT adapter. Merge it into its base first")
+    if not (folder / "config.json").exists():
+        refuse_megatron_checkpoint(folder, TRAIN_ON, "model.path")
     return read_json(folder / "config.json", "model.path")
 
 

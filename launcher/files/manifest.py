@@ -12,6 +12,7 @@ import xxhash
 
 from launcher.errors import UserError
 from launcher.files.atomic import checksum, write_atomically
+from launcher.files.megatron_folder import refuse_megatron_checkpoint
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
@@ -114,6 +115,7 @@ def checkpoints_at(path: Path) -> list[Path]:
     """The checkpoint at `path`, or those of the run there, newest first. There must be one."""
     folders = [path] if (path / MANIFEST_NAME).exists() else checkpoint_folders(path)
     if not folders:
+        refuse_megatron_checkpoint(path)
         raise UserError(f"{path}: {'no checkpoint here' if path.is_dir() else 'no such folder'}")
     return folders
 

@@ -8,6 +8,7 @@ from launcher.errors import UserError
 TRACKER_NAME = "latest_checkpointed_iteration.txt"
 METADATA_NAME = ".metadata"
 RANK_FILE_NAME = "model_optim_rng.pt"
+TRAIN_ON = "start a run with checkpoint.init_from={}"
 
 
 def is_iteration(folder: Path) -> bool:
@@ -39,15 +40,13 @@ def import_command(folder: str) -> str:
     return f"python -m launcher import {source} {result} tokenizer.path=TOKENIZER"
 
 
-def import_advice(folder: Path, use: str) -> str:
-    """`use` is what to do with the result, whose name stands for its {}."""
-    result = shlex.quote(imported_folder(str(folder)))
-    return (
-        f"{folder} is a checkpoint of Megatron's own. Import its weights with "
-        f"`{import_command(str(folder))}`, and then {use.format(result)}"
-    )
-
-
-def refuse_megatron_checkpoint(folder: Path, use: str) -> None:
+def refuse_megatron_checkpoint(
+    folder: Path, use: str = "give {} in its place", key: str | None = None
+) -> None:
+    """`use` is what to do with the imported run, whose name stands for its {}."""
     if is_megatron_checkpoint(folder):
-        raise UserError(f"{import_advice(folder, use)}.")
+        result = shlex.quote(imported_folder(str(folder)))
+        raise UserError(
+            f"{f'{key}: ' if key else ''}{folder} is a checkpoint of Megatron's own. Import its "
+            f"weights with `{import_command(str(folder))}`, and then {use.format(result)}"
+        )

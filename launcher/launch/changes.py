@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,12 @@ def _refuse_other_past(manifest: Manifest, saved: Values, config: Config) -> Non
 def refuse_changes(
     manifest: Manifest, config: Config, folder: Path, is_branch: bool = False
 ) -> None:
+    if manifest.progress.get("imported_from"):
+        raise UserError(
+            f"{folder} holds imported weights, with no optimizer state or data position to go on "
+            f"from. Start a run in another run_dir, with "
+            f"checkpoint.init_from={shlex.quote(str(folder))}"
+        )
     saved, allowed = StoredConfig.of(manifest.config).values, config.checkpoint.allow_changes
     changes = learning_changes(saved, config.model_dump(mode="json"))
     if "train.batch_schedule" in changes:

@@ -11,6 +11,7 @@ from launcher.checkpoint import branch, run_folder
 from launcher.checkpoint.stored_config import StoredConfig
 from launcher.errors import UserError
 from launcher.files.manifest import Manifest, checkpoint_folders, find_checkpoint
+from launcher.files.megatron_folder import TRAIN_ON, refuse_megatron_checkpoint
 from launcher.launch.changes import learning_changes, refuse_changes
 from launcher.launch.messages import LOG_NAME
 from launcher.options.hub_path import is_hub_path
@@ -169,6 +170,7 @@ def require_unused(folder: Path, kind: str) -> None:
     names = sorted(p.name for p in folder.iterdir() if not any(map(p.match, BYSTANDERS)))
     # Another process may have marked the folder a moment ago. The lock settles that.
     if names and not (folder / ours[kind == "sweep"]).exists():
+        refuse_megatron_checkpoint(folder, f"{TRAIN_ON}, in another run_dir", "run_dir")
         raise UserError(
             f"run_dir: {folder} is not a {kind}, and holds other files, such as {names[0]}. "
             "Pick a new or empty folder"

@@ -18,7 +18,7 @@ from launcher.files.manifest import Manifest, write_manifest
 from launcher.progress import byte_progress
 from launcher.schema import Config
 from launcher.train.progress import Progress
-from launcher.units import format_bytes
+from launcher.units import bytes_text
 from launcher.weights.huggingface.writing import new_folder
 from launcher.weights.megatron.saved import MegatronCheckpoint
 
@@ -34,14 +34,19 @@ def write_imported_run(
         raise UserError(
             f"tokenizer.path: it has {tokenizer.vocab_size} tokens, and the model only {tokens}."
         )
-    shapes = {f"model/{name}": list(each.shape) for name, each in config.description.tensors.items()}
+    shapes = {
+        f"model/{name}": list(each.shape) for name, each in config.description.tensors.items()
+    }
     total_bytes, done_bytes = FP32_BYTES * sum(map(math.prod, shapes.values())), 0
     step, run_dir = source.iteration, Path(str(config.run_dir))
-    with new_folder(run_dir, overwrite=False) as folder, byte_progress("Importing", total_bytes) as show:
+    with (
+        new_folder(run_dir, overwrite=False) as folder,
+        byte_progress("Importing", total_bytes) as show,
+    ):
         if (free := shutil.disk_usage(folder).free) < total_bytes:
             raise UserError(
-                f"{run_dir}: the weights take {format_bytes(total_bytes)} in fp32, and its disk "
-                f"has {format_bytes(free)} free."
+                f"{run_dir}: the weights take {bytes_text(total_bytes)} in fp32, and its disk "
+                f"has {bytes_text(free)} free."
             )
 
         def read_key(key: str) -> Tensor:

@@ -17,7 +17,9 @@ _ORIGINAL_LENGTH = "rope-scaling-original-max-position-embeddings"
 _MINDSPEED_TEMPERATURES = ("rope-scaling-mscale", "rope-scaling-mscale-all-dim")
 _MEGATRON_TEMPERATURES = ("mscale", "mscale-all-dim")
 _BETAS = {
-    f"{start}beta-{end}": f"beta_{end}" for start in ("", "rope-scaling-") for end in ("fast", "slow")
+    f"{start}beta-{end}": f"beta_{end}"
+    for start in ("", "rope-scaling-")
+    for end in ("fast", "slow")
 }
 _INTERPOLATION = "rotary-seq-len-interpolation-factor"
 _SCALING_FLAGS = (

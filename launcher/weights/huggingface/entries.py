@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from launcher.errors import UserError
 from launcher.files.hub import model_folder, read_json
+from launcher.files.megatron_folder import TRAIN_ON, refuse_megatron_checkpoint
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -58,6 +59,7 @@ def weight_files(path_or_id: str) -> list[Path]:
     if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]
     if not (folder / INDEX_FILE).exists():
+        refuse_megatron_checkpoint(folder, TRAIN_ON, KEY)
         if constants.HF_HUB_OFFLINE and not Path(path_or_id).is_dir():
             raise UserError(
                 f"{KEY}: the cache has no safetensors of {path_or_id}, and HF_HUB_OFFLINE is set"

@@ -1,4 +1,4 @@
-"""What `torch.save` wrote: a zip of one pickle and its storages. A tensor is read only on demand."""
+"""What `torch.save` wrote: a zip of one pickle and its storages. Tensors are read on demand."""
 
 import io
 import math
@@ -76,7 +76,9 @@ class SavedTensor:
     @property
     def span(self) -> int:
         """The values from its first to its last."""
-        return 1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        return 1 + sum(
+            (size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)
+        )
 
     def reshaped(self, shape: tuple[int, ...]) -> Self:
         if shape == self.shape:
@@ -132,7 +134,10 @@ class Archive:
         self._entries: dict[str, _Entry] = {}
         with blaming(path):
             self._size = regular_size(path) if size is None else size
-            with path.open("rb") as file, zipfile.ZipFile(_Range(file, start, self._size)) as zipped:
+            with (
+                path.open("rb") as file,
+                zipfile.ZipFile(_Range(file, start, self._size)) as zipped,
+            ):
                 self._listed = {each.filename.partition("/")[2]: each for each in zipped.infolist()}
             if "byteorder" in self._listed and self._whole("byteorder") != b"little":
                 raise ValueError("it is big-endian")
@@ -154,7 +159,9 @@ class Archive:
                 raise zipfile.BadZipFile("it is compressed, which torch never does")
             if signature != b"PK\3\4" or not 0 <= first <= self._size - listed.file_size:
                 raise zipfile.BadZipFile("a part of it lies outside the file")
-            self._entries[name] = _Entry(self.path, self._start + first, listed.file_size, listed.CRC)
+            self._entries[name] = _Entry(
+                self.path, self._start + first, listed.file_size, listed.CRC
+            )
         return self._entries[name]
 
     def tensor(self, record: Any) -> SavedTensor | None:
@@ -173,8 +180,15 @@ class Archive:
             return None
         if not (isinstance(key, str) and is_count(offset)):
             raise ValueError("a tensor has no place")
-        saved = SavedTensor(self._entry(f"data/{key}"), dtype, offset, counts(shape), counts(strides))
-        if not 0 < math.prod(saved.shape) <= saved.span <= saved.storage.size // dtype.itemsize - offset:
+        saved = SavedTensor(
+            self._entry(f"data/{key}"), dtype, offset, counts(shape), counts(strides)
+        )
+        if (
+            not 0
+            < math.prod(saved.shape)
+            <= saved.span
+            <= saved.storage.size // dtype.itemsize - offset
+        ):
             raise ValueError("a tensor does not fit its storage")
         return saved
 

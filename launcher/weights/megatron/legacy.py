@@ -37,12 +37,15 @@ class LegacyCheckpoint:
             content = entries(first.content)
             self.arguments, self.iteration = arguments_in(content), iteration_in(content)
         self._tensor, self._stages, self._expert = (
-            self._size(f"{split}_model_parallel_size", 1) for split in ("tensor", "pipeline", "expert")
+            self._size(f"{split}_model_parallel_size", 1)
+            for split in ("tensor", "pipeline", "expert")
         )
         self._ranks = self._ranks_of_a_stage()
         paths = [self._path(stage, rank) for stage in range(self._stages) for rank in self._ranks]
         if missing := [path for path in paths if not path.exists()]:
-            more = f", as are {len(missing) - 1} more of its {len(paths)} files" * (len(missing) > 1)
+            more = f", as are {len(missing) - 1} more of its {len(paths)} files" * (
+                len(missing) > 1
+            )
             raise UserError(f"{missing[0]} is missing{more}.")
 
     def _size(self, name: str, default: int) -> int:
@@ -106,8 +109,8 @@ class LegacyCheckpoint:
         chunks = [entries(content[key]) for key in keys]
         if any("language_model" in chunk for chunk in chunks):
             raise UserError(
-                f"{self.folder} holds one of Megatron's older models (--use-legacy-models). Convert "
-                "it with Megatron-LM's tools/checkpoint/convert.py --loader legacy --saver core."
+                f"{self.folder} holds one of Megatron's older models (--use-legacy-models). "
+                "First run Megatron-LM's tools/checkpoint/convert.py --loader legacy --saver core."
             )
         return chunks
 

@@ -36,7 +36,9 @@ class MegatronWeights:
         self._recipes = {
             name: self._recipe(tensor, model) for name, tensor in description.tensors.items()
         }
-        needed = {each.name: each for recipe in self._recipes.values() for each in recipe.ingredients}
+        needed = {
+            each.name: each for recipe in self._recipes.values() for each in recipe.ingredients
+        }
         unused = [
             printable(name)
             for name in shards

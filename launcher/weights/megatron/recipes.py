@@ -32,10 +32,12 @@ def recipe_for(tensor: TensorSpec, model: ModelOptions, saved: Collection[str]) 
     layer, _, own_name = tensor.name.partition(".self_attention.")
     attention = _Attention(tensor, f"{layer}.self_attention.", saved)
     recipe = None
-    if own_name and model.latent_attention is not None:
-        recipe = attention.latent(own_name, model)
-    if own_name and recipe is None:
-        recipe = attention.gated(own_name, model) or attention.delta_net(own_name, model)
+    if own_name:
+        recipe = (
+            attention.latent(own_name, model)
+            or attention.gated(own_name, model)
+            or attention.delta_net(own_name, model)
+        )
     sections = tensor.split.sections if tensor.split else 1
     rows = (tensor.shape[0] // sections,) * sections if sections > 1 else ()
     return recipe or Recipe([Ingredient(tensor.name, tensor.shape, rows)])
@@ -61,7 +63,8 @@ class _Attention(NamedTuple):
 
     def latent(self, name: str, model: ModelOptions) -> Recipe | None:
         """MindSpeed-LLM fuses the two down projections, and may split the up projections."""
-        assert (latent := model.latent_attention) is not None
+        if (latent := model.latent_attention) is None:
+            return None
         heads, turned, own_rows = model.num_heads, latent.rope_head_size, self.tensor.shape[0]
         plain = heads * (model.head_size - turned)
         is_query = name in ("linear_q_down_proj.weight", "linear_q_proj.weight")
@@ -89,13 +92,15 @@ class _Attention(NamedTuple):
 
         def combine(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             by_head = query.unflatten(0, (heads, 2, size))
-            return _by_group(groups, *(each.flatten(0, 1) for each in by_head.unbind(1)), key, value)
+            return _by_group(
+                groups, *(each.flatten(0, 1) for each in by_head.unbind(1)), key, value
+            )
 
         rows = {"q": 2 * heads * size, "k": groups * size, "v": groups * size}
         return Recipe([self._rows(f"{each}_proj.{kind}", n) for each, n in rows.items()], combine)
 
     def delta_net(self, name: str, model: ModelOptions) -> Recipe | None:
-        """We group its rows by key head. Megatron has all queries first, then all keys, and so on."""
+        """We group its rows by key head. Megatron has all queries, then all keys, and so on."""
         if name == "out_norm.weight":
             if self._has("norm.weight"):
                 return Recipe([self._rows("norm.weight", self.tensor.shape[0])])
@@ -105,11 +110,16 @@ class _Attention(NamedTuple):
         if name not in ("in_proj.weight", "conv1d.weight") or self.tensor.fusion is None:
             return None
         groups = self.tensor.fusion.groups
-        rows, combine = tuple(groups * n for n in self.tensor.fusion.rows), partial(_by_group, groups)
+        rows, combine = (
+            tuple(groups * n for n in self.tensor.fusion.rows),
+            partial(_by_group, groups),
+        )
         if name == "in_proj.weight" and self._has("in_proj_qkvz.weight"):
             grouped = {"in_proj_qkvz.weight": sum(rows[:4]), "in_proj_ba.weight": sum(rows[4:])}
             return Recipe([self._rows(*each) for each in grouped.items()], combine)
         if self._has(f"{name}.query"):
             parts = zip(_DELTA_NET_PARTS, rows, strict=False)
             return Recipe([self._rows(f"{name}.{part}", n) for part, n in parts], combine)
-        return Recipe([self._rows(name, sum(rows), rows)], lambda whole: combine(*whole.split(rows)))
+        return Recipe(
+            [self._rows(name, sum(rows), rows)], lambda whole: combine(*whole.split(rows))
+        )

@@ -44,7 +44,11 @@ class Opaque:
 def arguments_in(content: dict[Any, Any]) -> dict[str, Any]:
     if content.get("args") is None:
         return {}
-    return {name: _plain(value) for name, value in entries(content["args"]).items() if isinstance(name, str)}
+    return {
+        name: _plain(value)
+        for name, value in entries(content["args"]).items()
+        if isinstance(name, str)
+    }
 
 
 def _plain(value: Any) -> Any:
@@ -73,4 +77,6 @@ def not_floats(path: Path, name: str) -> UserError:
 
 
 def no_ema(folder: Path) -> UserError:
-    return UserError(f"--weights: {folder} has no ema_model, which MindSpeed's fused_ema_adamw saves.")
+    return UserError(
+        f"--weights: {folder} has no ema_model, which MindSpeed's fused_ema_adamw saves."
+    )

@@ -71,7 +71,9 @@ class DistributedCheckpoint:
             index = entries(read_pickle(self._index_path.read_bytes()))
             self._described = entries(index["state_dict_metadata"])
             self._ranges = dict(self._checked_ranges(entries(index["storage_data"])))
-            common = [place for (key, _), place in self._ranges.items() if key.startswith(COMMON_KEY)]
+            common = [
+                place for (key, _), place in self._ranges.items() if key.startswith(COMMON_KEY)
+            ]
         archive = Archive(*common[0]) if common else Archive(folder / COMMON_FILE)
         with blaming(archive.path):
             content = entries(archive.content[0] if common else archive.content)
@@ -90,7 +92,9 @@ class DistributedCheckpoint:
             path, file_size = file_named(place["relative_path"])
             start, size = counts((place["offset"], place["length"]))
             if start + size > file_size:
-                raise UserError(f"{path} is cut: it has {file_size} of {start + size} bytes or more.")
+                raise UserError(
+                    f"{path} is cut: it has {file_size} of {start + size} bytes or more."
+                )
             if not isinstance(key["fqn"], str):
                 raise TypeError("a tensor has no name")
             offsets = None if key.get("offset") is None else counts(key["offset"])
@@ -100,7 +104,9 @@ class DistributedCheckpoint:
         if weights == "ema":
             raise no_ema(self.folder)
         with blaming(self._index_path):
-            keys = [key for key in self._described if is_weight(key) and not _OTHER_STATE.match(key)]
+            keys = [
+                key for key in self._described if is_weight(key) and not _OTHER_STATE.match(key)
+            ]
             tensors = {name: tensor for key in keys for name, tensor in self._unstacked(key)}
         names = LayerNumbers().global_names(tensors)
         return {names[name]: [tensor] for name, tensor in tensors.items()}
@@ -136,6 +142,9 @@ class DistributedCheckpoint:
                 continue
             place = self._ranges[key, offsets]
             spans = zip(offsets, sizes, shape, strict=True)
-            if any(first + size > end for first, size, end in spans) or math.prod(sizes) > place.size:
+            if (
+                any(first + size > end for first, size, end in spans)
+                or math.prod(sizes) > place.size
+            ):
                 raise ValueError(f"a box of {key} lies outside it, or outside its file")
             yield _Box(place, offsets, sizes)
