@@ -288,7 +288,6 @@ Optimizer and schedule:
   - {flags: exclude-from-layer-adaptation=list, key: optimizer.exclude_from_layer_adaptation}
   - flags: decoupled-lr=float decoupled-min-lr=float
     rule: optimizer.groups
-    note: The embedding's rate is a fixed multiple of the others'
   - flags: lr-decay-style=text
     rule: schedule
     note: "constant, cosine, WSD, or linear (the default), which is `schedule=polynomial`"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.errors import ConfigError
 from launcher.options.batch_sizes import BatchSizes
+from launcher.options.optimizer import ParameterGroup
 from launcher.options.schedule import (
     DEFAULT_WARMUP_FRACTION,
     DEFAULT_WSD_DECAY_FRACTION,
@@ -129,6 +130,24 @@ def schedule_of(config: "Config", total_steps: int, steps_per_epoch: float) -> S
         global_batch_size=config.train.global_batch_size,
         batch_schedule=config.train.batch_schedule,
     )
+
+
+def group_schedules_of(
+    config: "Config", total_steps: int, steps_per_epoch: float
+) -> dict[ParameterGroup, Schedule]:
+    """Of the groups whose rate is no fixed multiple of the others'."""
+    schedules = {}
+    for group in config.optimizer.groups:
+        if group.final_lr is not None:
+            end = {"final_lr": group.final_lr, "final_lr_ratio": None, "ends_above_zero": False}
+            peak = {"lr_scale": config.optimizer.lr_scale * group.lr_scale}
+            sections = {
+                "schedule": config.schedule.model_copy(update=end),
+                "optimizer": config.optimizer.model_copy(update=peak),
+            }
+            own = config.model_copy(update=sections)
+            schedules[group] = schedule_of(own, total_steps, steps_per_epoch)
+    return schedules
 
 
 def _whole(number: float) -> float:

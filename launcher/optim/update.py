@@ -26,7 +26,7 @@ from launcher.optim.kernels import build_kernels
 from launcher.optim.kernels.base import Kernel, Slot, SlotWithState, sum_type
 from launcher.optim.matrices.exchange import Peers, WholeMatrices
 from launcher.optim.offload import Host, offloaded_kernels
-from launcher.options.optimizer import OptimizerOptions, ParameterFacts, UpdateRule
+from launcher.options.optimizer import OptimizerOptions, ParameterFacts, ParameterGroup, UpdateRule
 
 __all__ = ["Slot", "Updater"]
 
@@ -39,6 +39,8 @@ class Treatment(NamedTuple):
     lr_scale: float
     weight_decay: float
     layer_adapted: bool
+    # Its group, if that has a schedule of its own.
+    scheduled_group: ParameterGroup | None
 
 
 def treatment_of(options: OptimizerOptions, name: str, full_ndim: int) -> Treatment:
@@ -48,7 +50,8 @@ def treatment_of(options: OptimizerOptions, name: str, full_ndim: int) -> Treatm
     if group and group.weight_decay is not None:
         weight_decay = group.weight_decay
     lr_scale = group.lr_scale if group else 1.0
-    return Treatment(lr_scale, weight_decay, options.is_layer_adapted(name, full_ndim))
+    scheduled = group if group and group.final_lr is not None else None
+    return Treatment(lr_scale, weight_decay, options.is_layer_adapted(name, full_ndim), scheduled)
 
 
 def check_patterns(options: OptimizerOptions, names: Sequence[str]) -> None:
@@ -238,11 +241,17 @@ class Updater:
             algorithm.global_batch_size = global_batch_size
 
     @torch.no_grad()
-    def step(self, lr: float, grad_scale: float = 1.0, norm_limit: float = math.inf) -> float:
+    def step(
+        self,
+        lr: float,
+        grad_scale: float = 1.0,
+        norm_limit: float = math.inf,
+        group_rates: Mapping[ParameterGroup, float] | None = None,
+    ) -> float:
         """Update with the gradient `grad * grad_scale`, and return its norm before clipping.
 
         When the norm is not finite, or is above `norm_limit`, nothing has changed. Otherwise
-        whole matrices' `grad` is gone.
+        whole matrices' `grad` is gone. `group_rates` has the rate of each group with a `final_lr`.
         """
         self._sums.zero_()
         if self._kernels:
@@ -257,7 +266,9 @@ class Updater:
         self.update_count += 1
 
         def step_of(treatment: Treatment) -> Step:
-            return Step(lr * treatment.lr_scale, treatment.weight_decay, self.update_count)
+            group = treatment.scheduled_group
+            rate = lr * treatment.lr_scale if group is None else (group_rates or {})[group]
+            return Step(rate, treatment.weight_decay, self.update_count)
 
         def transform(kind: tuple[UpdateRule, Treatment], matrices: Tensor) -> Tensor:
             algorithm = cast(MatrixAlgorithm, self._algorithms[kind[0]])

@@ -64,6 +64,9 @@ class ParameterGroup(Section):
     weight_decay: NonNegative | None = Field(
         None, description="Their decay, over any exemption. null: the optimizer's."
     )
+    final_lr: NonNegative | None = Field(
+        None, description="Their rate at the end of the decay. null: the schedule's, scaled."
+    )
 
 
 class ParameterFacts(NamedTuple):

@@ -86,6 +86,13 @@ def check_optimizer_batch(draft: Draft) -> None:
         draft.problems += optimizer.batch_problems(size)
     rate = draft.known("optimizer.lr")
     draft.problems += draft.schedule.rate_problems(rate, optimizer.lr_scale, smallest)
+    for group in optimizer.groups:
+        key = "optimizer.groups.final_lr"
+        peak = draft.schedule.peak_rate(rate, optimizer.lr_scale * group.lr_scale, smallest)
+        if group.final_lr is not None and not isinstance(draft.schedule, DecayingOptions):
+            draft.refuse(key, f"schedule={draft.schedule.name} has no final rate")
+        elif group.final_lr is not None and group.final_lr > peak:
+            draft.refuse(key, f"{group.final_lr:g} is above the group's peak rate, {peak:g}")
 
 
 def check_loss_scale(draft: Draft) -> None:

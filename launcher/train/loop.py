@@ -12,7 +12,7 @@ from launcher.data import Batch, Data
 from launcher.errors import TrainingError
 from launcher.files.metrics import SPIKES_NAME
 from launcher.optim import LossScaler
-from launcher.optim.schedules import schedule_of
+from launcher.optim.schedules import group_schedules_of, schedule_of
 from launcher.planning.flops import flops_per_token
 from launcher.train.documents import DocumentLog
 from launcher.train.evaluation import measure
@@ -54,6 +54,7 @@ class Loop:
         self.clock = PhaseClock(state.rank.device)
         self.profiler = Profiler(config.logging, state.rank, run_dir)
         self.learning_rate = schedule_of(config, data.total_steps, data.steps_per_epoch)
+        self.group_schedules = group_schedules_of(config, data.total_steps, data.steps_per_epoch)
         self.spikes = SpikeDetector(progress, config.train.skip_spikes)
         self.scaler = None
         if (loss_scale := config.train.effective_loss_scale) is not None:
@@ -200,7 +201,7 @@ class Loop:
             raise _not_finite(step, "the loss", totals.loss)
         self.updater.set_batch_size(self.batch_sizes.at(step))
         with self.clock.phase("update"):
-            norm = self._update(totals, rate, loss_scale)
+            norm = self._update(totals, step, rate, loss_scale)
 
         line: dict[str, Any] = {"step": step, "loss": totals.loss, "lr": rate, "grad_norm": norm}
         if self.config.train.batch_schedule is not None:
@@ -224,13 +225,14 @@ class Loop:
             raise _not_finite(step, "the gradient's norm", norm)
         return totals, line
 
-    def _update(self, totals: Totals, rate: float, loss_scale: float) -> float:
+    def _update(self, totals: Totals, step: int, rate: float, loss_scale: float) -> float:
         """Gives the gradient's norm. Nothing changes if that is not finite, or is too high."""
         norm, limit = math.nan, self.spikes.norm_limit
         if math.isfinite(totals.loss):
             # The buffers hold the gradient of `loss_scale * loss_sum / divisor`.
             to_mean_gradient = totals.divisor / (totals.count or 1) / loss_scale
-            norm = self.updater.step(rate, to_mean_gradient, limit)
+            group_rates = {group: own(step - 1) for group, own in self.group_schedules.items()}
+            norm = self.updater.step(rate, to_mean_gradient, limit, group_rates)
         if math.isfinite(norm) and norm <= limit and self.passes.balancing is not None:
             self.passes.balancing.update_bias()
         if not self.state.replicas.gathers_in_forward:

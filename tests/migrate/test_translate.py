@@ -15,51 +15,14 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from launcher.cli import migrate, plan
-from launcher.cli.compose import compose_config
 from launcher.errors import ConfigError, UserError
 from launcher.migrate import manual, table
 from launcher.migrate.render import render_account, render_yaml
 from launcher.migrate.translate import translate
 from launcher.options.values import get_key
+from tests.migrate.flags import ROPE, SFT, SHAPE, script
 
 SCRIPTS = Path(__file__).parent / "scripts"
-SHAPE = (
-    "--num-layers 8 --hidden-size 64 --num-attention-heads 4 --seq-length 32 --lr 1e-3 "
-    "--train-iters 100 --micro-batch-size 2 --global-batch-size 16 --data-path /data/web"
-)
-SFT = "--stage sft --is-instruction-dataset"
-ROPE = "--position-embedding-type rope"
-
-
-@pytest.fixture
-def run(tmp_path, capsys, monkeypatch):
-    """Runs the command on a script's text, and keeps the YAML as the experiment `mine`."""
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    experiment = tmp_path / "conf" / "experiment" / "mine.yaml"
-    experiment.parent.mkdir(parents=True)
-    selection = ["--config-dir", str(tmp_path / "conf"), "+experiment=mine"]
-
-    def run(text, *options):
-        (tmp_path / "old.sh").write_text(text, encoding="utf-8")
-        capsys.readouterr()
-        status = migrate.main([str(tmp_path / "old.sh"), *options])
-        printed = capsys.readouterr()
-        experiment.write_text(printed.out, encoding="utf-8")
-        return SimpleNamespace(
-            status=status,
-            yaml=printed.out,
-            header=printed.out.partition("\ndefaults:")[0],
-            account=" ".join(printed.err.split()),
-            values=yaml.safe_load(printed.out),
-            selection=selection,
-            config=lambda *overrides: compose_config([*selection, *overrides]),
-        )
-
-    return run
-
-
-def script(flags, before=""):
-    return f"{before}\ntorchrun --nproc_per_node 8 pretrain_gpt.py {SHAPE} {flags}\n"
 
 
 def transformers_count(family, **shape):
@@ -130,7 +93,7 @@ CARRIED = [
         "--original-max-position-embeddings 4096.0",
         {"model.rope_scaling.factor": 32, "model.rope_scaling.original_max_positions": 4096},
     ),
-    ("--apply-layernorm-1p", {"megatron.layernorm_zero_centered_gamma": True}),
+    ("--apply-layernorm-1p", {"model.norm_zero_centered": True}),
     ("--vocab-size 1000 --padded-vocab-size 1024", {"model.vocab_size": 1024}),
     (MOE, {"model.moe.aux_loss_coeff": 0, "model.moe.normalize_top_k": True}),
     (f"{MOE} --moe-router-pre-softmax", {"model.moe.normalize_top_k": False}),
@@ -174,7 +137,8 @@ CARRIED = [
         "--decoupled-lr 2e-3",
         {
             "optimizer.groups": [
-                {"match": "word_embeddings|output_layer", "lr_scale": 2, "weight_decay": None}
+                {"match": "word_embeddings|output_layer", "lr_scale": 2}
+                | {"weight_decay": None, "final_lr": None}
             ]
         },
     ),
@@ -251,18 +215,22 @@ def test_after_the_warm_up_the_rates_are_megatrons(run, flags, style, warmup, de
     ("flags", "advice"),
     [
         ("--stage rm", "only pretraining, SFT and DPO"),
-        ("--ref-model /ckpt/sft --stage dpo", "finetune.preference.reference"),
-        ("--load /checkpoints/mcore", "Convert it to a Hugging Face folder"),
-        ("--spec mindspeed_llm.tasks.models.spec.gemma2_spec layer_spec", "model.spec"),
-        ("--multi-latent-attention", "not built in"),
+        ("--load /checkpoints/mcore", "launcher import /checkpoints/mcore"),
+        ("--spec mindspeed_llm.tasks.models.spec.phi35_moe_spec layer_spec", "model.spec"),
+        ("--multi-latent-attention", "as under --qk-layernorm"),
+        ("--post-norm", "Gemma 2's --spec"),
+        ("--full-attention-interval 4", "Qwen3-Next's --spec"),
+        ("--quick-geglu", "as in gpt-oss"),
+        ("--window-size 8,8", "EARLIER_TOKENS,0"),
+        ("--noop-layers 3,8", "some of the 8 layers"),
+        ("--fp8-format hybrid", "FP8 goes with --bf16"),
+        ("--moe-router-enable-expert-bias --num-experts 4", "softmax router takes no bias"),
         ("--position-embedding-type alibi", "only these are supported"),
-        ("--rope-scaling-type yarn", "only llama3"),
-        ("--moe-layer-freq 2", "model.moe.dense_layers"),
+        ("--rope-scaling-type plm", "llama3, yarn and longrope"),
         ("--lr-decay-style inverse-square-root", "the styles are"),
-        ("--optimizer muon", "the optimizers are"),
-        ("--rampup-batch-size 2 2 100", "one full batch"),
+        ("--optimizer lion", "the optimizers are"),
+        ("--rampup-batch-size 4 5 100", "do not lead to --global-batch-size"),
         (f"--prompt-type alpaca {SFT} --data-path /a.json", "Jinja"),
-        ("--decoupled-min-lr 1e-5 --decoupled-lr 1e-2", "ends elsewhere"),
         ("--hiden-size 64", "Did you mean --hidden-size?"),
         ("--seq-len 64", "not known"),
         ("--seed twelve", "not a whole number"),
@@ -295,14 +263,28 @@ def test_a_dpo_script_keeps_its_loss(run):
 
 
 def test_a_megatron_checkpoint_never_becomes_a_start_from_random_weights(run):
-    assert run(script("--load /ckpt")).config().model.path == "/ckpt-hf"
-    assert run(script("--load /ckpt --save /ckpt --finetune")).status == 2
+    for flags in ("--load /ckpt --no-load-optim", "--load /ckpt --save /ckpt --finetune"):
+        result = run(script(flags))
+        assert result.status == 0
+        assert "python -m launcher import /ckpt /ckpt-imported" in result.account
+        with pytest.raises(ConfigError, match="init_from: /ckpt-imported: no such folder"):
+            result.config()
+    assert "init_from" not in run(script("--load None")).yaml
 
 
 def test_harmless_flags_and_source_lines_are_listed_and_exit_0(run):
-    result = run(script("--profile --swap-attention", "source /opt/cann/set_env.sh\npip install x"))
+    result = run(
+        script(
+            "--record-memory-history --swap-attention", "source /opt/cann/set_env.sh\npip install x"
+        )
+    )
     assert result.status == 0
-    for text in ("--profile", "--swap-attention", "source /opt/cann/set_env.sh", "pip"):
+    for text in (
+        "--record-memory-history",
+        "--swap-attention",
+        "source /opt/cann/set_env.sh",
+        "pip",
+    ):
         assert text in result.header
         assert text in result.account
 

@@ -148,12 +148,12 @@ def fill_embedding_rate(draft: Migration) -> None:
     draft.set("optimizer.groups", [group], "decoupled-lr", "decoupled-min-lr")
     floor = draft.values.get("schedule.final_lr", 0)
     wanted = draft.flag("decoupled-min-lr", default=floor)
-    if draft.groups["schedule"] != "const" and (
-        first_missing(floor, wanted) or not math.isclose(floor * rate / base, wanted)
-    ):
-        reason = "the embedding's rate stays a fixed multiple of the others', so it ends elsewhere"
-        flag = "decoupled-min-lr" if "decoupled-min-lr" in draft.flags else "decoupled-lr"
-        draft.account("unsupported", reason, flag)
+    if draft.groups["schedule"] == "const":
+        return
+    if missing := first_missing(floor, wanted):
+        draft.set("optimizer.groups", missing)
+    elif not math.isclose(floor * rate / base, wanted):
+        group["final_lr"] = wanted
 
 
 def fill_precision_and_memory(draft: Migration) -> None:

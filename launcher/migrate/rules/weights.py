@@ -24,6 +24,9 @@ def fill_weights(draft: Migration) -> None:
     reason = "new weights come with a new optimizer, from step 0"
     draft.account("unneeded", reason, "finetune", "no-load-optim")
     draft.account("unneeded", "there is no --load", "enable-hf2mg-convert")
+    if load == "None":
+        draft.account("unneeded", "it named no folder, so the weights were new", "load")
+        load = None
     resumes = load is not None and _same_folder(load, draft.flag("save"))
     if resumes and not is_huggingface and not draft.flag("finetune"):
         draft.account("unneeded", "the same run_dir resumes by itself", "load")

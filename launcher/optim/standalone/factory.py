@@ -67,6 +67,8 @@ class Optimizer(NamedState):
         load_algorithm(options, global_batch_size)
         if options.offload:
             raise ConfigError(["offload: build_optimizer keeps the state beside its parameters."])
+        if any(group.final_lr is not None for group in options.groups):
+            raise ConfigError(["groups: final_lr needs a schedule, and build_optimizer has none."])
         self.options = options
         self.kind = options.name
         self.global_batch_size = global_batch_size

@@ -1,0 +1,44 @@
+"""A group of parameters whose rate ends elsewhere than the others'."""
+
+import pytest
+import torch
+
+from launcher.cli.compose import compose_config
+from launcher.errors import ConfigError
+from launcher.optim import build_optimizer
+from tests.support.configs import saved_tensors, small_config
+
+GROUP = "optimizer.groups=[{match: word_embeddings, final_lr: 0.004}]"
+
+
+def test_a_group_goes_on_at_its_final_rate_once_the_others_have_stopped(train, tmp_path):
+    settings = (
+        "model.num_layers=1 train.steps=3 checkpoint.every=1 checkpoint.keep=3 optimizer.lr=1"
+    )
+    settings += " optimizer.name=sgd optimizer.momentum=0 optimizer.weight_decay=0"
+    settings += " optimizer.clip_grad=0.01 schedule.final_lr=0"
+    every = GROUP.replace("word_embeddings", "weight").replace("0.004", "0.5")
+    moves = {}
+    for name, group in (("one", GROUP), ("all", every)):
+        train(small_config(tmp_path / name, *settings.split(), group))
+        before, after = (saved_tensors(tmp_path / name / f"checkpoints/step_{n}") for n in (2, 3))
+        moves[name] = {k: (after[k] - before[k]).norm() for k in after if k.startswith("model/")}
+    moved = [key for key, distance in moves["one"].items() if distance]
+    assert moved == ["model/embedding.word_embeddings.weight"]
+    # Plain SGD moves by the rate times the clipped gradient.
+    assert torch.stack(list(moves["all"].values())).norm() == pytest.approx(0.5 * 0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("schedule=const", "has no final rate"), ("optimizer.lr=0.001", "above the group's peak")],
+)
+def test_a_final_rate_that_cannot_apply_is_refused(override, message):
+    with pytest.raises(ConfigError, match=f"groups.final_lr: .*{message}"):
+        compose_config([GROUP, override])
+
+
+def test_an_optimizer_without_a_schedule_refuses_it():
+    options = {"groups": [{"match": "weight", "final_lr": 0.0}]}
+    with pytest.raises(ConfigError, match="needs a schedule"):
+        build_optimizer(torch.nn.Linear(2, 2).named_parameters(), options)
