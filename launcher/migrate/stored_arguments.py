@@ -54,6 +54,7 @@ def _as_computed(arguments: Mapping[str, Any]) -> dict[str, Any]:
     has_bias = arguments.get("add_bias_linear", True)
     changed = {
         "disable_bias_linear": not has_bias,
+        "encoder_num_layers": None,  # Megatron's own copy of num_layers
         "apply_layernorm_1p": arguments.get("apply_layernorm_1p")
         or arguments.get("layernorm_zero_centered_gamma"),
         # megatron-core ignores --openai-gelu, but its fused GELU is tanh's approximation.

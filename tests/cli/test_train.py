@@ -19,7 +19,7 @@ def without_torch(tmp_path):
 def test_help_lists_commands_groups_and_keys(without_torch):
     text = launch(without_torch, "--help").stdout
     assert "resume RUN_DIR" in text and "fused_ema_adamw" in text and "stop_after_steps" in text
-    assert "RUN_DIR" in launch(without_torch, "eval", "--help").stdout
+    assert "SOURCE" in launch(without_torch, "eval", "--help").stdout
 
 
 def test_cfg_job_shows_every_key_and_makes_no_folder(without_torch):

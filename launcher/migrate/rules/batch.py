@@ -98,7 +98,8 @@ def _listed_thresholds(text: str, seq_length: int) -> Thresholds:
 
 def _stages(thresholds: Thresholds) -> list[list[int]]:
     """A step takes the last size whose threshold the steps before it have reached."""
-    sizes, step, consumed = {}, 1, 0
+    sizes: dict[int, int] = {}
+    step, consumed = 1, 0
     for threshold, size in thresholds:
         if threshold > consumed:
             current = sizes[step]

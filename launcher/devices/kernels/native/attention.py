@@ -30,7 +30,7 @@ class Heads(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), *_fields(ctypes.c_long, "position row head"))
 
 
-class Attention(ctypes.Structure):
+class AttentionCall(ctypes.Structure):
     """As in attention.c."""
 
     _fields_ = (
@@ -77,7 +77,7 @@ def _run(
     bytes_for_a_thread = count_bytes(*map(ctypes.c_long, (sequences[0][-1], *sizes)))
     workspace = torch.empty(threads_for(work), bytes_for_a_thread, dtype=torch.uint8)
     table = torch.tensor(sequences)
-    description = Attention(
+    description = AttentionCall(
         *map(_heads, heads),
         *(log_sums.data_ptr(), table.data_ptr(), len(sequences)),
         *(query.shape[2], query.shape[2] // key.shape[2], len(query), len(key), *sizes),
