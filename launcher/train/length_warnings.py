@@ -16,9 +16,12 @@ def doubts_about_length(config: Config, total_steps: int, steps_per_epoch: float
     if is_tuning and "train.epochs" in config.implied and total_steps < FEWEST_TUNING_STEPS:
         rows_per_epoch = steps_per_epoch * config.train.global_batch_size
         epochs = math.ceil(config.train.batch_sizes.rows_in(ADVISED_TUNING_STEPS) / rows_per_epoch)
+        advice = f"Add more data, or train.epochs={epochs}."
+        if config.finetune.preference is not None:
+            advice = "Add more pairs. Many epochs over a few can spoil the answers."
         yield (
             f"One epoch of this data is {total_steps} step(s), which will hardly change the model. "
-            f"Add more data, or train.epochs={epochs}."
+            + advice
         )
     rate = schedule_of(config, total_steps, steps_per_epoch)
     if total_steps > 2 and rate(total_steps - 2) == rate(total_steps - 1) == 0:

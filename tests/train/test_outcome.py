@@ -154,6 +154,16 @@ def test_the_ranks_that_stand_out_are_named_first():
     )
 
 
+def test_few_pairs_get_no_advice_to_repeat_them(tmp_path):
+    from launcher.train.length_warnings import doubts_about_length
+
+    save_model(tmp_path, "qwen2")
+    data = ["dataset=files", f"dataset.path={tmp_path}/pairs.json"]
+    config = compose_config([f"model.path={tmp_path}", "finetune=dpo", *data])
+    (warning,) = doubts_about_length(config, 5, 5)
+    assert "more pairs" in warning and "train.epochs" not in warning
+
+
 @pytest.mark.slow
 def test_a_default_lora_on_few_rows_warns_and_its_advice_tunes(tmp_path, train, capsys):
     from launcher.cli.plan import main as plan
