@@ -12,7 +12,7 @@ _SCALARS = (type(None), bool, int, float, str)
 MOST_CHARACTERS = 100_000
 
 
-class Shard(Protocol):
+class SavedShard(Protocol):
     """A tensor, or one tensor rank's part of it, that is still on disk."""
 
     @property
@@ -22,7 +22,7 @@ class Shard(Protocol):
 
 
 # By global name, in the order of the tensor ranks.
-Shards = dict[str, list[Shard]]
+Shards = dict[str, list[SavedShard]]
 
 
 class MegatronCheckpoint(Protocol):
