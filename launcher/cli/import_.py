@@ -93,8 +93,8 @@ def _values(source: "MegatronCheckpoint", overrides: list[str]) -> Values:
         values = _given_values(overrides)
     else:
         raise UserError(
-            f"{source.folder} does not store its model's shape, as after MindSpeed-LLM's "
-            "converter. Give the Hugging Face model that it came from: model.path=FOLDER_OR_HUB_ID"
+            f"{source.folder} was converted and never trained, so its arguments do not describe "
+            "its model. Give the Hugging Face model that it came from: model.path=FOLDER_OR_HUB_ID"
         )
     kind = source.arguments.get("tokenizer_type")
     if not (get_key(values, "tokenizer.path") or "tokenizer.path" in given):

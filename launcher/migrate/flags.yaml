@@ -33,6 +33,8 @@ Model:
   - flags: quick-geglu glu-linear-offset=float activation-func-clamp-value=float
     rule: model.activation model.activation_limit
     note: Together, and with an offset of 1, they are `clamped_swiglu`
+  - {flags: activation-func-tanh-clamp-scale=float, key: megatron.activation_func_tanh_clamp_scale}
+  - {flags: activation-func-tanh-clamp-scale-linear=float, key: megatron.activation_func_tanh_clamp_scale_linear}
   - {flags: disable-bias-linear, key: model.bias, value: false, default: true}
   - {flags: add-qkv-bias, key: model.qkv_bias, value: true}
   - {flags: qk-layernorm, key: model.qk_norm, value: true}
@@ -105,7 +107,8 @@ Model:
   - flags: >-
       enable-mla-scale-* enable-dsa-indexer enable-mhc kv-compress mtp-spec= is-hybrid-model
       hybrid-*-pattern hybrid-*-ratio qk-l2-norm cla-share-factor= share-kvstates
-      heterogeneous-layers-config-* mtp-use-repeated-layer
+      heterogeneous-layers-config-* mtp-use-repeated-layer enable-mhc-connections use-moba-attn
+      export-qk-l2-norm
     unsupported: there is no such layer. docs/models.md lists the kinds
     neutral: ["1"]
   - flags: >-
@@ -114,9 +117,12 @@ Model:
       output-multiplier-scale= use-mup apply-residual-connection-post-layernorm
     unsupported: the layer has no such variant. docs/models.md lists them
     neutral: ["1", "1.0"]
-  - flags: use-glm-rope dynamic-factor= no-rope-freq= square-alibi-mask fill-neg-inf
+  - flags: use-glm-rope dynamic-factor= square-alibi-mask fill-neg-inf yarn-scaling-factor= enable-gpt-oss
     unsupported: there is no such kind of position. docs/models.md lists them
     neutral: ["1", "1.0"]
+  - {flags: no-rope-freq=, unsupported: see megatron.no_rope_freq}
+  - {flags: yaml-cfg=, unsupported: "the model is described in that file, which is not read"}
+  - {flags: qat-scheme=, unsupported: "its layers round their weights as they compute, and ours do not"}
   - flags: >-
       mamba-* o-lora-rank= index-* indexer-* dsa-* yarn-* mup-* qk-clip* init-method-xavier-uniform
       embedding-init-method-std=
@@ -165,6 +171,7 @@ Experts:
   - flags: >-
       fix-router moe-router-force-load-balancing num-zero-experts= n-hash-layers= moe-latent-size=
       moe-apply-probs-on-input moe-router-topk-limited-devices= moe-router-force-biased=
+      moe-num-hash-layers= moe-shortcut-connection export-moe-apply-probs-on-input
     unsupported: there is no such router. docs/models.md lists the variants
     neutral: ["0"]
   - flags: moe-*-aux-loss-coeff use-global-aux-loss moe-use-upcycling noisy-gate-policy= moe-train-capacity-factor=

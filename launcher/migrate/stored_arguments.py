@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from launcher.errors import UserError
 from launcher.migrate import table
 from launcher.migrate.arguments import read_flag
+from launcher.migrate.as_computed import as_computed
 from launcher.migrate.draft import Migration, Missing
 from launcher.migrate.rules import MODEL_RULES, layout
 from launcher.migrate.shell import Unknowns
@@ -16,8 +17,8 @@ from launcher.rules.megatron import inherited_fields
 _SECTIONS = ("Model", "Experts")
 # A new run sets its own.
 _TRAINING_KEYS = ("model.dropout", "model.attention_dropout", "model.init_std")
-# They list a value for each of several balancing losses.
-_BALANCING = ("moe_router_load_balancing_type", "moe_aux_loss_coeff")
+# They leave the model as it is, but save its tensors in an order that we cannot undo.
+_OTHER_ORDERS = ("tp_2d", "use_nd_matmul", "enable_expert_placement")
 
 
 class StoredModel(NamedTuple):
@@ -27,14 +28,16 @@ class StoredModel(NamedTuple):
 
 
 def describe_a_model(arguments: Mapping[str, Any]) -> bool:
-    """A training run stores all of its arguments. MindSpeed-LLM's converter stores a few."""
-    return "micro_batch_size" in arguments
+    """A training run's do. A converter stores a few, or defaults for such as --rotary-base."""
+    return "micro_batch_size" in arguments and arguments.get("consumed_train_samples") != 0
 
 
 def stored_model(arguments: Mapping[str, Any], source: str) -> StoredModel:
     draft = draft_of_defaults(Unknowns())
-    for entry, words in _flags(_as_computed(arguments)):
+    for entry, words in _flags(as_computed(arguments, draft.notes)):
         read_flag(draft, f"--{entry.name}", entry, words)
+    for name in filter(arguments.get, _OTHER_ORDERS):
+        draft.report("unsupported", f"--{name.replace('_', '-')}", "it saves in another order")
     draft.flags["tokenizer-type"] = arguments.get("tokenizer_type")
     for rule in (*MODEL_RULES, layout.drop_noop_layers):
         rule(draft)
@@ -47,23 +50,6 @@ def stored_model(arguments: Mapping[str, Any], source: str) -> StoredModel:
         megatron.pop("moe_token_drop_policy", None)
     model = values["model"] | {"name": "imported"}
     return StoredModel({"model": model, "megatron": inherited_fields(megatron)}, draft.notes)
-
-
-def _as_computed(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Under the names of their flags, where those differ."""
-    has_bias = arguments.get("add_bias_linear", True)
-    changed = {
-        "disable_bias_linear": not has_bias,
-        "encoder_num_layers": None,  # Megatron's own copy of num_layers
-        "apply_layernorm_1p": arguments.get("apply_layernorm_1p")
-        or arguments.get("layernorm_zero_centered_gamma"),
-        # megatron-core ignores --openai-gelu, but its fused GELU is tanh's approximation.
-        "openai_gelu": has_bias and arguments.get("bias_gelu_fusion"),
-    }
-    for name in _BALANCING:
-        if isinstance(listed := arguments.get(name), list):
-            changed[name] = listed[0] if len(listed) == 1 else None
-    return dict(arguments) | changed
 
 
 def _flags(arguments: Mapping[str, Any]) -> Iterator[tuple[table.FlagEntry, list[str]]]:

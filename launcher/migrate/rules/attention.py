@@ -53,7 +53,8 @@ def fill_scores(draft: Migration) -> None:
     if (scalar := draft.flag("query-pre-attn-scalar")) is not None:
         scale = computed(lambda width: abs(width) ** -0.5 if width else None, scalar)
         draft.set("model.attention_scale", scale, "query-pre-attn-scalar")
-    if draft.flag("attn-logit-softcapping") and "use-flash-attn" in draft.outcomes:
+    is_flash = draft.is_mindspeed and "use-flash-attn" in draft.outcomes
+    if draft.flag("attn-logit-softcapping") and is_flash:
         draft.notes.append("MindSpeed-LLM's flash attention left out --attn-logit-softcapping")
 
 
@@ -76,6 +77,11 @@ def fill_windows(draft: Migration) -> None:
         return
     if "window-attn-skip-freq" in draft.flags:
         _set_layer_types(draft, "window-attn-skip-freq", "sliding")
+        if draft.values.get("model.mtp.num_layers"):
+            draft.notes.append(
+                "Multi-token prediction has a window if the last layer has. In Megatron its own "
+                "layer number decides, so its loss may differ. The logits do not"
+            )
 
 
 def fill_delta_net(draft: Migration) -> None:

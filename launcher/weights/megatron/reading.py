@@ -1,5 +1,6 @@
 """A Megatron checkpoint's weights, by our names and in our shapes."""
 
+import re
 from pathlib import Path
 
 import torch
@@ -15,9 +16,18 @@ from launcher.weights.megatron.pickles import printable
 from launcher.weights.megatron.recipes import Ingredient, Recipe, recipe_for
 from launcher.weights.megatron.saved import Shards
 
+_ADAPTER = re.compile(r"\.(lora_[AB]|adapter)\.")
+# Two pipeline stages' copies of a tied matrix can drift apart by rounding.
+_COPY_TOLERANCE = 1e-2
+
 
 def vocabulary_rows(folder: Path, shards: Shards) -> int:
     """With Megatron's padding, which took part in its softmax."""
+    if adapters := [printable(name) for name in shards if _ADAPTER.search(name)]:
+        raise UserError(
+            f"{folder} holds LoRA adapters, such as {adapters[0]}. Merge them into the base "
+            "weights with the program that trained them, and import the result."
+        )
     if not all(shard.shape for shard in shards.get(EMBEDDING, ())) or EMBEDDING not in shards:
         raise UserError(f"{folder} has no {EMBEDDING}, so it is no GPT model.")
     return sum(shard.shape[0] for shard in shards[EMBEDDING])
@@ -51,6 +61,21 @@ class MegatronWeights:
         if missing := [name for name in needed if name not in shards]:
             raise UserError(f"{folder} lacks tensors of this model: {first_few(missing)}.")
         self._split_dims = {name: self._split_dim(each) for name, each in needed.items()}
+        if model.tie_embeddings and OUTPUT in shards and not self._output_is_a_copy():
+            raise UserError(
+                f"model.tie_embeddings: {folder} has an {OUTPUT} that differs from its embedding."
+            )
+
+    def _output_is_a_copy(self) -> bool:
+        embedding, output = self._shards[EMBEDDING], self._shards[OUTPUT]
+        if [shard.shape for shard in embedding] != [shard.shape for shard in output]:
+            return False
+        for first, second in zip(embedding, output, strict=True):
+            values = first.read().float()
+            size = values.norm()
+            if not values.sub_(second.read()).norm() <= _COPY_TOLERANCE * size:
+                return False
+        return True
 
     def _recipe(self, tensor: TensorSpec, model: ModelOptions) -> Recipe:
         if tensor.split is None or not tensor.split.is_vocabulary:

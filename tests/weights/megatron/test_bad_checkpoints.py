@@ -111,6 +111,12 @@ def holding(name, tensor):
     [
         (setting(position_embedding_type="alibi"), "--position-embedding-type"),
         (setting(squared_relu=True), "--squared-relu"),
+        (setting(enable_expert_placement=True), "--enable-expert-placement"),
+        (setting(enable_gpt_oss=True), "--enable-gpt-oss"),
+        (setting(yarn_scaling_factor=40.0), "--yarn-scaling-factor"),
+        (setting(consumed_train_samples=0), "model.path=FOLDER_OR_HUB_ID"),
+        (setting(untie_embeddings_and_output_weights=False), "differs from its embedding"),
+        (holding("decoder.layers.0.mlp.linear_fc1.lora_A.default.weight", torch.ones(2)), "LoRA"),
         (setting(num_layers=10**9), "model.num_layers"),
         (setting(num_layers=3), "lacks tensors of this model: decoder.layers.2"),
         (setting(hidden_size=32), "but this model needs"),

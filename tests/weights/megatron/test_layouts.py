@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from launcher.__main__ import main
-from tests.support.configs import losses, saved_tensors, small_config
+from tests.support.configs import metrics, saved_tensors, small_config
 from tests.weights.huggingface.models import load_model, logits_of, save_tokenizer
 from tests.weights.megatron.checkpoints import (
     FIXTURES,
@@ -17,7 +17,9 @@ from tests.weights.megatron.checkpoints import (
     run_import,
 )
 
-NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/expected.json"))
+WITH_MTP = ["legacy_tensor_2_experts", "torch_dist_0_21_experts"]
+# No Hugging Face family holds the last one.
+NAMES = sorted({path.parent.name for path in FIXTURES.glob("*/expected.json")} - {WITH_MTP[-1]})
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -48,17 +50,19 @@ def test_the_tokenizer_comes_along_and_the_optimizer_is_said_to_stay(tmp_path, c
     assert (tmp_path / "run/tokenizer/tokenizer.json").exists()
 
 
-def test_a_run_starts_from_the_imported_weights(train, tmp_path):
-    name = "legacy_tensor_2"
+@pytest.mark.parametrize("name", WITH_MTP)
+def test_a_run_starts_from_the_imported_weights_at_megatrons_losses(train, name, tmp_path):
     imported = imported_tensors(FIXTURES / name, tmp_path / "imported")
     (tmp_path / "text.txt").write_text("Pack my box with five dozen jugs" * 100)
     overrides = [
         f"checkpoint.init_from={tmp_path / 'imported'}",
         "train.steps=1",
         "optimizer.lr=1e-9",
+        "dataset.no_shuffle=true",
     ]
     overrides += ["dataset.name=files", f"dataset.path={tmp_path / 'text.txt'}"]
     train(small_config(tmp_path / "run", *overrides))
-    assert losses(tmp_path / "run")[0] == pytest.approx(expected_of(name)["loss"], abs=0.05)
+    for key in ("loss", "mtp_loss"):
+        assert metrics(tmp_path / "run")[0][key] == pytest.approx(expected_of(name)[key], abs=1e-5)
     trained = saved_tensors(tmp_path / "run")
     torch.testing.assert_close({key: trained[key] for key in imported}, imported)
