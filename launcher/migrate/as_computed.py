@@ -42,6 +42,7 @@ def _pick_balancing(arguments: Arguments, notes: list[str]) -> None:
 def _drop_unread_rope(arguments: Arguments, notes: list[str]) -> None:
     """Programs store these flags, and then build the model without them."""
     interpolation = "rotary_seq_len_interpolation_factor"
+    neutral: Arguments
     if arguments.get("multi_latent_attention"):
         program, neutral = "Latent attention", {"use_rope_scaling": False, interpolation: None}
     elif "is_instruction_dataset" in arguments:

@@ -28,7 +28,7 @@ class StoredModel(NamedTuple):
 
 
 def describe_a_model(arguments: Mapping[str, Any]) -> bool:
-    """A training run's do. A converter stores a few, or defaults for such as --rotary-base."""
+    """A converter stores only a few arguments, or a default in place of the rotary base."""
     return "micro_batch_size" in arguments and arguments.get("consumed_train_samples") != 0
 
 
