@@ -51,9 +51,7 @@ def test_the_cpu_passes():
     assert having("skipped", checks).keys() == {*NEEDS_MORE_RANKS, "offload"}
     assert (report["format_version"], report["device"], report["ranks"]) == (1, "cpu", 2)
     assert report["versions"]["megatron-core"] == version("megatron-core")
-    assert {"name": "fused rope", "active": True}.items() <= next(
-        kernel for kernel in report["kernels"]["fp32"] if "rope" in kernel["name"]
-    ).items()
+    assert "fused rope" in [each["name"] for each in report["kernels"]["fp32"] if each["active"]]
     assert checks["all_reduce"]["measurements"]["bus_bytes_per_s"] > 0
     assert checks["speed/moe"]["measurements"].keys() >= {"tokens_per_s", "mfu"}
 

@@ -39,11 +39,11 @@ def weights_and_gradients(config, rank):
             tensor[box.box] = box.values
         return tensor
 
-    def step(updater, lr, grad_scale):
+    def step(updater, lr, grad_scale, *more):
         slots = [piece.slot for kernel, _, _ in updater._kernels for piece in kernel.pieces]
         weights.append({slot.name: whole(slot, slot.weight) for slot in slots})
         steps.append((lr, [whole(slot, slot.grad) * grad_scale for slot in slots]))
-        return plain_step(updater, lr, grad_scale)
+        return plain_step(updater, lr, grad_scale, *more)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Updater, "step", step)
