@@ -82,6 +82,12 @@ def processor_has_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.cpu._is_avx512_bf16_supported())
 
 
+def torch_loops_in_bf16() -> bool:
+    """Whether oneDNN has no bf16 for this processor, which leaves torch with plain loops."""
+    has_onednn = torch.backends.mkldnn.is_available()
+    return not (has_onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def peak_memory_bytes(device: torch.device) -> int:
     """The most so far: in an accelerator's tensors, or on CPU resident in this process."""
     if device.type == "cpu":

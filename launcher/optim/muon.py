@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from launcher.devices.hardware import torch_loops_in_bf16
 from launcher.devices.kernels import kernels_for
 from launcher.optim.algorithm import MatrixAlgorithm, Step
 from launcher.options.optimizer import MuonOptions
@@ -38,6 +39,8 @@ class Muon(MatrixAlgorithm[MuonOptions]):
 
 def orthogonalized(matrices: Tensor, iterations: Sequence[Sequence[float]]) -> Tensor:
     """`iterations` has the (a, b, c) of each X = aX + (bA + cA^2)X, where A is X X^T."""
+    if matrices.is_cpu and matrices.dtype == torch.bfloat16 and torch_loops_in_bf16():
+        return orthogonalized(matrices.float(), iterations).bfloat16()
     is_tall = matrices.shape[1] > matrices.shape[2]
     wide = matrices.mT if is_tall else matrices
     wide = (wide / wide.norm(dim=(1, 2), keepdim=True).clamp_min(SMALLEST_NORM)).contiguous()

@@ -14,6 +14,7 @@ from launcher.devices.kernels import (
     choose,
     cpu,
     cpu_softmax,
+    cpu_widened,
     kernels_for,
     portable,
 )
@@ -55,6 +56,19 @@ def test_onednn_products_in_tiles_on_any_processor(operation, monkeypatch):
     if operation == "matmul":
         arguments.append(torch.empty(160, 192))
     assert_matches_float64(operation, getattr(cpu, f"onednn_{operation}"), arguments)
+
+
+@pytest.mark.parametrize("operation", [each.operation for each in cpu_widened.CANDIDATES])
+def test_widened_matmuls_round_once_on_any_processor(operation, monkeypatch):
+    monkeypatch.setattr(cpu_widened, "TILE", 100)
+    arguments = trial_arguments(operation, CPU, torch.bfloat16)
+    in_fp32 = [part.float().clone() if part.is_floating_point() else part for part in arguments]
+    [expected] = results_of(operation, getattr(portable, operation), in_fp32)
+    [found] = results_of(operation, getattr(cpu_widened, operation), arguments)
+    is_summed = operation.startswith("add_")
+    assert found.dtype == (torch.float32 if is_summed else torch.bfloat16)
+    rounding = 1e-4 if is_summed else 2**-8
+    torch.testing.assert_close(found.float(), expected, rtol=rounding, atol=1e-4)
 
 
 @settings(max_examples=25)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from launcher.devices.extensions import UnavailableError
 from launcher.devices.hardware import processor_has_bf16
-from launcher.devices.kernels import Candidate, cpu_softmax, native, portable
+from launcher.devices.kernels import Candidate, cpu_softmax, cpu_widened, native, portable
 from launcher.devices.kernels.blocked_attention import (
     Method,
     Scoring,
@@ -285,4 +285,5 @@ CANDIDATES = (
     Candidate("rotate", "fused rope", lambda dtype: _rotate),
     Candidate("softmax_loss_", "in-place cross-entropy", _in_fp32(_softmax_loss_in_place_)),
     *cpu_softmax.CANDIDATES,
+    *cpu_widened.CANDIDATES,
 )
