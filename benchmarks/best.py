@@ -7,9 +7,8 @@ from typing import Any
 
 from benchmarks import families, pretrain, sft
 from benchmarks.contenders import Entrant, compare, compare_memory, ours, peak_gigabytes, race
-from benchmarks.harness import Result
+from benchmarks.harness import Result, precisions
 
-PRECISIONS = ("bf16", "fp32")
 ROUNDS = 5
 MANY_EXPERTS = {
     "model_type": "qwen3_moe",
@@ -42,9 +41,9 @@ def _best_against_best(
 
 
 def _pretraining(device: str, case: str, config: dict[str, Any], target: float) -> Result:
-    own = {precision: families.our_entrant(config, precision) for precision in PRECISIONS}
+    own = {precision: families.our_entrant(config, precision) for precision in precisions(device)}
     peers: dict[str, Entrant] = {}
-    for precision in PRECISIONS:
+    for precision in precisions(device):
         peers |= families.peer_entrants(config, precision)
     return _best_against_best(device, f"{case}, tokens/s", own, peers, target)
 
@@ -53,13 +52,13 @@ def _fine_tuning(device: str) -> Iterator[Result]:
     rows = sft.sample_rows(ROUNDS)
     peers: dict[str, Entrant] = {
         f"TRL, {precision}, {setting}": (sft.trl, rows, setting, precision, True)
-        for precision in PRECISIONS
+        for precision in precisions(device)
         for setting in sft.TRL_SETTINGS
     }
     with ExitStack() as stack:
         own: dict[str, Entrant] = {
             precision: (ours, stack.enter_context(sft.our_sections(rows, {"precision": precision})))
-            for precision in PRECISIONS
+            for precision in precisions(device)
         }
         speed = _best_against_best(device, "SFT, real tokens/s", own, peers, 1.6)
         yield speed

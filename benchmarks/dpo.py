@@ -15,17 +15,12 @@ from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 from benchmarks.contenders import Contender, Step, Trainer, compare_memory, our_loop
-from benchmarks.harness import Result
+from benchmarks.harness import Result, precisions
 from benchmarks.sft import LENGTH, MODEL
 
 PAIRS, BATCH = 8, 4
 # TRL 1.20 ignores `padding_free` in DPO. With one pair at a time it pads the least.
 MICRO_BATCH = "per_device_train_batch_size"
-TRL_SETTINGS: list[dict[str, Any]] = [
-    {"bf16": bf16, "precompute_ref_log_probs": precomputes, MICRO_BATCH: 1}
-    for bf16 in (True, False)
-    for precomputes in (True, False)
-]
 
 
 class Epoch(NamedTuple):
@@ -147,11 +142,16 @@ def _epoch(trainer: Trainer, *arguments: Any) -> Epoch:
 
 
 def cases(device: str) -> Iterator[Result]:
-    epochs = [(_epoch(trl, device, setting, True), setting) for setting in TRL_SETTINGS]
+    settings: list[dict[str, Any]] = [
+        {"bf16": precision == "bf16", "precompute_ref_log_probs": precomputes, MICRO_BATCH: 1}
+        for precision in precisions(device)
+        for precomputes in (True, False)
+    ]
+    epochs = [(_epoch(trl, device, setting, True), setting) for setting in settings]
     batched = min(epochs, key=itemgetter(0))[1] | {MICRO_BATCH: BATCH}
     epochs.append((_epoch(trl, device, batched, True), batched))
     theirs, setting = min(epochs, key=itemgetter(0))
-    best, precision = min((_epoch(ours, device, each), each) for each in ("fp32", "bf16"))
+    best, precision = min((_epoch(ours, device, each), each) for each in precisions(device))
     peer = "TRL, " + ", ".join(f"{key}={value}" for key, value in setting.items())
     detail = {"precision": precision, "seconds": best.seconds, "peer_seconds": theirs.seconds}
     is_cpu = device == "cpu"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks.contenders import Entrant, compare, ours, race, transformers_model
-from benchmarks.harness import Result
+from benchmarks.harness import Result, lacks_bf16
 from launcher.families.config_json import shape_from_config
 
 LENGTH = 1024
@@ -71,6 +71,8 @@ def _shape(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def cases(device: str) -> Iterator[Result]:
+    if lacks_bf16(device, "families"):
+        return
     for family, own_fields in CONFIGS.items():
         config = COMMON | own_fields | {"model_type": family}
         peers = peer_entrants(config, "bf16")

@@ -1,6 +1,7 @@
 """Timing that holds on a noisy machine: contenders take turns, and only ratios are reported."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,20 @@ class Result:
     ratio: float
     target: float | None = None
     detail: dict[str, Any] = field(default_factory=dict)
+
+
+def precisions(device: str) -> tuple[str, ...]:
+    """Those worth timing. In torch's plain bf16 loops, a peer's step would take minutes."""
+    from launcher.devices.hardware import torch_loops_in_bf16
+
+    return ("fp32",) if device == "cpu" and torch_loops_in_bf16() else ("bf16", "fp32")
+
+
+def lacks_bf16(device: str, case: str) -> bool:
+    """Whether the case must be left out, which it then says."""
+    if is_missing := "bf16" not in precisions(device):
+        print(f"{case}: left out, as torch has no fast bf16 on this processor", file=sys.stderr)
+    return is_missing
 
 
 def alternate(

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.harness import Result, alternate, median_ratio
+from benchmarks.harness import Result, alternate, lacks_bf16, median_ratio
 from launcher.optim.algorithm import Step
 from launcher.optim.update import Slot, Updater
 from launcher.options.optimizer import parse_optimizer
@@ -198,4 +198,5 @@ def cases(device: str) -> Iterator[Result]:
     if device == "cuda":
         yield from _kernel_alone(model)
     # Last, because our step leaves its own result in the gradients.
-    yield from _muon(model)
+    if not lacks_bf16(device, "update: muon"):
+        yield from _muon(model)
