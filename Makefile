@@ -22,7 +22,7 @@ PYTEST := $(RUN) -m pytest --numprocesses $(WORKERS) --dist worksteal
 # The tests start Python hundreds of times, and each start would compile the launcher again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run install tools test test-slow test-all test-engine test-gpu lint bench
+.PHONY: run install tools test test-slow test-all test-engine test-release test-gpu lint bench
 
 run: $(RUNTIME)
 	$(RUN) -m launcher optimizer=fused_ema_adamw $(ARGS)
@@ -42,6 +42,9 @@ test-all: $(TOOLS) $(OLD_TRANSFORMERS)
 
 test-engine: $(TOOLS)
 	$(PYTEST) -m engine $(ARGS)
+
+test-release: $(TOOLS)
+	$(PYTEST) -m "engine and not slow or both_releases" $(ARGS)
 
 test-gpu: $(TOOLS)
 	$(RUN) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device.')"

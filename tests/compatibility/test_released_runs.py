@@ -29,6 +29,7 @@ QUICK_TIER = ("lora_on_seed", "sharded")
     "name",
     [pytest.param(n, marks=() if n in QUICK_TIER else pytest.mark.slow) for n in STOPPED_RUNS],
 )
+@pytest.mark.both_releases
 def test_a_stopped_run_resumes_to_the_unbroken_losses_and_exports(released, tmp_path, name):
     run_dir = released / name
     speeds = metrics(run_dir, "tokens_per_s")

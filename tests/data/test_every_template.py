@@ -5,6 +5,7 @@ prompt, and for the conversation through that turn, and reads on from the prompt
 """
 
 import re
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import tokenizers
 
+from launcher.data.chat import template
 from launcher.data.chat.stops import trained_stop_ids
 from launcher.data.chat.units import UnitFinder
 from launcher.errors import UserError
@@ -132,6 +134,12 @@ def reference(tmp_path_factory):
     made.folder = str(tmp_path_factory.mktemp("every_token"))
     made.save_pretrained(made.folder)
     return made
+
+
+@pytest.fixture(autouse=True)
+def _each_template_compiled_once(monkeypatch):
+    """A case opens its template ten times, and compiling would be most of its time."""
+    monkeypatch.setattr(template, "CompiledTemplate", cache(template.CompiledTemplate))
 
 
 def words(value, kinds="Ask|Say|Sys|Arg|Out"):

@@ -110,6 +110,7 @@ def test_longrope_goes_by_each_samples_own_length(tmp_path, one_rank):
 
 @pytest.mark.slow_after(2)
 @pytest.mark.parametrize(("variant", "layout"), cases())
+@pytest.mark.both_releases
 def test_the_gradients_are_those_of_transformers(tmp_path, train, variant, layout):
     """transformers takes each sample by itself, however we pack or split the rows."""
     model = save_model(tmp_path / "base", variant)

@@ -60,6 +60,7 @@ def unbroken(train, tmp_path_factory):
     ],
 )
 @pytest.mark.slow_after(4)
+@pytest.mark.both_releases
 def test_resume_changes_nothing(train, tmp_path, settings):
     settings += " model.dropout=0.1 train.eval_every=2"
     train(config(tmp_path / "whole", settings))

@@ -116,6 +116,7 @@ CASES = {
     ("case", "layout"), [(case, layout) for case, (_, names) in CASES.items() for layout in names]
 )
 @pytest.mark.slow_after(8)
+@pytest.mark.both_releases
 def test_layout_matches_one_rank(run, case, layout):
     settings = CASES[case][0]
     assert_same_training(run(f"{settings} {LAYOUTS[layout]}"), run(settings))

@@ -150,6 +150,7 @@ def on_cpu(train, tmp_path_factory):
         for name in CASES
     ],
 )
+@pytest.mark.both_releases
 def test_fp32_gives_the_cpus_losses_and_weights(on_cpu, train_on_npu, tmp_path, case):
     settings, layout = CASES[case]
     assert train_on_npu(config_for(tmp_path, "npu", settings, layout))["device"] == "npu"
@@ -279,6 +280,7 @@ def test_metrics_cost_no_host_sync(one_npu, two_npus, tmp_path, layout):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["model=tiny", "model.moe.num_experts=2"])
+@pytest.mark.both_releases
 def test_the_command_trains_quietly_without_triton(tmp_path, model):
     """torch_npu prescribes a CPU build of torch, which brings no Triton."""
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['triton'] = None\n")
@@ -303,6 +305,7 @@ def test_the_command_trains_quietly_without_triton(tmp_path, model):
 
 
 @pytest.mark.slow
+@pytest.mark.both_releases
 def test_the_npu_recipe_on_two_ranks_and_a_small_pretrained_model(tmp_path):
     save_model(tmp_path / "base", "qwen3", torch.bfloat16, head_dim=64)
     rows = [{"instruction": f"Add {n} and 1.", "output": str(n + 1)} for n in range(16)]

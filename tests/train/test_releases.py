@@ -22,6 +22,7 @@ run(Config.model_validate(json.load(sys.stdin)))
 @pytest.mark.engine
 @pytest.mark.skipif(not OTHER_PYTHON, reason="OTHER_RELEASE_PYTHON names no second environment")
 @pytest.mark.slow
+@pytest.mark.both_releases
 def test_a_run_moves_to_the_other_release_and_back(train, tmp_path):
     from launcher.releases import megatron_release
 
