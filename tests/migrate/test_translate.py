@@ -138,8 +138,7 @@ CARRIED = [
         "--decoupled-lr 2e-3",
         {
             "optimizer.groups": [
-                {"match": "word_embeddings|output_layer", "lr_scale": 2}
-                | {"weight_decay": None, "final_lr": None}
+                {"match": "word_embeddings|output_layer", "lr_scale": 2} | {"weight_decay": None}
             ]
         },
     ),

@@ -5,6 +5,7 @@ import torch
 
 from launcher.cli.compose import compose_config
 from launcher.errors import ConfigError
+from launcher.launch.changes import learning_changes
 from launcher.optim import build_optimizer
 from tests.support.configs import saved_tensors, small_config
 
@@ -42,3 +43,14 @@ def test_an_optimizer_without_a_schedule_refuses_it():
     options = {"groups": [{"match": "weight", "final_lr": 0.0}]}
     with pytest.raises(ConfigError, match="needs a schedule"):
         build_optimizer(torch.nn.Linear(2, 2).named_parameters(), options)
+
+
+def test_a_run_whose_groups_were_stored_without_a_final_rate_is_unchanged():
+    group = {"match": "linear_qkv", "lr_scale": 0.5, "weight_decay": None}
+    values = compose_config(["optimizer.groups=[{match: linear_qkv, lr_scale: 0.5}]"]).model_dump(
+        mode="json"
+    )
+    stored = values | {"optimizer": values["optimizer"] | {"groups": [group]}}
+    assert not learning_changes(stored, values)
+    other = compose_config(["optimizer.groups=[{match: linear_qkv, lr_scale: 0.5, final_lr: 0}]"])
+    assert learning_changes(stored, other.model_dump(mode="json"))
