@@ -71,6 +71,19 @@ def test_widened_matmuls_round_once_on_any_processor(operation, monkeypatch):
     torch.testing.assert_close(found.float(), expected, rtol=rounding, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "torch_loops", "expected"),
+    [
+        (torch.bfloat16, True, cpu_widened.matmul),
+        (torch.bfloat16, False, portable.matmul),
+        (torch.float32, True, portable.matmul),
+    ],
+)
+def test_matmuls_are_widened_only_where_torch_would_loop(monkeypatch, dtype, torch_loops, expected):
+    monkeypatch.setattr(cpu_widened, "torch_loops_in_bf16", lambda: torch_loops)
+    assert choose(cpu_widened.CANDIDATES, CPU, dtype, with_trial=False).matmul is expected
+
+
 @settings(max_examples=25)
 @given(st.integers(1, 5), st.integers(1, 3), st.integers(1, 4), st.integers(0, 3))
 def test_norm_and_rope_on_strided_heads(positions, rows, pairs, unturned):

@@ -14,11 +14,12 @@ from torch import nn
 from launcher.engine.parameters import Entry, split_spans
 from launcher.errors import ConfigError
 from launcher.families.tensors import Constant, Fusion, Role, Split, TensorSpec
-from launcher.optim import build_optimizer, kernels
+from launcher.optim import build_optimizer, kernels, muon
 from launcher.optim.kernels.base import Slot
 from launcher.optim.matrices import assignment, exchange
 from launcher.optim.matrices.assignment import Share, SplitMatrix, assign
 from launcher.optim.matrices.exchange import WholeMatrices
+from launcher.options.optimizer import MuonOptions
 from launcher.planning import memory
 from tests.optim.formulas import (
     fill_grads,
@@ -281,3 +282,16 @@ def test_the_work_is_balanced_wherever_the_matrices_lie(cases, ranks):
 def test_the_plan_knows_the_buffers():
     assert memory.MATRIX_ROUND_ELEMENTS == assignment.ROUND_ELEMENTS == exchange.BATCH_ELEMENTS
     assert memory.CPU_MATRIX_BATCH_ELEMENTS == exchange.CPU_BATCH_ELEMENTS
+
+
+@pytest.mark.parametrize("torch_loops", [True, False])
+def test_bf16_is_iterated_in_fp32_only_where_torch_would_loop(monkeypatch, torch_loops):
+    monkeypatch.setattr(muon, "torch_loops_in_bf16", lambda: torch_loops)
+    matrices = torch.randn(2, 16, 48, generator=torch.Generator().manual_seed(0)).bfloat16()
+    iterations = MuonOptions().iterations()
+    exact = muon.orthogonalized(matrices.double(), iterations)
+    found = muon.orthogonalized(matrices, iterations)
+    assert found.dtype == torch.bfloat16
+    assert (found - exact).norm() < 0.1 * exact.norm()
+    is_rounded_once = torch.allclose(found.double(), exact, rtol=2**-8, atol=1e-5)
+    assert is_rounded_once == torch_loops

@@ -86,6 +86,7 @@ CASES = {
         "train.global_batch_size=null train.batch_schedule=[[1,4],[3,8]] train.skip_spikes=10",
         SHARDED,
     ),
+    "a group's final rate": ('optimizer.groups=[{"match":"embed","final_lr":0.001}]', SHARDED),
     "packed": (PACKED, ""),
     "packed, context": (PACKED, "parallel.context=2"),
     "unpadded, pipeline": (f"{CHAT} finetune.no_pad_to_seq_lengths=true", "parallel.pipeline=2"),
