@@ -6,14 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import (
-    Field,
-    SerializerFunctionWrapHandler,
-    ValidationError,
-    WrapValidator,
-    model_serializer,
-    model_validator,
-)
+from pydantic import Field, ValidationError, WrapValidator, model_validator
 
 from launcher.options.base import (
     Fraction,
@@ -58,14 +51,6 @@ class ParameterGroup(Section):
     final_lr: NonNegative | None = Field(
         None, description="Their rate at the end of the decay. null: the schedule's, scaled."
     )
-
-    @model_serializer(mode="wrap")
-    def _as_released(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A resume compares groups whole, and runs of release 0.1 stored no `final_lr`."""
-        values: dict[str, Any] = dump(self)
-        if self.final_lr is None:
-            values.pop("final_lr", None)
-        return values
 
 
 class ParameterFacts(NamedTuple):

@@ -66,6 +66,9 @@ def test_each_key_takes_its_value(released, monkeypatch, case):
     dumped = config.model_dump(mode="json")
     for key, value in values.items():
         found = reduce(dict.__getitem__, key.split("."), dumped)
+        if key == "optimizer.groups":
+            # Groups have gained this key, which is off unless it is given.
+            value = [group | {"final_lr": None} for group in value]
         # A word given for a whole section picks its group's file.
         assert (found["name"] if key in KEYS["groups"] else found) == value, key
     assert Config(**dumped) == config

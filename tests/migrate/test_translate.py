@@ -138,7 +138,8 @@ CARRIED = [
         "--decoupled-lr 2e-3",
         {
             "optimizer.groups": [
-                {"match": "word_embeddings|output_layer", "lr_scale": 2, "weight_decay": None}
+                {"match": "word_embeddings|output_layer", "lr_scale": 2}
+                | {"weight_decay": None, "final_lr": None}
             ]
         },
     ),

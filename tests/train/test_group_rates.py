@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from launcher.checkpoint.stored_config import StoredConfig
 from launcher.cli.compose import compose_config
 from launcher.errors import ConfigError
 from launcher.launch.changes import learning_changes
@@ -50,7 +51,8 @@ def test_a_run_whose_groups_were_stored_without_a_final_rate_is_unchanged():
     values = compose_config(["optimizer.groups=[{match: linear_qkv, lr_scale: 0.5}]"]).model_dump(
         mode="json"
     )
-    stored = values | {"optimizer": values["optimizer"] | {"groups": [group]}}
+    written = values | {"optimizer": values["optimizer"] | {"groups": [group]}}
+    stored = StoredConfig.of(written).values
     assert not learning_changes(stored, values)
     other = compose_config(["optimizer.groups=[{match: linear_qkv, lr_scale: 0.5, final_lr: 0}]"])
     assert learning_changes(stored, other.model_dump(mode="json"))
