@@ -41,7 +41,8 @@ def assert_matches_float64(operation, kernel, arguments):
 
 
 @pytest.mark.parametrize(
-    "operation", ["matmul", "add_matmul", "rms_norm", "swiglu", "clamped_swiglu", "rotate"]
+    "operation",
+    ["matmul", "add_matmul", "rms_norm", "swiglu", "geglu", "clamped_swiglu", "rotate"],
 )
 def test_cpu_kernels_match_plain_torch(operation):
     arguments = trial_arguments(operation, CPU, torch.float32)

@@ -21,6 +21,8 @@ from launcher.devices.kernels.blocked_attention import (
 )
 from launcher.devices.kernels.grouped import sum_of_rows_in_one_pass
 
+aten = torch.ops.aten
+
 # With a side shorter than this, oneDNN's set-up costs more than it gains.
 SHORTEST_ONEDNN_SIDE = 96
 # oneDNN returns a new tensor. Made in tiles, it stays in the cache and leaves no hole in the heap.
@@ -156,29 +158,44 @@ class _RmsNorm(torch.autograd.Function):
         upstream, means = upstream.float().contiguous(), torch.zeros_like(inverse)
         wanted = [True, context.needs_input_grad[1], False]
         # torch's fused LayerNorm backward with a mean of 0, less its term for the mean.
-        gradient, weight_gradient, _ = torch.ops.aten.native_layer_norm_backward(
+        gradient, weight_gradient, _ = aten.native_layer_norm_backward(
             upstream, hidden, weight.shape, means, inverse.contiguous(), weight, None, wanted
         )
         mean_term = (upstream @ weight)[..., None].mul_(inverse).div_(len(weight))
         return gradient.add_(mean_term), weight_gradient, None
 
 
-class _Swiglu(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, gate_and_up: Tensor) -> Tensor:
-        context.save_for_backward(gate_and_up)
-        gate, up = gate_and_up.float().chunk(2, dim=-1)
-        return torch.nn.functional.silu(gate).mul_(up).to(gate_and_up.dtype)
+class _GatedUnit(torch.autograd.Function):
+    """function(gate) * up. `function` and `slope` are an aten operator and its backward."""
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> Tensor:
+    def forward(
+        context: Any, gate_and_up: Tensor, function: Any, slope: Any, options: dict[str, str]
+    ) -> Tensor:
+        context.save_for_backward(gate_and_up)
+        context.operators = function, slope, options
+        gate, up = gate_and_up.float().chunk(2, dim=-1)
+        activated: Tensor = function(gate, **options)
+        return activated.mul_(up).to(gate_and_up.dtype)
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        function, slope, options = context.operators
         gate_and_up, upstream = context.saved_tensors[0].float(), upstream.float()
         gradient = torch.empty_like(gate_and_up)
         (gate, up), (of_gate, of_up) = gate_and_up.chunk(2, dim=-1), gradient.chunk(2, dim=-1)
         torch.mul(upstream, up, out=of_gate)
-        torch.ops.aten.silu_backward.grad_input(of_gate, gate, grad_input=of_gate)
-        torch.ops.aten.silu.out(gate, out=of_up).mul_(upstream)
-        return gradient
+        slope.grad_input(of_gate, gate, **options, grad_input=of_gate)
+        function.out(gate, **options, out=of_up).mul_(upstream)
+        return gradient, None, None, None
+
+
+def _swiglu(gate_and_up: Tensor) -> Tensor:
+    return _GatedUnit.apply(gate_and_up, aten.silu, aten.silu_backward, {})
+
+
+def _geglu(gate_and_up: Tensor) -> Tensor:
+    return _GatedUnit.apply(gate_and_up, aten.gelu, aten.gelu_backward, {"approximate": "tanh"})
 
 
 @cache
@@ -198,7 +215,7 @@ class _ClampedSwiglu(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        (gate_and_up,), limit, aten = context.saved_tensors, context.limit, torch.ops.aten
+        (gate_and_up,), limit = context.saved_tensors, context.limit
         gradient = torch.empty_like(gate_and_up)
         (gate, up), (of_gate, of_up) = gate_and_up.chunk(2, dim=-1), gradient.chunk(2, dim=-1)
         # A clamp passes the gradient at its limit. hardtanh, which is faster, only inside it.
@@ -280,7 +297,8 @@ CANDIDATES = (
     Candidate("sink_attention", "oneDNN attention with sinks", _variants_on_onednn),
     Candidate("sum_of_rows", "fused return from experts", lambda dtype: sum_of_rows_in_one_pass),
     Candidate("rms_norm", "fused RMSNorm", lambda dtype: _RmsNorm.apply),
-    Candidate("swiglu", "fused SwiGLU", lambda dtype: _Swiglu.apply),
+    Candidate("swiglu", "fused SwiGLU", lambda dtype: _swiglu),
+    Candidate("geglu", "fused GeGLU", lambda dtype: _geglu),
     Candidate("clamped_swiglu", "fused clamped SwiGLU", lambda dtype: _ClampedSwiglu.apply),
     Candidate("rotate", "fused rope", lambda dtype: _rotate),
     Candidate("softmax_loss_", "in-place cross-entropy", _in_fp32(_softmax_loss_in_place_)),
