@@ -25,6 +25,9 @@ class Attention(SelfAttention):
         if (rope := layout.rope(is_sliding)) and not skips_rope:
             query = rotated(query, rope, config.rotary_interleaved)
             key = rotated(key, rope, config.rotary_interleaved)
+            if not (gate or config.qk_layernorm or config.context_parallel_size > 1):
+                # Nothing else keeps the QKV output for backward, but a view would hold all of it.
+                value = value.contiguous()
         recomputes = self.checkpoint_core_attention and self.training
         attend = self._checkpointed_attention_forward if recomputes else self.core_attention
         output = attend(

@@ -111,7 +111,7 @@ class AttentionBlock(Block):
         parallel, value_bytes = keeping.parallel, keeping.value_bytes
         query = self.num_heads * self.head_size / parallel.tensor
         key = self.num_query_groups * self.head_size / parallel.tensor
-        # The values are a view that holds the whole QKV output. Rope and QK norms make new Q and K.
+        # Q, K and V are views that hold the whole QKV output. Rope and QK norms make new Q and K.
         size = (2 * query + 2 * key) * value_bytes
         size += keeping.linear_input("linear_qkv", keeping.stream_width(self.hidden_size))
         size += keeping.linear_input("linear_proj", query, is_kept_anyway=not self.has_gate)
@@ -121,6 +121,8 @@ class AttentionBlock(Block):
             size += (query + key) * value_bytes
             if parallel.context > 1:  # K and V are gathered, so only the new Q stays
                 size -= (query + 3 * key) * value_bytes
+            elif not (self.head_norm or self.has_gate):  # V is copied, which frees the QKV output
+                size -= (query + key) * value_bytes
         elif parallel.exchanges_heads:  # the exchange makes new Q, K and V
             size -= 2 * key * value_bytes
         if self.head_norm:

@@ -33,7 +33,10 @@ class MlpBlock(Block):
 
     def kept_bytes(self, keeping: Keeping) -> dict[str, float]:
         before = keeping.linear_input("linear_fc1", keeping.stream_width(self.hidden_size))
-        return {"mlp": before + self.kept_inside(keeping)}
+        size = before + self.kept_inside(keeping)
+        if self.is_gated and keeping.recomputes_activation:
+            size -= keeping.linear_input("linear_fc2", self.inner_size / keeping.parallel.tensor)
+        return {"mlp": size}
 
     def kept_inside(self, keeping: Keeping) -> float:
         """Bytes that it keeps of what lies between the two linear layers."""
