@@ -59,7 +59,9 @@ def test_onednn_products_in_tiles_on_any_processor(operation, monkeypatch):
     assert_matches_float64(operation, getattr(cpu, f"onednn_{operation}"), arguments)
 
 
-@pytest.mark.parametrize("operation", [each.operation for each in cpu_widened.CANDIDATES])
+@pytest.mark.parametrize(
+    "operation", ["matmul", "add_matmul", "grouped_matmul", "add_grouped_matmul"]
+)
 def test_widened_matmuls_round_once_on_any_processor(operation, monkeypatch):
     monkeypatch.setattr(cpu_widened, "TILE", 100)
     arguments = trial_arguments(operation, CPU, torch.bfloat16)
@@ -70,6 +72,24 @@ def test_widened_matmuls_round_once_on_any_processor(operation, monkeypatch):
     assert found.dtype == (torch.float32 if is_summed else torch.bfloat16)
     rounding = 1e-4 if is_summed else 2**-8
     torch.testing.assert_close(found.float(), expected, rtol=rounding, atol=1e-4)
+
+
+@pytest.mark.parametrize("operation", ["grouped_matmul", "add_grouped_matmul"])
+def test_experts_are_widened_one_at_a_time(operation):
+    stack, ends = torch.ones(16, 32, 32), torch.arange(1, 17, dtype=torch.int32)
+    rows = torch.ones(16, 32, dtype=torch.bfloat16)
+    is_summed = operation.startswith("add_")
+    arguments = (stack, rows, rows) if is_summed else (rows, stack.bfloat16())
+    with torch.profiler.profile(profile_memory=True) as profile:
+        getattr(cpu_widened, operation)(*arguments, ends)
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= stack[0].nbytes
+
+
+@pytest.mark.parametrize("operation", ["attention", "packed_attention"])
+def test_widened_attention_passes_its_trial_on_any_processor(operation, monkeypatch):
+    monkeypatch.setattr(cpu_widened, "torch_loops_in_bf16", lambda: True)
+    kernels = choose(cpu_widened.CANDIDATES, CPU, torch.bfloat16, with_trial=True)
+    assert getattr(kernels, operation) is not getattr(portable, operation), kernels.outcomes
 
 
 @pytest.mark.parametrize(

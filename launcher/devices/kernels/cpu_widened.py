@@ -4,6 +4,8 @@ Those loops also sum in fp32 and round once, but take ten times as long or more.
 """
 
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from launcher.devices.extensions import UnavailableError
 from launcher.devices.hardware import torch_loops_in_bf16
 from launcher.devices.kernels import Candidate, portable
+from launcher.devices.kernels.blocked_attention import Scoring, blocked_attention
 
 # Rows or columns widened at a time, so that the output layer is never copied whole.
 TILE = 1024
@@ -32,12 +35,27 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
         tile.addmm_(rows.float(), widened)
 
 
+def _filled_groups(ends: Tensor) -> list[tuple[int, slice]]:
+    """Each group that has rows, with them. One is widened at a time, and never the whole stack."""
+    bounds = enumerate(pairwise([0, *ends.tolist()]))
+    return [(group, slice(start, end)) for group, (start, end) in bounds if end > start]
+
+
 def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    return portable.grouped_matmul(rows.float(), matrices.float(), ends).to(rows.dtype)
+    output = rows.new_empty(len(rows), matrices.shape[2])
+    for group, own in _filled_groups(ends):
+        matmul(rows[own], matrices[group], output[own])
+    return output
 
 
 def add_grouped_matmul(totals: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
-    portable.add_grouped_matmul(totals, left.float(), right.float(), ends)
+    for group, own in _filled_groups(ends):
+        add_matmul(totals[group], left[own].t(), right[own])
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+    """Blocks are widened one by one, so backward keeps only the 16-bit inputs."""
+    return blocked_attention(query, key, value, None, Scoring(scale, dropout))
 
 
 def _where_torch_loops(kernel: Callable[..., Any]) -> Callable[[torch.dtype], Any]:
@@ -55,5 +73,11 @@ CANDIDATES = (
     Candidate("grouped_matmul", "widened experts", _where_torch_loops(grouped_matmul)),
     Candidate(
         "add_grouped_matmul", "widened experts' gradients", _where_torch_loops(add_grouped_matmul)
+    ),
+    Candidate("attention", "widened attention", _where_torch_loops(attention)),
+    Candidate(
+        "packed_attention",
+        "widened attention, packed",
+        _where_torch_loops(partial(portable.packed_attention, attend=attention)),
     ),
 )
