@@ -14,6 +14,8 @@ from launcher.rules.megatron.consequences import is_default
 from launcher.rules.megatron.installed import installed_fields
 from tests.compatibility.release import recorded
 
+pytestmark = pytest.mark.both_releases
+
 RELEASE = recorded("megatron_{}_{}".format(*megatron_release()))
 # The setting, and the contexts in which the release accepted it and a rank then failed.
 COULD_NOT_RUN = {

@@ -107,6 +107,7 @@ def gradients_of(config, rank, is_grouped):
         "model.moe.normalize_top_k=false",
     ],
 )
+@pytest.mark.both_releases
 def test_the_gradients_are_those_of_megatrons_experts(one_rank, two_ranks, settings):
     config = config_with(settings)
     pool = one_rank if config.parallel.world_size == 1 else two_ranks

@@ -140,6 +140,7 @@ def stock_attention(config):
         "model.attention_gate=true model.num_query_groups=2",
     ],
 )
+@pytest.mark.both_releases
 def test_our_attention_is_megatrons(one_rank, settings):
     stock = logits(one_rank, f"{settings} model.spec={__name__}:stock_attention")
     torch.testing.assert_close(logits(one_rank, settings), stock, rtol=0, atol=1e-4)
@@ -243,6 +244,7 @@ def test_a_users_layer_trains_alike_in_every_layout_and_is_saved(train, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.both_releases
 def test_our_linear_layers_train_as_megatrons(train, tmp_path):
     layout = ("parallel.tensor=2", "parallel.sequence=true", "model.qkv_bias=true")
     train(small_config(tmp_path / "ours", *layout))
@@ -281,6 +283,7 @@ RECOMPUTE = "train.recompute=full"
     ],
 )
 @pytest.mark.slow_after(2)
+@pytest.mark.both_releases
 def test_megatrons_speed_and_memory_fields_keep_the_losses(train, tmp_path, base, fields):
     settings = ["train.steps=3", *base.split()]
     train(small_config(tmp_path / "plain", *settings))

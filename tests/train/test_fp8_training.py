@@ -102,6 +102,7 @@ def test_experts_multiply_in_fp8_and_their_router_does_not(one_rank, tmp_path):
         (f"{EXPERTS} {LORA}", SEQUENCE),
     ],
 )
+@pytest.mark.both_releases
 def test_it_stays_near_one_rank_in_bf16(run, settings, layout):
     found, expected = run(f"{settings} {layout}"), run(f"{settings} train.precision=bf16")
     for line, reference in zip(metrics(found), metrics(expected), strict=True):
@@ -123,6 +124,7 @@ def test_no_kept_weight_is_stale(run):
     assert kept == fresh and kept[1]["val_loss"] != kept[1]["val_loss_ema"]
 
 
+@pytest.mark.both_releases
 def test_it_resumes_exactly_and_saves_what_bf16_does(run, train, tmp_path):
     for more in ("train.stop_after_steps=2", ""):
         train(config_for(tmp_path, "train.steps=4", more))

@@ -194,6 +194,7 @@ def test_padding_changes_nothing(run):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.both_releases
 def test_recompute_repeats_the_same_dropout(run, layout, mode):
     settings = f"{EMA} model.dropout=0.1 {layout}"
     assert_same_training(run(f"{settings} train.recompute={mode}"), run(settings))

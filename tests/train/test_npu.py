@@ -166,6 +166,7 @@ def test_fp32_gives_the_cpus_losses_and_weights(on_cpu, train_on_npu, tmp_path, 
 @pytest.mark.slow
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 5e-2), ("fp16", 2e-2)])
 @pytest.mark.parametrize("settings", ["", f"{PACKED} {EXPERTS}", DEEPSEEK, GEMMA, GPT_OSS])
+@pytest.mark.both_releases
 def test_16_bits_stay_near_the_cpu(on_cpu, train_on_npu, tmp_path, settings, precision, tolerance):
     train_on_npu(config_for(tmp_path, "npu", settings, f"train.precision={precision}"))
     assert losses(tmp_path) == pytest.approx(losses(on_cpu(settings)), abs=tolerance)
@@ -175,6 +176,7 @@ def test_16_bits_stay_near_the_cpu(on_cpu, train_on_npu, tmp_path, settings, pre
 @pytest.mark.parametrize(
     "layout", ["checkpoint.async_save=true", f"{SHARDED} train.precision=bf16"]
 )
+@pytest.mark.both_releases
 def test_a_resumed_run_with_dropout_is_the_unbroken_one(train_on_npu, tmp_path, layout):
     settings = f"model.dropout=0.1 {layout}"
     train_on_npu(config_for(tmp_path / "whole", "npu", settings))
@@ -206,6 +208,7 @@ def on_ascend_950(config, rank, precision):
 
 
 @pytest.mark.slow
+@pytest.mark.both_releases
 def test_fp8_needs_ascend_950_and_no_host_sync(on_cpu, two_npus, tmp_path):
     layout = f"{EXPERTS} parallel.tensor=2"
     with pytest.raises(UserError, match=r"train\.precision: fp8 needs Ascend 950"):
