@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks import families, pretrain, sft
 from benchmarks.contenders import Entrant, compare, compare_memory, ours, peak_gigabytes, race
-from benchmarks.harness import Result, precisions
+from benchmarks.harness import Result, lacks_bf16, precisions
 
 ROUNDS = 5
 MANY_EXPERTS = {
@@ -71,6 +71,7 @@ def _fine_tuning(device: str) -> Iterator[Result]:
 
 
 def cases(device: str) -> Iterator[Result]:
+    lacks_bf16(device, "The best settings in bf16")
     yield _pretraining(device, "SmolLM2-135M on rows of 1024", pretrain.SMOLLM2_CONFIG, 1.6)
     yield _pretraining(device, "128 experts", MANY_EXPERTS, 1.5)
     yield from _fine_tuning(device)

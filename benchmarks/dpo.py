@@ -15,7 +15,7 @@ from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 from benchmarks.contenders import Contender, Step, Trainer, compare_memory, our_loop
-from benchmarks.harness import Result, precisions
+from benchmarks.harness import Result, lacks_bf16, precisions
 from benchmarks.sft import LENGTH, MODEL
 
 PAIRS, BATCH = 8, 4
@@ -142,6 +142,7 @@ def _epoch(trainer: Trainer, *arguments: Any) -> Epoch:
 
 
 def cases(device: str) -> Iterator[Result]:
+    lacks_bf16(device, "DPO in bf16")
     settings: list[dict[str, Any]] = [
         {"bf16": precision == "bf16", "precompute_ref_log_probs": precomputes, MICRO_BATCH: 1}
         for precision in precisions(device)
