@@ -182,6 +182,16 @@ def test_a_layer_keeps_what_the_estimate_says(two_ranks, tmp_path, overrides):
     assert sum(parts.values()) == pytest.approx(saved, rel=0.1), "update the blocks' kept_bytes"
 
 
+@pytest.mark.engine
+@pytest.mark.parametrize("groups", [4, 1])
+def test_a_layer_on_the_stand_in_npu_keeps_what_the_estimate_says(one_npu, groups):
+    settings = "train.device=npu train.precision=bf16 dataset.seq_length=128 model.hidden_size=256"
+    config = small_config(None, *settings.split(), f"model.num_query_groups={groups}")
+    parts = layer_activations(config, config.description.layers[1], keeping_for(config, "npu", 2))
+    (saved,) = one_npu.call(saved_by_second_layer, config)
+    assert sum(parts.values()) == pytest.approx(saved / (2 * 128), rel=0.1)
+
+
 def test_the_chunk_of_logits_is_that_of_the_loss():
     from launcher.model.loss import CHUNK_ELEMENTS
 
