@@ -1,6 +1,5 @@
 """The norm and the MLP of the layer spec."""
 
-import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,7 +9,6 @@ from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor, nn
 
-from launcher.model import fp8
 from launcher.model.linear import replicated_parameter
 from launcher.model.transformer_config import ACTIVATIONS, kernels_of
 
@@ -73,33 +71,4 @@ class FeedForward(MLP):
         if (activation := own_activation(self.config)) is None:
             return super().forward(hidden_states, *arguments, **options)
         inner, bias = self.linear_fc1(hidden_states)
-        if bias is not None:
-            inner = inner + bias
-        activated = activation(inner)
-        may_recompute = inner.is_cpu and inner.requires_grad and self.config.gated_linear_unit
-        if not (may_recompute and self._keeps_activated()):
-            return self.linear_fc2(activated)
-        # On CPU this costs about 1% of a step, and frees a sixth of the activations.
-        with _recomputing(activated, lambda: activation(inner)):
-            return self.linear_fc2(activated)
-
-    def _keeps_activated(self) -> bool:
-        """Whether the second layer saves its input as it is, for its own weight's gradient."""
-        weight = getattr(self.linear_fc2, "weight", None)
-        return weight is not None and weight.requires_grad and not fp8.is_used_by(weight)
-
-
-def _recomputing(tensor: Tensor, make: Callable[[], Tensor]) -> AbstractContextManager[Any]:
-    """What saves `tensor` inside it keeps nothing, and gets the result of `make` in backward."""
-    # Autograd keeps the hooks, so they must not hold the tensor.
-    reference, version = weakref.ref(tensor), tensor._version
-
-    def pack(saved: Tensor) -> Tensor | None:
-        # A user's hook may have changed it in place.
-        is_as_made = saved is reference() and saved._version == version
-        return None if is_as_made else saved.detach()
-
-    def unpack(packed: Tensor | None) -> Tensor:
-        return make() if packed is None else packed
-
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+        return self.linear_fc2(activation(inner if bias is None else inner + bias))

@@ -58,7 +58,7 @@ def local_vocabulary(config: Config) -> int:
 
 
 def keeping_for(config: Config, device: str, value_bytes: int) -> Keeping:
-    costs, is_fp8 = kernel_costs(device, value_bytes), config.train.precision == "fp8"
+    costs = kernel_costs(device, value_bytes)
     return Keeping(
         config.parallel,
         config.finetune.lora,
@@ -67,8 +67,7 @@ def keeping_for(config: Config, device: str, value_bytes: int) -> Keeping:
         value_bytes,
         dropout_mask_bytes=value_bytes if device == "cpu" else 1,
         has_full_flash_attention=costs.full_flash_attention,
-        multiplies_in_fp8=is_fp8,
-        recomputes_activation=device == "cpu" and not (is_fp8 or config.finetune.lora),
+        multiplies_in_fp8=config.train.precision == "fp8",
     )
 
 

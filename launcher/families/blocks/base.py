@@ -36,8 +36,6 @@ class Keeping:
     has_full_flash_attention: bool
     # A trained linear layer then keeps a copy of its input, of one byte a value.
     multiplies_in_fp8: bool = False
-    # A gated dense MLP then computes its second layer's input again in backward.
-    recomputes_activation: bool = False
 
     def stream_width(self, hidden_size: int) -> float:
         """A rank's share of the residual stream, for each token."""

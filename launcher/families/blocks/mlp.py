@@ -33,10 +33,7 @@ class MlpBlock(Block):
 
     def kept_bytes(self, keeping: Keeping) -> dict[str, float]:
         before = keeping.linear_input("linear_fc1", keeping.stream_width(self.hidden_size))
-        size = before + self.kept_inside(keeping)
-        if self.is_gated and keeping.recomputes_activation:
-            size -= keeping.linear_input("linear_fc2", self.inner_size / keeping.parallel.tensor)
-        return {"mlp": size}
+        return {"mlp": before + self.kept_inside(keeping)}
 
     def kept_inside(self, keeping: Keeping) -> float:
         """Bytes that it keeps of what lies between the two linear layers."""
