@@ -5,6 +5,7 @@ compiled function of its own, and not a graph that autograd would compile out of
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from launcher.devices.kernels import portable
 from launcher.devices.kernels.fallback import with_fallback
+from launcher.devices.kernels.rotation import Rotation
 
 
 def with_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -81,19 +83,7 @@ def clamped_swiglu() -> Callable[..., Tensor]:
 
 
 def rotate() -> Callable[..., Tensor]:
-    turn, turn_back = with_compiler(portable.rotate), with_compiler(_rotate_back)
-
-    class Rotate(torch.autograd.Function):
-        @staticmethod
-        def forward(context: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-            context.tables = cos, sin
-            return turn(heads.detach(), cos, sin)
-
-        @staticmethod
-        def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-            return turn_back(upstream, *context.tables), None, None
-
-    return Rotate.apply
+    return partial(Rotation.apply, with_compiler(portable.rotate), with_compiler(_rotate_back))
 
 
 def softmax_loss_() -> Callable[..., Tensor]:

@@ -20,6 +20,7 @@ from launcher.devices.kernels.blocked_attention import (
     usual_method,
 )
 from launcher.devices.kernels.grouped import sum_of_rows_in_one_pass
+from launcher.devices.kernels.rotation import Rotation
 
 aten = torch.ops.aten
 
@@ -242,20 +243,9 @@ def _turned(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     return result
 
 
-class _Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        context.tables = cos, sin
-        return _turned(heads, cos, sin, 1)
-
-    @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = context.tables
-        return _turned(upstream, cos, sin, -1), None, None
-
-
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    turned: Tensor = _Rotate.apply(heads.float(), cos, sin)
+    turn, turn_back = partial(_turned, direction=1), partial(_turned, direction=-1)
+    turned: Tensor = Rotation.apply(turn, turn_back, heads.float(), cos, sin)
     return turned.to(heads.dtype)
 
 

@@ -12,6 +12,7 @@ from launcher.devices.extensions import optional_module
 from launcher.devices.kernels import Candidate, grouped, portable
 from launcher.devices.kernels.blocked_attention import Scoring
 from launcher.devices.kernels.portable import Segments
+from launcher.devices.kernels.rotation import Rotation
 
 # npu_fusion_attention's modes that align at the last position, and the one mask size they take.
 RIGHT_DOWN_CAUSAL, BAND = 3, 4
@@ -80,29 +81,20 @@ def _geglu(dtype: torch.dtype) -> Callable[..., Tensor]:
 def _rotate(dtype: torch.dtype) -> Callable[..., Tensor]:
     npu_rotary_mul = optional_module("torch_npu").npu_rotary_mul
 
-    class Rotate(torch.autograd.Function):
-        """Turns the gradient back. The operator's own backward would keep the heads."""
-
-        @staticmethod
-        def forward(context: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-            context.tables = cos, sin
-            return turn(heads, cos, sin)
-
-        @staticmethod
-        def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-            cos, sin = context.tables
-            return turn(upstream.contiguous(), cos, -sin), None, None
-
     def turn(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         cos, sin = (torch.cat([part, part], dim=-1).to(heads.dtype) for part in (cos, sin))
         return npu_rotary_mul(heads, cos, sin)
+
+    def turn_back(upstream: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return turn(upstream.contiguous(), cos, -sin)
 
     def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         _, rows, _, size = heads.shape
         is_too_large = rows >= ROPE_ROW_LIMIT or size >= ROPE_SIZE_LIMIT
         if size != 2 * cos.shape[-1] or size % 64 or is_too_large:
             return portable.rotate(heads, cos, sin)
-        return Rotate.apply(heads, cos, sin)
+        # The operator's own backward would keep the heads.
+        return Rotation.apply(turn, turn_back, heads, cos, sin)
 
     return rotate
 
