@@ -1,12 +1,14 @@
 """The norm, the gated activations, rope and the loss, each in one pass that rounds once."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from launcher.devices.kernels.native.library import call, require, require_bf16
+from launcher.devices.kernels.rotation import Rotation
 
 # The linear and cubic coefficients inside the gate's sigmoid.
 SILU = 1.0, 0.0
@@ -77,21 +79,6 @@ def _turned(heads: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor
     return output
 
 
-class _Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        require_bf16(heads)
-        require(heads.dim() == 4 and 2 * cos.shape[-1] <= heads.shape[3], heads, cos)
-        shape = (*heads.shape[:2], 1, cos.shape[-1])
-        context.tables = cos, sin = [part.float().expand(shape).contiguous() for part in (cos, sin)]
-        return _turned(heads, cos, sin, 1.0)
-
-    @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = context.tables
-        return _turned(upstream, cos, sin, -1.0), None, None
-
-
 def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return _RmsNorm.apply(hidden, weight, epsilon)
 
@@ -105,7 +92,12 @@ def geglu(gate_and_up: Tensor) -> Tensor:
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return _Rotate.apply(heads, cos, sin)
+    require_bf16(heads)
+    require(heads.dim() == 4 and 2 * cos.shape[-1] <= heads.shape[3], heads, cos)
+    shape = (*heads.shape[:2], 1, cos.shape[-1])
+    cos, sin = (part.float().expand(shape).contiguous() for part in (cos, sin))
+    turn, turn_back = partial(_turned, direction=1.0), partial(_turned, direction=-1.0)
+    return Rotation.apply(turn, turn_back, heads, cos, sin)
 
 
 def softmax_loss_(logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
