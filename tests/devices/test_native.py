@@ -1,6 +1,8 @@
 """The C kernels, against the doctor's formulas in fp64."""
 
 import logging
+import subprocess
+import sys
 from functools import cache
 
 import pytest
@@ -158,15 +160,22 @@ def new_machine(monkeypatch, tmp_path):
     return tmp_path / "megatron-launcher"
 
 
-@pytest.mark.parametrize(("compiler", "warnings"), [("no-such-compiler", 0), ("false", 1)])
+@pytest.mark.parametrize(
+    ("compiler", "why"),
+    [
+        ("no-such-compiler", "there is no C compiler"),
+        ("false", "false failed: exit status 1"),
+        ("'cc", "No closing quotation"),
+    ],
+)
 def test_without_a_compiler_that_works_torch_takes_over(
-    new_machine, monkeypatch, caplog, compiler, warnings
+    new_machine, monkeypatch, caplog, compiler, why
 ):
     monkeypatch.setenv("CC", compiler)
     with caplog.at_level(logging.WARNING):
         kernels = choose(cpu.CANDIDATES, CPU, torch.bfloat16, with_trial=True)
-    assert kernels.matmul is portable.matmul and len(caplog.records) == warnings
-    with pytest.raises(UnavailableError, match=compiler):
+    assert kernels.matmul is portable.matmul and len(caplog.records) == 1 and why in caplog.text
+    with pytest.raises(UnavailableError, match=why):
         library.functions()
 
 
@@ -178,3 +187,16 @@ def test_the_library_is_compiled_once_and_needs_no_cache(new_machine, monkeypatc
     library._load()
     monkeypatch.setenv("CC", "false")
     assert library._load().rms_norm
+
+
+@pytest.mark.slow
+def test_a_cached_library_that_is_cut_short_is_compiled_again(new_machine, monkeypatch):
+    monkeypatch.setenv("CC", " ")
+    # In other processes, as one that has loaded the library would not read it again.
+    load = [sys.executable, "-c", f"from {library.__name__} import functions; functions()"]
+    subprocess.run(load, check=True)
+    (cached,) = (new_machine / "kernels").iterdir()
+    whole = cached.read_bytes()
+    cached.write_bytes(whole[:9000])
+    subprocess.run(load, check=True)
+    assert cached.stat().st_size == len(whole)

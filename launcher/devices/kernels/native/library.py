@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor
 
 from launcher.devices.extensions import UnavailableError
@@ -29,6 +30,7 @@ FLAGS = (
 )
 # With fewer values than this, waking another thread costs more than it saves.
 VALUES_FOR_A_THREAD = 1 << 14
+CHECKSUM_BYTES = 16
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +48,7 @@ def _load_once() -> ctypes.CDLL | str:
         return _load()
     except UnavailableError as error:
         return str(error)
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         log.warning("bf16 will be slower without our C kernels: %s", first_line(error))
         return f"they do not compile or load: {first_line(error)}"
 
@@ -57,29 +59,41 @@ def _load() -> ctypes.CDLL:
     digest = hashlib.sha256(repr([FLAGS, *(path.read_bytes() for path in SOURCES)]).encode())
     cached = user_cache() / "kernels" / f"bf16-{digest.hexdigest()[:16]}.so"
     with suppress(OSError):
-        return ctypes.CDLL(str(cached))
+        # Loading a library that is cut short would kill the process.
+        if _is_whole(cached.read_bytes()):
+            return ctypes.CDLL(str(cached))
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, cached.name)
         _compile(built)
         try:
             cached.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(cached, built.read_bytes())
+            write_atomically(cached, _with_checksum(built.read_bytes()))
             return ctypes.CDLL(str(cached))
         except OSError:  # the cache is read-only, or programs may not run from it
             return ctypes.CDLL(str(built))
 
 
+def _with_checksum(code: bytes) -> bytes:
+    """The loader ignores what follows a library."""
+    return code + xxhash.xxh3_128_digest(code)
+
+
+def _is_whole(stored: bytes) -> bool:
+    return stored == _with_checksum(stored[:-CHECKSUM_BYTES])
+
+
 def _compile(output: Path) -> None:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
+    compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
     if shutil.which(compiler[0]) is None:
-        raise UnavailableError(f"there is no C compiler ({compiler[0]})")
+        raise RuntimeError(f"there is no C compiler ({compiler[0]})")
     files = [path for path in SOURCES if path.suffix == ".c"]
     result = subprocess.run(
         [*compiler, *FLAGS, *files, "-o", output, "-lm"], capture_output=True, text=True
     )
     if result.returncode:
         errors = [line for line in result.stderr.splitlines() if "error" in line]
-        raise RuntimeError(f"{compiler[0]} failed: {(errors or [result.stderr])[0]}")
+        why = errors[0] if errors else result.stderr or f"exit status {result.returncode}"
+        raise RuntimeError(f"{compiler[0]} failed: {why}")
 
 
 def threads_for(values: int) -> int:
