@@ -29,6 +29,20 @@ def test_doctor_names_versions_devices_and_each_fast_path_with_its_reason():
         assert " ".join(f"{name} {'on' if is_active else 'off'} {why}".split()) in text
 
 
+def test_doctor_says_whether_a_cpu_has_its_bf16_kernels():
+    import torch
+
+    from launcher.devices.fast_paths import report
+
+    if torch.accelerator.is_available():
+        pytest.skip("the report is of the accelerator")
+    (norm,) = (each for each in report() if each.name == "AVX-512 bf16 RMSNorm")
+    if torch.cpu._is_avx512_bf16_supported():
+        assert (norm.active, norm.why) == (True, "in bf16")
+    else:
+        assert not norm.active and "in bf16, this processor lacks" in norm.why
+
+
 def test_doctor_explains_a_torch_that_does_not_import():
     result = doctor("sys.modules['torch'] = None")
     assert result.returncode == 1 and "Traceback" not in result.stderr
