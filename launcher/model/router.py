@@ -58,7 +58,9 @@ class Router(TopKRouter):
         # A recomputed layer's first pass has no gradients, so every token counts once.
         if self.training and torch.is_grad_enabled() and self.tally is not None:
             is_real = torch.ones_like(is_chosen[:, :1]) if padding is None else ~padding[:, None]
-            self.tally.load += (is_chosen & is_real).sum(dim=0)
+            # Tokens that only fill an expert up to its capacity have no weight.
+            is_sent = weights != 0 if self.config.moe_pad_expert_input_to_capacity else is_chosen
+            self.tally.load += (is_sent & is_real).sum(dim=0)
             weights = self._with_losses(weights, logits.view_as(weights), is_real, self.tally)
         return weights, is_chosen
 

@@ -96,6 +96,17 @@ def test_a_step_is_that_of_the_formulas(tmp_path, train, layout):
 
 
 @pytest.mark.slow
+def test_filling_experts_up_to_their_capacity_adds_no_load(tmp_path, train):
+    settings = "model.moe.num_experts=4 megatron.moe_expert_capacity_factor=1.0 train.steps=1"
+    filling = "megatron.moe_pad_expert_input_to_capacity=true"
+    train(small_config(tmp_path / "plain", *settings.split()))
+    train(small_config(tmp_path / "filled", *settings.split(), filling))
+    plain, filled = (metrics(tmp_path / name)[0] for name in ("plain", "filled"))
+    assert filled["expert_load_min"] == plain["expert_load_min"] < 1
+    assert filled["expert_load_max"] == plain["expert_load_max"] > 1
+
+
+@pytest.mark.slow
 def test_the_bias_evens_the_load_out(tmp_path, train):
     for rate in (0, 0.01):
         # In a smaller batch, chance alone makes the load uneven.
