@@ -12,11 +12,13 @@ from launcher.rules.model import described_blocks
 
 # CUDA's FP8 matmuls take only multiples of this, for both sides of a weight.
 FP8_MULTIPLE = 16
+ROPE_HEAD_SIZE = "model.latent_attention.rope_head_size"
+# A key comes after those that it must suit.
 WIDTH_KEYS = (
-    *("model.hidden_size", "model.ffn_hidden_size", "model.head_size"),
+    *("model.hidden_size", "model.ffn_hidden_size"),
     *("model.moe.ffn_hidden_size", "model.moe.shared_ffn_hidden_size"),
-    *("model.latent_attention.query_rank", "model.latent_attention.key_value_rank"),
-    *("model.latent_attention.rope_head_size", "model.latent_attention.value_head_size"),
+    *("model.latent_attention.query_rank", "model.latent_attention.key_value_rank", ROPE_HEAD_SIZE),
+    *("model.head_size", "model.latent_attention.value_head_size"),
     *("model.delta_net.num_value_heads", "model.delta_net.value_head_size"),
 )
 
@@ -70,13 +72,13 @@ def _nearest_widths(draft: Draft) -> Iterator[str]:
     for key in WIDTH_KEYS:
         if draft.get(key.rpartition(".")[0]) is None or (value := draft.get(key)) is None:
             continue
-        step = _step_of(draft, key)
+        step, least = _step_of(draft, key), _least_of(draft, key)
         unfit = partial(_unfit_with, draft, key)
         left_to_others = unfit(value * FP8_MULTIPLE * ranks)
-        if not left_to_others < unfit(value):
+        if value >= least and unfit(value) <= left_to_others:
             continue
-        start = value - value % step
-        ways: list[Iterable[int]] = [range(start, 0, -step), count(start + step, step)]
+        start = max(value - value % step, least - step)
+        ways: list[Iterable[int]] = [range(start, least - 1, -step), count(start + step, step)]
         found = (next((n for n in way if unfit(n) <= left_to_others), 0) for way in ways)
         nearest = list(filter(None, found))
         yield f"{key}={' or '.join(map(str, nearest))}"
@@ -91,6 +93,11 @@ def _step_of(draft: Draft, key: str) -> int:
     if key.endswith(("model.head_size", "rope_head_size")):  # rope turns pairs
         return 2
     return draft.parallel.tensor if key.endswith("ffn_hidden_size") else 1
+
+
+def _least_of(draft: Draft, key: str) -> int:
+    has_rope_part = key == "model.head_size" and draft.get("model.latent_attention") is not None
+    return int(draft.get(ROPE_HEAD_SIZE)) if has_rope_part else 1
 
 
 def _unfit_with(draft: Draft, key: str, value: int) -> set[tuple[int, str]]:

@@ -41,6 +41,15 @@ def test_fp8_names_the_width_and_the_nearest_that_work():
 )
 @example({"model.moe.num_experts": 2, "model.moe.ffn_hidden_size": 40})
 @example({"model.latent_attention.key_value_rank": 20, "model.head_size": 32})
+@example({"model.latent_attention.key_value_rank": 24})
+@example(
+    {
+        "model.latent_attention.key_value_rank": 24,
+        "model.latent_attention.rope_head_size": 8,
+        "model.latent_attention.value_head_size": 6,
+        "model.head_size": 12,
+    }
+)
 @example({"model.layer_types": "[linear,full]", "parallel.tensor": 2})
 def test_the_advised_widths_are_accepted(values):
     overrides = [FP8, *(f"{key}={value}" for key, value in values.items())]
