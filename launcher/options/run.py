@@ -273,6 +273,13 @@ class LoggingOptions(Section):
         None, description="The ranks that `profile` traces: a list, or all. null: rank 0."
     )
 
+    @field_validator("profile", mode="before")
+    @classmethod
+    def _profile_is_a_pair(cls, steps: object) -> object:
+        if steps is not None and not (isinstance(steps, list | tuple) and len(steps) == 2):
+            raise ValueError("it is [first_step,last_step], such as [5,7]")
+        return steps
+
     @model_validator(mode="after")
     def _profile_is_a_range(self) -> Self:
         if self.profile is not None and self.profile[0] > self.profile[1]:
