@@ -126,10 +126,12 @@ def test_no_kept_weight_is_stale(run):
 
 @pytest.mark.both_releases
 def test_it_resumes_exactly_and_saves_what_bf16_does(run, train, tmp_path):
+    # Not by `run`, which hides some of the kernels that `train` uses.
+    train(config_for(tmp_path / "whole", "train.steps=4"))
     for more in ("train.stop_after_steps=2", ""):
-        train(config_for(tmp_path, "train.steps=4", more))
-    found = saved_tensors(tmp_path)
-    torch.testing.assert_close(found, saved_tensors(run("")), rtol=0, atol=0)
+        train(config_for(tmp_path / "parts", "train.steps=4", more))
+    found = saved_tensors(tmp_path / "parts")
+    torch.testing.assert_close(found, saved_tensors(tmp_path / "whole"), rtol=0, atol=0)
     in_bf16 = saved_tensors(run(" train.precision=bf16"))
     assert {key: each.dtype for key, each in found.items()} == {
         key: each.dtype for key, each in in_bf16.items()
