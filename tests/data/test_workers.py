@@ -77,3 +77,43 @@ def test_workers_end_with_a_rank_that_is_killed():
         # A zombie has ended too.
         with suppress(psutil.NoSuchProcess):
             assert not psutil.Process(pid).cmdline()
+
+
+def run_script(script):
+    """In a process of its own, as these faults would be hangs."""
+    command = [sys.executable, "-c", f"from launcher.data.workers import Workers\n{script}"]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+
+KILLED_WHILE_ANSWERING = """
+import os, struct
+from multiprocessing.connection import Connection
+
+def send_half(pipe, message):
+    os.write(pipe.fileno(), struct.pack("!i", 100) + bytes(50))
+    os.kill(os.getpid(), 9)
+
+def work(task):
+    if task == 3:
+        Connection._send_bytes = send_half
+
+list(Workers(work, 2).map(range(9)))
+"""
+
+
+def test_a_worker_that_is_killed_in_the_middle_of_an_answer_is_reported():
+    assert "TrainingError: A loader worker died" in run_script(KILLED_WHILE_ANSWERING).stderr
+
+
+def test_workers_that_are_never_closed_let_the_rank_exit():
+    result = run_script("pool = Workers(abs, 2); print(next(pool.map(range(-9, 0))))")
+    assert (result.returncode, result.stdout, result.stderr) == (0, "9\n", "")
+
+
+def test_a_workers_error_is_raised_in_its_turn_and_the_workers_go_on():
+    with closing(workers.Workers(int, 2)) as pool:
+        results = pool.map(["1", "x", "3"])
+        assert next(results) == 1
+        with pytest.raises(ValueError, match="'x'"):
+            next(results)
+        assert list(pool.map(["4", "5"])) == [4, 5]
