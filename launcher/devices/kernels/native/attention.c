@@ -1,5 +1,5 @@
 // Causal attention, with any of a window, a soft cap and sinks. Scores and softmax are fp32, and
-// logits are in base 2. One thread takes one head of one sequence.
+// logits are in base 2.
 #include <omp.h>
 #include <string.h>
 
@@ -23,37 +23,60 @@ typedef struct {
     // [row, head, query]: the logarithm of each softmax's denominator.
     float *log_sums;
     const Sequence *sequences;
-    long sequence_count, heads, heads_in_group, queries, keys, size, value_size, window;
+    long sequence_count, rows, heads, groups, parts, queries, keys, size, value_size, window;
     // A soft cap of 0 is none.
     float scale, soft_cap;
     char *workspace;
     long bytes_for_a_thread;
 } Attention;
 
-// One head of one sequence.
+// What a thread takes at once: one part of the queries that share a sequence's keys and values.
 typedef struct {
     Sequence sequence;
-    Matrix query, key, value, output;
-    float *log_sums;
+    long group, part;
+    Matrix key, value;
     char *workspace;
 } Task;
+
+// Neighbouring queries of one head. `first` counts in the row, and `position` in the sequence.
+typedef struct {
+    long head, first, count, position;
+    Matrix query, output;
+    float *log_sums;
+} Block;
 
 INLINE Matrix head_of(Heads heads, long position, long row, long head) {
     long start = position * heads.position_step + row * heads.row_step + head * heads.head_step;
     return (Matrix){heads.data + start, heads.position_step, 1};
 }
 
-static Task task_for(const Attention *call, Sequence sequence, long head) {
-    long row = sequence.row, group = head / call->heads_in_group;
+static Task task_for(const Attention *call, long index) {
+    long part = index % call->parts, group = index / call->parts % call->groups;
+    Sequence sequence = call->sequences[index / call->parts / call->groups];
     return (Task){
-        sequence,
-        head_of(call->query, sequence.first_query, row, head),
-        head_of(call->key, sequence.first_key, row, group),
-        head_of(call->value, sequence.first_key, row, group),
-        head_of(call->output, sequence.first_query, row, head),
-        call->log_sums + (row * call->heads + head) * call->queries + sequence.first_query,
+        sequence, group, part,
+        head_of(call->key, sequence.first_key, sequence.row, group),
+        head_of(call->value, sequence.first_key, sequence.row, group),
         call->workspace + omp_get_thread_num() * call->bytes_for_a_thread,
     };
+}
+
+// Finds a task's block for one turn, if it has one. Later blocks see more keys, so they are dealt
+// to the parts back and forth.
+static bool deal(const Attention *call, const Task *task, long turn, long height, Block *block) {
+    Sequence sequence = task->sequence;
+    long heads_in_group = call->heads / call->groups;
+    long index = turn * call->parts + (turn % 2 ? call->parts - 1 - task->part : task->part);
+    long head = task->group * heads_in_group + index % heads_in_group;
+    long before = index / heads_in_group * height, first = sequence.first_query + before;
+    if (before >= sequence.queries) return false;
+    *block = (Block){
+        head, first, least(height, sequence.queries - before), sequence.keys - sequence.queries + before,
+        head_of(call->query, first, sequence.row, head),
+        head_of(call->output, first, sequence.row, head),
+        call->log_sums + (sequence.row * call->heads + head) * call->queries + first,
+    };
+    return true;
 }
 
 INLINE long padded(long count) { return rounded_up(count, PANEL); }
@@ -114,9 +137,8 @@ INLINE float softmax(const Attention *call, float *products, bf16 *weights, long
     return total;
 }
 
-static void forward(const Attention *call, Task task, float sink) {
-    long keys = task.sequence.keys, queries = task.sequence.queries;
-    long size = call->size, value_size = call->value_size;
+static void forward(const Attention *call, Task task, const float *sinks) {
+    long keys = task.sequence.keys, size = call->size, value_size = call->value_size;
     // Rows a power of two apart would evict each other from the cache.
     long step = padded(keys) + PANEL, sums_step = padded(value_size);
     Panels key_columns = packed(&task, transposed(task.key), size, keys);
@@ -124,19 +146,20 @@ static void forward(const Attention *call, Task task, float sink) {
     float *products = reserve(&task, FORWARD_QUERIES * step * sizeof(float));
     float *sums = reserve(&task, FORWARD_QUERIES * sums_step * sizeof(float));
     bf16 *weights = reserve(&task, FORWARD_QUERIES * step * sizeof(bf16));
-    for (long first = 0; first < queries; first += FORWARD_QUERIES) {
-        long count = least(FORWARD_QUERIES, queries - first), position = keys - queries + first;
+    Block block;
+    for (long turn = 0; deal(call, &task, turn, FORWARD_QUERIES, &block); turn++) {
+        long count = block.count, position = block.position;
         long start = first_panel_seen(position, call->window), seen = position + count - start;
-        float totals[FORWARD_QUERIES];
-        multiply(from(task.query, first, 0), panels_from(key_columns, 0, start),
-                 overwriting(products, step), count, size, padded(seen));
+        float totals[FORWARD_QUERIES], sink = sinks ? sinks[block.head] * LOG2_E : -INFINITY;
+        multiply(block.query, panels_from(key_columns, 0, start), overwriting(products, step), count,
+                 size, padded(seen));
         for (long row = 0; row < count; row++)
             totals[row] = softmax(call, products + row * step, weights + row * step, padded(seen),
-                                  position + row - start, sink, task.log_sums + first + row);
+                                  position + row - start, sink, block.log_sums + row);
         multiply((Matrix){weights, step, 1}, panels_from(values, start, 0),
                  overwriting(sums, sums_step), count, seen, value_size);
         for (long row = 0; row < count; row++) {
-            bf16 *output = from(task.output, first + row, 0).data;
+            bf16 *output = from(block.output, row, 0).data;
             EACH_VECTOR(value_size)
                 store(output + at, lanes, _mm512_load_ps(sums + row * sums_step + at) * (1 / totals[row]));
         }
@@ -145,18 +168,16 @@ static void forward(const Attention *call, Task task, float sink) {
 
 // `sinks` may be NULL.
 void attention_forward(const Attention *call, const float *sinks, int threads) {
-#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
-    for (long index = 0; index < call->sequence_count; index++)
-        for (long head = 0; head < call->heads; head++)
-            forward(call, task_for(call, call->sequences[index], head),
-                    sinks ? sinks[head] * LOG2_E : -INFINITY);
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (long index = 0; index < call->sequence_count * call->groups * call->parts; index++)
+        forward(call, task_for(call, index), sinks);
 }
 
 typedef struct {
-    Matrix of_output, of_query;
-    // These two are [key, size], and this head's own.
-    float *of_key, *of_value;
-    // For each query, the mean of the gradients of its weights, under those weights.
+    Heads of_output, of_query, of_key, of_value;
+    // [row, group, part, key, size]: each task's own terms of the last two.
+    float *key_terms, *value_terms;
+    // Like `log_sums`: the mean of the gradients of a query's weights, under those weights.
     float *means;
 } Gradients;
 
@@ -185,10 +206,10 @@ INLINE float dot(const bf16 *left, const bf16 *right, long size) {
     return sum_of(sum);
 }
 
-static void backward(const Attention *call, Task task, Gradients gradients) {
+static void backward(const Attention *call, Task task, const Gradients *gradients) {
     enum { STEP = BACKWARD_KEYS + PANEL, TILE = BACKWARD_QUERIES * STEP };
-    long keys = task.sequence.keys, queries = task.sequence.queries;
-    long size = call->size, value_size = call->value_size, sums_step = padded(size);
+    Sequence sequence = task.sequence;
+    long keys = sequence.keys, size = call->size, value_size = call->value_size, sums_step = padded(size);
     Panels key_columns = packed(&task, transposed(task.key), size, keys);
     Panels value_columns = packed(&task, transposed(task.value), value_size, keys);
     Panels key_rows = packed(&task, task.key, keys, size);
@@ -197,61 +218,69 @@ static void backward(const Attention *call, Task task, Gradients gradients) {
     float *sums = reserve(&task, BACKWARD_QUERIES * sums_step * sizeof(float));
     Matrix weights = {reserve(&task, TILE * sizeof(bf16)), STEP, 1};
     Matrix of_products = {reserve(&task, TILE * sizeof(bf16)), STEP, 1};
-    memset(gradients.of_key, 0, keys * size * sizeof(float));
-    memset(gradients.of_value, 0, keys * value_size * sizeof(float));
-    for (long first = 0; first < queries; first += BACKWARD_QUERIES) {
-        long count = least(BACKWARD_QUERIES, queries - first), position = keys - queries + first;
-        Matrix query = from(task.query, first, 0), of_output = from(gradients.of_output, first, 0);
-        Task block = task;
-        Panels query_rows = packed(&block, query, count, size);
-        Panels of_output_rows = packed(&block, of_output, count, value_size);
+    long own_part = (sequence.row * call->groups + task.group) * call->parts + task.part;
+    long first_key = own_part * call->keys + sequence.first_key;
+    float *of_key = memset(gradients->key_terms + first_key * size, 0, keys * size * sizeof(float));
+    float *of_value =
+        memset(gradients->value_terms + first_key * value_size, 0, keys * value_size * sizeof(float));
+    Block block;
+    for (long turn = 0; deal(call, &task, turn, BACKWARD_QUERIES, &block); turn++) {
+        long count = block.count, position = block.position, end = position + count;
+        Matrix of_output = head_of(gradients->of_output, block.first, sequence.row, block.head);
+        Matrix of_query = head_of(gradients->of_query, block.first, sequence.row, block.head);
+        float *means = gradients->means + (block.log_sums - call->log_sums);
+        Task for_this_turn = task;
+        Panels query_rows = packed(&for_this_turn, block.query, count, size);
+        Panels of_output_rows = packed(&for_this_turn, of_output, count, value_size);
         for (long row = 0; row < count; row++)
-            gradients.means[first + row] =
-                dot(from(of_output, row, 0).data, from(task.output, first + row, 0).data, value_size);
+            means[row] = dot(from(of_output, row, 0).data, from(block.output, row, 0).data, value_size);
         memset(sums, 0, count * sums_step * sizeof(float));
-        long end = position + count;
         for (long start = first_panel_seen(position, call->window); start < end; start += BACKWARD_KEYS) {
             long seen = least(BACKWARD_KEYS, end - start);
-            multiply(query, panels_from(key_columns, 0, start), overwriting(products, STEP), count,
-                     size, padded(seen));
+            multiply(block.query, panels_from(key_columns, 0, start), overwriting(products, STEP),
+                     count, size, padded(seen));
             multiply(of_output, panels_from(value_columns, 0, start), overwriting(of_weights, STEP),
                      count, value_size, padded(seen));
             for (long row = 0; row < count; row++)
                 softmax_backward(call, products + row * STEP, of_weights + row * STEP,
                                  from(weights, row, 0).data, from(of_products, row, 0).data,
-                                 padded(seen), position + row - start, task.log_sums[first + row],
-                                 gradients.means[first + row]);
+                                 padded(seen), position + row - start, block.log_sums[row], means[row]);
             multiply(of_products, panels_from(key_rows, start, 0), adding_to(sums, sums_step), count,
                      seen, size);
-            multiply(transposed(of_products), query_rows,
-                     adding_to(gradients.of_key + start * size, size), seen, count, size);
+            multiply(transposed(of_products), query_rows, adding_to(of_key + start * size, size), seen,
+                     count, size);
             multiply(transposed(weights), of_output_rows,
-                     adding_to(gradients.of_value + start * value_size, value_size), seen, count,
-                     value_size);
+                     adding_to(of_value + start * value_size, value_size), seen, count, value_size);
         }
-        for (long row = 0; row < count; row++) {
-            bf16 *of_query = from(gradients.of_query, first + row, 0).data;
-            EACH_VECTOR(size) store(of_query + at, lanes, _mm512_load_ps(sums + row * sums_step + at));
-        }
+        for (long row = 0; row < count; row++)
+            EACH_VECTOR(size)
+                store(from(of_query, row, at).data, lanes, _mm512_load_ps(sums + row * sums_step + at));
     }
 }
 
-// `of_key` and `of_value` are [row, query head, key, size], and `means` is like `log_sums`.
-void attention_backward(const Attention *call, Heads of_output, Heads of_query, float *of_key,
-                        float *of_value, float *means, int threads) {
-#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
-    for (long index = 0; index < call->sequence_count; index++)
-        for (long head = 0; head < call->heads; head++) {
-            Sequence sequence = call->sequences[index];
-            Task task = task_for(call, sequence, head);
-            long key = (sequence.row * call->heads + head) * call->keys + sequence.first_key;
-            Gradients gradients = {
-                head_of(of_output, sequence.first_query, sequence.row, head),
-                head_of(of_query, sequence.first_query, sequence.row, head),
-                of_key + key * call->size,
-                of_value + key * call->value_size,
-                means + (task.log_sums - call->log_sums),
-            };
-            backward(call, task, gradients);
-        }
+// The calling threads share the work.
+static void sum_parts(const Attention *call, const float *terms, Heads totals, long size) {
+#pragma omp for collapse(3) nowait
+    for (long row = 0; row < call->rows; row++)
+        for (long group = 0; group < call->groups; group++)
+            for (long key = 0; key < call->keys; key++) {
+                const float *first = terms + ((row * call->groups + group) * call->parts * call->keys + key) * size;
+                EACH_VECTOR(size) {
+                    floats sum = all(0);
+                    for (long part = 0; part < call->parts; part++)
+                        sum += _mm512_maskz_loadu_ps(lanes, first + part * call->keys * size + at);
+                    store(head_of(totals, key, row, group).data + at, lanes, sum);
+                }
+            }
+}
+
+void attention_backward(const Attention *call, const Gradients *gradients, int threads) {
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for schedule(dynamic)
+        for (long index = 0; index < call->sequence_count * call->groups * call->parts; index++)
+            backward(call, task_for(call, index), gradients);
+        sum_parts(call, gradients->key_terms, gradients->of_key, call->size);
+        sum_parts(call, gradients->value_terms, gradients->of_value, call->value_size);
+    }
 }

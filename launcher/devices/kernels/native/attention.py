@@ -36,11 +36,20 @@ class AttentionCall(ctypes.Structure):
     _fields_ = (
         *_fields(Heads, "query key value output"),
         *_fields(ctypes.c_void_p, "log_sums sequences"),
-        *_fields(ctypes.c_long, "sequence_count heads heads_in_group queries keys"),
+        *_fields(ctypes.c_long, "sequence_count rows heads groups parts queries keys"),
         *_fields(ctypes.c_long, "size value_size window"),
         *_fields(ctypes.c_float, "scale soft_cap"),
         ("workspace", ctypes.c_void_p),
         ("bytes_for_a_thread", ctypes.c_long),
+    )
+
+
+class Gradients(ctypes.Structure):
+    """As in attention.c."""
+
+    _fields_ = (
+        *_fields(Heads, "of_output of_query of_key of_value"),
+        *_fields(ctypes.c_void_p, "key_terms value_terms means"),
     )
 
 
@@ -62,6 +71,14 @@ def _sequences(query: Tensor, key: Tensor, segments: Segments | None) -> list[tu
     return [(row, *span) for span in spans for row in range(query.shape[1])]
 
 
+def _parts(heads: int, groups: int) -> int:
+    """Into how many tasks a group's queries are cut. An odd total would leave a thread idle.
+
+    The order of the sums follows from this, so it may not depend on the threads.
+    """
+    return heads // groups + heads % 2
+
+
 def _run(
     name: str,
     heads: list[Tensor],
@@ -70,8 +87,9 @@ def _run(
     sequences: list[tuple[int, ...]],
     *arguments: Any,
 ) -> None:
-    query, key, value, _ = heads
-    sizes, work = (query.shape[3], value.shape[3]), query.numel() * sequences[0][-1] // 32
+    query, _, value, _ = heads
+    (queries, rows, count, size), (keys, _, groups, value_size) = query.shape, value.shape
+    sizes, work = (size, value_size), query.numel() * sequences[0][-1] // 32
     count_bytes = functions().attention_bytes_for_a_thread
     count_bytes.restype = ctypes.c_long
     bytes_for_a_thread = count_bytes(*map(ctypes.c_long, (sequences[0][-1], *sizes)))
@@ -80,8 +98,8 @@ def _run(
     description = AttentionCall(
         *map(_heads, heads),
         *(log_sums.data_ptr(), table.data_ptr(), len(sequences)),
-        *(query.shape[2], query.shape[2] // key.shape[2], len(query), len(key), *sizes),
-        *(scoring.window or len(key), scoring.scale, scoring.soft_cap or 0.0),
+        *(rows, count, groups, _parts(count, groups), queries, keys, *sizes),
+        *(scoring.window or keys, scoring.scale, scoring.soft_cap or 0.0),
         *(workspace.data_ptr(), bytes_for_a_thread),
     )
     call(name, ctypes.byref(description), *arguments, values=work)
@@ -115,21 +133,20 @@ class _Attention(torch.autograd.Function):
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         *heads, log_sums, sinks = context.saved_tensors
         query, key, value, _ = heads
-        upstream, of_query = _dense_heads(upstream), query.new_empty(query.shape)
-        rows, groups = key.shape[1:3]
-        by_head = [
-            log_sums.new_empty(rows, groups, query.shape[2] // groups, len(key), part.shape[3])
-            for part in (key, value)
-        ]
+        upstream = _dense_heads(upstream)
+        of_heads = [each.new_empty(each.shape) for each in (query, key, value)]
+        parts = _parts(query.shape[2], key.shape[2])
+        terms = [log_sums.new_empty(parts * each.numel()) for each in (key, value)]
         means = torch.empty_like(log_sums)
-        gradients = _heads(upstream), _heads(of_query), *by_head, means
-        _run("attention_backward", heads, log_sums, *context.settings, *gradients)
-        of_key, of_value = (part.sum(2).to(key.dtype).permute(2, 0, 1, 3) for part in by_head)
+        gradients = Gradients(
+            *map(_heads, (upstream, *of_heads)), *(each.data_ptr() for each in (*terms, means))
+        )
+        _run("attention_backward", heads, log_sums, *context.settings, ctypes.byref(gradients))
         of_sinks = None
         if sinks is not None:
             shares = (sinks.float()[:, None] - log_sums * math.log(2)).exp()
             of_sinks = -(shares * means).sum((0, 2)).to(sinks.dtype)
-        return of_query, of_key, of_value, of_sinks, None, None
+        return *of_heads, of_sinks, None, None
 
 
 def variant_attention(
