@@ -35,6 +35,10 @@ INLINE void store(bf16 *to, __mmask16 lanes, floats values) {
     _mm256_mask_storeu_epi16(to, lanes, (__m256i)_mm512_cvtneps_pbh(values));
 }
 
+INLINE void store_two(bf16 *to, floats first, floats second) {
+    _mm512_storeu_si512(to, (__m512i)_mm512_cvtne2ps_pbh(second, first));
+}
+
 INLINE float sum_of(floats values) { return _mm512_reduce_add_ps(values); }
 
 // 2^x within 4e-6 of its size, by Taylor's series around the nearest integer. NaN stays NaN.
