@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from launcher.devices.extensions import UnavailableError
@@ -50,6 +50,9 @@ def assert_matches_formula(operation, arguments, share=2**-8):
     st.tuples(*[SIZES | st.sampled_from([0, 300, 530, 801])] * 3),
     st.tuples(st.booleans(), st.booleans()),
 )
+# Beyond the largest blocks of matmul.c.
+@example((2100, 40, 70), (True, False))
+@example((520, 1030, 1570), (True, False))
 def test_matmuls_of_any_shape_and_order(shape, are_transposed):
     height, _, width = shape
     torch.manual_seed(sum(shape))
@@ -89,6 +92,13 @@ def test_attention(lengths, skipped_share, heads, sizes, window, soft_cap, has_s
     ]
     # The weights, the output and each gradient are rounded to bf16.
     assert_matches_formula("sink_attention", arguments, share=2**-5)
+
+
+@pytest.mark.parametrize("scale", [-0.25, 0.0, 2.0])
+def test_attention_at_an_unusual_scale(scale):
+    torch.manual_seed(0)
+    heads = [among_nans(40, 1, 2, 16).requires_grad_() for _ in range(3)]
+    assert_matches_formula("attention", [*heads, scale, 0.0], share=2**-5)
 
 
 @QUICKLY
@@ -132,6 +142,23 @@ def test_threads_change_no_bit_and_a_nan_is_passed_on(operation, monkeypatch):
     monkeypatch.setattr(library, "VALUES_FOR_A_THREAD", 1)
     torch.testing.assert_close(results(3), results(1), rtol=0, atol=0)
     assert results(1, torch.nan)[0].isnan().any()
+
+
+def test_threads_change_no_bit_where_they_cut_the_work_otherwise(monkeypatch):
+    torch.manual_seed(0)
+    # Three heads do not divide among two threads, and the threads set the width of a block.
+    heads = [among_nans(150, 1, count, 16).requires_grad_() for count in (3, 1, 1)]
+    factors = among_nans(600, 300).t(), among_nans(600, 700)
+
+    def results(threads):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        total = torch.ones(300, 700)
+        native.matmuls.add_matmul(total, *factors)
+        return total, results_of("attention", native.attention.attention, [*heads, 0.25, 0.0])
+
+    monkeypatch.setattr(library, "VALUES_FOR_A_THREAD", 1)
+    for threads in (2, 5):
+        torch.testing.assert_close(results(threads), results(1), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

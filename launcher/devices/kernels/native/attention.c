@@ -1,9 +1,9 @@
-// Causal attention, with any of a window, a soft cap and sinks. Scores and softmax are fp32, and
-// logits are in base 2.
+// Causal attention, with any of a window, a soft cap and sinks.
 #include <omp.h>
 #include <string.h>
 
 #include "panels.h"
+#include "softmax.h"
 
 enum { FORWARD_QUERIES = 32, BACKWARD_QUERIES = 64, BACKWARD_KEYS = 256 };
 
@@ -20,12 +20,11 @@ typedef struct {
 
 typedef struct {
     Heads query, key, value, output;
-    // [row, head, query]: the logarithm of each softmax's denominator.
+    // [row, head, query]: the logarithm of each softmax's denominator, in base 2.
     float *log_sums;
     const Sequence *sequences;
-    long sequence_count, rows, heads, groups, parts, queries, keys, size, value_size, window;
-    // A soft cap of 0 is none.
-    float scale, soft_cap;
+    long sequence_count, rows, heads, groups, parts, queries, keys, size, value_size;
+    Scoring scoring;
     char *workspace;
     long bytes_for_a_thread;
 } Attention;
@@ -98,43 +97,8 @@ static Panels packed(Task *task, Matrix right, long depth, long width) {
 }
 
 // The first key that a position sees, rounded down to the start of its panel.
-INLINE long first_panel_seen(long position, long window) {
-    return most(0, position + 1 - window) / PANEL * PANEL;
-}
-
-INLINE floats bounded(floats products, float scale, float soft_cap) {
-    return 2 * sigmoid(products * (2 * scale / soft_cap)) - 1;
-}
-
-// The lanes from key `at` on that a query at `position` does not see become minus infinity.
-INLINE floats hidden(floats logits, long at, long position, long window) {
-    if (at + LANES - 1 <= position && at > position - window) return logits;
-    __mmask16 seen = first_lanes(position + 1 - at) & ~first_lanes(position + 1 - window - at);
-    return _mm512_mask_mov_ps(all(-INFINITY), seen, logits);
-}
-
-// Writes weights that are yet to be divided by the sum that it returns. `width` is padded.
-INLINE float softmax(const Attention *call, float *products, bf16 *weights, long width,
-                     long position, float sink, float *log_sum) {
-    const float scale = call->scale, soft_cap = call->soft_cap;
-    const long window = call->window;
-    floats largest = all(sink), sum = all(0);
-    for (long at = 0; at < width; at += LANES) {
-        floats values = _mm512_load_ps(products + at);
-        values = soft_cap ? bounded(values, scale, soft_cap) * (soft_cap * LOG2_E) : values * (scale * LOG2_E);
-        values = hidden(values, at, position, window);
-        _mm512_store_ps(products + at, values);
-        largest = _mm512_max_ps(largest, values);
-    }
-    float shift = _mm512_reduce_max_ps(largest);
-    for (long at = 0; at < width; at += LANES) {
-        floats values = power_of_two(_mm512_load_ps(products + at) - shift);
-        store(weights + at, 0xFFFF, values);
-        sum += values;
-    }
-    float total = sum_of(sum) + (sink == -INFINITY ? 0 : exp2f(sink - shift));
-    *log_sum = shift + log2f(total);
-    return total;
+INLINE long first_panel_seen(const Attention *call, long position) {
+    return most(0, position + 1 - call->scoring.window) / PANEL * PANEL;
 }
 
 static void forward(const Attention *call, Task task, const float *sinks) {
@@ -149,13 +113,13 @@ static void forward(const Attention *call, Task task, const float *sinks) {
     Block block;
     for (long turn = 0; deal(call, &task, turn, FORWARD_QUERIES, &block); turn++) {
         long count = block.count, position = block.position;
-        long start = first_panel_seen(position, call->window), seen = position + count - start;
+        long start = first_panel_seen(call, position), seen = position + count - start;
         float totals[FORWARD_QUERIES], sink = sinks ? sinks[block.head] * LOG2_E : -INFINITY;
         multiply(block.query, panels_from(key_columns, 0, start), overwriting(products, step), count,
                  size, padded(seen));
         for (long row = 0; row < count; row++)
-            totals[row] = softmax(call, products + row * step, weights + row * step, padded(seen),
-                                  position + row - start, sink, block.log_sums + row);
+            totals[row] = softmax(call->scoring, products + row * step, weights + row * step,
+                                  padded(seen), position + row - start, sink, block.log_sums + row);
         multiply((Matrix){weights, step, 1}, panels_from(values, start, 0),
                  overwriting(sums, sums_step), count, seen, value_size);
         for (long row = 0; row < count; row++) {
@@ -180,25 +144,6 @@ typedef struct {
     // Like `log_sums`: the mean of the gradients of a query's weights, under those weights.
     float *means;
 } Gradients;
-
-// One query's weights again, and the gradient of its products with the keys.
-INLINE void softmax_backward(const Attention *call, const float *products, const float *of_weights,
-                             bf16 *weights, bf16 *of_products, long width, long position,
-                             float log_sum, float mean) {
-    const float scale = call->scale, soft_cap = call->soft_cap;
-    const long window = call->window;
-    for (long at = 0; at < width; at += LANES) {
-        floats values = _mm512_load_ps(products + at), slope = all(scale);
-        if (soft_cap) {
-            values = bounded(values, scale, soft_cap);
-            slope *= 1 - values * values;
-        }
-        values = values * ((soft_cap ? soft_cap : scale) * LOG2_E) - log_sum;
-        values = power_of_two(hidden(values, at, position, window));
-        store(weights + at, 0xFFFF, values);
-        store(of_products + at, 0xFFFF, (_mm512_load_ps(of_weights + at) - mean) * values * slope);
-    }
-}
 
 INLINE float dot(const bf16 *left, const bf16 *right, long size) {
     floats sum = all(0);
@@ -235,14 +180,14 @@ static void backward(const Attention *call, Task task, const Gradients *gradient
         for (long row = 0; row < count; row++)
             means[row] = dot(from(of_output, row, 0).data, from(block.output, row, 0).data, value_size);
         memset(sums, 0, count * sums_step * sizeof(float));
-        for (long start = first_panel_seen(position, call->window); start < end; start += BACKWARD_KEYS) {
+        for (long start = first_panel_seen(call, position); start < end; start += BACKWARD_KEYS) {
             long seen = least(BACKWARD_KEYS, end - start);
             multiply(block.query, panels_from(key_columns, 0, start), overwriting(products, STEP),
                      count, size, padded(seen));
             multiply(of_output, panels_from(value_columns, 0, start), overwriting(of_weights, STEP),
                      count, value_size, padded(seen));
             for (long row = 0; row < count; row++)
-                softmax_backward(call, products + row * STEP, of_weights + row * STEP,
+                softmax_backward(call->scoring, products + row * STEP, of_weights + row * STEP,
                                  from(weights, row, 0).data, from(of_products, row, 0).data,
                                  padded(seen), position + row - start, block.log_sums[row], means[row]);
             multiply(of_products, panels_from(key_rows, start, 0), adding_to(sums, sums_step), count,

@@ -37,7 +37,9 @@ class AttentionCall(ctypes.Structure):
         *_fields(Heads, "query key value output"),
         *_fields(ctypes.c_void_p, "log_sums sequences"),
         *_fields(ctypes.c_long, "sequence_count rows heads groups parts queries keys"),
-        *_fields(ctypes.c_long, "size value_size window"),
+        *_fields(ctypes.c_long, "size value_size"),
+        # Its `Scoring`.
+        ("window", ctypes.c_long),
         *_fields(ctypes.c_float, "scale soft_cap"),
         ("workspace", ctypes.c_void_p),
         ("bytes_for_a_thread", ctypes.c_long),
@@ -157,7 +159,7 @@ def variant_attention(
     scoring: Scoring,
     segments: Segments | None,
 ) -> Tensor:
-    if scoring.dropout or not query.numel():
+    if scoring.dropout or scoring.scale <= 0 or not query.numel():
         return portable.variant_attention(query, key, value, sinks, scoring, segments)
     return _Attention.apply(query, key, value, sinks, scoring, segments)
 

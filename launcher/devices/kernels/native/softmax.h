@@ -1,0 +1,77 @@
+// One query's softmax over its products with the keys, in fp32 and with logits in base 2.
+// Rows are aligned, their `width` is a multiple of 2 * LANES, and `position` counts from their start.
+#pragma once
+
+#include "vectors.h"
+
+typedef struct {
+    long window;
+    // The scale is positive. A soft cap of 0 is none.
+    float scale, soft_cap;
+} Scoring;
+
+// The hyperbolic tangent inside the soft cap.
+INLINE floats bounded(Scoring scoring, floats products) {
+    return 2 * sigmoid(products * (2 * scoring.scale / scoring.soft_cap)) - 1;
+}
+
+// What turns products into logits, once they are bounded if there is a soft cap.
+INLINE float logit_factor(Scoring scoring) {
+    return (scoring.soft_cap ? scoring.soft_cap : scoring.scale) * LOG2_E;
+}
+
+// The keys that the query does not see lie at the two ends, so no other loop has to look for them.
+INLINE void hide_unseen(Scoring scoring, float *products, long width, long position) {
+    floats hidden = all(-INFINITY);
+    EACH_VECTOR(least(width, position + 1 - scoring.window))
+        _mm512_mask_storeu_ps(products + at, lanes, hidden);
+    for (long at = most(0, position + 1) / LANES * LANES; at < width; at += LANES)
+        _mm512_mask_storeu_ps(products + at, ~first_lanes(position + 1 - at), hidden);
+}
+
+// Writes weights that are yet to be divided by the sum that it returns. It spoils `products`.
+INLINE float softmax(Scoring scoring, float *products, bf16 *weights, long width, long position,
+                     float sink, float *log_sum) {
+    if (scoring.soft_cap)
+        for (long at = 0; at < width; at += LANES)
+            _mm512_store_ps(products + at, bounded(scoring, _mm512_load_ps(products + at)));
+    hide_unseen(scoring, products, width, position);
+    floats largest = all(-INFINITY), sum = all(0);
+    for (long at = 0; at < width; at += 2 * LANES) {
+        floats first = _mm512_load_ps(products + at), second = _mm512_load_ps(products + at + LANES);
+        largest = _mm512_max_ps(largest, _mm512_max_ps(first, second));
+    }
+    float factor = logit_factor(scoring), shift = _mm512_reduce_max_ps(largest) * factor;
+    if (sink > shift) shift = sink;
+    for (long at = 0; at < width; at += 2 * LANES) {
+        floats first = power_of_two(_mm512_load_ps(products + at) * factor - shift);
+        floats second = power_of_two(_mm512_load_ps(products + at + LANES) * factor - shift);
+        store_two(weights + at, first, second);
+        sum += first + second;
+    }
+    float total = sum_of(sum) + (sink == -INFINITY ? 0 : exp2f(sink - shift));
+    *log_sum = shift + log2f(total);
+    return total;
+}
+
+// Writes the weights again, and the gradient of the products. It spoils both rows of floats.
+INLINE void softmax_backward(Scoring scoring, float *products, float *of_weights, bf16 *weights,
+                             bf16 *of_products, long width, long position, float log_sum, float mean) {
+    if (scoring.soft_cap) {
+        for (long at = 0; at < width; at += LANES) {
+            floats values = bounded(scoring, _mm512_load_ps(products + at)), slope = 1 - values * values;
+            _mm512_store_ps(products + at, values);
+            _mm512_store_ps(of_weights + at, (_mm512_load_ps(of_weights + at) - mean) * slope);
+        }
+        mean = 0;
+    }
+    hide_unseen(scoring, products, width, position);
+    float factor = logit_factor(scoring), scale = scoring.scale;
+    for (long at = 0; at < width; at += 2 * LANES) {
+        floats first = power_of_two(_mm512_load_ps(products + at) * factor - log_sum);
+        floats second = power_of_two(_mm512_load_ps(products + at + LANES) * factor - log_sum);
+        store_two(weights + at, first, second);
+        store_two(of_products + at, (_mm512_load_ps(of_weights + at) - mean) * scale * first,
+                  (_mm512_load_ps(of_weights + at + LANES) - mean) * scale * second);
+    }
+}
