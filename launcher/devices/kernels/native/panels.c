@@ -80,19 +80,17 @@ INLINE void add_products(floats sums[2], uint32_t left, const bf16 *right) {
 }
 
 // A tile of `rows` (a constant) by PANEL sums, held in registers. `height` of the rows exist.
-INLINE void tile(int rows, Pairs left, const bf16 *right, const Target *target, long first_row,
-                 long first_column, long height, long depth, long width) {
+INLINE void tile(int rows, Pairs left, const bf16 *right, Target to, long height, long depth,
+                 uint32_t columns) {
     floats sums[TILE_ROWS][2];
     const bf16 *starts[TILE_ROWS];
-    const float *addend = target->addend;
 #pragma GCC unroll 8
     for (int row = 0; row < rows; row++) {
         sums[row][0] = sums[row][1] = all(0);
         starts[row] = left.data + least(row, height - 1) * left.row_step;
-        if (addend) {
-            const float *coming = addend + (first_row + row) * target->addend_row_step + first_column;
-            __builtin_prefetch(coming);
-            __builtin_prefetch(coming + LANES);
+        if (to.addend) {
+            __builtin_prefetch(to.addend + row * to.addend_row_step);
+            __builtin_prefetch(to.addend + row * to.addend_row_step + LANES);
         }
     }
     long at = 0;
@@ -105,23 +103,31 @@ INLINE void tile(int rows, Pairs left, const bf16 *right, const Target *target, 
 #pragma GCC unroll 8
         for (int row = 0; row < rows; row++) add_products(sums[row], starts[row][at], right);
     }
-    const Target to = *target;
-    const uint32_t columns = first_lanes(width);
 #pragma GCC unroll 8
     for (int row = 0; row < rows; row++) {
         if (row >= height) break;
-#pragma GCC unroll 2
-        for (int half = 0; half < 2; half++) {
-            __mmask16 lanes = columns >> half * LANES;
-            long column = first_column + half * LANES;
-            long place = (first_row + row) * to.row_step + column;
-            floats sum = sums[row][half];
-            if (addend)
-                sum += _mm512_maskz_loadu_ps(lanes, addend + (first_row + row) * to.addend_row_step + column);
-            if (to.wide) _mm512_mask_storeu_ps(to.wide + place, lanes, sum);
-            else store(to.narrow + place, lanes, sum);
+        floats first = sums[row][0], second = sums[row][1];
+        if (to.addend) {
+            first += _mm512_maskz_loadu_ps(columns, to.addend);
+            second += _mm512_maskz_loadu_ps(columns >> LANES, to.addend + LANES);
+            to.addend += to.addend_row_step;
+        }
+        if (to.wide) {
+            _mm512_mask_storeu_ps(to.wide, columns, first);
+            _mm512_mask_storeu_ps(to.wide + LANES, columns >> LANES, second);
+            to.wide += to.row_step;
+        } else {
+            _mm512_mask_storeu_epi16(to.narrow, columns, (__m512i)_mm512_cvtne2ps_pbh(second, first));
+            to.narrow += to.row_step;
         }
     }
+}
+
+INLINE Target target_from(Target target, long row, long column) {
+    if (target.wide) target.wide += row * target.row_step + column;
+    else target.narrow += row * target.row_step + column;
+    if (target.addend) target.addend += row * target.addend_row_step + column;
+    return target;
 }
 
 static void multiply_pairs(Pairs left, Panels right, const Target *target, long first_row,
@@ -129,10 +135,15 @@ static void multiply_pairs(Pairs left, Panels right, const Target *target, long 
     for (long row = 0; row < height; row += TILE_ROWS, left.data += TILE_ROWS * left.row_step) {
         const bf16 *panel = right.data;
         for (long column = 0; column < width; column += PANEL, panel += right.panel_step) {
-            if (height - row > TILE_ROWS / 2)
-                tile(TILE_ROWS, left, panel, target, first_row + row, column, height - row, depth, width - column);
+            Target to = target_from(*target, first_row + row, column);
+            long rows = height - row;
+            // A whole tile needs no masks and no bounds.
+            if (rows >= TILE_ROWS && width - column >= PANEL)
+                tile(TILE_ROWS, left, panel, to, TILE_ROWS, depth, ~0u);
+            else if (rows > TILE_ROWS / 2)
+                tile(TILE_ROWS, left, panel, to, rows, depth, first_lanes(width - column));
             else
-                tile(TILE_ROWS / 2, left, panel, target, first_row + row, column, height - row, depth, width - column);
+                tile(TILE_ROWS / 2, left, panel, to, rows, depth, first_lanes(width - column));
         }
     }
 }
