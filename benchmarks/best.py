@@ -9,7 +9,9 @@ from benchmarks import families, pretrain, sft
 from benchmarks.contenders import Entrant, compare, compare_memory, ours, peak_gigabytes, race
 from benchmarks.harness import Result, lacks_bf16, precisions
 
-ROUNDS = 5
+# Single steps vary by a quarter. SFT races many more settings, and so fewer rounds.
+PRETRAINING_ROUNDS = 15
+SFT_ROUNDS = 5
 MANY_EXPERTS = {
     "model_type": "qwen3_moe",
     "vocab_size": 8192,
@@ -24,12 +26,17 @@ MANY_EXPERTS = {
 
 
 def _best_against_best(
-    device: str, case: str, own: dict[str, Entrant], peers: dict[str, Entrant], target: float
+    device: str,
+    case: str,
+    own: dict[str, Entrant],
+    peers: dict[str, Entrant],
+    rounds: int,
+    target: float,
 ) -> Result:
     """The lowest ratio against any of `peers`, which race one by one so that memory suffices."""
     results = []
     for name, peer in peers.items():
-        costs = race(device, own | {name: peer}, ROUNDS)
+        costs = race(device, own | {name: peer}, rounds)
         precision = min(own, key=lambda each: statistics.median(costs[each]))
         own = {precision: own[precision]}
         goal = target if device == "cpu" else None
@@ -45,11 +52,11 @@ def _pretraining(device: str, case: str, config: dict[str, Any], target: float) 
     peers: dict[str, Entrant] = {}
     for precision in precisions(device):
         peers |= families.peer_entrants(config, precision)
-    return _best_against_best(device, f"{case}, tokens/s", own, peers, target)
+    return _best_against_best(device, f"{case}, tokens/s", own, peers, PRETRAINING_ROUNDS, target)
 
 
 def _fine_tuning(device: str) -> Iterator[Result]:
-    rows = sft.sample_rows(ROUNDS)
+    rows = sft.sample_rows(SFT_ROUNDS)
     peers: dict[str, Entrant] = {
         f"TRL, {precision}, {setting}": (sft.trl, rows, setting, precision, True)
         for precision in precisions(device)
@@ -60,11 +67,11 @@ def _fine_tuning(device: str) -> Iterator[Result]:
             precision: (ours, stack.enter_context(sft.our_sections(rows, {"precision": precision})))
             for precision in precisions(device)
         }
-        speed = _best_against_best(device, "SFT, real tokens/s", own, peers, 1.6)
+        speed = _best_against_best(device, "SFT, real tokens/s", own, peers, SFT_ROUNDS, 1.6)
         yield speed
-        our_peak = peak_gigabytes(device, own[speed.detail["precision"]], ROUNDS + 1)
+        our_peak = peak_gigabytes(device, own[speed.detail["precision"]], SFT_ROUNDS + 1)
     # With glibc's defaults, TRL is at its smallest.
-    peak = peak_gigabytes(device, (*peers[speed.peer][:-1], False), ROUNDS + 1)
+    peak = peak_gigabytes(device, (*peers[speed.peer][:-1], False), SFT_ROUNDS + 1)
     yield compare_memory(
         "SFT, memory", speed.peer, our_peak, peak, 1.0 if device == "cpu" else None
     )
