@@ -73,6 +73,8 @@ def test_a_model_trained_from_scratch_gives_the_same_logits_and_tokens(
 
 
 @pytest.mark.engine
+@pytest.mark.slow
+@pytest.mark.both_releases
 def test_exported_ema_weights_follow_the_recurrence_over_raw_ones(tmp_path, two_ranks):
     save_model(tmp_path / "base", "qwen2")
     overrides = (

@@ -57,6 +57,7 @@ def goes_on(context, name, value):
     return not found
 
 
+@pytest.mark.slow
 def test_what_was_accepted_and_could_run_is_accepted():
     lost = {}
     for name, cases in RELEASE["accepted"].items():

@@ -38,6 +38,7 @@ EXACT_PLAN_FIELDS = (
 )
 
 
+@pytest.mark.slow
 def test_every_path_imports(tmp_path):
     # In a process of its own, as a user's script is: here Megatron would come without its patches.
     lines = [f"from {module} import {', '.join(names.split())}" for module, names in PATHS.items()]

@@ -18,6 +18,8 @@ NEW_RUNS, FIRST_WEIGHTS = recorded("new_runs"), recorded("first_weights")
 
 
 @pytest.mark.parametrize("name", NEW_RUNS)
+@pytest.mark.slow_after(4)
+@pytest.mark.both_releases
 def test_a_new_run_has_the_same_losses(train, tmp_path, name):
     overrides = words(NEW_RUNS[name]["overrides"], FIXTURES / "stored")
     train(compose_config([*overrides, f"run_dir={tmp_path}"]))

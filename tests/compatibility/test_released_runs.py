@@ -21,7 +21,7 @@ from tests.compatibility.release import (
 from tests.launch.commands import contents, launch, metrics, summary
 
 STOPPED_RUNS, PREPARED = recorded("stopped_runs"), recorded("prepared")
-QUICK_TIER = ("lora_on_seed", "sharded")
+QUICK_TIER = ("lora_on_seed",)
 
 
 @pytest.mark.engine

@@ -499,6 +499,7 @@ def test_a_call_that_the_template_drops_makes_the_row_bad(bench, with_template, 
 @pytest.mark.parametrize("cut_max_seqlen", [False, True])
 @pytest.mark.parametrize("tools_as_text", [False, True])
 @pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.slow_after(2)
 def test_no_cut_falls_in_a_call_or_a_character(bench, indexed, cut_max_seqlen, tools_as_text):
     calling = assistant("好的🙂", tool_calls=[call("add", {"x": 1})])
     rows = [alpaca(), {"messages": [user("你好吗"), calling]}]

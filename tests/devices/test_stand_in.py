@@ -72,6 +72,8 @@ def quirks(config, rank):
     return redirected, str(tensor.device), find_device("auto").type
 
 
+@pytest.mark.slow
+@pytest.mark.both_releases
 def test_npus_that_pass_for_cuda_devices_are_still_npus(two_npus, tmp_path):
     config = small_config(tmp_path, "train.device=npu", "parallel.nproc=2")
     expected = [((True, True, True), f"npu:{index}", "npu") for index in range(2)]

@@ -110,6 +110,7 @@ def test_a_plugin_gets_whole_matrices_by_their_role(lion):
     ]
 
 
+@pytest.mark.slow
 def test_a_plugins_optimizer_trains_and_is_saved(lion, tmp_path):
     [command] = [code for _, code in BLOCKS if "optimizer=lion" in code]
     short = ["run_dir=run", "train.steps=8", "train.eval_batches=0", "train.device=cpu"]

@@ -184,6 +184,8 @@ def test_a_layer_keeps_what_the_estimate_says(two_ranks, tmp_path, overrides):
 
 @pytest.mark.engine
 @pytest.mark.parametrize("groups", [4, 1])
+@pytest.mark.slow
+@pytest.mark.both_releases
 def test_a_layer_on_the_stand_in_npu_keeps_what_the_estimate_says(one_npu, groups):
     settings = "train.device=npu train.precision=bf16 dataset.seq_length=128 model.hidden_size=256"
     config = small_config(None, *settings.split(), f"model.num_query_groups={groups}")

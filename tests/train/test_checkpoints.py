@@ -59,7 +59,7 @@ def unbroken(train, tmp_path_factory):
         "finetune.name=lora finetune.lora.dropout=0.1 dataset.seq_length=128",
     ],
 )
-@pytest.mark.slow_after(4)
+@pytest.mark.slow_after(2)
 @pytest.mark.both_releases
 def test_resume_changes_nothing(train, tmp_path, settings):
     settings += " model.dropout=0.1 train.eval_every=2"
