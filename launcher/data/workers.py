@@ -127,3 +127,5 @@ class Workers:
     def close(self) -> None:
         self._kill()
         self._threads.shutdown(cancel_futures=True)
+        while not self._idle.empty():
+            self._idle.get().close()

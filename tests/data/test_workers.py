@@ -65,6 +65,17 @@ def test_a_stop_signal_does_not_end_a_worker_that_is_still_starting(monkeypatch)
     assert not signal.pthread_sigmask(signal.SIG_BLOCK, ())
 
 
+def test_closing_the_workers_closes_their_pipes():
+    def sockets():
+        return {each.fd for each in psutil.Process().net_connections("unix")}
+
+    before = sockets()
+    with closing(workers.Workers(abs, 2)) as pool:
+        pipes = sockets() - before
+        assert next(pool.map(range(-9, 0))) == 9
+    assert len(pipes) == 2 and not pipes & sockets()
+
+
 def test_workers_end_with_a_rank_that_is_killed():
     script = (
         "import os; from launcher.data.workers import Workers; w = Workers(abs, 2); "
