@@ -32,7 +32,11 @@ def _in_either_precision(in_fp32: Outcome, in_bf16: Outcome) -> Outcome:
     """A CPU trains in both, with other kernels in each."""
     if in_fp32 == in_bf16:
         return in_fp32
-    if in_fp32.active or in_bf16.active:
-        return Outcome(in_fp32.name, True, "in fp32" if in_fp32.active else "in bf16")
-    why = f"in fp32, {in_fp32.why}; in bf16, {in_bf16.why}"
-    return Outcome(in_fp32.name, False, why, in_fp32.broken or in_bf16.broken)
+    active, broken = in_fp32.active or in_bf16.active, in_fp32.broken or in_bf16.broken
+    if not active:
+        why = f"in fp32, {in_fp32.why}; in bf16, {in_bf16.why}"
+    elif in_fp32.active:
+        why = f"in fp32; in bf16, {in_bf16.why}" if broken else "in fp32"
+    else:
+        why = f"in bf16; in fp32, {in_fp32.why}" if broken else "in bf16"
+    return Outcome(in_fp32.name, active, why, broken)

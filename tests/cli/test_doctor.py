@@ -43,6 +43,15 @@ def test_doctor_says_whether_a_cpu_has_its_bf16_kernels():
         assert not norm.active and "in bf16, this processor lacks" in norm.why
 
 
+def test_a_kernel_that_works_in_one_precision_is_still_named_broken_in_the_other():
+    from launcher.devices.choosing import Outcome
+    from launcher.devices.fast_paths import _in_either_precision
+
+    works, broken = Outcome("norm", True), Outcome("norm", False, "it is wrong", broken=True)
+    assert _in_either_precision(works, broken)[1:] == (True, "in fp32; in bf16, it is wrong", True)
+    assert _in_either_precision(broken, works)[1:] == (True, "in bf16; in fp32, it is wrong", True)
+
+
 def test_doctor_explains_a_torch_that_does_not_import():
     result = doctor("sys.modules['torch'] = None")
     assert result.returncode == 1 and "Traceback" not in result.stderr
