@@ -20,9 +20,12 @@ from launcher.devices.kernels import (
 )
 from launcher.devices.kernels.trial import results_of, trial_arguments
 from tests.support.configs import small_config
+from tests.support.kernels import without_c_kernels
 
 CPU = torch.device("cpu")
-FAST = kernels_for(CPU, torch.float32)
+# test_native.py has the C kernels. These take over without a compiler.
+with without_c_kernels():
+    FAST = kernels_for(CPU, torch.float32)
 
 
 def in_float64(arguments):

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import probes
 from tests.support.configs import small_config
+from tests.support.kernels import without_c_kernels
 
 pytestmark = pytest.mark.engine
 
@@ -32,16 +33,18 @@ class Counting(TorchDispatchMode):
 
 
 def operators_of_the_mixture(config, rank):
+    """Those of torch's kernels, which accelerators run too."""
     from launcher.train.local_model import LocalModel
     from launcher.train.passes import Passes
 
     state = LocalModel(config, rank)
-    # So that what is set up at first use is not counted.
-    Passes(state).train([probes.plain_batch(IDS, labels=IDS.roll(-1))], 1, 1.0)
     mixture = state.chunks[0].decoder.layers[0].mlp
     hidden = torch.randn(24, 2, config.model.hidden_size, requires_grad=True)
-    with Counting() as counting:
-        mixture(hidden)[0].sum().backward()
+    with without_c_kernels():
+        # So that what is set up at first use is not counted.
+        Passes(state).train([probes.plain_batch(IDS, labels=IDS.roll(-1))], 1, 1.0)
+        with Counting() as counting:
+            mixture(hidden)[0].sum().backward()
     return dict(counting.operators)
 
 

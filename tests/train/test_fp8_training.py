@@ -10,6 +10,7 @@ from launcher.planning.flops import fp8_flops_per_token
 from launcher.planning.plan import make_plan
 from tests.support.configs import losses, metrics, saved_tensors, small_config
 from tests.support.fp8 import E4M3, E5M2, AsOnCuda, hoppers_kernels
+from tests.support.kernels import without_c_kernels
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
@@ -33,21 +34,14 @@ def config_for(folder, *settings):
 
 
 def train_as_on_cuda(config, rank, keeps_weights=True):
-    from launcher.devices.kernels import cpu, kernels_for, native
     from launcher.model import fp8
     from tests.support.ranks import run_training
 
     with hoppers_kernels(), AsOnCuda() as seen, pytest.MonkeyPatch.context() as patch:
         if not keeps_weights:
             patch.setattr(fp8, "_kept", lambda key, make: make())
-        # The CPU's own bf16 matmuls are no operators of torch, so they would go unseen.
-        visible = [each for each in cpu.CANDIDATES if each not in native.CANDIDATES]
-        patch.setattr(cpu, "CANDIDATES", visible)
-        kernels_for.cache_clear()
-        try:
+        with without_c_kernels():
             run_training(config, rank)
-        finally:
-            kernels_for.cache_clear()
     return seen.in_fp8, seen.wider, seen.casts
 
 

@@ -1,7 +1,7 @@
-"""bf16 kernels in C, for processors with AVX-512's bf16 instructions.
+"""Kernels in C: for bf16 on AVX-512, and for fp32 on processors that have only AVX2.
 
-torch's own round after each operator, set a matmul up anew for each shape, and reach a third of
-the processor's speed in attention. Without a compiler they are used instead.
+torch's own pass over memory once for each operator, set a matmul up anew for each shape and expert,
+and reach a third of the processor's speed in attention. Without a compiler they are used instead.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import torch
 from launcher.devices.extensions import UnavailableError
 from launcher.devices.kernels import Candidate
 from launcher.devices.kernels.native import attention, matmuls, rows
-from launcher.devices.kernels.native.library import functions
+from launcher.devices.kernels.native.library import BUILDS, functions
 from launcher.devices.kernels.trial import try_kernel
 
 # Each operation's name for users, and its kernel.
@@ -27,7 +27,7 @@ MULTIPLYING: dict[str, tuple[str, Callable[..., Any]]] = {
     "capped_attention": ("attention with soft caps", attention.variant_attention),
     "sink_attention": ("attention with sinks", attention.variant_attention),
 }
-KERNELS = MULTIPLYING | {
+KERNELS: dict[str, tuple[str, Callable[..., Any]]] = MULTIPLYING | {
     "rms_norm": ("RMSNorm", rows.rms_norm),
     "swiglu": ("SwiGLU", rows.swiglu),
     "geglu": ("GeGLU", rows.geglu),
@@ -36,18 +36,30 @@ KERNELS = MULTIPLYING | {
 }
 
 
-def _candidate(operation: str, name: str, kernel: Callable[..., Any]) -> Candidate:
+def _why_torch_is_better(operation: str, dtype: torch.dtype) -> str | None:
+    """Decided from the hardware, not by timing, so that a resumed run computes the same bits."""
+    if dtype == torch.float32:
+        is_at_its_best = torch.backends.cpu.get_cpu_capability() == "AVX2"
+        return None if is_at_its_best else "it is for processors with AVX2 and no AVX-512"
+    if operation in MULTIPLYING and torch.cpu._is_amx_tile_supported():
+        return "torch multiplies on this processor's AMX units"
+    return None
+
+
+def _candidate(operation: str, own_dtype: torch.dtype) -> Candidate:
+    (name, kernel), build = KERNELS[operation], BUILDS[own_dtype]
+
     def load(dtype: torch.dtype) -> Callable[..., Any]:
-        if dtype != torch.bfloat16:
-            raise UnavailableError("it is for bf16")
-        if operation in MULTIPLYING and torch.cpu._is_amx_tile_supported():
-            raise UnavailableError("torch multiplies on this processor's AMX units")
-        functions()
+        if dtype != own_dtype:
+            raise UnavailableError(f"it is for {build.precision}")
+        if why := _why_torch_is_better(operation, dtype):
+            raise UnavailableError(why)
+        functions(dtype)
         # The test suite has not met this machine's compiler.
         try_kernel(operation, kernel, torch.device("cpu"), dtype)
         return kernel
 
-    return Candidate(operation, f"AVX-512 bf16 {name}", load)
+    return Candidate(operation, f"{build.instructions} {build.precision} {name}", load)
 
 
-CANDIDATES = tuple(_candidate(operation, *kernel) for operation, kernel in KERNELS.items())
+CANDIDATES = tuple(_candidate(operation, dtype) for dtype in BUILDS for operation in KERNELS)

@@ -5,11 +5,11 @@
 #include "panels.h"
 #include "softmax.h"
 
-enum { FORWARD_QUERIES = 32, BACKWARD_QUERIES = 64, BACKWARD_KEYS = 256 };
+enum { FORWARD_QUERIES = 4 * TILE_ROWS, BACKWARD_QUERIES = 8 * TILE_ROWS, BACKWARD_KEYS = 256 };
 
 // [position, row, head, size]
 typedef struct {
-    bf16 *data;
+    number *data;
     long position_step, row_step, head_step;
 } Heads;
 
@@ -83,8 +83,8 @@ INLINE long padded(long count) { return rounded_up(count, PANEL); }
 // More than either pass takes with `reserve`.
 long attention_bytes_for_a_thread(long keys, long size, long value_size) {
     long widest = padded(most(size, value_size)), row = padded(keys) + PANEL;
-    long for_keys = row * (3 * widest * sizeof(bf16) + FORWARD_QUERIES * (sizeof(float) + sizeof(bf16)));
-    return for_keys + BACKWARD_QUERIES * (BACKWARD_KEYS + PANEL + widest) * 3 * sizeof(float);
+    long for_keys = row * (3 * widest * sizeof(number) + FORWARD_QUERIES * (sizeof(float) + sizeof(number)));
+    return for_keys + BACKWARD_QUERIES * (BACKWARD_KEYS + PANEL + widest) * 2 * (sizeof(float) + sizeof(number));
 }
 
 static void *reserve(Task *task, long bytes) {
@@ -93,7 +93,7 @@ static void *reserve(Task *task, long bytes) {
 }
 
 static Panels packed(Task *task, Matrix right, long depth, long width) {
-    return pack(reserve(task, padded(depth) * padded(width) * sizeof(bf16)), right, depth, width);
+    return pack(reserve(task, padded(depth) * padded(width) * sizeof(number)), right, depth, width);
 }
 
 // The first key that a position sees, rounded down to the start of its panel.
@@ -109,7 +109,7 @@ static void forward(const Attention *call, Task task, const float *sinks) {
     Panels values = packed(&task, task.value, keys, value_size);
     float *products = reserve(&task, FORWARD_QUERIES * step * sizeof(float));
     float *sums = reserve(&task, FORWARD_QUERIES * sums_step * sizeof(float));
-    bf16 *weights = reserve(&task, FORWARD_QUERIES * step * sizeof(bf16));
+    number *weights = reserve(&task, FORWARD_QUERIES * step * sizeof(number));
     Block block;
     for (long turn = 0; deal(call, &task, turn, FORWARD_QUERIES, &block); turn++) {
         long count = block.count, position = block.position;
@@ -123,9 +123,9 @@ static void forward(const Attention *call, Task task, const float *sinks) {
         multiply((Matrix){weights, step, 1}, panels_from(values, start, 0),
                  overwriting(sums, sums_step), count, seen, value_size);
         for (long row = 0; row < count; row++) {
-            bf16 *output = from(block.output, row, 0).data;
+            number *output = from(block.output, row, 0).data;
             EACH_VECTOR(value_size)
-                store(output + at, lanes, _mm512_load_ps(sums + row * sums_step + at) * (1 / totals[row]));
+                store(output + at, lanes, load_aligned(sums + row * sums_step + at) * (1 / totals[row]));
         }
     }
 }
@@ -145,7 +145,7 @@ typedef struct {
     float *means;
 } Gradients;
 
-INLINE float dot(const bf16 *left, const bf16 *right, long size) {
+INLINE float dot(const number *left, const number *right, long size) {
     floats sum = all(0);
     EACH_VECTOR(size) sum += load(left + at, lanes) * load(right + at, lanes);
     return sum_of(sum);
@@ -161,8 +161,8 @@ static void backward(const Attention *call, Task task, const Gradients *gradient
     float *products = reserve(&task, TILE * sizeof(float));
     float *of_weights = reserve(&task, TILE * sizeof(float));
     float *sums = reserve(&task, BACKWARD_QUERIES * sums_step * sizeof(float));
-    Matrix weights = {reserve(&task, TILE * sizeof(bf16)), STEP, 1};
-    Matrix of_products = {reserve(&task, TILE * sizeof(bf16)), STEP, 1};
+    Matrix weights = {reserve(&task, TILE * sizeof(number)), STEP, 1};
+    Matrix of_products = {reserve(&task, TILE * sizeof(number)), STEP, 1};
     long own_part = (sequence.row * call->groups + task.group) * call->parts + task.part;
     long first_key = own_part * call->keys + sequence.first_key;
     float *of_key = memset(gradients->key_terms + first_key * size, 0, keys * size * sizeof(float));
@@ -199,7 +199,7 @@ static void backward(const Attention *call, Task task, const Gradients *gradient
         }
         for (long row = 0; row < count; row++)
             EACH_VECTOR(size)
-                store(from(of_query, row, at).data, lanes, _mm512_load_ps(sums + row * sums_step + at));
+                store(from(of_query, row, at).data, lanes, load_aligned(sums + row * sums_step + at));
     }
 }
 
@@ -213,7 +213,7 @@ static void sum_parts(const Attention *call, const float *terms, Heads totals, l
                 EACH_VECTOR(size) {
                     floats sum = all(0);
                     for (long part = 0; part < call->parts; part++)
-                        sum += _mm512_maskz_loadu_ps(lanes, first + part * call->keys * size + at);
+                        sum += load_floats(first + part * call->keys * size + at, lanes);
                     store(head_of(totals, key, row, group).data + at, lanes, sum);
                 }
             }

@@ -14,7 +14,7 @@ from launcher.devices.kernels.native.library import (
     call,
     functions,
     require,
-    require_bf16,
+    require_one_precision,
     threads_for,
 )
 from launcher.devices.kernels.portable import Segments
@@ -92,7 +92,7 @@ def _run(
     query, _, value, _ = heads
     (queries, rows, count, size), (keys, _, groups, value_size) = query.shape, value.shape
     sizes, work = (size, value_size), query.numel() * sequences[0][-1] // 32
-    count_bytes = functions().attention_bytes_for_a_thread
+    count_bytes = functions(query.dtype).attention_bytes_for_a_thread
     count_bytes.restype = ctypes.c_long
     bytes_for_a_thread = count_bytes(*map(ctypes.c_long, (sequences[0][-1], *sizes)))
     workspace = torch.empty(threads_for(work), bytes_for_a_thread, dtype=torch.uint8)
@@ -104,7 +104,7 @@ def _run(
         *(scoring.window or keys, scoring.scale, scoring.soft_cap or 0.0),
         *(workspace.data_ptr(), bytes_for_a_thread),
     )
-    call(name, ctypes.byref(description), *arguments, values=work)
+    call(name, ctypes.byref(description), *arguments, dtype=query.dtype, values=work)
 
 
 class _Attention(torch.autograd.Function):
@@ -119,7 +119,7 @@ class _Attention(torch.autograd.Function):
         segments: Segments | None,
     ) -> Tensor:
         queries, rows, count, size = query.shape
-        require_bf16(query, key, value)
+        require_one_precision(query, key, value)
         fits = key.shape[:3] == value.shape[:3] and key.shape[1::2] == (rows, size)
         require(fits and queries <= len(key) and count % key.shape[2] == 0, query, key, value)
         output = query.new_empty(queries, rows, count, value.shape[3])

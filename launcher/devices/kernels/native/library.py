@@ -8,10 +8,11 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -22,12 +23,8 @@ from launcher.errors import first_line
 from launcher.files.atomic import write_atomically
 from launcher.files.user_cache import user_cache
 
-SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
-# Not -march=native, because nodes with other processors may share the cache.
-FLAGS = (
-    *("-std=gnu11", "-O2", "-shared", "-fPIC", "-fopenmp", "-fno-math-errno", "-Wl,-Bsymbolic"),
-    *("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16", "-mfma"),
-)
+SOURCE_FOLDER = Path(__file__).parent
+FLAGS = "-std=gnu11", "-O2", "-shared", "-fPIC", "-fopenmp", "-fno-math-errno", "-Wl,-Bsymbolic"
 # With fewer values than this, waking another thread costs more than it saves.
 VALUES_FOR_A_THREAD = 1 << 14
 CHECKSUM_BYTES = 16
@@ -35,36 +32,65 @@ CHECKSUM_BYTES = 16
 log = logging.getLogger(__name__)
 
 
-def functions() -> ctypes.CDLL:
-    if isinstance(loaded := _load_once(), str):
+class Build(NamedTuple):
+    """The shared C files, compiled with a folder of those for one precision and processor."""
+
+    folder: str
+    precision: str
+    instructions: str
+    # Not -march=native, because nodes with other processors may share the cache.
+    flags: tuple[str, ...]
+    runs_here: Callable[[], bool]
+
+    def sources(self, pattern: str) -> list[Path]:
+        folders = SOURCE_FOLDER, SOURCE_FOLDER / self.folder
+        return [path for folder in folders for path in sorted(folder.glob(pattern))]
+
+
+BUILDS = {
+    torch.bfloat16: Build(
+        "avx512_bf16",
+        "bf16",
+        "AVX-512",
+        ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16", "-mfma"),
+        lambda: torch.cpu._is_avx512_bf16_supported(),
+    ),
+    torch.float32: Build(
+        "avx2_fp32", "fp32", "AVX2", ("-mavx2", "-mfma"), lambda: torch.cpu._is_avx2_supported()
+    ),
+}
+
+
+def functions(dtype: torch.dtype) -> ctypes.CDLL:
+    if isinstance(loaded := _load_once(BUILDS[dtype]), str):
         raise UnavailableError(loaded)
     return loaded
 
 
 @cache
-def _load_once() -> ctypes.CDLL | str:
+def _load_once(build: Build) -> ctypes.CDLL | str:
     """The library, or why there is none."""
+    if not build.runs_here():
+        return f"this processor lacks {build.instructions}'s {build.precision} instructions"
     try:
-        return _load()
-    except UnavailableError as error:
-        return str(error)
+        return _load(build)
     except (OSError, RuntimeError, ValueError) as error:
-        log.warning("bf16 will be slower without our C kernels: %s", first_line(error))
-        return f"they do not compile or load: {first_line(error)}"
+        why = first_line(error)
+        log.warning("%s will be slower without our C kernels: %s", build.precision, why)
+        return f"they do not compile or load: {why}"
 
 
-def _load() -> ctypes.CDLL:
-    if not torch.cpu._is_avx512_bf16_supported():
-        raise UnavailableError("this processor lacks AVX-512's bf16 instructions")
-    digest = hashlib.sha256(repr([FLAGS, *(path.read_bytes() for path in SOURCES)]).encode())
-    cached = user_cache() / "kernels" / f"bf16-{digest.hexdigest()[:16]}.so"
+def _load(build: Build) -> ctypes.CDLL:
+    sources = [path.read_bytes() for path in build.sources("*.[ch]")]
+    digest = hashlib.sha256(repr([FLAGS, build.flags, sources]).encode())
+    cached = user_cache() / "kernels" / f"{build.precision}-{digest.hexdigest()[:16]}.so"
     with suppress(OSError):
         # Loading a library that is cut short would kill the process.
         if _is_whole(cached.read_bytes()):
             return ctypes.CDLL(str(cached))
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, cached.name)
-        _compile(built)
+        _compile(build, built)
         try:
             cached.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(cached, _with_checksum(built.read_bytes()))
@@ -82,13 +108,13 @@ def _is_whole(stored: bytes) -> bool:
     return stored == _with_checksum(stored[:-CHECKSUM_BYTES])
 
 
-def _compile(output: Path) -> None:
+def _compile(build: Build, output: Path) -> None:
     compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
     if shutil.which(compiler[0]) is None:
         raise RuntimeError(f"there is no C compiler ({compiler[0]})")
-    files = [path for path in SOURCES if path.suffix == ".c"]
+    command = [*compiler, *FLAGS, *build.flags, f"-I{SOURCE_FOLDER / build.folder}"]
     result = subprocess.run(
-        [*compiler, *FLAGS, *files, "-o", output, "-lm"], capture_output=True, text=True
+        [*command, *build.sources("*.c"), "-o", output, "-lm"], capture_output=True, text=True
     )
     if result.returncode:
         errors = [line for line in result.stderr.splitlines() if "error" in line]
@@ -100,9 +126,9 @@ def threads_for(values: int) -> int:
     return max(1, min(torch.get_num_threads(), values // VALUES_FOR_A_THREAD))
 
 
-def call(name: str, *arguments: Any, values: int) -> None:
+def call(name: str, *arguments: Any, dtype: torch.dtype, values: int) -> None:
     """Tensors go as their addresses, and the threads that `values` of work can use come last."""
-    getattr(functions(), name)(*map(_as_c, arguments), threads_for(values))
+    getattr(functions(dtype), name)(*map(_as_c, arguments), threads_for(values))
 
 
 def _as_c(argument: Any) -> Any:
@@ -113,8 +139,10 @@ def _as_c(argument: Any) -> Any:
     return ctypes.c_float(argument) if isinstance(argument, float) else argument
 
 
-def require_bf16(*tensors: Tensor) -> None:
-    require(all(each.dtype == torch.bfloat16 and each.is_cpu for each in tensors), *tensors)
+def require_one_precision(*tensors: Tensor) -> None:
+    dtype = tensors[0].dtype
+    are_alike = all(each.dtype == dtype and each.is_cpu for each in tensors)
+    require(are_alike and dtype in BUILDS, *tensors)
 
 
 def require(fits: bool, *tensors: Tensor) -> None:

@@ -2,9 +2,9 @@
 #include "panels.h"
 
 // So that a block's packed right factor stays in the second-level cache.
-enum { BLOCK_HEIGHT = 512, BLOCK_DEPTH = 768, BLOCK_WIDTH = 256 };
+enum { BLOCK_HEIGHT = 512, BLOCK_DEPTH = 1536 / sizeof(number), BLOCK_WIDTH = 256 };
 // Totals come from main memory, which serves whole rows faster than pieces of them.
-enum { TOTALS_HEIGHT = 2048, TOTALS_DEPTH = 512, TOTALS_WIDTH = 1536 };
+enum { TOTALS_HEIGHT = 2048, TOTALS_DEPTH = 1024 / sizeof(number), TOTALS_WIDTH = 1536 };
 // With fewer rows for a thread than this, packing the right factor takes too much of its time.
 enum { ROWS_FOR_A_THREAD = 256 };
 
@@ -14,9 +14,9 @@ INLINE long even_part(long size, long limit) {
 }
 
 // `depth` is not 0.
-static void multiply_block(Matrix left, Matrix right, bf16 *output, long row_step, long height,
+static void multiply_block(Matrix left, Matrix right, number *output, long row_step, long height,
                            long depth, long width) {
-    static _Thread_local _Alignas(64) bf16 space[BLOCK_DEPTH * BLOCK_WIDTH];
+    static _Thread_local _Alignas(64) number space[BLOCK_DEPTH * BLOCK_WIDTH];
     static _Thread_local _Alignas(64) float sums[BLOCK_HEIGHT * BLOCK_WIDTH];
     long part = even_part(depth, BLOCK_DEPTH), sums_step = rounded_up(width, PANEL);
     for (long done = 0; done < depth; done += part) {
@@ -30,7 +30,7 @@ static void multiply_block(Matrix left, Matrix right, bf16 *output, long row_ste
 
 // `depth` is not 0.
 static void add_block(Matrix left, Matrix right, Target totals, long height, long depth, long width) {
-    static _Thread_local _Alignas(64) bf16 space[TOTALS_DEPTH * TOTALS_WIDTH];
+    static _Thread_local _Alignas(64) number space[TOTALS_DEPTH * TOTALS_WIDTH];
     long part = even_part(depth, TOTALS_DEPTH);
     for (long done = 0; done < depth; done += part) {
         long count = least(part, depth - done);
@@ -48,7 +48,7 @@ static long row_parts(long height, long limit, long other_tasks, int threads) {
 }
 
 // output[a group's rows] = left[its rows] @ right[group]
-void grouped_matmul(Matrix left, Matrix right, long matrix_step, bf16 *output, long row_step,
+void grouped_matmul(Matrix left, Matrix right, long matrix_step, number *output, long row_step,
                     const int32_t *ends, long groups, long depth, long width, int threads) {
     long block_width = even_part(width, BLOCK_WIDTH), blocks = divided_up(width, block_width);
     long parts = row_parts(ends[groups - 1] / groups, BLOCK_HEIGHT, groups * blocks, threads);

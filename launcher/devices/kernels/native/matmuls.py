@@ -5,7 +5,7 @@ import ctypes
 import torch
 from torch import Tensor
 
-from launcher.devices.kernels.native.library import call, require, require_bf16
+from launcher.devices.kernels.native.library import call, require, require_one_precision
 
 # A matmul does about this many multiplications in the time that other work takes for one value.
 MULTIPLICATIONS_FOR_A_VALUE = 32
@@ -47,7 +47,7 @@ def _one_group(rows: int) -> ctypes.Array:
 
 def _multiply(rows: Tensor, matrices: Tensor, ends: ctypes.Array, output: Tensor) -> Tensor:
     depth, width = matrices.shape[-2:]
-    require_bf16(rows, matrices, output)
+    require_one_precision(rows, matrices, output)
     require(rows.shape[1] == depth and output.shape == (len(rows), width), rows, matrices, output)
     if not (depth and output.numel()):
         return output.zero_()
@@ -56,6 +56,7 @@ def _multiply(rows: Tensor, matrices: Tensor, ends: ctypes.Array, output: Tensor
         "grouped_matmul",
         *(_matrix(rows), _matrix(matrices), matrices.stride(0), output, output.stride(0)),
         *(ends, len(ends), depth, width),
+        dtype=rows.dtype,
         values=output.numel() * depth // MULTIPLICATIONS_FOR_A_VALUE,
     )
     return output
@@ -63,7 +64,7 @@ def _multiply(rows: Tensor, matrices: Tensor, ends: ctypes.Array, output: Tensor
 
 def _add(totals: Tensor, left: Tensor, right: Tensor, ends: ctypes.Array) -> None:
     (height, depth), width = left.shape, right.shape[1]
-    require_bf16(left, right)
+    require_one_precision(left, right)
     is_buffer = totals.dtype == torch.float32 and totals.is_contiguous()
     fits = len(right) == depth and totals.shape[-2:] == (height, width)
     require(is_buffer and fits, totals, left, right)
@@ -73,6 +74,7 @@ def _add(totals: Tensor, left: Tensor, right: Tensor, ends: ctypes.Array) -> Non
     call(
         "add_grouped_matmul",
         *(totals, _matrix(left), _matrix(right), ends, len(ends), height, width),
+        dtype=left.dtype,
         values=left.numel() * width // MULTIPLICATIONS_FOR_A_VALUE,
     )
 

@@ -1,32 +1,26 @@
-// The core of a matmul. The processor multiplies pairs of neighbours along the summed dimension
-// (the depth), so a factor is first packed into panels: [pair of depths][PANEL columns][2].
+// The core of a matmul, which each build's panels.c implements. The right factor is first packed
+// into panels of PANEL columns, each in the order of the summed dimension (the depth).
 #pragma once
 
 #include "vectors.h"
 
-enum { PANEL = 32, TILE_ROWS = 8 };
+enum { PANEL = 2 * LANES };
 
 // One of the two steps is 1.
 typedef struct {
-    bf16 *data;
+    number *data;
     long row_step, column_step;
 } Matrix;
 
-// A left factor, packed or not: where its pairs lie.
 typedef struct {
-    const bf16 *data;
-    long row_step, pair_step;
-} Pairs;
-
-typedef struct {
-    bf16 *data;
+    number *data;
     long panel_step;
 } Panels;
 
-// Receives the product plus any addend, in fp32 or else in bf16.
+// Receives the product plus any addend, in fp32 or else as numbers.
 typedef struct {
     float *wide;
-    bf16 *narrow;
+    number *narrow;
     long row_step;
     const float *addend;
     long addend_row_step;
@@ -55,8 +49,15 @@ INLINE Target adding_to(float *values, long row_step) {
     return (Target){values, NULL, row_step, values, row_step};
 }
 
-// `space` needs room for the depth rounded up to 2, times the width rounded up to PANEL.
-Panels pack(bf16 *space, Matrix right, long depth, long width);
+INLINE Target target_from(Target target, long row, long column) {
+    if (target.wide) target.wide += row * target.row_step + column;
+    else target.narrow += row * target.row_step + column;
+    if (target.addend) target.addend += row * target.addend_row_step + column;
+    return target;
+}
+
+// `space` needs room for the depth (in bf16, rounded up to 2), times the width rounded up to PANEL.
+Panels pack(number *space, Matrix right, long depth, long width);
 void multiply(Matrix left, Panels right, Target target, long height, long depth, long width);
 
 // The most depth that `multiply` takes when the left factor's column_step is not 1.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.devices.kernels.native.library import call, require, require_bf16
+from launcher.devices.kernels.native.library import call, require, require_one_precision
 from launcher.devices.kernels.rotation import Rotation
 
 # The linear and cubic coefficients inside the gate's sigmoid.
@@ -18,13 +18,14 @@ NORM_PARTS = 32
 
 
 def _call_on_rows(name: str, *arguments: Any, like: Tensor) -> None:
-    call(name, *arguments, math.prod(like.shape[:-1]), like.shape[-1], values=like.numel())
+    rows, width = math.prod(like.shape[:-1]), like.shape[-1]
+    call(name, *arguments, rows, width, dtype=like.dtype, values=like.numel())
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        require_bf16(hidden, weight)
+        require_one_precision(hidden, weight)
         require(weight.shape == hidden.shape[-1:] and weight.is_contiguous(), hidden, weight)
         output = hidden.new_empty(hidden.shape)
         inverses = torch.empty(hidden.shape[:-1], dtype=torch.float32)
@@ -48,7 +49,7 @@ class _RmsNorm(torch.autograd.Function):
 class _Gated(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, gate_and_up: Tensor, coefficients: tuple[float, float]) -> Tensor:
-        require_bf16(gate_and_up)
+        require_one_precision(gate_and_up)
         require(gate_and_up.shape[-1] % 2 == 0, gate_and_up)
         gate_and_up = gate_and_up.contiguous()
         output = gate_and_up.new_empty(*gate_and_up.shape[:-1], gate_and_up.shape[-1] // 2)
@@ -74,6 +75,7 @@ def _turned(heads: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor
         "rotate",
         *(by_token, *by_token.stride()[:2], cos, sin, direction, output),
         *(*by_token.shape, cos.shape[-1]),
+        dtype=heads.dtype,
         values=heads.numel(),
     )
     return output
@@ -92,7 +94,7 @@ def geglu(gate_and_up: Tensor) -> Tensor:
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    require_bf16(heads)
+    require_one_precision(heads)
     require(heads.dim() == 4 and 2 * cos.shape[-1] <= heads.shape[3], heads, cos)
     shape = (*heads.shape[:2], 1, cos.shape[-1])
     cos, sin = (part.float().expand(shape).contiguous() for part in (cos, sin))
@@ -101,7 +103,7 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def softmax_loss_(logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
-    require_bf16(logits)
+    require_one_precision(logits)
     rows, vocabulary = logits.shape
     are_known = bool(((labels >= 0) & (labels < vocabulary)).all())
     require(logits.is_contiguous() and labels.shape == (rows,) and are_known, logits, labels)

@@ -24,28 +24,28 @@ INLINE float logit_factor(Scoring scoring) {
 INLINE void hide_unseen(Scoring scoring, float *products, long width, long position) {
     floats hidden = all(-INFINITY);
     EACH_VECTOR(least(width, position + 1 - scoring.window))
-        _mm512_mask_storeu_ps(products + at, lanes, hidden);
+        store_floats(products + at, lanes, hidden);
     for (long at = most(0, position + 1) / LANES * LANES; at < width; at += LANES)
-        _mm512_mask_storeu_ps(products + at, ~first_lanes(position + 1 - at), hidden);
+        store_floats(products + at, ~first_lanes(position + 1 - at), hidden);
 }
 
 // Writes weights that are yet to be divided by the sum that it returns. It spoils `products`.
-INLINE float softmax(Scoring scoring, float *products, bf16 *weights, long width, long position,
+INLINE float softmax(Scoring scoring, float *products, number *weights, long width, long position,
                      float sink, float *log_sum) {
     if (scoring.soft_cap)
         for (long at = 0; at < width; at += LANES)
-            _mm512_store_ps(products + at, bounded(scoring, _mm512_load_ps(products + at)));
+            store_aligned(products + at, bounded(scoring, load_aligned(products + at)));
     hide_unseen(scoring, products, width, position);
     floats largest = all(-INFINITY), sum = all(0);
     for (long at = 0; at < width; at += 2 * LANES) {
-        floats first = _mm512_load_ps(products + at), second = _mm512_load_ps(products + at + LANES);
-        largest = _mm512_max_ps(largest, _mm512_max_ps(first, second));
+        floats first = load_aligned(products + at), second = load_aligned(products + at + LANES);
+        largest = larger(largest, larger(first, second));
     }
-    float factor = logit_factor(scoring), shift = _mm512_reduce_max_ps(largest) * factor;
+    float factor = logit_factor(scoring), shift = largest_of(largest) * factor;
     if (sink > shift) shift = sink;
     for (long at = 0; at < width; at += 2 * LANES) {
-        floats first = power_of_two(_mm512_load_ps(products + at) * factor - shift);
-        floats second = power_of_two(_mm512_load_ps(products + at + LANES) * factor - shift);
+        floats first = power_of_two(load_aligned(products + at) * factor - shift);
+        floats second = power_of_two(load_aligned(products + at + LANES) * factor - shift);
         store_two(weights + at, first, second);
         sum += first + second;
     }
@@ -55,23 +55,23 @@ INLINE float softmax(Scoring scoring, float *products, bf16 *weights, long width
 }
 
 // Writes the weights again, and the gradient of the products. It spoils both rows of floats.
-INLINE void softmax_backward(Scoring scoring, float *products, float *of_weights, bf16 *weights,
-                             bf16 *of_products, long width, long position, float log_sum, float mean) {
+INLINE void softmax_backward(Scoring scoring, float *products, float *of_weights, number *weights,
+                             number *of_products, long width, long position, float log_sum, float mean) {
     if (scoring.soft_cap) {
         for (long at = 0; at < width; at += LANES) {
-            floats values = bounded(scoring, _mm512_load_ps(products + at)), slope = 1 - values * values;
-            _mm512_store_ps(products + at, values);
-            _mm512_store_ps(of_weights + at, (_mm512_load_ps(of_weights + at) - mean) * slope);
+            floats values = bounded(scoring, load_aligned(products + at)), slope = 1 - values * values;
+            store_aligned(products + at, values);
+            store_aligned(of_weights + at, (load_aligned(of_weights + at) - mean) * slope);
         }
         mean = 0;
     }
     hide_unseen(scoring, products, width, position);
     float factor = logit_factor(scoring), scale = scoring.scale;
     for (long at = 0; at < width; at += 2 * LANES) {
-        floats first = power_of_two(_mm512_load_ps(products + at) * factor - log_sum);
-        floats second = power_of_two(_mm512_load_ps(products + at + LANES) * factor - log_sum);
+        floats first = power_of_two(load_aligned(products + at) * factor - log_sum);
+        floats second = power_of_two(load_aligned(products + at + LANES) * factor - log_sum);
         store_two(weights + at, first, second);
-        store_two(of_products + at, (_mm512_load_ps(of_weights + at) - mean) * scale * first,
-                  (_mm512_load_ps(of_weights + at + LANES) - mean) * scale * second);
+        store_two(of_products + at, (load_aligned(of_weights + at) - mean) * scale * first,
+                  (load_aligned(of_weights + at + LANES) - mean) * scale * second);
     }
 }

@@ -1,4 +1,12 @@
-#include "panels.h"
+// The processor multiplies pairs of neighbours along the depth, so a panel is
+// [pair of depths][PANEL columns][2].
+#include "../panels.h"
+
+// A left factor, packed or not: where its pairs lie.
+typedef struct {
+    const number *data;
+    long row_step, pair_step;
+} Pairs;
 
 // Lanes 0, 16, 1, 17, ... of two vectors of 32-bit values, from `first` on.
 INLINE __m512i alternating_32(int first) {
@@ -17,8 +25,8 @@ INLINE __m512i alternating_16(int first) {
 static void pack_rows(Panels panels, Matrix right, long depth, long width) {
     for (long row = 0; row < depth; row += 2) {
         for (long column = 0; column < width; column += PANEL) {
-            const bf16 *values = from(right, row, column).data;
-            bf16 *pairs = panels_from(panels, row, column).data;
+            const number *values = from(right, row, column).data;
+            number *pairs = panels_from(panels, row, column).data;
             uint32_t lanes = first_lanes(width - column);
             __builtin_prefetch(values + 16 * right.row_step);
             __builtin_prefetch(values + 17 * right.row_step);
@@ -52,12 +60,12 @@ static void pack_columns(Panels panels, Matrix right, long depth, long width) {
             uint32_t lanes = first_lanes(depth - row);
 #pragma GCC unroll 16
             for (int i = 0; i < LANES; i++) {
-                const bf16 *values = from(right, row, column + i).data;
+                const number *values = from(right, row, column + i).data;
                 __builtin_prefetch(values + LANES * right.column_step, 0, 2);
                 square[i] = _mm512_maskz_loadu_epi16(column + i < width ? lanes : 0, values);
             }
             transpose(square);
-            bf16 *pairs = panels_from(panels, row, column).data + 2 * (column % PANEL);
+            number *pairs = panels_from(panels, row, column).data + 2 * (column % PANEL);
 #pragma GCC unroll 16
             for (int i = 0; i < LANES; i++)
                 if (row + 2 * i < depth) _mm512_storeu_si512(pairs + i * 2 * PANEL, square[i]);
@@ -65,7 +73,7 @@ static void pack_columns(Panels panels, Matrix right, long depth, long width) {
     }
 }
 
-Panels pack(bf16 *space, Matrix right, long depth, long width) {
+Panels pack(number *space, Matrix right, long depth, long width) {
     Panels panels = {space, rounded_up(depth, 2) * PANEL};
     (right.column_step == 1 ? pack_rows : pack_columns)(panels, right, depth, width);
     return panels;
@@ -73,17 +81,17 @@ Panels pack(bf16 *space, Matrix right, long depth, long width) {
 
 typedef uint32_t __attribute__((may_alias, aligned(2))) Pair;
 
-INLINE void add_products(floats sums[2], uint32_t left, const bf16 *right) {
+INLINE void add_products(floats sums[2], uint32_t left, const number *right) {
     __m512bh spread = (__m512bh)_mm512_set1_epi32(left);
     sums[0] = _mm512_dpbf16_ps(sums[0], (__m512bh)_mm512_loadu_si512(right), spread);
     sums[1] = _mm512_dpbf16_ps(sums[1], (__m512bh)_mm512_loadu_si512(right + 32), spread);
 }
 
 // A tile of `rows` (a constant) by PANEL sums, held in registers. `height` of the rows exist.
-INLINE void tile(int rows, Pairs left, const bf16 *right, Target to, long height, long depth,
+INLINE void tile(int rows, Pairs left, const number *right, Target to, long height, long depth,
                  uint32_t columns) {
     floats sums[TILE_ROWS][2];
-    const bf16 *starts[TILE_ROWS];
+    const number *starts[TILE_ROWS];
 #pragma GCC unroll 8
     for (int row = 0; row < rows; row++) {
         sums[row][0] = sums[row][1] = all(0);
@@ -123,17 +131,10 @@ INLINE void tile(int rows, Pairs left, const bf16 *right, Target to, long height
     }
 }
 
-INLINE Target target_from(Target target, long row, long column) {
-    if (target.wide) target.wide += row * target.row_step + column;
-    else target.narrow += row * target.row_step + column;
-    if (target.addend) target.addend += row * target.addend_row_step + column;
-    return target;
-}
-
 static void multiply_pairs(Pairs left, Panels right, const Target *target, long first_row,
                            long height, long depth, long width) {
     for (long row = 0; row < height; row += TILE_ROWS, left.data += TILE_ROWS * left.row_step) {
-        const bf16 *panel = right.data;
+        const number *panel = right.data;
         for (long column = 0; column < width; column += PANEL, panel += right.panel_step) {
             Target to = target_from(*target, first_row + row, column);
             long rows = height - row;
@@ -154,7 +155,7 @@ void multiply(Matrix left, Panels right, Target target, long height, long depth,
         return;
     }
     enum { ROWS_AT_ONCE = 4 * PANEL };
-    static _Thread_local _Alignas(64) bf16 space[MOST_DEPTH * ROWS_AT_ONCE];
+    static _Thread_local _Alignas(64) number space[MOST_DEPTH * ROWS_AT_ONCE];
     for (long first = 0; first < height; first += ROWS_AT_ONCE) {
         long count = least(ROWS_AT_ONCE, height - first);
         Panels packed = pack(space, transposed(from(left, first, 0)), depth, count);
