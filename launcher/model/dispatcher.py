@@ -11,6 +11,7 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from torch import Tensor
 
+from launcher.devices.kernels.first_order import first_order
 from launcher.model.transformer_config import kernels_of
 
 
@@ -60,6 +61,7 @@ class _LinearMap(torch.autograd.Function):
         return function(values)
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         return context.transpose(upstream), None, None
 

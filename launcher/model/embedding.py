@@ -6,6 +6,7 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
 
+from launcher.devices.kernels.first_order import first_order
 from launcher.model.linear import gradient_stand_in
 
 
@@ -16,6 +17,7 @@ class _Lookup(torch.autograd.Function):
         return torch.embedding(weight, ids)
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, None]:
         rows = upstream.flatten(0, -2).float().contiguous()
         context.weight.main_grad.index_add_(0, context.ids.flatten(), rows)

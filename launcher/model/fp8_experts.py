@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from launcher.devices.kernels.first_order import first_order
 from launcher.devices.kernels.fp8 import fp8_kernels_for, quantised
 from launcher.devices.kernels.fp8_values import Scaled
 from launcher.model.fp8 import quantised_weight, transposed_weight
@@ -25,6 +26,7 @@ class Fp8GroupedMatmul(torch.autograd.Function):
         return _matmul(inputs, quantised_weight(stack), ends)
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (rows,), stack, ends = context.saved_tensors, context.stack, context.ends
         rows_gradient = None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from launcher.devices.kernels.first_order import first_order
 from launcher.engine.stacks import stack_of
 from launcher.model import fp8
 from launcher.model.fp8_experts import Fp8GroupedMatmul
@@ -73,6 +74,7 @@ class _GroupedMatmul(torch.autograd.Function):
         return _matmul(rows, _as_matrices(stack).mT, ends)
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (rows,), stack, ends = context.saved_tensors, context.stack, context.ends
         upstream, rows_gradient = upstream.contiguous(), None

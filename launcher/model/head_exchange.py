@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from launcher.devices.kernels.first_order import first_order
+
 
 class HeadExchange(NamedTuple):
     """The exchange among the context ranks, for one micro-batch."""
@@ -66,5 +68,6 @@ class _Exchange(torch.autograd.Function):
         return _exchanged(values, exchange, makes_whole_rows)
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         return _exchanged(upstream, *context.way_back), None, None

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
+from launcher.devices.kernels.first_order import first_order
 from launcher.devices.kernels.fp8 import fp8_kernels_for
 from launcher.errors import UserError
 from launcher.model import fp8
@@ -71,6 +72,7 @@ class _Linear(torch.autograd.Function):
         return torch.ops.aten._unsafe_view(output, (*hidden.shape[:-1], len(weight)))
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (hidden,), matmuls, group = context.saved_tensors, context.matmuls, context.group
         weight, gathering, reducing = matmuls.weight, None, None

@@ -16,6 +16,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from torch import Tensor, nn
 from torch.nn import functional
 
+from launcher.devices.kernels.first_order import first_order
 from launcher.errors import UserError
 from launcher.model.layers import own_random_stream
 from launcher.model.linear import ReplicatedLinear
@@ -64,6 +65,7 @@ class _SumGradient(torch.autograd.Function):
         return replica.view_as(replica)
 
     @staticmethod
+    @first_order
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         gradient = gradient.clone(memory_format=torch.contiguous_format)
         torch.distributed.all_reduce(gradient, group=context.group)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
+from launcher.devices.kernels.first_order import first_order
 from launcher.model.linear import gradient_stand_in
 from launcher.model.transformer_config import kernels_of
 
@@ -161,6 +162,7 @@ class _Losses(torch.autograd.Function):
         return losses
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (saved,), weight = context.saved_tensors, context.weight
         if not context.has_gradients:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from launcher.devices.kernels.first_order import first_order
 from launcher.model.gpt import Gpt
 from launcher.model.linear import gradient_stand_in
 from launcher.model.loss import OutputLayer, rows_in_chunk
@@ -62,6 +63,7 @@ class _UnderFrozenLayer(torch.autograd.Function):
         return losses
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (gradient,) = context.saved_tensors
         return (gradient * (upstream[:, None] / KEPT_SCALE)).to(gradient.dtype), None, None, None
@@ -89,6 +91,7 @@ class _HoldingLogits(torch.autograd.Function):
         return losses
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (hidden,), weight = context.saved_tensors, context.weight
         gradient, factors = torch.empty_like(hidden), upstream[:, None] / KEPT_SCALE

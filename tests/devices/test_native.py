@@ -97,7 +97,7 @@ def test_grouped_matmuls(dtype, counts, inputs, outputs):
     heads=st.sampled_from([(1, 1), (4, 2), (3, 1)]),
     sizes=st.sampled_from([(64, 64), (7, 7), (48, 20), (2, 36)]),
     window=st.none() | SIZES,
-    soft_cap=st.sampled_from([None, 1.5]),
+    soft_cap=st.sampled_from([None, 1.5, 8.0, 50.0, 1e9]),
     has_sinks=st.booleans(),
 )
 def test_attention(dtype, lengths, skipped_share, heads, sizes, window, soft_cap, has_sinks):
@@ -113,6 +113,27 @@ def test_attention(dtype, lengths, skipped_share, heads, sizes, window, soft_cap
     ]
     # The weights, the output and each gradient are rounded.
     assert_matches_formula("sink_attention", arguments, share=2**-5)
+
+
+@pytest.mark.parametrize("soft_cap", [0.5, 4.0, 50.0, 1e4, 1e9])
+def test_a_soft_cap_of_any_size(dtype, soft_cap):
+    torch.manual_seed(0)
+    heads = [among_nans(dtype, 40, 1, 2, 16).requires_grad_() for _ in range(3)]
+    scoring = Scoring(0.25, soft_cap=soft_cap)
+    assert_matches_formula("capped_attention", [*heads, None, scoring, None], share=2**-5)
+
+
+def test_what_only_a_users_layer_would_pass(dtype):
+    torch.manual_seed(0)
+    heads, angles = among_nans(dtype, 5, 2, 3, 8).requires_grad_(), torch.randn(5, 2, 3, 4)
+    for turned, by in [(heads, angles), (heads[:, 0], angles[:, 0, :1])]:
+        assert_matches_formula("rotate", [turned, by.cos(), by.sin()], share=2**-6)
+    strided = among_nans(dtype, 16)[::2].requires_grad_()
+    assert_matches_formula("rms_norm", [heads, strided, 1e-2], share=2**-6)
+    assert_matches_formula("rms_norm", [heads.bfloat16(), strided.float(), 1e-2], share=2**-6)
+    # sgn's derivative is a tensor of zeros without memory.
+    (gradient,) = torch.autograd.grad(native.rows.swiglu(heads).sgn().sum(), heads)
+    assert not gradient.any()
 
 
 @pytest.mark.parametrize("scale", [-0.25, 0.0, 2.0])
@@ -235,7 +256,9 @@ def test_fp32_is_left_to_torch_on_other_processors_than_avx2(monkeypatch, capabi
     if not torch.cpu._is_avx2_supported():
         pytest.skip("needs a processor with AVX2")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    kernels = choose(native.CANDIDATES, CPU, torch.float32, with_trial=False)
+    # The first use may be inside a user's layer, whose modes must not fail the trials.
+    with torch.inference_mode(), torch.autocast("cpu"):
+        kernels = choose(native.CANDIDATES, CPU, torch.float32, with_trial=False)
     for operation, (_, kernel) in native.KERNELS.items():
         assert (getattr(kernels, operation) is kernel) == (capability == "AVX2"), kernels.outcomes
 

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from launcher.devices.kernels.first_order import first_order
+
 aten = torch.ops.aten
 
 # A block should stay in a processor's cache, and should keep an accelerator busy.
@@ -86,6 +88,7 @@ class _BlockedAttention(torch.autograd.Function):
         return blocks.output()
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         blocks, state = _Blocks(*context.saved_tensors, *context.settings), context.random_state
         with nullcontext() if state is None else _drawing_again(state, blocks.device):

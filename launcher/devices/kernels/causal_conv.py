@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from launcher.devices.kernels.first_order import first_order
 from launcher.devices.kernels.portable import Segments
 
 
@@ -48,6 +49,7 @@ class _CausalConv(torch.autograd.Function):
         return functional.silu(_unspaced(mixed, lengths, gap)).reshape(values.shape)
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
         (values, weight), lengths = context.saved_tensors, context.lengths
         gap = weight.shape[-1] - 1

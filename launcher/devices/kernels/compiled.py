@@ -13,6 +13,7 @@ from torch import Tensor
 
 from launcher.devices.kernels import portable
 from launcher.devices.kernels.fallback import with_fallback
+from launcher.devices.kernels.first_order import first_order
 from launcher.devices.kernels.rotation import Rotation
 
 
@@ -63,6 +64,7 @@ def _gated(
             return activate(gate_and_up.detach(), *settings)
 
         @staticmethod
+        @first_order
         def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
             (gate_and_up,), settings = context.saved_tensors, context.settings
             return differentiate(gate_and_up.detach(), upstream, *settings), *[None] * len(settings)

@@ -19,6 +19,7 @@ from launcher.devices.kernels.blocked_attention import (
     blocked_attention,
     usual_method,
 )
+from launcher.devices.kernels.first_order import first_order
 from launcher.devices.kernels.grouped import sum_of_rows_in_one_pass
 from launcher.devices.kernels.rotation import Rotation
 
@@ -154,6 +155,7 @@ class _RmsNorm(torch.autograd.Function):
         return (hidden * inverse).mul_(weight).to(hidden.dtype)
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
         hidden, weight, inverse = (each.float() for each in context.saved_tensors)
         upstream, means = upstream.float().contiguous(), torch.zeros_like(inverse)
@@ -180,6 +182,7 @@ class _GatedUnit(torch.autograd.Function):
         return activated.mul_(up).to(gate_and_up.dtype)
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         function, slope, options = context.operators
         gate_and_up, upstream = context.saved_tensors[0].float(), upstream.float()
@@ -215,6 +218,7 @@ class _ClampedSwiglu(torch.autograd.Function):
         return up.clamp(-limit, limit).add_(1).mul_(gate)
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
         (gate_and_up,), limit = context.saved_tensors, context.limit
         gradient = torch.empty_like(gate_and_up)

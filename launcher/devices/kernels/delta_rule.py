@@ -18,6 +18,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from launcher.devices.kernels.first_order import first_order
+
 CHUNK = 64
 # Forward keeps one state for so many positions, and backward computes the others from it.
 SPAN = 512
@@ -191,6 +193,7 @@ class _DeltaRule(torch.autograd.Function):
         return output
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, ...]:
         saved = context.saved_tensors
         inputs, states, inverses = saved[:5], saved[5::2], saved[6::2]

@@ -9,6 +9,7 @@ from torch import Tensor
 from launcher.devices.extensions import optional_module
 from launcher.devices.kernels import portable
 from launcher.devices.kernels.blocked_attention import Scoring
+from launcher.devices.kernels.first_order import first_order
 from launcher.devices.kernels.portable import Segments
 
 Kernel = Callable[..., Tensor]
@@ -96,6 +97,7 @@ class _TorchFlash(torch.autograd.Function):
         return output
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, output, log_sum, sinks = context.saved_tensors
         tensors = (upstream.contiguous(), *inputs, output, log_sum)

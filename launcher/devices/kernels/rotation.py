@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from launcher.devices.kernels.first_order import first_order
+
 # From the heads, cos and sin to the turned heads.
 Turn = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -21,5 +23,6 @@ class Rotation(torch.autograd.Function):
         return turn(heads.detach(), cos, sin)
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, context.turn_back(upstream, *context.tables), None, None

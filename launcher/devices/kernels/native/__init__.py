@@ -56,7 +56,8 @@ def _candidate(operation: str, own_dtype: torch.dtype) -> Candidate:
             raise UnavailableError(why)
         functions(dtype)
         # The test suite has not met this machine's compiler.
-        try_kernel(operation, kernel, torch.device("cpu"), dtype)
+        with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+            try_kernel(operation, kernel, torch.device("cpu"), dtype)
         return kernel
 
     return Candidate(operation, f"{build.instructions} {build.precision} {name}", load)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from launcher.devices.kernels import portable
 from launcher.devices.kernels.blocked_attention import Scoring
+from launcher.devices.kernels.first_order import first_order
 from launcher.devices.kernels.native.library import (
     call,
     functions,
@@ -132,6 +133,7 @@ class _Attention(torch.autograd.Function):
         return output
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         *heads, log_sums, sinks = context.saved_tensors
         query, key, value, _ = heads

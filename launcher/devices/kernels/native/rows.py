@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from launcher.devices.kernels import portable
+from launcher.devices.kernels.first_order import first_order
 from launcher.devices.kernels.native.library import call, require, require_one_precision
 from launcher.devices.kernels.rotation import Rotation
 
@@ -26,7 +28,7 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         require_one_precision(hidden, weight)
-        require(weight.shape == hidden.shape[-1:] and weight.is_contiguous(), hidden, weight)
+        require(weight.shape == hidden.shape[-1:], hidden, weight)
         output = hidden.new_empty(hidden.shape)
         inverses = torch.empty(hidden.shape[:-1], dtype=torch.float32)
         arguments = hidden.contiguous(), weight, float(epsilon), output, inverses
@@ -35,6 +37,7 @@ class _RmsNorm(torch.autograd.Function):
         return output
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         hidden, weight, inverses = context.saved_tensors
         gradient, parts = (
@@ -59,6 +62,7 @@ class _Gated(torch.autograd.Function):
         return output
 
     @staticmethod
+    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
         (gate_and_up,) = context.saved_tensors
         gradient = torch.empty_like(gate_and_up)
@@ -82,7 +86,9 @@ def _turned(heads: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    return _RmsNorm.apply(hidden, weight, epsilon)
+    if hidden.dtype != weight.dtype:
+        return portable.rms_norm(hidden.float(), weight.float(), epsilon).to(hidden.dtype)
+    return _RmsNorm.apply(hidden, weight.contiguous(), epsilon)
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:
@@ -94,8 +100,11 @@ def geglu(gate_and_up: Tensor) -> Tensor:
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    has_tables_by_head = any(size > 1 for size in cos.shape[-2:-1])
+    if heads.dim() != 4 or has_tables_by_head:
+        return portable.rotate(heads, cos, sin)
     require_one_precision(heads)
-    require(heads.dim() == 4 and 2 * cos.shape[-1] <= heads.shape[3], heads, cos)
+    require(2 * cos.shape[-1] <= heads.shape[3], heads, cos)
     shape = (*heads.shape[:2], 1, cos.shape[-1])
     cos, sin = (part.float().expand(shape).contiguous() for part in (cos, sin))
     turn, turn_back = partial(_turned, direction=1.0), partial(_turned, direction=-1.0)

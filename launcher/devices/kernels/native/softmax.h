@@ -12,7 +12,12 @@ typedef struct {
 
 // The hyperbolic tangent inside the soft cap.
 INLINE floats bounded(Scoring scoring, floats products) {
-    return 2 * sigmoid(products * (2 * scoring.scale / scoring.soft_cap)) - 1;
+    floats x = products * (scoring.scale / scoring.soft_cap), square = x * x;
+    floats series = square * (62.f / 2835) - 17.f / 315;
+    series = series * square + 2.f / 15;
+    series = series * square - 1.f / 3;
+    // Near 0 the subtraction would cancel most digits, and the cap would multiply that error.
+    return where(square < all(1.f / 16), x + x * square * series, 2 * sigmoid(2 * x) - 1);
 }
 
 // What turns products into logits, once they are bounded if there is a soft cap.

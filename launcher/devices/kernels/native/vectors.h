@@ -24,6 +24,13 @@ INLINE uint32_t first_lanes(long count) {
 INLINE floats load_aligned(const float *from) { return *(const floats *)from; }
 INLINE void store_aligned(float *to, floats values) { *(floats *)to = values; }
 
+// What a comparison gives: all bits of a lane set, or none.
+typedef int32_t truths __attribute__((vector_size(sizeof(floats))));
+
+INLINE floats where(truths holds, floats then, floats otherwise) {
+    return (floats)((holds & (truths)then) | (~holds & (truths)otherwise));
+}
+
 INLINE floats sigmoid(floats x) { return 1 / (1 + power_of_two(x * -LOG2_E)); }
 
 // Runs its statement for each vector of a row, with `at` its start and `lanes` its mask.
