@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from launcher.devices import guess_c_kernels_in_fp32
 from launcher.families.blocks.base import FP32
 from launcher.families.description import Layer, Repeated
 from launcher.families.standard import StandardBlocks
@@ -152,8 +153,10 @@ def _fp8_parts(config: Config, layers: Counter[Layer], workspace: int) -> dict[s
     return {"fp8_weights": round(kept), "workspace": workspace + largest * FP32}
 
 
-def _stack_workspace(config: Config, layer: Layer, value_bytes: int) -> float:
+def _stack_workspace(config: Config, layer: Layer, device: str, value_bytes: int) -> float:
     """A grouped matmul's temporaries, each the size of one weight of all the rank's experts."""
+    if device == "cpu" and value_bytes == FP32 and guess_c_kernels_in_fp32():
+        return 0.0
     parallel, largest = config.parallel, 0.0
     for tensor, total, _, is_expert in layer.repeated_tensors:
         if is_expert:
@@ -216,7 +219,7 @@ def _passing(
         activations += tokens * kept * times * _micro_batches_in_flight(config, stage)
         # A layer's backward needs what it dropped, and gradients as large as its largest part.
         backward = tokens * (max(0, whole_layer - kept) + max(by_part.values()))
-        workspace = max(workspace, backward + _stack_workspace(config, layer, value_bytes))
+        workspace = max(workspace, backward + _stack_workspace(config, layer, device, value_bytes))
     if stage == 0:
         workspace = max(workspace, table_gradient(config, value_bytes))
     if stage == parallel.pipeline - 1:

@@ -3,9 +3,6 @@
 import ctypes
 import hashlib
 import logging
-import os
-import shlex
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -18,6 +15,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from launcher.devices import c_compiler
 from launcher.devices.extensions import UnavailableError
 from launcher.errors import first_line
 from launcher.files.atomic import write_atomically
@@ -109,9 +107,7 @@ def _is_whole(stored: bytes) -> bool:
 
 
 def _compile(build: Build, output: Path) -> None:
-    compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
-    if shutil.which(compiler[0]) is None:
-        raise RuntimeError(f"there is no C compiler ({compiler[0]})")
+    compiler = c_compiler()
     command = [*compiler, *FLAGS, *build.flags, f"-I{SOURCE_FOLDER / build.folder}"]
     result = subprocess.run(
         [*command, *build.sources("*.c"), "-o", output, "-lm"], capture_output=True, text=True
