@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from launcher.devices import guess_c_kernels_in_fp32
 from launcher.families.blocks.base import FP32
 from launcher.families.description import Layer, Repeated
 from launcher.families.standard import StandardBlocks
+from launcher.host import guess_c_kernels_in_fp32
 from launcher.options.optimizer import OptimizerOptions
 from launcher.planning.activation_memory import (
     holds_logits,

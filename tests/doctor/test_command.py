@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.devices import guess_c_kernels_in_fp32
+from launcher.host import guess_c_kernels_in_fp32
 from tests.support.stand_in import stand_in_variables
 
 pytestmark = pytest.mark.slow

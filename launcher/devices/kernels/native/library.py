@@ -15,11 +15,11 @@ import torch
 import xxhash
 from torch import Tensor
 
-from launcher.devices import c_compiler
 from launcher.devices.extensions import UnavailableError
 from launcher.errors import first_line
 from launcher.files.atomic import write_atomically
 from launcher.files.user_cache import user_cache
+from launcher.host import c_compiler
 
 SOURCE_FOLDER = Path(__file__).parent
 FLAGS = "-std=gnu11", "-O2", "-shared", "-fPIC", "-fopenmp", "-fno-math-errno", "-Wl,-Bsymbolic"
