@@ -7,7 +7,7 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
 
 from launcher.devices.kernels.first_order import first_order
-from launcher.model.linear import gradient_stand_in
+from launcher.model.linear import gradient_stand_in, is_gradient_wanted
 
 
 class _Lookup(torch.autograd.Function):
@@ -19,6 +19,8 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, None]:
+        if not is_gradient_wanted(context.weight):
+            return None, None
         rows = upstream.flatten(0, -2).float().contiguous()
         context.weight.main_grad.index_add_(0, context.ids.flatten(), rows)
         return gradient_stand_in(context.weight), None

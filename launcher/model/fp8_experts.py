@@ -9,7 +9,7 @@ from launcher.devices.kernels.first_order import first_order
 from launcher.devices.kernels.fp8 import fp8_kernels_for, quantised
 from launcher.devices.kernels.fp8_values import Scaled
 from launcher.model.fp8 import quantised_weight, transposed_weight
-from launcher.model.linear import gradient_stand_in
+from launcher.model.linear import gradient_stand_in, is_gradient_wanted
 
 
 class Fp8GroupedMatmul(torch.autograd.Function):
@@ -32,7 +32,7 @@ class Fp8GroupedMatmul(torch.autograd.Function):
         rows_gradient = None
         if context.needs_input_grad[0]:
             rows_gradient = _matmul(quantised(upstream, dim=1), transposed_weight(stack), ends)
-        if rows is None:
+        if rows is None or not is_gradient_wanted(stack):
             return rows_gradient, None, None
         if len(rows):
             factors = quantised(upstream, dim=0), Scaled(rows, context.input_scale)

@@ -11,7 +11,7 @@ from launcher.devices.kernels.first_order import first_order
 from launcher.engine.stacks import stack_of
 from launcher.model import fp8
 from launcher.model.fp8_experts import Fp8GroupedMatmul
-from launcher.model.linear import RowLinear, gradient_stand_in
+from launcher.model.linear import RowLinear, gradient_stand_in, is_gradient_wanted
 from launcher.model.transformer_config import kernels_of
 from launcher.options.finetune import LoraOptions
 
@@ -80,7 +80,7 @@ class _GroupedMatmul(torch.autograd.Function):
         upstream, rows_gradient = upstream.contiguous(), None
         if context.needs_input_grad[0]:
             rows_gradient = _matmul(upstream, _as_matrices(stack), ends)
-        if rows is None:
+        if rows is None or not is_gradient_wanted(stack):
             return rows_gradient, None, None
         if len(rows):
             kernels_of(rows).add_grouped_matmul(_as_matrices(stack.main_grad), upstream, rows, ends)

@@ -11,7 +11,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from launcher.devices.kernels.first_order import first_order
-from launcher.model.linear import gradient_stand_in
+from launcher.model.linear import gradient_stand_in, is_gradient_wanted
 from launcher.model.transformer_config import kernels_of
 
 # Logits in a chunk. Fewer would make the matmuls inefficient.
@@ -99,7 +99,7 @@ class OutputLayer(nn.Module):
     def backward(self, logits_gradient: Tensor, hidden: Tensor, weight: Any) -> Tensor:
         """Adds one chunk's gradient to the weight's, and gives that of `hidden`."""
         kernels = kernels_of(weight)
-        if weight.requires_grad:
+        if is_gradient_wanted(weight):
             kernels.add_matmul(weight.main_grad, logits_gradient.t(), hidden)
         return kernels.matmul(logits_gradient, weight)
 
@@ -167,4 +167,5 @@ class _Losses(torch.autograd.Function):
         (saved,), weight = context.saved_tensors, context.weight
         if not context.has_gradients:
             _, saved = context.layer.sweep(saved, weight, context.labels, upstream)
-        return saved, gradient_stand_in(weight) if weight.requires_grad else None, None, None, None
+        weight_gradient = gradient_stand_in(weight) if is_gradient_wanted(weight) else None
+        return saved, weight_gradient, None, None, None

@@ -77,7 +77,7 @@ def expert_results(device: torch.device, counts: list[int], inputs: int, outputs
     ends = torch.tensor(counts).cumsum(0, dtype=torch.int32).to(device)
     with torch.enable_grad():
         output = Fp8GroupedMatmul.apply(own_rows, own_stack, ends)
-    (rows_gradient,) = torch.autograd.grad(output, own_rows, upstream.to(device))
+    torch.autograd.backward(output, upstream.to(device))
     of_experts = (rounded(rows), rounded(upstream, dim=1), rounded(upstream, dim=0))
     expected = [
         (hidden @ weight.t(), by_rows @ weight, by_columns.t() @ hidden)
@@ -87,7 +87,7 @@ def expert_results(device: torch.device, counts: list[int], inputs: int, outputs
     ]
     found = {
         f"{len(counts)} experts of {inputs} x {outputs}": output,
-        "their inputs' gradient": rows_gradient,
+        "their inputs' gradient": own_rows.grad,
         "their weights'": own_stack.main_grad.flatten(0, 1),
     }
     return {
