@@ -1,4 +1,4 @@
-"""A second derivative is refused. It must never be left out in silence."""
+"""A second derivative is right, or refused. It must never be left out in silence."""
 
 import ast
 from pathlib import Path
@@ -7,24 +7,62 @@ import pytest
 import torch
 
 import launcher
-from launcher.devices.kernels import kernels_for
+from launcher.devices.kernels import cpu, kernels_for, portable
+from launcher.devices.kernels.native import library, rows
 from launcher.devices.kernels.trial import trial_arguments
+from tests.devices.test_kernels import in_float64
 
 CPU = torch.device("cpu")
 
 
+KERNELS = {
+    "C rms_norm": rows.rms_norm,
+    "C swiglu": rows.swiglu,
+    "C geglu": rows.geglu,
+    "C rotate": rows.rotate,
+    "fused rms_norm": cpu._RmsNorm.apply,
+    "fused swiglu": cpu._swiglu,
+    "fused geglu": cpu._geglu,
+    "fused clamped_swiglu": cpu._ClampedSwiglu.apply,
+    "fused rotate": cpu._rotate,
+}
+
+
+def second_derivatives(kernel, arguments, times=1):
+    inputs = [each for each in arguments if getattr(each, "requires_grad", False)]
+    output = arguments[0]
+    for _ in range(times):
+        output = kernel(output, *arguments[1:])
+    gradients = torch.autograd.grad(output.double().sin().sum(), inputs, create_graph=True)
+    return torch.autograd.grad(sum(each.double().square().sum() for each in gradients), inputs)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(
-    "operation", ["rms_norm", "swiglu", "clamped_swiglu", "rotate", "sink_attention"]
-)
-def test_a_kernel_refuses_to_build_a_graph_of_its_gradient(operation, dtype):
+@pytest.mark.parametrize("name", KERNELS)
+def test_second_derivatives_are_torchs(name, dtype):
+    kind, operation = name.split()
+    if kind == "C" and not library.BUILDS[dtype].runs_here():
+        pytest.skip("needs another processor")
     arguments = trial_arguments(operation, CPU, dtype)
-    output = getattr(kernels_for(CPU, dtype), operation)(*arguments)
+    # Twice, so that the norm's input depends on its weight.
+    times = 2 if operation == "rms_norm" else 1
+    found = second_derivatives(KERNELS[name], arguments, times)
+    formula = getattr(portable, operation)
+    expected = second_derivatives(formula, in_float64(arguments), times)
+    rounded = second_derivatives(formula, arguments, times)
+    for ours, exact, torchs in zip(found, expected, rounded, strict=True):
+        assert (ours - exact).norm() < 3 * (torchs - exact).norm() < exact.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_refuses_to_build_a_graph_of_its_gradient(dtype):
+    arguments = trial_arguments("sink_attention", CPU, dtype)
+    output = kernels_for(CPU, dtype).sink_attention(*arguments)
     with pytest.raises(NotImplementedError, match="no second derivatives"):
         torch.autograd.grad(output.sum(), arguments[0], create_graph=True)
 
 
-def test_every_hand_written_backward_refuses():
+def test_every_hand_written_backward_refuses_or_has_them():
     decorators = {
         f"{path.name}: {node.name}": [ast.unparse(each) for each in method.decorator_list]
         for path in Path(launcher.__file__).parent.rglob("*.py")
@@ -35,5 +73,7 @@ def test_every_hand_written_backward_refuses():
         for method in node.body
         if getattr(method, "name", None) == "backward"
     }
-    assert decorators
-    assert [name for name, found in decorators.items() if "first_order" not in found] == []
+    guards = {"first_order", "higher_orders_by_formula"}
+    unguarded = [name for name, found in decorators.items() if guards.isdisjoint(found)]
+    # Its backward is itself a rotation.
+    assert unguarded == ["rotation.py: Rotation"]

@@ -284,3 +284,23 @@ def test_a_cached_library_that_is_cut_short_is_compiled_again(dtype, new_machine
     cached.write_bytes(whole[:9000])
     subprocess.run(load, check=True)
     assert cached.stat().st_size == len(whole)
+
+
+@pytest.mark.parametrize("operation", ["attention", "packed_attention", "sink_attention"])
+def test_attentions_output_may_be_changed_in_place(dtype, operation):
+    kernel, arguments = native.KERNELS[operation][1], trial_arguments(operation, CPU, dtype)
+    expected = results_of(operation, lambda *given: kernel(*given) * 0.5, arguments)
+    found = results_of(operation, lambda *given: kernel(*given).mul_(0.5), arguments)
+    assert all(map(torch.equal, found, expected))
+
+
+def test_attention_runs_forward_once_if_its_output_is_left_alone(dtype, monkeypatch):
+    names, run = [], native.attention._run
+    monkeypatch.setattr(
+        native.attention, "_run", lambda name, *rest: (names.append(name), run(name, *rest))
+    )
+    arguments = trial_arguments("attention", CPU, dtype)
+    results_of("attention", native.attention.attention, arguments)
+    assert names == ["attention_forward", "attention_backward"]
+    with torch.inference_mode():
+        assert native.attention.attention(*arguments).isfinite().all()

@@ -19,7 +19,7 @@ from launcher.devices.kernels.blocked_attention import (
     blocked_attention,
     usual_method,
 )
-from launcher.devices.kernels.first_order import first_order
+from launcher.devices.kernels.first_order import higher_orders_by_formula
 from launcher.devices.kernels.grouped import sum_of_rows_in_one_pass
 from launcher.devices.kernels.rotation import Rotation
 
@@ -152,10 +152,11 @@ class _RmsNorm(torch.autograd.Function):
         norms = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
         inverse = norms.square_().div_(len(weight)).add_(epsilon).rsqrt_()
         context.save_for_backward(hidden, weight, inverse)
+        context.formula = lambda hidden, weight, _: portable.rms_norm(hidden, weight, epsilon)
         return (hidden * inverse).mul_(weight).to(hidden.dtype)
 
     @staticmethod
-    @first_order
+    @higher_orders_by_formula
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
         hidden, weight, inverse = (each.float() for each in context.saved_tensors)
         upstream, means = upstream.float().contiguous(), torch.zeros_like(inverse)
@@ -177,12 +178,13 @@ class _GatedUnit(torch.autograd.Function):
     ) -> Tensor:
         context.save_for_backward(gate_and_up)
         context.operators = function, slope, options
+        context.formula = portable.swiglu if function is aten.silu else portable.geglu
         gate, up = gate_and_up.float().chunk(2, dim=-1)
         activated: Tensor = function(gate, **options)
         return activated.mul_(up).to(gate_and_up.dtype)
 
     @staticmethod
-    @first_order
+    @higher_orders_by_formula
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         function, slope, options = context.operators
         gate_and_up, upstream = context.saved_tensors[0].float(), upstream.float()
@@ -211,14 +213,14 @@ class _ClampedSwiglu(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, gate_and_up: Tensor, limit: float) -> Tensor:
         context.save_for_backward(gate_and_up)
-        context.limit = limit
+        context.limit, context.formula = limit, partial(portable.clamped_swiglu, limit=limit)
         gate, up = gate_and_up.chunk(2, dim=-1)
         gate = gate.clamp(max=limit)
         gate.mul_((gate * portable.GATE_SLOPE).sigmoid_())
         return up.clamp(-limit, limit).add_(1).mul_(gate)
 
     @staticmethod
-    @first_order
+    @higher_orders_by_formula
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
         (gate_and_up,), limit = context.saved_tensors, context.limit
         gradient = torch.empty_like(gate_and_up)

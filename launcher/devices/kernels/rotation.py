@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.devices.kernels.first_order import first_order
+from launcher.devices.kernels.first_order import in_memory
 
 # From the heads, cos and sin to the turned heads.
 Turn = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -19,10 +19,10 @@ class Rotation(torch.autograd.Function):
     def forward(
         context: Any, turn: Turn, turn_back: Turn, heads: Tensor, cos: Tensor, sin: Tensor
     ) -> Tensor:
-        context.turn_back, context.tables = turn_back, (cos, sin)
+        context.turns_back, context.tables = (turn_back, turn), (cos, sin)
         return turn(heads.detach(), cos, sin)
 
     @staticmethod
-    @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, context.turn_back(upstream, *context.tables), None, None
+        gradient = Rotation.apply(*context.turns_back, in_memory(upstream), *context.tables)
+        return None, None, gradient, None, None

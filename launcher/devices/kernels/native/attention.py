@@ -129,14 +129,21 @@ class _Attention(torch.autograd.Function):
         context.settings = scoring, _sequences(query, key, segments)
         wide_sinks = None if sinks is None else sinks.float().view(count).contiguous()
         _run("attention_forward", heads, log_sums, *context.settings, wide_sinks)
-        context.save_for_backward(*heads, log_sums, sinks)
+        # A user's layer may change the output in place. `data` does not share its version counter,
+        # so autograd allows that, and the emptied alias does, so that backward can tell.
+        context.save_for_backward(*heads[:3], output.data, log_sums, sinks, wide_sinks)
+        context.output_alias = output.detach()
+        context.output_alias.data = output.new_empty(0)
         return output
 
     @staticmethod
     @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        *heads, log_sums, sinks = context.saved_tensors
-        query, key, value, _ = heads
+        *heads, log_sums, sinks, wide_sinks = context.saved_tensors
+        query, key, value, output = heads
+        if context.output_alias._version:
+            heads[3] = torch.empty_like(output)
+            _run("attention_forward", heads, log_sums, *context.settings, wide_sinks)
         upstream = _dense_heads(upstream)
         of_heads = [each.new_empty(each.shape) for each in (query, key, value)]
         parts = _parts(query.shape[2], key.shape[2])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from launcher.devices.kernels import portable
-from launcher.devices.kernels.first_order import first_order
+from launcher.devices.kernels.first_order import higher_orders_by_formula
 from launcher.devices.kernels.native.library import call, require, require_one_precision
 from launcher.devices.kernels.rotation import Rotation
 
@@ -34,10 +34,11 @@ class _RmsNorm(torch.autograd.Function):
         arguments = hidden.contiguous(), weight, float(epsilon), output, inverses
         _call_on_rows("rms_norm", *arguments, like=hidden)
         context.save_for_backward(hidden, weight, inverses)
+        context.formula = lambda hidden, weight, _: portable.rms_norm(hidden, weight, epsilon)
         return output
 
     @staticmethod
-    @first_order
+    @higher_orders_by_formula
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         hidden, weight, inverses = context.saved_tensors
         gradient, parts = (
@@ -54,15 +55,15 @@ class _Gated(torch.autograd.Function):
     def forward(context: Any, gate_and_up: Tensor, coefficients: tuple[float, float]) -> Tensor:
         require_one_precision(gate_and_up)
         require(gate_and_up.shape[-1] % 2 == 0, gate_and_up)
-        gate_and_up = gate_and_up.contiguous()
         output = gate_and_up.new_empty(*gate_and_up.shape[:-1], gate_and_up.shape[-1] // 2)
         _call_on_rows("gated", gate_and_up, *coefficients, output, like=output)
         context.save_for_backward(gate_and_up)
         context.coefficients = coefficients
+        context.formula = portable.swiglu if coefficients == SILU else portable.geglu
         return output
 
     @staticmethod
-    @first_order
+    @higher_orders_by_formula
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
         (gate_and_up,) = context.saved_tensors
         gradient = torch.empty_like(gate_and_up)
@@ -92,11 +93,11 @@ def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:
-    return _Gated.apply(gate_and_up, SILU)
+    return _Gated.apply(gate_and_up.contiguous(), SILU)
 
 
 def geglu(gate_and_up: Tensor) -> Tensor:
-    return _Gated.apply(gate_and_up, TANH_GELU)
+    return _Gated.apply(gate_and_up.contiguous(), TANH_GELU)
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
