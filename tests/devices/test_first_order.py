@@ -51,7 +51,9 @@ def test_second_derivatives_are_torchs(name, dtype):
     expected = second_derivatives(formula, in_float64(arguments), times)
     rounded = second_derivatives(formula, arguments, times)
     for ours, exact, torchs in zip(found, expected, rounded, strict=True):
-        assert (ours - exact).norm() < 3 * (torchs - exact).norm() < exact.norm()
+        # In fp32 both errors are a few roundings, whose ratio changes with the processor.
+        limit = 1e-5 * exact.norm() if dtype == torch.float32 else 3 * (torchs - exact).norm()
+        assert (ours - exact).norm() < limit < 0.1 * exact.norm()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
