@@ -6,32 +6,14 @@ import torch
 import torch.distributed as dist
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 
 from launcher.devices.kernels.first_order import first_order
 from launcher.devices.kernels.fp8 import fp8_kernels_for
 from launcher.errors import UserError
 from launcher.model import fp8
+from launcher.model.partial_backward import is_gradient_wanted, users_recomputation
 from launcher.model.transformer_config import kernels_of
 from launcher.rules.fp8 import FP8_MULTIPLE
-
-
-def is_gradient_wanted(weight: Tensor) -> bool:
-    """Whether the backward pass that is running should add to the weight's `main_grad`.
-
-    `autograd.grad` and `backward(inputs=...)` run a layer's backward for some of its inputs only,
-    and `needs_input_grad` does not tell which.
-    """
-    is_whole_backward = torch.autograd._is_checkpoint_valid()
-    if is_whole_backward or not weight.requires_grad:
-        return weight.requires_grad
-    try:
-        return torch._C._will_engine_execute_node(get_gradient_edge(weight).node)
-    except RuntimeError as error:  # torch's answer for a weight among the inputs of autograd.grad
-        raise NotImplementedError(
-            "autograd.grad cannot return the gradient of a weight of the launcher's layers, "
-            "which add it to the weight's main_grad."
-        ) from error
 
 
 def gradient_stand_in(weight: Any) -> Tensor | None:
@@ -84,6 +66,7 @@ class _Linear(torch.autograd.Function):
         hidden = matmuls.input_factor(hidden, group if is_shard else None)
         context.save_for_backward(hidden if weight.requires_grad else None)
         context.matmuls, context.group, context.is_shard = matmuls, group, is_shard
+        context.recomputed_by = users_recomputation()
         if is_shard:
             hidden, _ = _gather_positions(hidden, group)
         output = matmuls.output(hidden.flatten(0, -2))
@@ -95,7 +78,7 @@ class _Linear(torch.autograd.Function):
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (hidden,), matmuls, group = context.saved_tensors, context.matmuls, context.group
         weight, gathering, reducing = matmuls.weight, None, None
-        if not is_gradient_wanted(weight):
+        if not is_gradient_wanted(weight, context.recomputed_by):
             hidden = None
         if context.is_shard and hidden is not None:
             hidden, gathering = _gather_positions(hidden, group, async_op=True)

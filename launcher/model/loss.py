@@ -11,7 +11,8 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from launcher.devices.kernels.first_order import first_order
-from launcher.model.linear import gradient_stand_in, is_gradient_wanted
+from launcher.model.linear import gradient_stand_in
+from launcher.model.partial_backward import is_gradient_wanted
 from launcher.model.transformer_config import kernels_of
 
 # Logits in a chunk. Fewer would make the matmuls inefficient.

@@ -1,5 +1,6 @@
 """Our layers add to their weights' gradients themselves, but only when autograd would."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -101,8 +102,56 @@ def probed_layer(config):
 
 @pytest.mark.slow
 @pytest.mark.both_releases
-@pytest.mark.parametrize("layout", ["", "parallel.tensor=2 parallel.sequence=true"])
+@pytest.mark.parametrize(
+    "layout", ["", "train.recompute=full", "parallel.tensor=2 parallel.sequence=true"]
+)
 def test_a_layer_that_looks_at_a_gradient_trains_the_same(train, tmp_path, layout):
     train(small_config(tmp_path / "plain", *layout.split()))
     train(small_config(tmp_path / "probed", *layout.split(), f"model.spec={__name__}:probed_layer"))
     assert losses(tmp_path / "probed") == losses(tmp_path / "plain")
+
+
+class Recomputation(torch.autograd.Function):
+    @staticmethod
+    def forward(context, run, hidden, *weights):
+        context.run, context.weights = run, weights
+        context.save_for_backward(hidden)
+        return run(hidden)
+
+    @staticmethod
+    def backward(context, upstream):
+        hidden = context.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            output = context.run(hidden)
+        inputs = hidden, *context.weights
+        return None, *torch.autograd.grad(output, inputs, upstream, allow_unused=True)
+
+
+def recomputed_layer(config, asks_for_weights=True):
+    from launcher.model.linear import ColumnLinear
+    from launcher.model.spec import layer_spec
+
+    class Recomputed(ColumnLinear):
+        def forward(self, hidden):
+            forward, weights = super().forward, self.parameters() if asks_for_weights else ()
+            return Recomputation.apply(lambda given: forward(given)[0], hidden, *weights), None
+
+    spec = layer_spec(config)
+    spec.submodules.self_attention.submodules.linear_qkv = Recomputed
+    return spec
+
+
+def recomputed_for_its_input(config):
+    return recomputed_layer(config, asks_for_weights=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("spec", "warnings"), [("recomputed_layer", 0), ("recomputed_for_its_input", 1)]
+)
+def test_a_users_own_recomputation_trains_the_same(train, tmp_path, spec, warnings):
+    train(small_config(tmp_path / "plain"))
+    train(small_config(tmp_path / "own", f"model.spec={__name__}:{spec}"))
+    assert losses(tmp_path / "own") == losses(tmp_path / "plain")
+    summary = json.loads((tmp_path / "own/summary.json").read_text())
+    assert str(summary["warnings"]).count("backward of Recomputation") == warnings
