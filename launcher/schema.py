@@ -148,6 +148,10 @@ class Config(Section):
         return self.dataset.seq_length * self.finetune.samples_in_row
 
     @property
+    def may_have_users_layers(self) -> bool:
+        return self.model.spec is not None or bool(self.plugins)
+
+    @property
     def first_weights(self) -> WeightsSource:
         return weights_source(self.model, self.checkpoint)
 

@@ -11,6 +11,7 @@ from megatron.core.distributed import (
 )
 from torch import Tensor
 
+from launcher.engine.gradient_hooks import watch_gradient
 from launcher.engine.parameters import Entry
 from launcher.engine.stacks import point_parts_at, ranges_by_part
 from launcher.options.run import ParallelOptions
@@ -40,10 +41,8 @@ class Replicas:
         overlaps = has_peers and parallel.overlap_grad_reduce
         wrapper = DistributedDataParallel if has_peers else _AloneDataParallel
         config = chunks[0].config
-        self.models = []
+        self.models, self._watched = [], []
         for index, chunk in enumerate(chunks):
-            for parameter in chunk.parameters():
-                parameter.reduces_during_backward = overlaps
             options = DistributedDataParallelConfig(
                 grad_reduce_in_fp32=True,
                 use_distributed_optimizer=self.is_sharded,
@@ -53,6 +52,8 @@ class Replicas:
             self.models.append(wrapper(config, options, chunk, disable_bucketing=index > 0))
             for parameter in chunk.parameters():
                 point_parts_at(parameter)
+                if parameter.requires_grad:
+                    self._watched.append(watch_gradient(parameter, overlaps))
         if parallel.world_size > 1:
             config.finalize_model_grads_func = finalize_model_grads
         if overlaps:

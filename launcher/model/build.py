@@ -9,7 +9,7 @@ from launcher.families.tensors import adapter_names
 from launcher.model.experts import group_experts
 from launcher.model.gpt import Gpt
 from launcher.model.linear import use_fp8
-from launcher.model.lora import add_adapters
+from launcher.model.lora import add_adapters, prepare_for_recomputation
 from launcher.model.spec import chosen_layer_spec
 from launcher.model.table import global_name
 from launcher.model.transformer_config import build_transformer_config
@@ -31,6 +31,8 @@ def build_chunks(config: Config, device: torch.device, dtype: torch.dtype) -> li
             use_fp8(chunk, device)
         if (lora := config.finetune.lora) is not None:
             add_adapters(chunk, lora, partial(_is_adapted, chunk, config, lora.targets))
+            if transformer_config.recompute_granularity or config.may_have_users_layers:
+                prepare_for_recomputation(chunk)
             for name, parameter in chunk.named_parameters():
                 tensor = config.description.tensors.get(global_name(chunk, name))
                 if tensor is not None and tensor.is_trained(lora):

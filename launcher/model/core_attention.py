@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from launcher.devices.kernels.blocked_attention import Scoring
 from launcher.devices.kernels.portable import Segments
 from launcher.model.head_exchange import HeadExchange
-from launcher.model.layers import own_random_stream
 from launcher.model.micro_batch import Samples
+from launcher.model.random_streams import own_random_stream
 from launcher.model.shared_prompts import PairSegments
 from launcher.model.transformer_config import kernels_of
 

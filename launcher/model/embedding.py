@@ -7,24 +7,22 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
 
 from launcher.devices.kernels.first_order import first_order
-from launcher.model.linear import gradient_stand_in
-from launcher.model.partial_backward import is_gradient_wanted
+from launcher.model.weight_gradient import WeightGradient
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, weight: Tensor, ids: Tensor) -> Tensor:
-        context.weight, context.ids = weight, ids
+        context.weight_gradient, context.ids = WeightGradient(weight), ids
         return torch.embedding(weight, ids)
 
     @staticmethod
     @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, None]:
-        if not is_gradient_wanted(context.weight):
-            return None, None
-        rows = upstream.flatten(0, -2).float().contiguous()
-        context.weight.main_grad.index_add_(0, context.ids.flatten(), rows)
-        return gradient_stand_in(context.weight), None
+        if (total := context.weight_gradient.destination()) is not None:
+            rows = upstream.flatten(0, -2).float().contiguous()
+            total.index_add_(0, context.ids.flatten(), rows)
+        return context.weight_gradient.finish(), None
 
 
 class WordEmbedding(nn.Module):

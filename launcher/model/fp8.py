@@ -80,7 +80,7 @@ class Matmuls:
     def input_gradient(self, upstream: Tensor) -> Tensor:
         return fp8.matmul(Scaled(upstream, self.gradient_scale), transposed_weight(self.weight))
 
-    def add_weight_gradient(self, upstream: Tensor, hidden: Tensor) -> None:
+    def add_weight_gradient(self, total: Tensor, upstream: Tensor, hidden: Tensor) -> None:
         left = fp8.transposed(Scaled(upstream, self.gradient_scale))
         right = fp8.transposed(Scaled(hidden, self.input_scale))
-        self.weight.main_grad.add_(fp8.matmul(left, right, torch.float32))
+        total.add_(fp8.matmul(left, right, torch.float32))

@@ -9,8 +9,7 @@ from launcher.devices.kernels.first_order import first_order
 from launcher.devices.kernels.fp8 import fp8_kernels_for, quantised
 from launcher.devices.kernels.fp8_values import Scaled
 from launcher.model.fp8 import quantised_weight, transposed_weight
-from launcher.model.linear import gradient_stand_in
-from launcher.model.partial_backward import is_gradient_wanted, users_recomputation
+from launcher.model.weight_gradient import WeightGradient
 
 
 class Fp8GroupedMatmul(torch.autograd.Function):
@@ -24,7 +23,7 @@ class Fp8GroupedMatmul(torch.autograd.Function):
         inputs = quantised(rows)
         context.save_for_backward(inputs.values if stack.requires_grad else None)
         context.stack, context.ends, context.input_scale = stack, ends, inputs.scale
-        context.recomputed_by = users_recomputation()
+        context.weight_gradient = WeightGradient(stack)
         return _matmul(inputs, quantised_weight(stack), ends)
 
     @staticmethod
@@ -34,12 +33,10 @@ class Fp8GroupedMatmul(torch.autograd.Function):
         rows_gradient = None
         if context.needs_input_grad[0]:
             rows_gradient = _matmul(quantised(upstream, dim=1), transposed_weight(stack), ends)
-        if rows is None or not is_gradient_wanted(stack, context.recomputed_by):
-            return rows_gradient, None, None
-        if len(rows):
+        if (total := context.weight_gradient.destination()) is not None and len(rows):
             factors = quantised(upstream, dim=0), Scaled(rows, context.input_scale)
-            fp8_kernels_for(ends.device).add_grouped_matmul(stack.main_grad, *factors, ends)
-        return rows_gradient, gradient_stand_in(stack), None
+            fp8_kernels_for(ends.device).add_grouped_matmul(total, *factors, ends)
+        return rows_gradient, context.weight_gradient.finish(), None
 
 
 def _matmul(rows: Scaled, matrices: Scaled, ends: Tensor) -> Tensor:

@@ -78,8 +78,6 @@ class Gpt(GPTModel):
             table = self.embedding.word_embeddings.weight
         elif is_tied:
             table = self.output_weight
-            # Its gradient now comes both through autograd and beside it.
-            vars(table)["zero_out_wgrad"] = True
         else:
             table = nn.Parameter(torch.empty_like(self.output_weight))
             self.embedding_copies.add(MTP_EMBEDDING)
@@ -110,13 +108,10 @@ class Gpt(GPTModel):
 
     def setup_embeddings_and_output_layer(self) -> None:
         """Megatron's also copies the tied weight between stages. The parameter table fills both."""
-        if self.share_embeddings_and_output_weights:
-            weight = self.shared_embedding_or_output_weight()
-            if self.pre_process and self.post_process:
-                weight.zero_out_wgrad = True
-            else:
-                # A bucket of its own, so that both stages shard it alike.
-                weight.shared_embedding = True
+        is_one_stage = self.pre_process and self.post_process
+        if self.share_embeddings_and_output_weights and not is_one_stage:
+            # A bucket of its own, so that both stages shard it alike.
+            self.shared_embedding_or_output_weight().shared_embedding = True
 
     def forward(self, batch: MicroBatch) -> Tensor:
         """Hidden states. The last stage gives them for all positions, on every tensor rank.

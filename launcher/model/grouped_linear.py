@@ -11,9 +11,9 @@ from launcher.devices.kernels.first_order import first_order
 from launcher.engine.stacks import stack_of
 from launcher.model import fp8
 from launcher.model.fp8_experts import Fp8GroupedMatmul
-from launcher.model.linear import RowLinear, gradient_stand_in
-from launcher.model.partial_backward import is_gradient_wanted, users_recomputation
+from launcher.model.linear import RowLinear
 from launcher.model.transformer_config import kernels_of
+from launcher.model.weight_gradient import WeightGradient
 from launcher.options.finetune import LoraOptions
 
 
@@ -72,7 +72,7 @@ class _GroupedMatmul(torch.autograd.Function):
     def forward(context: Any, rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
         context.save_for_backward(rows if stack.requires_grad else None)
         context.stack, context.ends = stack, ends
-        context.recomputed_by = users_recomputation()
+        context.weight_gradient = WeightGradient(stack)
         return _matmul(rows, _as_matrices(stack).mT, ends)
 
     @staticmethod
@@ -82,11 +82,9 @@ class _GroupedMatmul(torch.autograd.Function):
         upstream, rows_gradient = upstream.contiguous(), None
         if context.needs_input_grad[0]:
             rows_gradient = _matmul(upstream, _as_matrices(stack), ends)
-        if rows is None or not is_gradient_wanted(stack, context.recomputed_by):
-            return rows_gradient, None, None
-        if len(rows):
-            kernels_of(rows).add_grouped_matmul(_as_matrices(stack.main_grad), upstream, rows, ends)
-        return rows_gradient, gradient_stand_in(stack), None
+        if (total := context.weight_gradient.destination()) is not None and len(rows):
+            kernels_of(rows).add_grouped_matmul(_as_matrices(total), upstream, rows, ends)
+        return rows_gradient, context.weight_gradient.finish(), None
 
 
 def _matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ def complete_layer(module: Any, layer: Layer, config: Any) -> None:
             module.get_submodule(POST_NORMS[slot]).register_forward_hook(partial(_normalise, added))
     if isinstance(getattr(module, "mlp", None), Mixture):
         module.register_forward_pre_hook(_hand_samples_to_mixture, with_kwargs=True)
+        module.register_forward_hook(_hand_samples_again_in_backward)
 
 
 def _normalise(
@@ -41,3 +42,10 @@ def _normalise(
 
 def _hand_samples_to_mixture(module: Any, arguments: Any, options: dict[str, Any]) -> None:
     module.mlp.samples = options["packed_seq_params"].samples
+
+
+def _hand_samples_again_in_backward(module: Any, arguments: Any, outputs: Any) -> None:
+    """In a pipeline, a recomputed mixture would otherwise meet those of a later micro-batch."""
+    samples, hidden = module.mlp.samples, outputs[0]
+    if samples is not None and hidden.requires_grad:
+        hidden.register_hook(lambda gradient: setattr(module.mlp, "samples", samples))

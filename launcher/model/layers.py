@@ -1,25 +1,14 @@
 """The norm and the MLP of the layer spec."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor, nn
 
 from launcher.model.linear import replicated_parameter
 from launcher.model.transformer_config import ACTIVATIONS, kernels_of
-
-
-def own_random_stream(is_sequence_parallel: bool) -> AbstractContextManager[Any]:
-    """Inside it, each tensor rank draws other random numbers.
-
-    Under sequence parallelism all layers already run in it. Entering it again there would make
-    recomputation draw other numbers than forward did.
-    """
-    return nullcontext() if is_sequence_parallel else get_cuda_rng_tracker().fork()
 
 
 class Norm(nn.Module):

@@ -11,20 +11,9 @@ from launcher.devices.kernels.first_order import first_order
 from launcher.devices.kernels.fp8 import fp8_kernels_for
 from launcher.errors import UserError
 from launcher.model import fp8
-from launcher.model.partial_backward import is_gradient_wanted, users_recomputation
 from launcher.model.transformer_config import kernels_of
+from launcher.model.weight_gradient import WeightGradient
 from launcher.rules.fp8 import FP8_MULTIPLE
-
-
-def gradient_stand_in(weight: Any) -> Tensor | None:
-    """What autograd gets for a weight whose gradient is already in `main_grad`."""
-    if not getattr(weight, "reduces_during_backward", False):
-        return None
-    # Megatron's hook insists on a gradient before it counts the weight as ready.
-    if getattr(weight, "zero_out_wgrad", False):
-        return torch.zeros_like(weight)
-    weight.grad_added_to_main_grad = True
-    return torch.empty_like(weight)
 
 
 def _gather_positions(shard: Tensor, group: Any, async_op: bool = False) -> tuple[Tensor, Any]:
@@ -53,8 +42,8 @@ class _Matmuls:
     def input_gradient(self, upstream: Tensor) -> Tensor:
         return self.kernels.matmul(upstream, self.weight)
 
-    def add_weight_gradient(self, upstream: Tensor, hidden: Tensor) -> None:
-        self.kernels.add_matmul(self.weight.main_grad, upstream.t(), hidden)
+    def add_weight_gradient(self, total: Tensor, upstream: Tensor, hidden: Tensor) -> None:
+        self.kernels.add_matmul(total, upstream.t(), hidden)
 
 
 class _Linear(torch.autograd.Function):
@@ -66,7 +55,7 @@ class _Linear(torch.autograd.Function):
         hidden = matmuls.input_factor(hidden, group if is_shard else None)
         context.save_for_backward(hidden if weight.requires_grad else None)
         context.matmuls, context.group, context.is_shard = matmuls, group, is_shard
-        context.recomputed_by = users_recomputation()
+        context.weight_gradient = WeightGradient(weight)
         if is_shard:
             hidden, _ = _gather_positions(hidden, group)
         output = matmuls.output(hidden.flatten(0, -2))
@@ -78,9 +67,8 @@ class _Linear(torch.autograd.Function):
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (hidden,), matmuls, group = context.saved_tensors, context.matmuls, context.group
         weight, gathering, reducing = matmuls.weight, None, None
-        if not is_gradient_wanted(weight, context.recomputed_by):
-            hidden = None
-        if context.is_shard and hidden is not None:
+        total = context.weight_gradient.destination()
+        if context.is_shard and total is not None:
             hidden, gathering = _gather_positions(hidden, group, async_op=True)
         shape = (*upstream.shape[:-1], weight.shape[1])
         upstream = matmuls.gradient_factor(upstream.flatten(0, -2))
@@ -95,14 +83,11 @@ class _Linear(torch.autograd.Function):
             reducing = dist.all_reduce(hidden_gradient, group=group, async_op=True)
         if gathering is not None:
             gathering.wait()
-        weight_gradient = None
-        if hidden is not None:
-            if len(upstream):  # an expert can be sent no tokens
-                matmuls.add_weight_gradient(upstream, hidden.flatten(0, -2))
-            weight_gradient = gradient_stand_in(weight)
+        if total is not None and len(upstream):  # an expert can be sent no tokens
+            matmuls.add_weight_gradient(total, upstream, hidden.flatten(0, -2))
         if reducing is not None:
             reducing.wait()
-        return hidden_gradient, weight_gradient, None, None
+        return hidden_gradient, context.weight_gradient.finish(), None, None
 
 
 class _AccumulatesInPlace:

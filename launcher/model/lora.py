@@ -18,8 +18,8 @@ from torch.nn import functional
 
 from launcher.devices.kernels.first_order import first_order
 from launcher.errors import UserError
-from launcher.model.layers import own_random_stream
 from launcher.model.linear import ReplicatedLinear
+from launcher.model.random_streams import own_random_stream
 from launcher.options.finetune import LoraOptions
 
 
@@ -44,13 +44,15 @@ def add_adapters(
                 vars(parameter)[mark] = getattr(layer.weight, mark, usual)
             layer.register_parameter(factor, parameter)
         layer.register_forward_hook(partial(_add_adapter_output, options))
-    chunk: Any = model_chunk
-    if chunk.config.recompute_granularity and hasattr(chunk, "embedding"):
-        chunk.embedding.register_forward_hook(_require_gradient)
+
+
+def prepare_for_recomputation(model_chunk: Any) -> None:
+    """A recomputed layer gets no backward pass unless its input asks for one."""
+    if hasattr(model_chunk, "embedding"):
+        model_chunk.embedding.register_forward_hook(_require_gradient)
 
 
 def _require_gradient(embedding: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-    # A recomputed layer gets no backward pass unless its input asks for one.
     return (
         output if output.requires_grad else output.detach().requires_grad_(torch.is_grad_enabled())
     )

@@ -11,9 +11,8 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from launcher.devices.kernels.first_order import first_order
-from launcher.model.linear import gradient_stand_in
-from launcher.model.partial_backward import is_gradient_wanted
 from launcher.model.transformer_config import kernels_of
+from launcher.model.weight_gradient import should_add_gradient
 
 # Logits in a chunk. Fewer would make the matmuls inefficient.
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28, "npu": 1 << 28}
@@ -53,8 +52,6 @@ class OutputLayer(nn.Module):
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         """All of them at once, for a user's objective."""
-        # This gradient goes through autograd, so Megatron must add it beside the losses' own.
-        vars(weight)["zero_out_wgrad"] = True
         logits = nn.functional.linear(hidden, weight)
         logits = tensor_parallel.gather_from_tensor_model_parallel_region(logits, group=self.group)
         logits = logits[..., : self.vocab_size].float()
@@ -100,7 +97,7 @@ class OutputLayer(nn.Module):
     def backward(self, logits_gradient: Tensor, hidden: Tensor, weight: Any) -> Tensor:
         """Adds one chunk's gradient to the weight's, and gives that of `hidden`."""
         kernels = kernels_of(weight)
-        if is_gradient_wanted(weight):
+        if should_add_gradient(weight):
             kernels.add_matmul(weight.main_grad, logits_gradient.t(), hidden)
         return kernels.matmul(logits_gradient, weight)
 
@@ -166,7 +163,8 @@ class _Losses(torch.autograd.Function):
     @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (saved,), weight = context.saved_tensors, context.weight
-        if not context.has_gradients:
+        if context.has_gradients:
+            should_add_gradient(weight)  # forward has added it, but autograd.grad is still refused
+        else:
             _, saved = context.layer.sweep(saved, weight, context.labels, upstream)
-        weight_gradient = gradient_stand_in(weight) if is_gradient_wanted(weight) else None
-        return saved, weight_gradient, None, None, None
+        return saved, None, None, None, None

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from launcher.devices.kernels.first_order import first_order
 from launcher.model.gpt import Gpt
-from launcher.model.linear import gradient_stand_in
 from launcher.model.loss import OutputLayer, rows_in_chunk
 from launcher.model.micro_batch import MicroBatch
 
@@ -102,4 +101,4 @@ class _HoldingLogits(torch.autograd.Function):
             weighed = (hidden[rows] * factors[rows]).to(hidden.dtype)
             gradient[rows] = context.layer.backward(of_logits, weighed, weight) * factors[rows]
             context.owner.give_back(buffer)
-        return gradient, gradient_stand_in(weight), None, None, None
+        return gradient, None, None, None, None

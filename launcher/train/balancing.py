@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
 from launcher.families.blocks import ExpertsBlock
@@ -45,6 +46,8 @@ class Balancing:
                 row[:-2], row[-2], row[-1], weight if moe.sequence_aux_loss_coeff else None
             )
         self._micro_batches, self._samples = 1, self.sample_weight
+        # A layer's own backward in the first pass would leave one of a shape that Megatron rejects.
+        MoEAuxLossAutoScaler.main_loss_backward_scale = torch.ones(1, device=state.rank.device)
 
     def begin_step(self, micro_batches: Sequence[MicroBatch]) -> None:
         self.tallies.zero_()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import parallel_state
 from megatron.core.pipeline_parallel.schedules import get_forward_backward_func
 from torch import Tensor
 
@@ -15,6 +15,7 @@ from launcher.devices.kernels import kernels_for
 from launcher.model import fp8
 from launcher.model.gpt import Gpt
 from launcher.model.micro_batch import Arranger, MicroBatch
+from launcher.model.random_streams import seed_streams
 from launcher.model.shared_prompts import arrange_pairs, can_share_prompts
 from launcher.train.balancing import Balancing
 from launcher.train.local_model import LocalModel
@@ -22,6 +23,7 @@ from launcher.train.mtp_loss import MtpLoss
 from launcher.train.objectives import choose_objective
 from launcher.train.objectives.base import Score
 from launcher.train.totals import Adder, Totals, on_device
+from launcher.train.unreached import warn_of_unreached_parameters
 from launcher.weights.seeded import derived_seed
 
 
@@ -58,6 +60,7 @@ class Passes:
         self.loss_scale = 1.0
         state.chunks[0].config.grad_scale_func = lambda loss: loss * self.loss_scale
         self._is_training = True
+        self._looks_for_unreached = config.may_have_users_layers
         # Now, so that no kernel's trial runs in the middle of a step.
         kernels_for(self.device, state.dtype)
 
@@ -83,6 +86,9 @@ class Passes:
         # Megatron averages gradients over the ranks, and we want their sum.
         loss_weight = self.batch_group.size() / divisor
         scores = self._run(micro_batches, loss_weight)
+        if self._looks_for_unreached:
+            self._looks_for_unreached = False
+            warn_of_unreached_parameters(self.state, step)
         figures = {} if self.balancing is None else self.balancing.end_step()
         if self.mtp_loss is not None:
             figures |= self.mtp_loss.end_step()
@@ -143,8 +149,7 @@ class Passes:
         """Dropout depends on the seed, the step and the rank alone, so it has no state to save."""
         stage = parallel_state.get_pipeline_model_parallel_rank()
         seed = derived_seed(self.state.config.train.seed, step, self.batch_group.rank(), stage)
-        torch.default_generator.manual_seed(seed)
-        tensor_parallel.model_parallel_cuda_manual_seed(seed)
+        seed_streams(seed)
 
     def _run(self, micro_batches: Sequence[MicroBatch], loss_weight: Tensor | None) -> list[Score]:
         """Forward, and backward from `loss_weight` times the loss sum if that is given."""

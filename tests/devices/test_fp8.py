@@ -24,7 +24,7 @@ def three_matmuls(hidden, weight, upstream):
         matmuls = Matmuls(weight)
         inputs, gradients = matmuls.input_factor(hidden, None), matmuls.gradient_factor(upstream)
         for _ in range(2):
-            matmuls.add_weight_gradient(gradients, inputs)
+            matmuls.add_weight_gradient(matmuls.weight.main_grad, gradients, inputs)
         return matmuls.output(inputs), matmuls.input_gradient(gradients), weight.main_grad / 2
 
 

@@ -1,13 +1,12 @@
 """Our layers add to their weights' gradients themselves, but only when autograd would."""
 
-import json
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.support import probes
-from tests.support.configs import losses, small_config
+from tests.support.configs import small_config
 
 pytestmark = pytest.mark.engine
 
@@ -70,88 +69,18 @@ def test_backward_for_one_weight_gives_that_weights_gradient(one_rank, settings)
     one_rank.call(backward_for_each_weight, config)
 
 
-def returned_gradients_of_matrices(config, rank):
+def returned_gradients(config, rank):
     run = forward_pass(config, rank)
-    for name, weight in run.weights.items():
-        if weight.dim() > 1 and "router" not in name:
-            with pytest.raises(NotImplementedError, match="main_grad"):
-                torch.autograd.grad(run.loss, weight, retain_graph=True, allow_unused=True)
-    return list(gradients(run.weights))
+    with pytest.raises(NotImplementedError, match="main_grad"):
+        torch.autograd.grad(run.loss, run.weights.pop("output_layer.weight"), retain_graph=True)
+    found = torch.autograd.grad(run.loss, list(run.weights.values()), retain_graph=True)
+    assert not gradients(run.weights)
+    run.loss.backward()
+    for gradient, weight in zip(found, run.weights.values(), strict=True):
+        torch.testing.assert_close(gradient, weight.main_grad.to(weight.dtype))
 
 
-def test_returning_a_weights_gradient_is_refused(one_rank):
-    config = small_config(None, "model.num_layers=1", EXPERTS)
-    assert one_rank.call(returned_gradients_of_matrices, config) == [[]]
-
-
-def probed_layer(config):
-    from launcher.model.linear import ColumnLinear
-    from launcher.model.spec import layer_spec
-
-    class Probed(ColumnLinear):
-        def forward(self, hidden, *arguments, **options):
-            output, bias = super().forward(hidden, *arguments, **options)
-            if output.requires_grad:
-                torch.autograd.grad(output.square().sum(), hidden, retain_graph=True)
-            return output, bias
-
-    spec = layer_spec(config)
-    spec.submodules.self_attention.submodules.linear_qkv = Probed
-    return spec
-
-
-@pytest.mark.slow
-@pytest.mark.both_releases
-@pytest.mark.parametrize(
-    "layout", ["", "train.recompute=full", "parallel.tensor=2 parallel.sequence=true"]
-)
-def test_a_layer_that_looks_at_a_gradient_trains_the_same(train, tmp_path, layout):
-    train(small_config(tmp_path / "plain", *layout.split()))
-    train(small_config(tmp_path / "probed", *layout.split(), f"model.spec={__name__}:probed_layer"))
-    assert losses(tmp_path / "probed") == losses(tmp_path / "plain")
-
-
-class Recomputation(torch.autograd.Function):
-    @staticmethod
-    def forward(context, run, hidden, *weights):
-        context.run, context.weights = run, weights
-        context.save_for_backward(hidden)
-        return run(hidden)
-
-    @staticmethod
-    def backward(context, upstream):
-        hidden = context.saved_tensors[0].detach().requires_grad_()
-        with torch.enable_grad():
-            output = context.run(hidden)
-        inputs = hidden, *context.weights
-        return None, *torch.autograd.grad(output, inputs, upstream, allow_unused=True)
-
-
-def recomputed_layer(config, asks_for_weights=True):
-    from launcher.model.linear import ColumnLinear
-    from launcher.model.spec import layer_spec
-
-    class Recomputed(ColumnLinear):
-        def forward(self, hidden):
-            forward, weights = super().forward, self.parameters() if asks_for_weights else ()
-            return Recomputation.apply(lambda given: forward(given)[0], hidden, *weights), None
-
-    spec = layer_spec(config)
-    spec.submodules.self_attention.submodules.linear_qkv = Recomputed
-    return spec
-
-
-def recomputed_for_its_input(config):
-    return recomputed_layer(config, asks_for_weights=False)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("spec", "warnings"), [("recomputed_layer", 0), ("recomputed_for_its_input", 1)]
-)
-def test_a_users_own_recomputation_trains_the_same(train, tmp_path, spec, warnings):
-    train(small_config(tmp_path / "plain"))
-    train(small_config(tmp_path / "own", f"model.spec={__name__}:{spec}"))
-    assert losses(tmp_path / "own") == losses(tmp_path / "plain")
-    summary = json.loads((tmp_path / "own/summary.json").read_text())
-    assert str(summary["warnings"]).count("backward of Recomputation") == warnings
+@pytest.mark.parametrize("settings", [MODELS[0], MODELS[1], MODELS[3]])
+def test_a_weights_gradient_is_returned_and_not_added(one_rank, settings):
+    untied = "model.num_layers=1", "model.tie_embeddings=false"
+    one_rank.call(returned_gradients, small_config(None, *untied, *settings.split()))

@@ -8,6 +8,7 @@ import torch
 
 from launcher.errors import UserError
 from tests.launch.commands import launch, summary
+from tests.support import users_layers
 from tests.support.configs import losses, metrics, saved_tensors, small_config
 from tests.support.stand_in import fused_calls, stand_in_variables
 from tests.weights.huggingface.models import save_model
@@ -110,6 +111,10 @@ CASES = {
     "offload, lars": ("optimizer.name=lars", f"{OFFLOAD} {SHARDED}"),
     "offload, muon": ("optimizer.name=muon optimizer.ema_decay=0.9", f"{OFFLOAD} {SHARDED}"),
     "offload, lora": (f"{CHAT} finetune.name=lora", f"{OFFLOAD} parallel.pipeline=2"),
+    "a user's recomputation": (
+        users_layers.spec("attention", "probe_over_grad"),
+        LAYOUTS["sharded"],
+    ),
     "records": ("", "dataset.return_document_ids=true logging.log_throughput=true"),
 }
 

@@ -61,7 +61,7 @@ def linear_results(device: torch.device, tokens: int, inputs: int, outputs: int)
     matmuls = fp8.Matmuls(_as_parameter(weight, device))
     own_hidden = matmuls.input_factor(hidden.to(device), None)
     own_upstream = matmuls.gradient_factor(upstream.to(device))
-    matmuls.add_weight_gradient(own_upstream, own_hidden)
+    matmuls.add_weight_gradient(matmuls.weight.main_grad, own_upstream, own_hidden)
     hidden, weight = rounded(hidden), rounded(weight)
     upstream = rounded(upstream, torch.float8_e5m2)
     return {
