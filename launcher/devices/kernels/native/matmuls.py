@@ -9,6 +9,7 @@ from launcher.devices.kernels.native.library import call, require, require_one_p
 
 # A matmul does about this many multiplications in the time that other work takes for one value.
 MULTIPLICATIONS_FOR_A_VALUE = 32
+SPARE_VALUES = 256
 
 
 class Matrix(ctypes.Structure):
@@ -79,10 +80,17 @@ def _add(totals: Tensor, left: Tensor, right: Tensor, ends: ctypes.Array) -> Non
     )
 
 
+def _new_output(like: Tensor, height: int, width: int) -> Tensor:
+    """A little longer than needed. Most outputs are freed soon, and glibc cannot put an aligned
+    tensor into a hole of exactly its size.
+    """
+    return like.new_empty(height * width + SPARE_VALUES).resize_(height, width)
+
+
 def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     if out is not None and out.stride(1) != 1:
         return out.copy_(matmul(left, right))
-    output = left.new_empty(len(left), right.shape[1]) if out is None else out
+    output = _new_output(left, len(left), right.shape[1]) if out is None else out
     return _multiply(left, right, _one_group(len(left)), output)
 
 
@@ -91,7 +99,7 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    output = rows.new_empty(len(rows), matrices.shape[2])
+    output = _new_output(rows, len(rows), matrices.shape[2])
     return _multiply(rows, matrices, _checked_ends(ends, len(matrices), len(rows)), output)
 
 
