@@ -1,6 +1,7 @@
 """A second derivative is right, or refused. It must never be left out in silence."""
 
 import ast
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -8,9 +9,10 @@ import torch
 
 import launcher
 from launcher.devices.kernels import cpu, kernels_for, portable
-from launcher.devices.kernels.native import library, rows
+from launcher.devices.kernels.native import rows
 from launcher.devices.kernels.trial import trial_arguments
 from tests.devices.test_kernels import in_float64
+from tests.support.c_kernels import runnable_build
 
 CPU = torch.device("cpu")
 
@@ -41,12 +43,11 @@ def second_derivatives(kernel, arguments, times=1):
 @pytest.mark.parametrize("name", KERNELS)
 def test_second_derivatives_are_torchs(name, dtype):
     kind, operation = name.split()
-    if kind == "C" and not library.BUILDS[dtype].runs_here():
-        pytest.skip("needs another processor")
     arguments = trial_arguments(operation, CPU, dtype)
     # Twice, so that the norm's input depends on its weight.
     times = 2 if operation == "rms_norm" else 1
-    found = second_derivatives(KERNELS[name], arguments, times)
+    with runnable_build(dtype) if kind == "C" else nullcontext():
+        found = second_derivatives(KERNELS[name], arguments, times)
     formula = getattr(portable, operation)
     expected = second_derivatives(formula, in_float64(arguments), times)
     rounded = second_derivatives(formula, arguments, times)

@@ -17,6 +17,7 @@ from launcher.devices.kernels.native import library
 from launcher.devices.kernels.trial import results_of, trial_arguments
 from launcher.doctor.probes import formulas
 from tests.devices.test_kernels import CPU, in_float64
+from tests.support.c_kernels import runnable_build
 
 SIZES = st.integers(1, 70)
 QUICKLY = settings(max_examples=40, deadline=None)
@@ -24,11 +25,9 @@ QUICKLY = settings(max_examples=40, deadline=None)
 
 @pytest.fixture(scope="module", params=library.BUILDS, ids=str)
 def dtype(request):
-    """Each build that this processor can run, whether or not training would choose it."""
-    build = library.BUILDS[request.param]
-    if not build.runs_here():
-        pytest.skip(f"needs a processor with {build.instructions}'s {build.precision} instructions")
-    return request.param
+    """Each build, whether or not training would choose it on this processor."""
+    with runnable_build(request.param):
+        yield request.param
 
 
 def among_nans(dtype, *shape, scale=1.0):
@@ -275,6 +274,8 @@ def test_the_library_is_compiled_once_and_needs_no_cache(dtype, new_machine, mon
 
 @pytest.mark.slow
 def test_a_cached_library_that_is_cut_short_is_compiled_again(dtype, new_machine, monkeypatch):
+    if dtype == torch.bfloat16 and not torch.cpu._is_avx512_bf16_supported():
+        pytest.skip("needs a processor with AVX-512's bf16 instructions")
     monkeypatch.setenv("CC", " ")
     # In other processes, as one that has loaded the library would not read it again.
     load = [sys.executable, "-c", f"import torch, {library.__name__} as it; it.functions({dtype})"]
