@@ -21,17 +21,16 @@ def last_backward_of(parameter: Any) -> int:
 
 def note_gradient(parameter: Any) -> None:
     parameter.last_backward = max(last_backward_of(parameter), current_backward())
-    parameter.has_had_gradient = True
 
 
 def watch_gradient(parameter: Any, reduces_during_backward: bool) -> Node:
     """Call it after Megatron has added its hook. These last for as long as the result does."""
-    parameter.reduces_during_backward, parameter.has_had_gradient = reduces_during_backward, False
+    parameter.reduces_during_backward = reduces_during_backward
     has_stand_in = False
 
     def before(gradients: tuple[Tensor | None, ...]) -> None:
         nonlocal has_stand_in
-        if gradients[0] is not None:
+        if gradients[0] is not None or parameter.grad is not None:
             note_gradient(parameter)
         elif reduces_during_backward:
             # Our layers have added theirs, but Megatron insists on one before it reduces.

@@ -13,7 +13,7 @@ from launcher.devices.kernels.blocked_attention import Scoring
 from launcher.devices.kernels.portable import Segments
 from launcher.model.head_exchange import HeadExchange
 from launcher.model.micro_batch import Samples
-from launcher.model.random_streams import own_random_stream
+from launcher.model.random_streams import announce_draw, own_random_stream
 from launcher.model.shared_prompts import PairSegments
 from launcher.model.transformer_config import kernels_of
 
@@ -83,6 +83,7 @@ class CoreAttention(nn.Module):
             return self._attend(query, key, value, packed_seq_params, 0.0).flatten(2)
         # Each tensor rank has other heads, so each draws its own dropout.
         with own_random_stream(self.is_sequence_parallel):
+            announce_draw(query.device)
             return self._attend(query, key, value, packed_seq_params, self.dropout).flatten(2)
 
     def _attend(

@@ -21,6 +21,17 @@ def delta_net_spec(config: Any, block: DeltaNetBlock) -> Any:
     return ModuleSpec(DeltaNet, {"block": block})
 
 
+class _Weight(nn.Module):
+    """Calling it gives the weight, once Megatron's hook has waited for overlap_param_gather."""
+
+    def __init__(self, weight: nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self) -> Tensor:
+        return self.weight
+
+
 class DeltaNet(nn.Module):
     """It takes attention's place in a layer. A tensor rank has some heads, over whole rows."""
 
@@ -44,9 +55,9 @@ class DeltaNet(nn.Module):
             return kind(inputs, outputs, config=config, init_method=config.init_method, **options)
 
         self.in_proj = linear(ColumnLinear, "in_proj")
-        self.conv1d = nn.ParameterDict({"weight": parameter("conv1d.weight")})
+        self.conv1d = _Weight(parameter("conv1d.weight"))
         self.dt_bias, self.A_log = parameter("dt_bias"), parameter("A_log")
-        self.out_norm = nn.ParameterDict({"weight": parameter("out_norm.weight")})
+        self.out_norm = _Weight(parameter("out_norm.weight"))
         self.out_proj = linear(RowLinear, "out_proj", input_is_parallel=True)
 
     def forward(self, hidden_states: Tensor, *, packed_seq_params: RowLayout, **unused: Any) -> Any:
@@ -61,7 +72,7 @@ class DeltaNet(nn.Module):
         rows, kernels = self.block.projected.rows, kernels_of(projected)
         by_key_head = projected.unflatten(2, (-1, sum(rows)))
         mixed, gate, beta, step = by_key_head.split([sum(rows[:3]), *rows[3:]], dim=3)
-        mixed = causal_conv_silu(mixed, self.conv1d["weight"], segments)
+        mixed = causal_conv_silu(mixed, self.conv1d(), segments)
         # The values need a copy. Views of the other two would keep them a second time.
         query, key, value = (part.contiguous() for part in mixed.split(rows[:3], dim=3))
         step = functional.softplus(step.flatten(2).float() + self.dt_bias)
@@ -73,7 +84,7 @@ class DeltaNet(nn.Module):
             beta.flatten(2).float().sigmoid(),
             None if segments is None else segments.bounds,
         )
-        gain = self.out_norm["weight"]
+        gain = self.out_norm()
         if self.group.size() > 1 and gain.requires_grad:
             # All heads share it, so its gradient is the sum over the ranks.
             gain = tensor_parallel.copy_to_tensor_model_parallel_region(gain, self.group)

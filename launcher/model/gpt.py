@@ -129,6 +129,8 @@ class Gpt(GPTModel):
                 depth, hidden, ahead.input_ids, **options, **self._padding(ahead)
             )
             outputs.append(self._on_every_tensor_rank(hidden))
+        # Here, so that no objective can use its weight too early.
+        self.output_layer()
         return torch.cat(outputs) if batch.ahead else outputs[0]
 
     def _layer_options(self, batch: MicroBatch) -> dict[str, Any]:
@@ -179,7 +181,8 @@ class Gpt(GPTModel):
         labelled = hidden.flatten(0, 1)
         if len(batch.labelled) < len(labelled):
             labelled = labelled.index_select(0, batch.labelled)
-        return self.output_layer(labelled, self.output_weight, batch.labels, gradient_scale)
+        weight = self.output_weight
+        return self.output_layer.token_losses(labelled, weight, batch.labels, gradient_scale)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[row, position, vocabulary]"""

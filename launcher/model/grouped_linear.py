@@ -12,6 +12,7 @@ from launcher.engine.stacks import stack_of
 from launcher.model import fp8
 from launcher.model.fp8_experts import Fp8GroupedMatmul
 from launcher.model.linear import RowLinear
+from launcher.model.random_streams import announce_draw
 from launcher.model.transformer_config import kernels_of
 from launcher.model.weight_gradient import WeightGradient
 from launcher.options.finetune import LoraOptions
@@ -55,6 +56,7 @@ class GroupedLinear(nn.Module):
         if self.lora is None or self.lora_a is None:
             return output
         if self.lora.dropout and self.training:
+            announce_draw(rows.device)
             rows = functional.dropout(rows, self.lora.dropout)
         narrow = _GroupedMatmul.apply(rows, self.lora_a, ends)
         change = _GroupedMatmul.apply(narrow, self.lora_b, ends)

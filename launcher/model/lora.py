@@ -19,7 +19,7 @@ from torch.nn import functional
 from launcher.devices.kernels.first_order import first_order
 from launcher.errors import UserError
 from launcher.model.linear import ReplicatedLinear
-from launcher.model.random_streams import own_random_stream
+from launcher.model.random_streams import announce_draw, own_random_stream
 from launcher.options.finetune import LoraOptions
 
 
@@ -92,6 +92,7 @@ def _add_adapter_output(
         # Ranks with the same input must drop the same elements; others draw their own.
         own_draw = is_partial or (is_split and not is_column)
         with own_random_stream(layer.config.sequence_parallel) if own_draw else nullcontext():
+            announce_draw(hidden.device)
             hidden = functional.dropout(hidden, options.dropout)
     narrow = functional.linear(hidden, down)
     if is_split and not layer.is_expert:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from launcher.devices.kernels.first_order import first_order
 from launcher.model.transformer_config import kernels_of
-from launcher.model.weight_gradient import should_add_gradient
+from launcher.model.weight_gradient import claim_main_grad
 
 # Logits in a chunk. Fewer would make the matmuls inefficient.
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28, "npu": 1 << 28}
@@ -38,7 +38,10 @@ class OutputLayer(nn.Module):
         self.soft_cap = soft_cap
         self._logits_buffer = torch.empty(0)
 
-    def forward(
+    def forward(self) -> None:
+        """Megatron's hook on this call waits for the weight, under overlap_param_gather."""
+
+    def token_losses(
         self, hidden: Tensor, weight: Tensor, labels: Tensor, gradient_scale: Tensor | None
     ) -> Tensor:
         """The loss of each position.
@@ -97,8 +100,8 @@ class OutputLayer(nn.Module):
     def backward(self, logits_gradient: Tensor, hidden: Tensor, weight: Any) -> Tensor:
         """Adds one chunk's gradient to the weight's, and gives that of `hidden`."""
         kernels = kernels_of(weight)
-        if should_add_gradient(weight):
-            kernels.add_matmul(weight.main_grad, logits_gradient.t(), hidden)
+        if (total := claim_main_grad(weight)) is not None:
+            kernels.add_matmul(total, logits_gradient.t(), hidden)
         return kernels.matmul(logits_gradient, weight)
 
     def _cap_(self, logits: Tensor, needs_slopes: bool) -> Tensor | None:
@@ -164,7 +167,7 @@ class _Losses(torch.autograd.Function):
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (saved,), weight = context.saved_tensors, context.weight
         if context.has_gradients:
-            should_add_gradient(weight)  # forward has added it, but autograd.grad is still refused
+            claim_main_grad(weight)  # forward has added to it, but autograd.grad is still refused
         else:
             _, saved = context.layer.sweep(saved, weight, context.labels, upstream)
         return saved, None, None, None, None

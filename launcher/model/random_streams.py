@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 
+from launcher.devices.kernels.blocked_attention import random_state
 from launcher.engine.gradient_hooks import NO_BACKWARD, current_backward
 from launcher.errors import UserError
-
-TENSOR_RANKS_STREAM = "model-parallel-rng"
 
 # Hashes of the states from which this step's forward passes drew.
 _states_in_forward: set[int] = set()
@@ -27,16 +26,17 @@ def own_random_stream(is_sequence_parallel: bool) -> AbstractContextManager[Any]
     Under sequence parallelism all layers already run in it. Entering it again there would make
     recomputation draw other numbers than forward did.
     """
-    if is_sequence_parallel:
-        return nullcontext()
-    tracker = tensor_parallel.get_cuda_rng_tracker()
-    state = hash(tracker.get_states()[TENSOR_RANKS_STREAM].numpy().tobytes())
+    return nullcontext() if is_sequence_parallel else tensor_parallel.get_cuda_rng_tracker().fork()
+
+
+def announce_draw(device: torch.device) -> None:
+    """Call it just before drawing. In backward, it refuses numbers that no forward pass drew."""
+    state = hash(random_state(device).numpy().tobytes())
     if current_backward() == NO_BACKWARD:
         _states_in_forward.add(state)
     elif state not in _states_in_forward:
         raise UserError(
-            "model.spec: a layer with dropout is recomputed without Megatron's random state, as by "
-            "torch.utils.checkpoint, so its gradients would be wrong. Recompute with Megatron's "
-            "tensor_parallel.checkpoint."
+            "model.spec: a layer with dropout or jitter is recomputed with other random numbers, "
+            "so its gradients would be wrong. Recompute with Megatron's "
+            "tensor_parallel.checkpoint, which restores them."
         )
-    return tracker.fork(TENSOR_RANKS_STREAM)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from launcher.families.blocks import Routing
 from launcher.model.micro_batch import Samples
+from launcher.model.random_streams import announce_draw
 
 # Keeps a sum of sigmoids that has underflowed from dividing by zero.
 TINY = 1e-20
@@ -124,6 +125,7 @@ class Router(TopKRouter):
 
     def apply_input_jitter(self, hidden: Tensor) -> Tensor:
         if self.training and self.config.moe_input_jitter_eps:
+            announce_draw(hidden.device)
             return super().apply_input_jitter(hidden)
         return hidden
 

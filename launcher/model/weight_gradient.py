@@ -4,7 +4,9 @@
 `needs_input_grad` does not tell which.
 """
 
+import logging
 from enum import Enum, auto
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ from launcher.errors import UserError
 # Their recomputation ends in a whole backward pass.
 KNOWN_MODULES = ("launcher.", "megatron.core.", "torch.utils.checkpoint")
 
+log = logging.getLogger(__name__)
+
 
 class _Request(Enum):
     NOTHING = auto()
@@ -29,26 +33,29 @@ def _request_for(weight: Tensor) -> _Request:
     """What the running backward pass wants done with this weight's gradient."""
     if not weight.requires_grad:
         return _Request.NOTHING
-    is_whole_backward, request = torch.autograd._is_checkpoint_valid(), _Request.ADD
+    is_whole_backward = torch.autograd._is_checkpoint_valid()
     try:
-        if not is_whole_backward and not torch._C._will_engine_execute_node(
-            get_gradient_edge(weight).node
-        ):
-            return _Request.NOTHING
+        if is_whole_backward or torch._C._will_engine_execute_node(get_gradient_edge(weight).node):
+            return _Request.ADD
     except RuntimeError:  # torch's answer for a weight among the inputs of autograd.grad
-        request = _Request.RETURN
-    note_gradient(weight)
-    return request
+        return _Request.RETURN
+    return _Request.NOTHING
 
 
-def should_add_gradient(weight: Tensor) -> bool:
-    """For the output layer, which may take its gradient in forward and so cannot return it."""
-    if (request := _request_for(weight)) is _Request.RETURN:
+def claim_main_grad(weight: Any) -> Tensor | None:
+    """What to add to, if anything, for the output layer. It cannot return its gradient."""
+    request = _request_for(weight)
+    if request is _Request.RETURN:
         raise NotImplementedError(
             "autograd.grad cannot return the gradient of the output layer's weight. "
             "Use torch.autograd.backward, which adds it to the weight's main_grad."
         )
-    return request is _Request.ADD
+    return _noted_main_grad(weight) if request is _Request.ADD else None
+
+
+def _noted_main_grad(weight: Any) -> Tensor:
+    note_gradient(weight)
+    return weight.main_grad
 
 
 class WeightGradient:
@@ -60,13 +67,15 @@ class WeightGradient:
 
     def destination(self) -> Tensor | None:
         """An fp32 tensor of the weight's shape, or None if no gradient is wanted."""
-        request = _request_for(self.weight)
+        request, recomputation = _request_for(self.weight), self._recomputation
+        if request is _Request.NOTHING:
+            return None if recomputation is None else recomputation.hold_gradient()
+        if recomputation is not None:
+            recomputation.was_asked_for = True
         if request is _Request.ADD:
-            return self.weight.main_grad
-        if request is _Request.RETURN:
-            self._to_return = torch.zeros_like(self.weight, dtype=torch.float32)
-            return self._to_return
-        return None if self._recomputation is None else self._recomputation.hold_gradient()
+            return _noted_main_grad(self.weight)
+        self._to_return = torch.zeros_like(self.weight, dtype=torch.float32)
+        return self._to_return
 
     def finish(self) -> Tensor | None:
         """What autograd gets."""
@@ -77,13 +86,13 @@ class WeightGradient:
 class _Recomputation:
     """A use of a weight in the backward of a user's autograd function.
 
-    A gradient that is not asked for there may be a mere probe, or the only one that the weight
-    gets. The end of the surrounding backward pass tells which.
+    If no backward through it asks for the weight's gradient, that is taken for an oversight, and
+    the gradient is added when the surrounding backward pass ends.
     """
 
     def __init__(self, weight: Any, function_name: str) -> None:
-        self.weight, self.function_name = weight, function_name
-        self.surrounding_backward = current_backward()
+        self.weight, self.subject = weight, f"model.spec: the backward of {function_name}"
+        self.surrounding_backward, self.was_asked_for = current_backward(), False
         self.held: list[Tensor] = []
         Variable._execution_engine.queue_callback(self._settle)
 
@@ -100,19 +109,34 @@ class _Recomputation:
         return self.held[-1]
 
     def _settle(self) -> None:
-        held, self.held = self.held, []
-        if not held or last_backward_of(self.weight) >= self.surrounding_backward:
+        weight, held, self.held = self.weight, self.held, []
+        if weight.grad is not None:  # put there by the function, where Megatron does not look
+            self._add(weight.grad)
+            weight.grad = None
+        if self.was_asked_for or not held:
             return
         if len(held) > 1:
-            raise self._refusal("more than once")
-        if self.weight.reduces_during_backward:
-            raise self._refusal("too late for parallel.overlap_grad_reduce")
-        self.weight.main_grad.add_(held[0])
-        self.weight.has_had_gradient = True
+            raise self._refusal("goes through our layers twice, and not for their weights")
+        if last_backward_of(weight) >= self.surrounding_backward:
+            _warn_once(
+                f"{self.subject} runs our layers and asks only for their inputs' gradients. The "
+                "weights train on that too. If it is a mere probe, move it to forward."
+            )
+        self._add(held[0])
 
-    def _refusal(self, how: str) -> UserError:
+    def _add(self, gradient: Tensor) -> None:
+        if self.weight.reduces_during_backward:
+            raise self._refusal(
+                "does not return our weights' gradients, which parallel.overlap_grad_reduce needs"
+            )
+        self.weight.main_grad.add_(gradient)
+
+    def _refusal(self, what_it_does: str) -> UserError:
         return UserError(
-            f"model.spec: the backward of {self.function_name} runs our layers again and asks only "
-            f"for their inputs' gradients, {how}. Recompute with Megatron's "
-            "tensor_parallel.checkpoint."
+            f"{self.subject} {what_it_does}. Recompute with Megatron's tensor_parallel.checkpoint."
         )
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)

@@ -1,7 +1,9 @@
 """Names the parameters that a user's layers leave without a gradient."""
 
 import logging
+from typing import Any
 
+from launcher.engine.gradient_hooks import NO_BACKWARD, last_backward_of
 from launcher.errors import first_few
 from launcher.model.table import global_name
 from launcher.train.local_model import LocalModel
@@ -9,10 +11,15 @@ from launcher.train.local_model import LocalModel
 log = logging.getLogger(__name__)
 
 
+def _has_had_gradient(parameter: Any) -> bool:
+    """A true gradient may be zero, and a user's layer may add to `main_grad` unseen."""
+    return last_backward_of(parameter) != NO_BACKWARD or bool(parameter.main_grad.any())
+
+
 def warn_of_unreached_parameters(state: LocalModel, step: int) -> None:
     """All ranks call it, after a step's backward passes."""
     own = [
-        (global_name(chunk, name), vars(parameter)["has_had_gradient"])
+        (global_name(chunk, name), _has_had_gradient(parameter))
         for chunk in state.chunks
         for name, parameter in chunk.named_parameters()
         if parameter.requires_grad

@@ -15,6 +15,8 @@ BASE = "train.steps=3 model.num_layers=2 optimizer.name=sgd"
 EXPERTS = "model.moe.num_experts=4"
 OVERLAP = "parallel.nproc=2 parallel.overlap_grad_reduce=true"
 DROPOUT = "model.attention_dropout=0.1"
+LORA_DROPOUT = "finetune.name=lora finetune.lora.dropout=0.3"
+SEQUENCE = "parallel.tensor=2 parallel.sequence=true"
 SAMPLES_IN_A_PIPELINE = (
     f"{EXPERTS} model.moe.sequence_aux_loss_coeff=0.1 parallel.pipeline=2 finetune.name=sft "
     "dataset.seq_length=256 dataset.neat_pack=true"
@@ -49,19 +51,19 @@ def assert_trained_alike(folder, other):
         ("attention", "megatrons", "finetune.name=lora"),
         ("qkv", "probe", ""),
         ("qkv", "probe", "train.recompute=full"),
-        ("qkv", "probe", "parallel.tensor=2 parallel.sequence=true"),
+        ("qkv", "probe", SEQUENCE),
         ("qkv", "two_grads", ""),
         ("qkv", "probe_in_recomputation", ""),
-        ("qkv", "probe_in_backward", ""),
+        ("qkv", "into_grad", ""),
         ("qkv", "input_only", ""),
         ("qkv", "input_only_given_weights", "train.recompute=full"),
         ("qkv", "probe_over_input_only", ""),
         ("attention", "grad", OVERLAP),
-        ("attention", "grad", "parallel.tensor=2 parallel.sequence=true"),
+        ("attention", "grad", SEQUENCE),
         ("attention", "reentrant", "finetune.name=lora"),
         ("attention", "backward", "finetune.name=lora"),
         ("attention", "megatrons", DROPOUT),
-        ("attention", "reentrant", f"{DROPOUT} parallel.tensor=2 parallel.sequence=true"),
+        ("attention", "reentrant", f"{DROPOUT} {SEQUENCE}"),
         ("mlp", "grad", EXPERTS),
         ("mlp", "probe", EXPERTS),
         ("mlp", "megatrons", SAMPLES_IN_A_PIPELINE),
@@ -72,6 +74,15 @@ def test_it_trains_the_same_without_a_warning(run, block, habit, settings):
     own, plain = run("own", settings, spec(block, habit)), run("plain", settings)
     assert_trained_alike(own, plain)
     assert "gradient" not in warnings(own)
+
+
+@pytest.mark.slow
+def test_what_may_be_a_probe_or_a_recomputation_trains_and_is_named(run):
+    own = run("own", spec("qkv", "some_positions"))
+    assert_trained_alike(own, run("plain"))
+    assert "the backward of Recomputation" in warnings(own)
+    probed = run("probed", spec("qkv", "probe_in_backward"))
+    assert "the backward of _ProbeInBackward" in warnings(probed)
 
 
 @pytest.mark.slow
@@ -90,18 +101,22 @@ def test_parameters_that_get_no_gradient_are_named(run, block, settings, first):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("habit", "settings", "reason"),
+    ("block", "habit", "settings", "reason"),
     [
-        ("reentrant", DROPOUT, "without Megatron's random state"),
-        ("not_reentrant", DROPOUT, "without Megatron's random state"),
-        ("backward", DROPOUT, "without Megatron's random state"),
-        ("probe_in_input_only", "", "more than once"),
-        ("input_only", OVERLAP, "too late for parallel.overlap_grad_reduce"),
+        ("attention", "reentrant", DROPOUT, "other random numbers"),
+        ("attention", "not_reentrant", DROPOUT, "other random numbers"),
+        ("attention", "backward", f"{DROPOUT} {SEQUENCE}", "other random numbers"),
+        ("mlp", "backward", LORA_DROPOUT, "other random numbers"),
+        ("mlp", "backward", f"{EXPERTS} {LORA_DROPOUT}", "other random numbers"),
+        ("mlp", "backward", f"{EXPERTS} megatron.moe_input_jitter_eps=0.3", "other random numbers"),
+        ("attention", "probe_in_input_only", "", "twice"),
+        ("attention", "input_only", OVERLAP, "parallel.overlap_grad_reduce"),
+        ("attention", "into_grad", OVERLAP, "parallel.overlap_grad_reduce"),
     ],
 )
-def test_what_would_train_wrongly_is_refused(run, habit, settings, reason):
+def test_what_would_train_wrongly_is_refused(run, block, habit, settings, reason):
     with pytest.raises(Exception, match=f"model.spec: .*{reason}"):
-        run("own", settings, spec("attention", habit))
+        run("own", settings, spec(block, habit))
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """`model.spec`s in which a user's code recomputes or probes a block, named as `BLOCK__HABIT`."""
 
+from functools import partial
+
 import torch
 from torch.utils.checkpoint import checkpoint
 
@@ -36,6 +38,13 @@ def _in_turn(output, upstream, hidden, weights):
 
 def _input_only(output, upstream, hidden, weights):
     return *torch.autograd.grad(output, hidden, upstream), *[None] * len(weights)
+
+
+def _into_grad(weights, output, upstream, hidden, unused):
+    of_hidden, *of_weights = _at_once(output, upstream, hidden, weights)
+    for weight, gradient in zip(weights, of_weights, strict=True):
+        weight.grad = gradient if weight.grad is None else weight.grad + gradient
+    return (of_hidden,)
 
 
 def _whole(output, upstream, hidden, weights):
@@ -89,6 +98,10 @@ HABITS = {
     "backward": lambda run, x, weights: recompute(_whole, run, x),
     "input_only": lambda run, x, weights: recompute(_input_only, run, x),
     "input_only_given_weights": lambda run, x, weights: recompute(_input_only, run, x, *weights),
+    "into_grad": lambda run, x, weights: recompute(partial(_into_grad, weights), run, x),
+    "some_positions": lambda run, x, weights: torch.cat(
+        [recompute(_input_only, run, x[:-8]), run(x[-8:])]
+    ),
     "probe_in_input_only": lambda run, x, weights: recompute(_input_only, _probed(run), x),
     "probe_in_recomputation": lambda run, x, weights: recompute(_whole, _probed(run), x),
     "probe_in_backward": lambda run, x, weights: run(_ProbeInBackward.apply(run, x)),
@@ -116,6 +129,16 @@ def _with_habit(module_class, habit):
     return Users
 
 
+def _mlp_with_habit(mlp, habit):
+    """0.16 has a ModuleSpec there, and 0.21 a class or its method, with some arguments."""
+    if not isinstance(mlp, partial):
+        mlp.module = _with_habit(mlp.module, habit)
+        return mlp
+    if isinstance(mlp.func, type):
+        return partial(_with_habit(mlp.func, habit), **mlp.keywords)
+    return partial(_with_habit(mlp.func.__self__, habit).as_mlp_submodule, **mlp.keywords)
+
+
 def __getattr__(name):
     block, _, habit = name.partition("__")
     if habit not in HABITS:
@@ -132,7 +155,7 @@ def __getattr__(name):
             parts = attention.submodules
             parts.linear_qkv = _with_habit(parts.linear_qkv, HABITS[habit])
         else:
-            layer.submodules.mlp.module = _with_habit(layer.submodules.mlp.module, HABITS[habit])
+            layer.submodules.mlp = _mlp_with_habit(layer.submodules.mlp, HABITS[habit])
         return layer
 
     return build

@@ -84,7 +84,7 @@ class _BlockedAttention(torch.autograd.Function):
         blocks = _Blocks(*arguments)
         context.save_for_backward(*arguments[:4])
         context.settings = arguments[4:]
-        context.random_state = _random_state(blocks.device) if blocks.scoring.dropout else None
+        context.random_state = random_state(blocks.device) if blocks.scoring.dropout else None
         return blocks.output()
 
     @staticmethod
@@ -277,7 +277,7 @@ def _softmax_(scores: Tensor, sinks: Tensor | None) -> None:
     scores.mul_((log_sum - sinks).sigmoid_())
 
 
-def _random_state(device: torch.device) -> Tensor:
+def random_state(device: torch.device) -> Tensor:
     if device.type == "cpu":
         return torch.get_rng_state()
     return torch.get_device_module(device).get_rng_state(device)
@@ -288,7 +288,7 @@ def _drawing_again(state: Tensor, device: torch.device) -> Iterator[None]:
     set_state: Callable[[Tensor], None] = torch.set_rng_state
     if device.type != "cpu":
         set_state = partial(torch.get_device_module(device).set_rng_state, device=device)
-    before = _random_state(device)
+    before = random_state(device)
     set_state(state)
     try:
         yield

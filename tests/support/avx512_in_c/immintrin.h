@@ -25,7 +25,7 @@ typedef uint16_t __mmask16;
     for (int i = 0; i < sizeof from / sizeof from[0]; i++)     \
         if (IS_IN_MASK) ((type *)to)[i] = from[i]
 
-// The bf16 instructions take a subnormal number for zero.
+// The conversions to bf16 take a subnormal number for zero.
 static inline float flushed(float value) { return fabsf(value) < 0x1p-126f ? copysignf(0, value) : value; }
 
 static inline uint16_t rounded_to_bf16(float value) {
@@ -88,7 +88,7 @@ static inline __m512bh _mm512_cvtne2ps_pbh(__m512 high, __m512 low) {
     RETURN_LANES(__m512bh, rounded_to_bf16(i < 16 ? low[i] : high[i - 16]));
 }
 
-// The odd product is added first. Both are exact in fp32.
+// The odd product is added first. Unlike the instruction, this keeps subnormal numbers.
 static inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
     sums += (__m512)((__m512i)a & 0xffff0000) * (__m512)((__m512i)b & 0xffff0000);
     return sums + (__m512)((__m512i)a << 16) * (__m512)((__m512i)b << 16);
@@ -115,7 +115,9 @@ static inline float _mm512_reduce_max_ps(__m512 a) {
     return a[0];
 }
 
-static inline __m512 _mm512_roundscale_ps(__m512 a, int to_nearest) { RETURN_LANES(__m512, nearbyintf(a[i])); }
+static inline __m512 _mm512_roundscale_ps(__m512 a, int mode) {
+    RETURN_LANES(__m512, mode == _MM_FROUND_TO_NEAREST_INT ? nearbyintf(a[i]) : NAN);
+}
 
 // An infinite exponent wins even over a NaN.
 static inline __m512 _mm512_scalef_ps(__m512 a, __m512 exponents) {

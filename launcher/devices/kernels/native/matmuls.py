@@ -9,6 +9,7 @@ from launcher.devices.kernels.native.library import call, require, require_one_p
 
 # A matmul does about this many multiplications in the time that other work takes for one value.
 MULTIPLICATIONS_FOR_A_VALUE = 32
+# Well above the 64 bytes of alignment and the header that glibc asks a hole to have to spare.
 SPARE_VALUES = 256
 
 
