@@ -4,7 +4,6 @@ from copy import copy
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
@@ -17,24 +16,18 @@ from launcher.model.dispatcher import Dispatcher
 from launcher.model.grouped_linear import GroupedLinear
 from launcher.model.layers import FeedForward, own_activation
 from launcher.model.linear import ColumnLinear, RowLinear, replicated_parameter
-from launcher.model.micro_batch import Samples
 from launcher.model.router import Router
 from launcher.options.finetune import LoraOptions
 
 
 class Mixture(MoELayer):
-    """Adds the shared expert, and tells the router which sample each token belongs to."""
+    """Adds our dispatcher and the shared expert."""
 
     def __init__(
         self, config: Any, block: ExpertsBlock | None = None, mlp: Any = None, **options: Any
     ) -> None:
         """`mlp` are the submodules of the shared expert."""
         super().__init__(config, **options)
-        # Set before each pass, as Megatron's layer hands its MLP nothing but the padding.
-        self.samples: Samples | None = None
-        # Megatron's own recomputation would meet the samples of a later micro-batch.
-        self.is_recomputed: bool = self.moe_layer_recompute  # type: ignore[has-type]
-        self.moe_layer_recompute = False
         megatrons = self.token_dispatcher  # type: ignore[has-type]
         drops_tokens = config.moe_expert_capacity_factor is not None
         is_plain = type(megatrons) is MoEAlltoAllTokenDispatcher and not self.shared_expert_overlap
@@ -49,17 +42,6 @@ class Mixture(MoELayer):
             self.shared_experts = SharedExpert(
                 config, mlp, block.shared_inner_size, block.has_shared_gate
             )
-
-    def forward(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> Any:
-        samples, megatrons_forward = self.samples, super().forward
-
-        def mix(hidden: Tensor) -> Any:
-            self.router.samples = samples
-            return megatrons_forward(hidden, *arguments, **options)
-
-        if self.is_recomputed and self.training:
-            return tensor_parallel.checkpoint(mix, False, hidden_states)
-        return mix(hidden_states)
 
 
 class SharedExpert(FeedForward):

@@ -29,7 +29,7 @@ def complete_layer(module: Any, layer: Layer, config: Any) -> None:
         if slot in POST_NORMS:
             module.get_submodule(POST_NORMS[slot]).register_forward_hook(partial(_normalise, added))
     if isinstance(getattr(module, "mlp", None), Mixture):
-        module.register_forward_pre_hook(_hand_samples_to_mixture, with_kwargs=True)
+        module.register_forward_pre_hook(_hand_samples_to_router, with_kwargs=True)
         module.register_forward_hook(_hand_samples_again_in_backward)
 
 
@@ -40,12 +40,14 @@ def _normalise(
     return norm(output if bias is None else output + bias), None
 
 
-def _hand_samples_to_mixture(module: Any, arguments: Any, options: dict[str, Any]) -> None:
-    module.mlp.samples = options["packed_seq_params"].samples
+def _hand_samples_to_router(module: Any, arguments: Any, options: dict[str, Any]) -> None:
+    """Megatron's layer hands its MLP nothing but the padding."""
+    module.mlp.router.samples = options["packed_seq_params"].samples
 
 
 def _hand_samples_again_in_backward(module: Any, arguments: Any, outputs: Any) -> None:
     """In a pipeline, a recomputed mixture would otherwise meet those of a later micro-batch."""
-    samples, hidden = module.mlp.samples, outputs[0]
+    router, hidden = module.mlp.router, outputs[0]
+    samples = router.samples
     if samples is not None and hidden.requires_grad:
-        hidden.register_hook(lambda gradient: setattr(module.mlp, "samples", samples))
+        hidden.register_hook(lambda gradient: setattr(router, "samples", samples))
