@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests.support.configs import metrics, saved_tensors, small_config
+from tests.support.configs import losses, metrics, saved_tensors, small_config
 from tests.support.users_layers import spec
 
 pytestmark = pytest.mark.engine
@@ -74,6 +74,8 @@ def test_it_trains_the_same_without_a_warning(run, block, habit, settings):
     own, plain = run("own", settings, spec(block, habit)), run("plain", settings)
     assert_trained_alike(own, plain)
     assert "gradient" not in warnings(own)
+    if block == "qkv":  # one linear layer, so no sum changes its order
+        assert losses(own) == losses(plain)
 
 
 @pytest.mark.slow
