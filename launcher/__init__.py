@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from launcher.launch import run
+    from launcher.launch.start import run
     from launcher.schema import Config
 
 __all__ = ["Config", "run"]
@@ -16,7 +16,7 @@ def __getattr__(name: str) -> Any:
 
         return Config
     if name == "run":
-        from launcher.launch import run
+        from launcher.launch.start import run
 
         return run
     raise AttributeError(f"module 'launcher' has no attribute {name!r}")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.checkpoint.holding import hold, link_checkpoint
-from launcher.checkpoint.run_folder import read_record, write_record
+from launcher.checkpoint.run_folder import read_record, run_folder_of, write_record
 from launcher.errors import UserError
 from launcher.files.megatron_folder import TRAIN_ON, refuse_megatron_checkpoint
 from launcher.files.metrics import STEP_RECORDS
@@ -55,7 +55,7 @@ def start_branch(run_dir: Path, checkpoint: Path, manifest: Manifest) -> None:
     try:
         write_record(run_dir / BRANCH_NAME, {"checkpoint": str(checkpoint), "step": manifest.step})
         for name in STEP_RECORDS:
-            _copy_lines(checkpoint.parent.parent / name, run_dir / name, manifest.step)
+            _copy_lines(run_folder_of(checkpoint) / name, run_dir / name, manifest.step)
         for role, needed in ((BASE, manifest.base), (REFERENCE, manifest.reference)):
             if needed is not None and needed.parent == checkpoint.parent / role:
                 hold(needed, own / role)

@@ -72,6 +72,13 @@ def is_sweep(path: Path) -> bool:
     return (path / SWEEP_NAME).is_file()
 
 
+def run_folder_of(checkpoint: Path) -> Path:
+    """The run's `checkpoints` may be a link to another disk, or `checkpoint` a link into a run."""
+    resolved = checkpoint.resolve().parent.parent
+    as_given = Path(os.path.abspath(checkpoint)).parent.parent
+    return resolved if (resolved / CONFIG_NAME).is_file() else as_given
+
+
 def read_config_values(run_dir: Path) -> dict[str, Any]:
     """The run's config.yaml as it is written, not yet validated."""
     path = run_dir / CONFIG_NAME
@@ -153,9 +160,9 @@ def hide_stored_variables(run_dir: Path) -> bool:
     return True
 
 
-def read_summary(run_dir: Path | str) -> dict[str, Any] | None:
-    """None while the run is going on, and after it has failed."""
-    return read_record(Path(run_dir, SUMMARY_NAME))
+def read_summary(run_dir: Path | str) -> dict[str, Any]:
+    """Empty while the run is going on, and after it has failed."""
+    return read_record(Path(run_dir, SUMMARY_NAME)) or {}
 
 
 def make_folder(run_dir: str | None) -> Path:
@@ -165,14 +172,13 @@ def make_folder(run_dir: str | None) -> Path:
             Path(run_dir).mkdir(parents=True, exist_ok=True)
             return Path(os.path.abspath(run_dir))
         Path("runs").mkdir(exist_ok=True)
-        stamp, attempts = time.strftime("%Y-%m-%d_%H-%M-%S"), count(2)
-        folder = Path("runs", stamp)
+        stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+        folder, attempts = Path("runs", stamp), count(2)
         while True:
-            try:
+            with suppress(FileExistsError):
                 folder.mkdir()
                 return folder.absolute()
-            except FileExistsError:
-                folder = Path("runs", f"{stamp}_{next(attempts)}")
+            folder = Path("runs", f"{stamp}_{next(attempts)}")
     except OSError as error:
         raise UserError(f"run_dir: cannot make {run_dir or 'runs'}: {error.strerror}") from error
     except UnicodeError as error:

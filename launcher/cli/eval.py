@@ -12,9 +12,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from launcher.checkpoint.run_folder import read_config_values, stored_config_in
+from launcher.checkpoint.run_folder import read_config_values, run_folder_of, stored_config_in
 from launcher.cli.arguments import source_parser
-from launcher.cli.hydra.request import Request
 from launcher.cli.saved_run import (
     find_plugins_of,
     huggingface_config,
@@ -24,7 +23,7 @@ from launcher.cli.saved_run import (
 )
 from launcher.devices import guess_device
 from launcher.errors import ConfigError, StoppedError
-from launcher.launch.cluster import find_placement, place
+from launcher.launch.cluster import find_placement
 from launcher.launch.start import evaluate
 from launcher.options.dataset import DatasetOptions
 from launcher.options.finetune import FinetuneOptions
@@ -69,7 +68,7 @@ def evaluation_config(path: Path, overrides: list[str], weights: str) -> Config:
     checkpoint, manifest = find_checkpoint(path, verify=False)
     if weights == "ema":
         manifest.section_of(weights, "--weights", checkpoint)  # It refuses a run without them.
-    run_dir = checkpoint.parent.parent
+    run_dir = run_folder_of(checkpoint)
     find_plugins_of(run_dir)
     stored = stored_config_in(run_dir, manifest.config)
     values, given, problems = override(_saved_values(stored.values, run_dir), overrides)
@@ -94,9 +93,7 @@ def evaluation_config(path: Path, overrides: list[str], weights: str) -> Config:
 
 def huggingface_evaluation_config(source: str, overrides: list[str], weights: str) -> Config:
     """With the defaults of a new run. Unless `finetune` is given, the data says what it is."""
-    request = Request(overrides)
-    request.refuse_other_flags()
-    (values, problems), given = request.values(), request.given_keys
+    values, given, problems = override(None, overrides, takes_run_dir=True)
     problems += _training_keys(values, given)
     for key in {"run_dir", "model", "model.name", "model.path"}.intersection(given):
         problems.append(f"{key}: the command's first argument names the model.")
@@ -104,7 +101,7 @@ def huggingface_evaluation_config(source: str, overrides: list[str], weights: st
         problems.append("--weights: only a run has EMA weights.")
     if not any(key.startswith("dataset") for key in given) and not get_key(values, "dataset.path"):
         problems.append("dataset.path: a Hugging Face model has no data of its own. Give a file.")
-    values = _with_data(place(values, given, problems), given)
+    values = _with_data(values, given)
     if problems:
         raise ConfigError(problems)
     if get_key(values, "finetune.name") == "none" and not {"finetune", "finetune.name"} & {*given}:
@@ -164,30 +161,29 @@ def _saved_values(saved: Values, run_dir: Path) -> Values:
     return with_keys(saved, changes)
 
 
-def _with_data(values: Values, given: list[str]) -> Values:
-    changes: dict[str, Any] = {}
-    if "dataset.path" in given and not {"dataset.val_path", "dataset.split"} & set(given):
+def _for_other_data(values: Values, given: list[str]) -> Values:
+    """What a new dataset.path changes. The run's splits, weights and subset are of other data."""
+    parts = get_key(values, "dataset.parts") or {}
+    changes = {
+        "dataset.val_path": None,
+        "dataset.weights": None,
+        "dataset.subset": None,
+        "dataset.parts": {name: parts[name] for name in parts if f"dataset.parts.{name}" in given},
+        # Every model is scored on the same tokens of a file, whenever it was trained.
+        "dataset.reader_version": DatasetOptions().reader_version,
+    }
+    if not {"dataset.val_path", "dataset.split"} & set(given):
         # Whoever names a file wants its loss, not that of the 2% that training would hold out.
-        changes = {"dataset.val_path": get_key(values, "dataset.path"), "dataset.split": None}
-    elif "dataset.path" in given and "dataset.val_path" not in given:
-        changes = {"dataset.val_path": None}
-    if "dataset.path" in given and "dataset.weights" not in given:
-        changes["dataset.weights"] = None
+        changes |= {"dataset.val_path": get_key(values, "dataset.path"), "dataset.split": None}
+    is_sized = {"train.eval_rows", "train.eval_batches"} & set(given)
+    if not (is_sized or get_key(values, "train.eval_rows")):
+        changes |= {"train.eval_rows": None, "train.eval_batches": None}
+    return {key: value for key, value in changes.items() if key not in given}
+
+
+def _with_data(values: Values, given: list[str]) -> Values:
     if "dataset.path" in given:
-        # The run's subset and splits are those of other data.
-        parts = get_key(values, "dataset.parts") or {}
-        if "dataset.parts" not in given:
-            changes["dataset.parts"] = {p: parts[p] for p in parts if f"dataset.parts.{p}" in given}
-        if "dataset.subset" not in given:
-            changes["dataset.subset"] = None
-        if not {"train.eval_rows", "train.eval_batches"} & {*given} and not get_key(
-            values, "train.eval_rows"
-        ):
-            changes |= {"train.eval_rows": None, "train.eval_batches": None}
-        if "dataset.reader_version" not in given:
-            # Every model is scored on the same tokens of a file, whenever it was trained.
-            changes["dataset.reader_version"] = DatasetOptions().reader_version
-    values = with_keys(values, changes)
+        values = with_keys(values, _for_other_data(values, given))
     path = get_key(values, "dataset.path") or get_key(values, "dataset.val_path")
     if path and get_key(values, "dataset.name") == "demo" and "dataset" not in given:
         values = with_keys(values, {"dataset.name": "files", "dataset.path": path})

@@ -5,10 +5,11 @@ import math
 from contextlib import suppress
 from pathlib import Path
 
+from launcher.checkpoint.run_folder import run_folder_of
 from launcher.cli.arguments import number_argument
-from launcher.cli.saved_model import check_base_and_spec, load_family, run_folder_of
+from launcher.cli.saved_run import find_model
 from launcher.errors import UserError
-from launcher.store.manifest import WEIGHT_SECTIONS, Manifest, find_checkpoint
+from launcher.store.manifest import WEIGHT_SECTIONS, Manifest
 from launcher.weights.huggingface.entries import ADAPTER_BASE
 from launcher.weights.origin import Origin
 
@@ -36,11 +37,13 @@ def main(arguments: list[str]) -> int:
         help="the run's model.spec computes the same as the standard layers",
     )
     options = parser.parse_args(arguments)
-    checkpoint, manifest = find_checkpoint(options.run)
+    checkpoint, manifest = find_model(
+        options.run, options.weights, options.base, options.ignore_spec
+    )
     _check_request(options, checkpoint, manifest)
-    from launcher.cli.exporting import Export
+    from launcher.cli.exporting import export_model
 
-    Export(options, checkpoint, manifest).write()
+    export_model(options, checkpoint, manifest)
     what = f"{options.weights} {'adapter' if options.adapter else 'weights'}"
     print(f"Wrote the {what} of step {manifest.step} to {options.output}")
     return 0
@@ -54,16 +57,12 @@ def _path(text: str) -> Path:
 
 def _check_request(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -> None:
     config = manifest.config
-    model = config["model"]
-    manifest.section_of(options.weights, "--weights", checkpoint)
-    load_family(manifest, checkpoint)
     if options.adapter and not config["finetune"]["lora"]:
         raise UserError("--adapter: this run did not use finetune=lora")
     if options.adapter and not Origin.of_checkpoint(manifest).source.is_pretrained:
         raise UserError("--adapter: this run's base weights were random, so export it merged")
-    check_base_and_spec(manifest, options.base, options.ignore_spec)
     output, run_dir = options.output.resolve(), run_folder_of(checkpoint)
-    inputs = [checkpoint, run_dir / "tokenizer", model["path"], options.base]
+    inputs = [checkpoint, run_dir / "tokenizer", config["model"]["path"], options.base]
     # The model that an earlier run started from may have tensors to carry over.
     with suppress(UserError):
         inputs.append(Origin.of_checkpoint(manifest).first_model_path())

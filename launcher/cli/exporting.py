@@ -8,100 +8,89 @@ from pathlib import Path
 
 import torch
 
-from launcher.cli.saved_model import SavedModel, has_base_tokenizer, open_weights, run_folder_of
+from launcher.cli.saved_model import SavedModel, has_base_tokenizer
 from launcher.devices.precision import DTYPES
 from launcher.errors import UserError
 from launcher.options.finetune import LoraOptions
 from launcher.store.manifest import WEIGHT_SECTIONS, Manifest
-from launcher.store.tensors import CheckpointReader
 from launcher.weights.huggingface import adapter, export, settings, tokenizer_files, writing
 from launcher.weights.huggingface.base import is_misread_by_peft, open_base
 from launcher.weights.huggingface.entries import ADAPTER_BASE
+from launcher.weights.origin import Origin
 from launcher.weights.source import RunWeights, read_saved
 
 log = logging.getLogger(__name__)
 
 
-class Export:
+def export_model(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -> None:
     """`options` are the command's."""
+    saved = SavedModel(checkpoint, manifest, options.weights, options.base)
+    with writing.new_folder(options.output, options.overwrite) as folder:
+        if options.adapter and (lora := saved.finetune.lora):
+            _write_adapter(folder, saved, lora, options)
+        else:
+            _write_model(folder, saved, saved.open_weights().read, options)
 
-    def __init__(self, options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -> None:
-        self.options, self.manifest = options, manifest
-        self.saved = SavedModel.of(manifest, options.base)
-        self.reader = CheckpointReader(checkpoint, manifest)
-        self.run_dir = run_folder_of(checkpoint)
-        self.dtype = DTYPES.get(options.dtype)
 
-    def write(self) -> None:
-        options, lora = self.options, self.saved.finetune.lora
-        with writing.new_folder(options.output, options.overwrite) as folder:
-            if options.adapter and lora:
-                self._write_adapter(folder, lora)
-            else:
-                self._write_model(folder, self._open_weights().read)
+def _write_model(
+    folder: Path, saved: SavedModel, weights: export.Weights, options: argparse.Namespace
+) -> None:
+    model, description, tokenizer = saved.model, saved.description, saved.tokenizer
+    tokenizer_files.write_tokenizer(folder, saved.run_dir, tokenizer)
+    base = open_base(saved.origin, description, is_asked_for=options.base is not None)
+    dtype = DTYPES.get(options.dtype) or export.lossless_dtype(description, weights, base.config)
+    shard_bytes = int(options.shard_gb * 1e9)
+    mtp_layers = export.write_weights(folder, model, description, weights, base, dtype, shard_bytes)
+    is_the_models = tokenizer.path == saved.config["model"]["path"]
+    settings.write_settings(
+        folder,
+        model,
+        dtype,
+        base,
+        mtp_layers=mtp_layers,
+        has_base_tokenizer=has_base_tokenizer(saved.reader.manifest),
+        original_tokenizer=model.path if is_the_models else tokenizer.path,
+        is_chat=bool(saved.finetune.is_instruction_dataset),
+    )
 
-    def _open_weights(self) -> RunWeights:
-        options = self.options
-        return open_weights(self.reader, options.weights, options.base)
 
-    def _write_model(self, folder: Path, weights: export.Weights) -> None:
-        saved, options = self.saved, self.options
-        model, description, tokenizer = saved.model, saved.description, saved.tokenizer
-        tokenizer_files.write_tokenizer(folder, self.run_dir, tokenizer)
-        base = open_base(saved.origin, description, is_asked_for=options.base is not None)
-        dtype = self.dtype or export.lossless_dtype(description, weights, base.config)
-        shard_bytes = int(options.shard_gb * 1e9)
-        mtp_layers = export.write_weights(
-            folder, model, description, weights, base, dtype, shard_bytes
+def _write_adapter(
+    folder: Path, saved: SavedModel, lora: LoraOptions, options: argparse.Namespace
+) -> None:
+    tokenizer_files.write_tokenizer(folder, saved.run_dir, saved.tokenizer)
+    if _needs_own_base(saved.origin) and (weights := _weights_if_base_is_there(saved)):
+        (folder / ADAPTER_BASE).mkdir()
+        _write_model(folder / ADAPTER_BASE, saved, weights.read_base, options)
+        base_name: str | None = str(options.output.absolute() / ADAPTER_BASE)
+        log.info("This adapter's base model is written beside it, as %s.", base_name)
+    elif base_name := saved.model.path:
+        base_name = os.path.abspath(base_name) if os.path.isdir(base_name) else base_name
+        if saved.finetune.is_instruction_dataset:
+            settings.warn_of_stops_beyond_base(folder, base_name)
+    trained = partial(read_saved, saved.reader, WEIGHT_SECTIONS[saved.weights])
+    dtype = DTYPES.get(options.dtype) or torch.float32
+    adapter.write_adapter(folder, saved.origin, lora, trained, dtype, base_name)
+
+
+def _weights_if_base_is_there(saved: SavedModel) -> RunWeights | None:
+    if saved.base_path is not None:
+        return saved.open_weights()
+    try:
+        return RunWeights(saved.reader, saved.weights, "--weights")
+    except UserError as error:
+        log.warning(
+            "%s\nSo the adapter is written without its base. Load it on an export of that.", error
         )
-        is_the_models = tokenizer.path == saved.config["model"]["path"]
-        settings.write_settings(
-            folder,
-            model,
-            dtype,
-            base,
-            mtp_layers=mtp_layers,
-            has_base_tokenizer=has_base_tokenizer(self.manifest),
-            original_tokenizer=model.path if is_the_models else tokenizer.path,
-            is_chat=bool(saved.finetune.is_instruction_dataset),
+        return None
+
+
+def _needs_own_base(origin: Origin) -> bool:
+    """Whether PEFT would make another model of `model.path` than the run started from."""
+    if changed := settings.changes_from_base(origin.source, origin.model):
+        log.warning(
+            "An adapter holds no config, and this run differs from its base in %s. "
+            "Load it on the base in %s, which has the run's values.",
+            ", ".join(changed),
+            ADAPTER_BASE,
         )
-
-    def _write_adapter(self, folder: Path, lora: LoraOptions) -> None:
-        saved, section = self.saved, WEIGHT_SECTIONS[self.options.weights]
-        tokenizer_files.write_tokenizer(folder, self.run_dir, saved.tokenizer)
-        if self._needs_own_base() and (weights := self._weights_if_base_is_there()):
-            (folder / ADAPTER_BASE).mkdir()
-            self._write_model(folder / ADAPTER_BASE, weights.read_base)
-            base_name: str | None = str(self.options.output.absolute() / ADAPTER_BASE)
-            log.info("This adapter's base model is written beside it, as %s.", base_name)
-        elif base_name := saved.model.path:
-            base_name = os.path.abspath(base_name) if os.path.isdir(base_name) else base_name
-            if saved.finetune.is_instruction_dataset:
-                settings.warn_of_stops_beyond_base(folder, base_name)
-        trained = partial(read_saved, self.reader, section)
-        dtype = self.dtype or torch.float32
-        adapter.write_adapter(folder, saved.origin, lora, trained, dtype, base_name)
-
-    def _weights_if_base_is_there(self) -> RunWeights | None:
-        if self.options.base is not None:
-            return self._open_weights()
-        try:
-            return RunWeights(self.reader, self.options.weights, "--weights")
-        except UserError as error:
-            log.warning(
-                "%s\nSo the adapter is written without its base. Load it on an export of that.",
-                error,
-            )
-            return None
-
-    def _needs_own_base(self) -> bool:
-        """Whether PEFT would make another model of `model.path` than the run started from."""
-        origin = self.saved.origin
-        if changed := settings.changes_from_base(origin.source, origin.model):
-            log.warning(
-                "An adapter holds no config, and this run differs from its base in %s. "
-                "Load it on the base in %s, which has the run's values.",
-                ", ".join(changed),
-                ADAPTER_BASE,
-            )
-        return bool(changed) or origin.source.kind == "run" or is_misread_by_peft(origin.model)
+    return bool(changed) or origin.source.kind == "run" or is_misread_by_peft(origin.model)

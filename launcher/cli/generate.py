@@ -13,12 +13,11 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from launcher.cli.arguments import number_argument, source_parser
-from launcher.cli.saved_model import check_base_and_spec, load_family
-from launcher.cli.saved_run import huggingface_config, is_huggingface
+from launcher.cli.saved_run import find_model, huggingface_config, is_huggingface
 from launcher.errors import UserError
 from launcher.options.dataset import DatasetOptions
 from launcher.options.values import with_keys
-from launcher.store.manifest import WEIGHT_SECTIONS, find_checkpoint
+from launcher.store.manifest import WEIGHT_SECTIONS
 
 DEFAULT_NEW_TOKENS = 256
 READING_KEY = re.compile(r"dataset\.(columns\.\w+|encoding|document)=(.+)")
@@ -36,10 +35,9 @@ def main(arguments: list[str]) -> int:
         configs = [huggingface_config(path) for path in (options.source, options.base) if path]
     else:
         configs = []
-        folder, manifest = find_checkpoint(Path(options.source))
-        manifest.section_of(options.weights, "--weights", folder)
-        load_family(manifest, folder)
-        check_base_and_spec(manifest, options.base, options.ignore_spec)
+        folder, manifest = find_model(
+            Path(options.source), options.weights, options.base, options.ignore_spec
+        )
 
     from launcher.cli.generating import session, sources
 

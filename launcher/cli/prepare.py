@@ -9,7 +9,8 @@ from launcher.cli.compose import compose_config
 from launcher.data.preparing import prepare
 from launcher.data.request import DataRequest
 from launcher.errors import UserError
-from launcher.launch.processes import unwinding_on_signals
+from launcher.launch.processes import UnwindingSignals
+from launcher.options.values import is_under
 from launcher.schema import Config
 
 logger = logging.getLogger(__name__)
@@ -22,16 +23,13 @@ def main(arguments: list[str]) -> int:
         options, overrides = parser.parse_args(arguments[:1]), arguments[1:]
     else:
         options, overrides = parser.parse_known_args(arguments)
-    if (
-        options.prefix.partition("=")[0].partition(".")[0]
-        in ("dataset", "finetune", "tokenizer", "model")
-        and "=" in options.prefix
-    ):
+    key, equals, _ = options.prefix.partition("=")
+    if equals and is_under(key, ("dataset", "finetune", "tokenizer", "model")):
         raise UserError(f"prepare takes OUT_PREFIX first, not the override {options.prefix}.")
     config = compose_config(overrides)
     for warning in config.warnings:
         logger.warning("%s", warning)
-    with unwinding_on_signals():
+    with UnwindingSignals():
         prepared = prepare(options.prefix, DataRequest.from_config(config))
     print(f"Wrote {prepared.sequences:,} sequences, {prepared.tokens:,} tokens:")
     for path in prepared.files:

@@ -17,6 +17,7 @@ from launcher.checkpoint.migration import StoredConfig
 from launcher.checkpoint.run_folder import (
     CONFIG_NAME,
     read_stored_config,
+    run_folder_of,
     stored_config_in,
 )
 from launcher.cli.arguments import command_parser, folder_argument
@@ -29,11 +30,7 @@ from launcher.launch.start import train_from_command
 from launcher.options.traits import ONE_START, Follows
 from launcher.options.values import Values, get_key, with_keys
 from launcher.schema import Config, config_keys
-from launcher.store.manifest import (
-    MANIFEST_NAME,
-    checkpoint_folders,
-    resumed_manifest,
-)
+from launcher.store.manifest import MANIFEST_NAME, checkpoint_folders, resumed_manifest
 
 
 def main(arguments: list[str]) -> int:
@@ -67,7 +64,7 @@ def resumed_config(run_dir: Path, overrides: list[str]) -> Config:
 def branch_config(checkpoint: Path, overrides: list[str]) -> Config:
     """The config that the checkpoint was saved under, for a run in the `run_dir` that is given."""
     places = [line for line in overrides if override_key(line) == "run_dir"]
-    parent = checkpoint.parent.parent
+    parent = run_folder_of(checkpoint)
     if places and not checkpoint.exists():
         # The same line again goes on with the branch, also once the parent has pruned that step.
         folder = Path(os.path.abspath(os.path.expanduser(places[-1].partition("=")[2])))

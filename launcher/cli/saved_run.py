@@ -1,19 +1,21 @@
-"""A run's saved config with overrides on top, for `resume` and `eval`, and what a SOURCE is."""
+"""What a command's SOURCE is, and a run's saved config with overrides on top. No torch."""
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
-from launcher.checkpoint.run_folder import RUN_NAME, read_config_values, read_record
-from launcher.cli.compose import join_problems
+from launcher.checkpoint.run_folder import RUN_NAME, read_config_values, read_record, run_folder_of
+from launcher.cli.compose import validate
 from launcher.cli.hydra.request import Request
 from launcher.errors import ConfigError, UserError
+from launcher.families import FAMILIES
 from launcher.files.hub import HUB_ID
 from launcher.launch.cluster import find_placement, place
 from launcher.launch.refilling import validate_refilling
 from launcher.options.values import Values, with_keys
-from launcher.schema import Config
-from launcher.store.manifest import holds_run_weights
+from launcher.schema import Config, import_plugins
+from launcher.store.manifest import Manifest, find_checkpoint, holds_run_weights
 
 
 def is_huggingface(source: str) -> bool:
@@ -42,6 +44,28 @@ def huggingface_config(source: str, values: Values | None = None) -> Config:
         raise ConfigError(line.removeprefix("model.path: ") for line in error.problems) from None
 
 
+def find_model(
+    path: Path, weights: str, base_path: str | None, ignores_spec: bool
+) -> tuple[Path, Manifest]:
+    """The checkpoint that `export` or `generate` reads, if their flags suit it."""
+    checkpoint, manifest = find_checkpoint(path)
+    config, model = manifest.config, manifest.config["model"]
+    manifest.section_of(weights, "--weights", checkpoint)  # It refuses a run without them.
+    # The run's plugins are imported only if its family is not one of ours.
+    if manifest.progress.get("family_plugin") or model["family"] not in (None, *FAMILIES):
+        find_plugins_of(run_folder_of(checkpoint))
+        if problems := import_plugins(config["plugins"]):
+            raise ConfigError(problems)
+    if base_path is not None and not (model["path"] or config["checkpoint"]["init_from"]):
+        raise UserError("--base: this run did not start from a model.path")
+    if model["spec"] and not ignores_spec:
+        raise UserError(
+            f"model.spec: transformers has no {model['spec']}. "
+            "If it computes the same as the standard layers, add --ignore-spec"
+        )
+    return checkpoint, manifest
+
+
 def find_plugins_of(run_dir: Path) -> None:
     """Modules that were found in the run's first working directory are found from any."""
     folder = (read_record(run_dir / RUN_NAME) or {}).get("working_directory")
@@ -50,9 +74,9 @@ def find_plugins_of(run_dir: Path) -> None:
 
 
 def override(
-    saved: Values, arguments: list[str], takes_run_dir: bool = False
+    saved: Values | None, arguments: list[str], takes_run_dir: bool = False
 ) -> tuple[Values, list[str], list[str]]:
-    """The values, the keys that the user gave, and the problems so far."""
+    """The values, the keys that the user gave, and the problems so far. None: a new run's."""
     request = Request(arguments, base=saved)
     request.refuse_other_flags()
     values, problems = request.values()
@@ -68,12 +92,5 @@ def validate_saved(
 ) -> Config:
     """The Config for a run's `values` after the overrides, which set the keys `given`."""
     placement = find_placement()
-    try:
-        config = validate_refilling(
-            values, implied, [*given, *(placement.keys if placement else ())]
-        )
-    except ConfigError as error:
-        raise ConfigError(join_problems(problems, error.problems)) from None
-    if problems:
-        raise ConfigError(problems)
-    return config
+    given = [*given, *(placement.keys if placement else ())]
+    return validate(values, problems, partial(validate_refilling, implied=implied, given=given))

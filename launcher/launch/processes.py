@@ -7,8 +7,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any, Self
@@ -53,21 +53,14 @@ class StopSignals:
         return signal.SIGINT in self.received[1:]
 
 
-@contextmanager
-def unwinding_on_signals() -> Iterator[None]:
-    """Within it, a stop signal unwinds as Ctrl-C does, so that half-written files are removed."""
+class UnwindingSignals(StopSignals):
+    """A stop signal unwinds as Ctrl-C does, so that half-written files are removed."""
 
-    def leave(number: int, _frame: FrameType | None) -> None:
+    def __init__(self) -> None:
+        super().__init__(number for number in STOP_SIGNALS if number != signal.SIGINT)
+
+    def _record(self, number: int, _frame: FrameType | None) -> None:
         raise SystemExit(128 + number)
-
-    numbers = [number for number in STOP_SIGNALS if number != signal.SIGINT]
-    is_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, leave) for number in numbers if is_main}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def end_with_parent(parent: int) -> None:

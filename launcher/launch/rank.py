@@ -69,7 +69,7 @@ def _train(job: Job, config: Config, rank: Any, stop: StopRequest) -> dict[str, 
         if job.rank_opens_folder:
             config, finished = _open_on_rank_zero(config, rank, folder)
             if finished is not None:
-                return {**finished, "run_dir": config.run_dir}
+                return finished
         # When rank 0 is the one that hangs, another has to say so.
         folder.enter_context(log_to_file(Path(str(config.run_dir)), errors_only=rank.index > 0))
 
@@ -111,25 +111,15 @@ def _compare(job: Job, rank: Any) -> None:
 def _open_on_rank_zero(
     config: Config, rank: Any, stack: ExitStack
 ) -> tuple[Config, dict[str, Any] | None]:
-    answer: dict[str, Any] = {}
-    if rank.index == 0:
-        try:
-            run = stack.enter_context(open_run(config))
-        except UserError as error:
-            answer = {"refusal": str(error)}
-        else:
-            answer = {
-                "run_dir": run.config.run_dir,
-                "finished": run.finished,
-                "settled": run.settled,
-            }
-    answer = rank.broadcast_json(answer)
-    if "refusal" in answer:
-        raise UserError(answer["refusal"])
-    if config.parallel.nnodes > 1 and answer["finished"] is None:
-        _require_shared(Path(answer["run_dir"]), rank, config.parallel.timeout_minutes * 60)
-    config = with_implied(config, answer["settled"])
-    return config.model_copy(update={"run_dir": answer["run_dir"]}), answer["finished"]
+    def opened() -> list[Any]:
+        run = stack.enter_context(open_run(config))
+        return [run.config.run_dir, run.finished, run.settled]
+
+    answer = rank.together(lambda: opened() if rank.index == 0 else None)
+    run_dir, finished, settled = rank.broadcast_json(answer)
+    if config.parallel.nnodes > 1 and finished is None:
+        _require_shared(Path(run_dir), rank, config.parallel.timeout_minutes * 60)
+    return with_implied(config, settled).model_copy(update={"run_dir": run_dir}), finished
 
 
 def _require_shared(folder: Path, rank: Any, timeout_seconds: float) -> None:

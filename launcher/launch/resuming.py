@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +43,11 @@ log = logging.getLogger(__name__)
 class OpenRun:
     # With `run_dir` final.
     config: Config
-    # The summary, when there is nothing left to train.
+    # The summary and its `run_dir`, when there is nothing left to train.
     finished: dict[str, Any] | None
     # The keys that the folder settles: the defaults of the release that started the run, and
     # the commits of its data on the hub.
-    settled: Values = field(default_factory=dict)
+    settled: Values
 
 
 @contextmanager
@@ -69,18 +69,12 @@ def open_run(config: Config) -> Iterator[OpenRun]:
         run_folder.locked(folder / run_folder.LOCK_NAME),
     ):
         if is_new_branch(config):
-            with _starting_branch(config, folder) as run:
-                yield run
+            yield from _start_branch(config, folder)
             return
-        if run_folder.is_run(folder):
-            settled = _settled(config, _stored_in(folder))
-            config = with_implied(config, settled)
-            yield OpenRun(config, _check_resume(config, folder), settled)
-            return
-        settled = _settled(config, None)
-        config = with_implied(config, settled)
-        run_folder.write_config(folder, config)
-        yield OpenRun(config, None, settled)
+        config, settled = _settle(config, _stored_in(folder))
+        if not run_folder.is_run(folder):
+            run_folder.write_config(folder, config)
+        yield OpenRun(config, _check_resume(config, folder), settled)
 
 
 def _refuse_lost_checkpoints(folder: Path) -> None:
@@ -93,7 +87,7 @@ def _refuse_lost_checkpoints(folder: Path) -> None:
         )
     if not run_folder.is_run(folder) or checkpoint_folders(folder):
         return
-    if (run_folder.read_summary(folder) or {}).get("status") == "finished":
+    if run_folder.read_summary(folder).get("status") == "finished":
         return
     step = last_saved_step(folder)
     if not step and not (folder / SAVED_NAME).exists() and (stored := _stored_in(folder)):
@@ -139,9 +133,8 @@ def check_branch(config: Config) -> tuple[Config, Values, Manifest]:
         manifest = branch.read_branch_point(checkpoint)
     except UserError as error:
         raise UserError(f"checkpoint.branch_from: {error}") from None
-    implied = run_folder.read_implied(checkpoint.parent.parent)
-    settled = _settled(config, StoredConfig.of(manifest.config, implied))
-    config = with_implied(config, settled)
+    implied = run_folder.read_implied(run_folder.run_folder_of(checkpoint))
+    config, settled = _settle(config, StoredConfig.of(manifest.config, implied))
     refuse_changes(manifest, config, checkpoint, is_branch=True)
     run_id = config.env.get("WANDB_RUN_ID")
     if config.logging.wandb and run_id and run_id == manifest.config["env"].get("WANDB_RUN_ID"):
@@ -157,8 +150,7 @@ def check_branch(config: Config) -> tuple[Config, Values, Manifest]:
     return config, settled, manifest
 
 
-@contextmanager
-def _starting_branch(config: Config, folder: Path) -> Iterator[OpenRun]:
+def _start_branch(config: Config, folder: Path) -> Iterator[OpenRun]:
     try:
         config, settled, manifest = check_branch(config)
         run_folder.write_config(folder, config)
@@ -179,9 +171,11 @@ def _stored_in(folder: Path) -> StoredConfig | None:
     return None
 
 
-def _settled(config: Config, earlier: StoredConfig | None) -> Values:
+def _settle(config: Config, earlier: StoredConfig | None) -> tuple[Config, Values]:
+    """The config with `OpenRun.settled`, and those keys."""
     defaults = {} if earlier is None else earlier.earlier_defaults(config.implied)
-    return defaults | _commits(config, earlier) | _places_that_are_gone(config, earlier)
+    settled = defaults | _commits(config, earlier) | _places_that_are_gone(config, earlier)
+    return with_implied(config, settled), settled
 
 
 def _places_that_are_gone(config: Config, stored: StoredConfig | None) -> Values:
@@ -239,24 +233,19 @@ def _leaving_no_empty_run(folder: Path, is_new: bool) -> Iterator[None]:
     try:
         yield
     except (UserError, FullDiskError):
-        if is_new:
-            _remove_if_untouched(folder)
+        ours = {run_folder.CONFIG_NAME, run_folder.IMPLIED_NAME, run_folder.RUN_NAME}
+        ours |= {run_folder.LOCK_NAME, LOG_NAME, PRIVATE_NAME}
+        with suppress(OSError):
+            if is_new and {path.name for path in folder.iterdir()} <= ours:
+                for name in ours:
+                    (folder / name).unlink(missing_ok=True)
+                folder.rmdir()
         raise
-
-
-def _remove_if_untouched(folder: Path) -> None:
-    ours = {run_folder.CONFIG_NAME, run_folder.IMPLIED_NAME, run_folder.RUN_NAME}
-    ours |= {run_folder.LOCK_NAME, LOG_NAME, PRIVATE_NAME}
-    with suppress(OSError):
-        if {path.name for path in folder.iterdir()} <= ours:
-            for name in ours:
-                (folder / name).unlink(missing_ok=True)
-            folder.rmdir()
 
 
 def _check_resume(config: Config, folder: Path) -> dict[str, Any] | None:
     values = config.model_dump(mode="json")
-    summary = run_folder.read_summary(folder) or {}
+    summary = run_folder.read_summary(folder)
     has_finished = summary.get("status") == "finished"
     if not checkpoint_folders(folder):
         if not has_finished:
@@ -317,4 +306,4 @@ def _say_finished(config: Config, folder: Path, summary: dict[str, Any]) -> dict
         folder,
         summary.get("step"),
     )
-    return summary
+    return summary | {"run_dir": str(folder)}

@@ -16,12 +16,7 @@ from launcher.launch.job import Failure, Job
 from launcher.launch.keys import with_absolute_paths
 from launcher.launch.messages import note_in_log, show_error, stopping_notice
 from launcher.launch.preflight import preflight
-from launcher.launch.processes import (
-    STOP_SIGNALS,
-    StopSignals,
-    end_with_parent,
-    rank_variables,
-)
+from launcher.launch.processes import STOP_SIGNALS, StopSignals, end_with_parent, rank_variables
 from launcher.launch.resuming import open_run
 from launcher.schema import Config
 
@@ -40,7 +35,11 @@ def train_from_command(config: Config) -> int:
         return 128 + error.number
 
 
-def run_from_python(config: Config) -> dict[str, Any]:
+def run(config: Config) -> dict[str, Any]:
+    """Train in fresh processes, and return the run's summary with its `run_dir`.
+
+    Raises UserError for a wrong config or wrong data, and TrainingError for any other failure.
+    """
     if not isinstance(config, Config):
         raise TypeError(f"launcher.run takes a launcher.Config, not a {type(config).__name__}")
     signals = StopSignals()
@@ -64,13 +63,11 @@ def train(config: Config, signals: StopSignals | None = None) -> dict[str, Any]:
     is_one_rank_of_many = placement is not None and placement.rank_variables
     if config.parallel.nnodes > 1 or is_one_rank_of_many:
         return _execute(config, signals, rank_opens_folder=True, started_at=started_at)
-    with open_run(with_absolute_paths(config)) as run:
-        if run.finished is not None:
-            return {**run.finished, "run_dir": run.config.run_dir}
+    with open_run(with_absolute_paths(config)) as opened:
         try:
-            return _execute(run.config, signals, started_at=started_at)
+            return opened.finished or _execute(opened.config, signals, started_at=started_at)
         except TrainingError as error:
-            note_in_log(Path(str(run.config.run_dir)), str(error))
+            note_in_log(Path(str(opened.config.run_dir)), str(error))
             raise
 
 

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import math
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from launcher.files.atomic import write_atomically
 from launcher.files.metrics import is_metric_name
 from launcher.report import charts
 from launcher.report.charts import Chart, Line, make_chart
+from launcher.report.ranking import ranked
 from launcher.report.runs import Curve, Run, differing_keys, read_run, read_sweep
 from launcher.units import count_text, duration_text
 
@@ -180,15 +180,6 @@ def _run_content(run: Run) -> dict[str, Any]:
 def _sweep_content(runs: list[Run]) -> dict[str, Any]:
     validated = any(run.number("val_loss") is not None for run in runs)
 
-    def score(job: int) -> tuple[bool, bool, float]:
-        held_out, training = runs[job].number("val_loss"), runs[job].number("loss")
-        value = training if held_out is None else held_out
-        return (
-            runs[job].status != "finished",
-            held_out is None,
-            math.inf if value is None else value,
-        )
-
     def lines(key: str, suffix: str = "") -> list[Line]:
         return [
             Line(f"job {run.name}{suffix}", job % COLOURS, _curve(run, key), bool(suffix), job)
@@ -200,18 +191,19 @@ def _sweep_content(runs: list[Run]) -> dict[str, Any]:
     columns = [
         figure for figure in FIGURES if any(run.number(figure[0]) is not None for run in runs)
     ]
-    rows = [
+    rows = ranked(
         {
             "job": job,
             "colour": job % COLOURS,
-            "run": runs[job],
-            "rank": "" if score(job)[0] or math.isinf(score(job)[2]) else rank,
-            "settings": [runs[job].settings.get(key, "") for key in keys],
-            "figures": [_figure(runs[job], key, as_text) for key, _, as_text in columns],
-            "steps": _steps_text(runs[job]),
+            "run": run,
+            "status": run.status,
+            **{key: run.number(key) for key in ("val_loss", "loss")},
+            "settings": [run.settings.get(key, "") for key in keys],
+            "figures": [_figure(run, key, as_text) for key, _, as_text in columns],
+            "steps": _steps_text(run),
         }
-        for rank, job in enumerate(sorted(range(len(runs)), key=score), start=1)
-    ]
+        for job, run in enumerate(runs)
+    )
     groups = [
         ("Validation loss", lines("val_loss") + lines("val_loss_ema", ", EMA"), False),
         ("Training loss", lines("loss"), False),

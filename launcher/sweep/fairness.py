@@ -41,7 +41,7 @@ def fail_jobs_of_other_data(sweep: SweepFolder) -> None:
 
 def _digests_of(sweep: SweepFolder, job: SweepJob) -> dict[str, str] | None:
     with suppress(UserError):
-        return (run_folder.read_summary(sweep.folder_of(job.number)) or {}).get("data_digests")
+        return run_folder.read_summary(sweep.folder_of(job.number)).get("data_digests")
     return None
 
 

@@ -196,7 +196,7 @@ class SweepFolder:
             if job.start == self.start:
                 statuses.append(job.exit_status)
                 with suppress(UserError):
-                    summary = run_folder.read_summary(self.folder_of(job.number)) or {}
+                    summary = run_folder.read_summary(self.folder_of(job.number))
                     statuses.append(exit_status(summary))
         return min(filter(None, statuses), default=0)
 

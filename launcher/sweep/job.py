@@ -13,21 +13,12 @@ from launcher.errors import StoppedError, TrainingError, UserError
 from launcher.launch.cluster import find_placement, placed_config
 from launcher.launch.processes import STOP_SIGNALS, StopSignals
 from launcher.launch.start import train
+from launcher.report.ranking import objective
 from launcher.schema import Config
 from launcher.sweep.fairness import refuse_other_start
 from launcher.sweep.folder import SweepFolder
 
-# What a sweeper is told of a job without a result. Optuna would stop at a NaN or an exception.
-WORST = math.inf
-
 log = logging.getLogger(__name__)
-
-
-def objective(summary: dict[str, Any] | None) -> float:
-    """The validation loss, or the training loss of a run without validation data."""
-    values = [(summary or {}).get(key) for key in ("val_loss", "loss")]
-    value = next((value for value in values if value is not None), WORST)
-    return float(value) if math.isfinite(value) else WORST
 
 
 def _requeue_signal() -> int | None:
@@ -40,10 +31,9 @@ def _requeue_signal() -> int | None:
 def run_job(sweep: SweepFolder, number: int, config: Config, in_sweep_process: bool) -> float:
     """A failure is recorded and not raised, so that the other jobs still run."""
     requeue = _requeue_signal()
-    numbers = {*STOP_SIGNALS, requeue} - {None}
-    signals = StopSignals(map(int, filter(None, numbers)), sweep.asked_to_stop)
+    signals = StopSignals(filter(None, {*STOP_SIGNALS, requeue}), sweep.asked_to_stop)
     config = config.model_copy(update={"run_dir": str(sweep.folder_of(number))})
-    summary = None
+    summary: dict[str, Any] = {}
     try:
         with signals, _alone(sweep, number):
             if signals.first() is None:
@@ -56,8 +46,7 @@ def run_job(sweep: SweepFolder, number: int, config: Config, in_sweep_process: b
             sweep.record_failure(number, str(error), 2 if isinstance(error, UserError) else 1)
     except StoppedError:
         pass
-    has_finished = summary is not None and summary["status"] == "finished"
-    if requeue is not None and not has_finished:
+    if requeue is not None and summary.get("status") != "finished":
         _hand_back_to_submitit(signals, requeue)
     elif in_sweep_process:
         for received in signals.received:

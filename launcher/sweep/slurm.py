@@ -34,15 +34,8 @@ Settings = Mapping[str, Any]
 log = logging.getLogger(__name__)
 
 
-def job_device(config: Config, settings: Settings) -> str:
-    """The device that the job will find, which the submitting machine need not have."""
-    if config.train.device != "auto":
-        return config.train.device
-    return _asked_device(settings)
-
-
 def _asked_device(settings: Settings) -> str:
-    asked = {**settings, **_additional(settings)}
+    asked = _asked(settings)
     resources = str(asked.get("gres") or "").lower()
     if "npu" in resources:
         return "npu"
@@ -55,13 +48,13 @@ def job_needs(configs: Sequence[Config], settings: Settings) -> dict[str, int | 
 
     Each is None where the user asks for it in another way, since Slurm takes only one.
     """
-    plans = [make_plan(config, job_device(config, settings)) for config in configs]
+    # `auto` is the device that the job will find, which the submitting machine need not have.
+    found = _asked_device(settings)
+    plans = [make_plan(c, found if c.train.device == "auto" else c.train.device) for c in configs]
     _warn_of_other_devices(plans, settings)
     memory = max(p.config.parallel.nproc * rank_host_bytes(p) for p in plans) + NODE_BYTES
     cores = max(map(_node_cores, plans)) / max(1, settings.get("tasks_per_node") or 1)
-    asked = {
-        name for name, value in {**settings, **_additional(settings)}.items() if value is not None
-    }
+    asked = {name for name, value in _asked(settings).items() if value is not None}
     has_memory = asked & {"mem", "mem_per_cpu", "mem_per_gpu"}
     return {
         "mem_gb": None if has_memory else math.ceil(MEMORY_MARGIN * memory / GIB),
@@ -92,9 +85,10 @@ def _asking_for(device: str, ranks: int, settings: Settings) -> list[str]:
     ]
 
 
-def _additional(settings: Settings) -> dict[str, Any]:
+def _asked(settings: Settings) -> dict[str, Any]:
+    """The settings, with those among them that go to sbatch under its own names."""
     parameters = settings.get("additional_parameters") or {}
-    return {name.replace("-", "_"): value for name, value in parameters.items()}
+    return {**settings, **{name.replace("-", "_"): value for name, value in parameters.items()}}
 
 
 def _node_cores(plan: Plan) -> int:
@@ -130,7 +124,7 @@ def check_sbatch_values(settings: Settings, root: str) -> None:
 
 def passing_on_cores(settings: Settings) -> str | None:
     """A line for the script. In Slurm 22.05 and 23.02, srun ignores sbatch's --cpus-per-task."""
-    cores = {**settings, **_additional(settings)}.get("cpus_per_task")
+    cores = _asked(settings).get("cpus_per_task")
     return f"export SRUN_CPUS_PER_TASK={shlex.quote(str(cores))}" if cores else None
 
 

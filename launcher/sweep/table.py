@@ -16,9 +16,9 @@ from launcher.errors import UserError
 from launcher.files.atomic import write_atomically
 from launcher.hiding import HIDDEN
 from launcher.options.values import get_key, show_value
+from launcher.report.ranking import ranked
 from launcher.store.manifest import checkpoint_folders
 from launcher.sweep.folder import SweepFolder, SweepJob, differing_keys
-from launcher.sweep.job import WORST, objective
 
 CSV_NAME = "sweep.csv"
 RESULT_KEYS = ("val_loss", "val_loss_ema", "test_loss", "loss", "step", "tokens_per_s", "seconds")
@@ -28,23 +28,10 @@ Row = dict[str, Any]
 
 
 def ranked_rows(sweep: SweepFolder) -> list[Row]:
-    """Finished jobs, best first, and then the others. Validation losses rank above training's."""
     jobs = sweep.jobs()
     _number_hidden_values(sweep, jobs)
     keys = _setting_keys(jobs)
-    rows = [_row(sweep, job, keys) for job in jobs]
-    rows.sort(
-        key=lambda row: (
-            row["status"] != "finished",
-            row["val_loss"] is None,
-            objective(row),
-            row["job"],
-        )
-    )
-    for place, row in enumerate(rows, start=1):
-        if row["status"] == "finished" and objective(row) != WORST:
-            row["rank"] = place
-    return rows
+    return ranked(_row(sweep, job, keys) for job in sorted(jobs, key=lambda job: job.number))
 
 
 def _number_hidden_values(sweep: SweepFolder, jobs: list[SweepJob]) -> None:
@@ -88,12 +75,11 @@ def _setting(job: SweepJob, key: str) -> Any:
 def _row(sweep: SweepFolder, job: SweepJob, keys: list[str]) -> Row:
     folder, summary, error = sweep.folder_of(job.number), {}, job.error
     try:
-        summary = read_summary(folder) or {}
+        summary = read_summary(folder)
     except UserError as damage:
         error = error or str(damage)
     unfinished = "unfinished" if checkpoint_folders(folder) else "not run"
     return {
-        "rank": None,
         "job": job.number,
         "status": "failed" if error else summary.get("status", unfinished),
         **{key: summary.get(key) for key in RESULT_KEYS},

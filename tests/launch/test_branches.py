@@ -11,7 +11,9 @@ import pytest
 import torch
 
 from launcher.__main__ import main
+from launcher.checkpoint.run_folder import run_folder_of
 from launcher.cli.compose import compose_config
+from launcher.cli.eval import evaluation_config
 from launcher.cli.resume import branch_config, resumed_config
 from launcher.errors import UserError
 from launcher.launch.keys import with_absolute_paths
@@ -73,6 +75,21 @@ def test_a_branch_does_not_report_its_parents_validation_loss(start, parent, tmp
     assert summary(parent)["val_loss"] is not None
     result = start(branch(parent, 8, tmp_path / "new", "train.steps=9", "train.eval_batches=0"))
     assert result["val_loss"] is None and result["val_loss_ema"] is None
+
+
+def test_a_link_to_a_checkpoint_leads_to_its_run(parent, tmp_path):
+    link = tmp_path / "best"
+    link.symlink_to(parent / "checkpoints/step_3")
+    assert evaluation_config(link, [], "raw").run_dir == str(parent)
+    with open_run(branch_config(link, [f"run_dir={tmp_path / 'new'}"])):
+        assert metrics(tmp_path / "new") == metrics(parent)[:3]
+
+
+def test_checkpoints_on_another_disk_keep_their_run(parent, tmp_path):
+    run, disk = shutil.copytree(parent, tmp_path / "run"), tmp_path / "disk"
+    disk.mkdir()
+    (run / "checkpoints").symlink_to((run / "checkpoints").rename(disk / "checkpoints"))
+    assert run_folder_of(run / "checkpoints/step_3") == run
 
 
 @pytest.mark.engine

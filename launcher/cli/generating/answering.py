@@ -1,7 +1,7 @@
 """From a prompt to its tokens, and through transformers' `generate` to an answer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,8 +17,8 @@ from launcher.errors import UserError
 from launcher.weights.huggingface.settings import chat_template_of
 
 
-class PromptEncoder:
-    """Writes a prompt as training did. `system` is for those that have no system text."""
+class Answerer:
+    """One model. `system` is for the prompts that have no system text."""
 
     def __init__(self, source: ModelSource, system: str | None) -> None:
         self.source, self.tokenizer, self.system = source, source.tokenizer, system
@@ -32,7 +32,11 @@ class PromptEncoder:
         elif system is not None:
             raise UserError("--system: this model continues plain text. Add --chat to ask it")
 
-    def __call__(self, prompt: Prompt) -> list[int]:
+    def load(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.model = self.source.load(dtype, device)
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """As training wrote it. This needs no `load`."""
         try:
             text = check_unicode(self._text(prompt))
         except BadRow as problem:
@@ -60,31 +64,14 @@ class PromptEncoder:
             conversation = replace(conversation, turns=turns)
         return render_prompt(conversation, self.template, self.source.rendering)
 
+    def answer(
+        self, ids: list[int], settings: dict[str, Any], show: Callable[[str], None] | None
+    ) -> tuple[str, bool]:
+        """The text, which `show` also gets piece by piece, and whether the model ended it.
 
-class _Streamer(TextStreamer):
-    def __init__(self, tokenizer: Any, stops: set[int], show: Callable[[str], None]) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.stops, self.show = stops, show
-
-    def put(self, value: torch.Tensor) -> None:
-        if self.next_tokens_are_prompt or int(value) not in self.stops:
-            super().put(value)
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self.show(text)
-
-
-@dataclass
-class Answerer:
-    """A loaded model. `settings` are for transformers, over the model's own."""
-
-    source: ModelSource
-    model: Any
-    settings: dict[str, Any]
-
-    def answer(self, ids: list[int], show: Callable[[str], None] | None) -> tuple[str, bool]:
-        """The text, which `show` also gets piece by piece, and whether the model ended it."""
-        tokenizer, shape, settings = self.source.tokenizer, self.source.model, dict(self.settings)
+        `settings` are for transformers, over the model's own.
+        """
+        tokenizer, shape, settings = self.tokenizer, self.source.model, dict(settings)
         if shape.position_embedding == "learned":
             room = (shape.max_positions or 0) - len(ids)
             settings["max_new_tokens"] = min(settings["max_new_tokens"], room)
@@ -101,3 +88,16 @@ class Answerer:
         has_ended = tokens[-1] in stops
         text = tokenizer.decode(tokens[:-1] if has_ended else tokens, skip_special_tokens=True)
         return text, has_ended
+
+
+class _Streamer(TextStreamer):
+    def __init__(self, tokenizer: Any, stops: set[int], show: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.stops, self.show = stops, show
+
+    def put(self, value: torch.Tensor) -> None:
+        if self.next_tokens_are_prompt or int(value) not in self.stops:
+            super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self.show(text)

@@ -12,7 +12,7 @@ from importlib import import_module
 import torch
 import transformers
 
-from launcher.cli.generating.answering import Answerer, PromptEncoder
+from launcher.cli.generating.answering import Answerer
 from launcher.cli.generating.prompts import Prompt, read_prompts
 from launcher.cli.generating.sources import ModelSource
 from launcher.cli.preview import VISIBLE_CONTROLS
@@ -39,7 +39,7 @@ def generate(options: argparse.Namespace, source: ModelSource, base: ModelSource
         session = _Session(options, sources)
         prompts = [Prompt.asking(text, "--prompt") for text in options.prompt]
         for path in options.file:
-            prompts += read_prompts(path, session.encoders["answer"].template, options.reading)
+            prompts += read_prompts(path, session.answerers["answer"].template, options.reading)
         if prompts:
             session.answer_all(prompts)
         else:
@@ -55,14 +55,20 @@ def generate(options: argparse.Namespace, source: ModelSource, base: ModelSource
 
 class _Session:
     def __init__(self, options: argparse.Namespace, sources: dict[str, ModelSource]) -> None:
-        self.options, self.sources = options, sources
-        self.encoders = {key: PromptEncoder(each, options.system) for key, each in sources.items()}
-        self.answerers: dict[str, Answerer] = {}
-        self.has_cut = False
+        self.options, self.has_cut = options, False
+        self.answerers = {key: Answerer(each, options.system) for key, each in sources.items()}
+        self.settings = {
+            "max_new_tokens": options.max_new_tokens,
+            "do_sample": False,
+            "num_beams": 1,
+        }
+        if options.temperature:
+            self.settings |= {"do_sample": True, "temperature": options.temperature}
+            self.settings |= {} if options.top_p is None else {"top_p": options.top_p}
 
     def answer_all(self, prompts: list[Prompt]) -> None:
         # All of them, before the first answer takes any time.
-        encoded = [{key: encode(each) for key, encode in self.encoders.items()} for each in prompts]
+        encoded = [{key: each.encode(p) for key, each in self.answerers.items()} for p in prompts]
         self._load()
         for prompt, ids in zip(prompts, encoded, strict=True):
             if len(prompts) > 1:
@@ -73,13 +79,13 @@ class _Session:
     def chat(self) -> None:
         """Each model is shown its own earlier answers."""
         self._load()
-        histories: dict[str, tuple[Turn, ...]] = dict.fromkeys(self.sources, ())
+        histories: dict[str, tuple[Turn, ...]] = dict.fromkeys(self.answerers, ())
         for text in _typed_lines():
             if text.strip() == NEW_CHAT:
-                histories = dict.fromkeys(self.sources, ())
+                histories = dict.fromkeys(self.answerers, ())
                 continue
             asked = {key: Prompt.asking(text, "the chat", histories[key]) for key in histories}
-            ids = {key: self.encoders[key](prompt) for key, prompt in asked.items()}
+            ids = {key: self.answerers[key].encode(prompt) for key, prompt in asked.items()}
             try:
                 answers = self._answer(text, ids)
             except KeyboardInterrupt:
@@ -99,12 +105,8 @@ class _Session:
                 str(error).replace("train.device=", "--device ").replace("train.", "--")
             ) from None
         dtype = compute_dtype(options.dtype, device)
-        settings = {"max_new_tokens": options.max_new_tokens, "do_sample": False, "num_beams": 1}
-        if options.temperature:
-            settings |= {"do_sample": True, "temperature": options.temperature}
-            settings |= {} if options.top_p is None else {"top_p": options.top_p}
-        for key, source in self.sources.items():
-            self.answerers[key] = Answerer(source, source.load(dtype, device), settings)
+        for answerer in self.answerers.values():
+            answerer.load(dtype, device)
         if options.seed is None:
             torch.seed()
         else:
@@ -116,7 +118,7 @@ class _Session:
             if len(self.answerers) > 1:
                 self._show(f"[{TITLES[key]}] ")
             show = None if self.options.json else self._show
-            answers[key], has_ended = answerer.answer(ids[key], show)
+            answers[key], has_ended = answerer.answer(ids[key], self.settings, show)
             self._show("\n")
             if not (has_ended or self.has_cut) and answerer.source.is_chat:
                 self.has_cut = True

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from launcher.cli.saved_model import SavedModel, has_base_tokenizer, open_weights, run_folder_of
+from launcher.cli.saved_model import SavedModel, has_base_tokenizer
 from launcher.data.tokenizing.tokenizer import ByteTokenizer, template_text
 from launcher.errors import UserError, first_line
 from launcher.families.config_json import language_config
@@ -18,7 +18,6 @@ from launcher.options.dataset import DatasetOptions
 from launcher.options.model import ModelOptions, TokenizerOptions
 from launcher.schema import Config
 from launcher.store.manifest import Manifest
-from launcher.store.tensors import CheckpointReader
 from launcher.weights.huggingface.base import Base, settings_at, settings_path
 from launcher.weights.huggingface.export import Weights
 from launcher.weights.huggingface.loading import load_in_transformers
@@ -72,7 +71,7 @@ class ModelSource:
 def of_checkpoint(
     folder: Path, manifest: Manifest, weights: str, base_path: str | None
 ) -> ModelSource:
-    saved = SavedModel.of(manifest, base_path)
+    saved = SavedModel(folder, manifest, weights, base_path)
     dataset = saved.config["dataset"]
     rendering = {
         key: dataset[key] for key in ("enable_thinking", "tools_as_text", "reader_version")
@@ -83,11 +82,11 @@ def of_checkpoint(
     return ModelSource(
         str(folder),
         saved.model,
-        open_weights(CheckpointReader(folder, manifest), weights, base_path).read,
-        _run_tokenizer(run_folder_of(folder), saved.tokenizer),
+        saved.open_weights().read,
+        _run_tokenizer(saved.run_dir, saved.tokenizer),
         saved.finetune.is_instruction_dataset and not is_plain,
         DatasetOptions(**rendering),
-        _base_of(saved, is_asked_for=base_path is not None),
+        _base_of(saved),
         has_base_tokenizer(manifest),
         lambda: FirstWeights(saved.origin).read,
     )
@@ -105,13 +104,13 @@ def of_huggingface(config: Config) -> ModelSource:
     return ModelSource(path, config.model, weights.read, tokenizer, is_chat, DatasetOptions(), base)
 
 
-def _base_of(saved: SavedModel, is_asked_for: bool) -> Base:
+def _base_of(saved: SavedModel) -> Base:
     """The one that an export would take its settings from."""
     try:
         path = settings_path(saved.origin)
         return Base() if path is None else _base_at(path)
     except UserError as error:
-        if is_asked_for:
+        if saved.base_path is not None:
             raise UserError(f"--base: {error}") from None
         log.warning(
             "%s. Its generation settings are not used; --base gives its new place.",

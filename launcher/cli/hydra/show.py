@@ -15,14 +15,8 @@ from launcher.errors import ConfigError, UserError
 from launcher.hiding import shown_override, without_secrets
 
 
-def show(request: Request) -> None:
-    with redirect_stdout(io.StringIO()) as text:
-        _show(request)
-    print(without_secrets(text.getvalue()), end="")
-
-
 @limited_interpolation()
-def _show(request: Request) -> None:
+def show(request: Request) -> None:
     flags, name = request.flags, request.config_name
     request.loader.hides_variables = True
     flags.overrides = list(map(shown_override, flags.overrides))
@@ -34,16 +28,18 @@ def _show(request: Request) -> None:
     # Hydra's help builds its examples from the program's name.
     sys.argv[0] = "python -m launcher" if sys.argv[0].endswith(".py") else sys.argv[0]
     try:
-        if flags.help:
-            hydra.app_help(name, request.parser, flags)
-        elif flags.hydra_help:
-            hydra.hydra_help(name, request.parser, flags)
-        elif flags.cfg:
-            if flags.resolve:
-                # Hydra's way to resolve copies lists without counting, so meet the limit first.
-                request.values()
-            hydra.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
-        else:
-            hydra.show_info(flags.info, name, overrides)
+        with redirect_stdout(io.StringIO()) as text:
+            if flags.help:
+                hydra.app_help(name, request.parser, flags)
+            elif flags.hydra_help:
+                hydra.hydra_help(name, request.parser, flags)
+            elif flags.cfg:
+                if flags.resolve:
+                    # Hydra's way to resolve copies lists without counting, so meet the limit first.
+                    request.values()
+                hydra.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
+            else:
+                hydra.show_info(flags.info, name, overrides)
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(str(error).split(os.linesep + "    object_type")[0]) from error
+    print(without_secrets(text.getvalue()), end="")

@@ -3,7 +3,6 @@
 import inspect
 import logging
 import os
-from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,19 +15,15 @@ from omegaconf import DictConfig, OmegaConf
 
 from launcher.cli.hydra.overrides import quote_override
 from launcher.cli.hydra.request import Request
-from launcher.cli.hydra.sweep.validating import (
-    Grid,
-    goes_to_slurm,
-    job_config,
-    job_label,
-)
+from launcher.cli.hydra.sweep.validating import Grid, goes_to_slurm, job_config, job_label
 from launcher.errors import UserError
 from launcher.launch.messages import log_to_terminal
 from launcher.launch.processes import become_pool_worker
 from launcher.options.values import Values, with_keys
+from launcher.report.ranking import WORST
 from launcher.schema import Config
 from launcher.sweep.folder import SweepFolder
-from launcher.sweep.job import WORST, run_job
+from launcher.sweep.job import run_job
 from launcher.sweep.table import ranked_rows
 
 # These list the jobs by their place in the grid, which need not be the number of their folder.
@@ -124,15 +119,11 @@ def _close_to_others(folder: Path) -> None:
 
 def _protect_workers(launcher: Any) -> None:
     """If Ctrl-C killed one of joblib's idle workers, it would kill the busy ones, unsaved."""
-    settings = getattr(launcher, "joblib", None)
-    if settings is not None and "backend_kwargs" in _joblib_parameters():
-        settings.update(initializer=become_pool_worker, initargs=(os.getpid(),))
+    if (settings := getattr(launcher, "joblib", None)) is not None:
+        from joblib import Parallel
 
-
-def _joblib_parameters() -> Container[str]:
-    from joblib import Parallel
-
-    return inspect.signature(Parallel).parameters
+        if "backend_kwargs" in inspect.signature(Parallel).parameters:
+            settings.update(initializer=become_pool_worker, initargs=(os.getpid(),))
 
 
 def _plan(task: Task, grid: Grid, skip_finished: bool) -> list[list[str]]:

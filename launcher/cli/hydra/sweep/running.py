@@ -15,6 +15,7 @@ from launcher.errors import TrainingError, UserError
 from launcher.launch.preflight import input_sections, prepare_for_submission
 from launcher.launch.processes import StopSignals
 from launcher.options.values import is_under
+from launcher.report import write_report
 from launcher.sweep.fairness import fail_jobs_of_other_data, refuse_changed_data
 from launcher.sweep.folder import SweepFolder
 from launcher.sweep.table import CSV_NAME, print_table, ranked_rows, write_csv
@@ -48,7 +49,8 @@ def sweep(request: Request) -> int:
 
 def _prepare_before_queueing(sweep: Sweep) -> None:
     """Fetch and build for the jobs that are not finished. A refusal leaves no folder."""
-    _require_srun()
+    if shutil.which("srun") is None:
+        raise UserError("hydra/launcher: Slurm's srun is not on this machine's PATH")
     root = sweep_root(sweep.master)
     folders: list[Path | None] = [None] * len(sweep.grid)
     if root is not None:
@@ -56,7 +58,7 @@ def _prepare_before_queueing(sweep: Sweep) -> None:
     configs = [
         config.model_copy(update={"run_dir": folder and str(folder)})
         for (_, config), folder in zip(sweep.grid, folders, strict=True)
-        if folder is None or (read_summary(folder) or {}).get("status") != "finished"
+        if folder is None or read_summary(folder).get("status") != "finished"
     ]
     try:
         prepare_for_submission(configs)
@@ -65,11 +67,6 @@ def _prepare_before_queueing(sweep: Sweep) -> None:
             raise
         # One point of a search space may be wrong by chance.
         log.warning("%s", error)
-
-
-def _require_srun() -> None:
-    if shutil.which("srun") is None:
-        raise UserError("hydra/launcher: Slurm's srun is not on this machine's PATH")
 
 
 class _SweepSignals(StopSignals):
@@ -95,8 +92,6 @@ def _finish(folder: SweepFolder) -> None:
     print_table(rows)
     written = [folder.path / CSV_NAME]
     if any(row["step"] for row in rows):
-        from launcher.report import write_report
-
         written.append(write_report(folder.path))
     log.info("Wrote %s.", " and ".join(map(str, written)))
 
