@@ -51,9 +51,9 @@ def shorten(value: object) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
-def first_few(items: Iterable[str]) -> str:
+def first_few(items: Iterable[str], most: int = 3) -> str:
     items = list(items)
-    return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def nearest_choice(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -43,8 +43,8 @@ def main(arguments: list[str]) -> int:
     config = compose_config(overrides)
     request = DataRequest.from_config(config)
     tokenizer = load_tokenizer(config.tokenizer, config.dataset.cache_dir)
-    sources = open_sources(request, tokenizer)
-    held_out = open_sources(request, tokenizer, key="val_path")
+    every_source = open_sources(request, tokenizer)
+    sources = [source for source in every_source if source.part == "train"]
 
     # A terminal that is not UTF-8 cannot show every sample.
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -72,14 +72,14 @@ def main(arguments: list[str]) -> int:
                 title += "".join(f", {column} {value:g}" for column, value in values.items())
                 console.print(Text(title, "bold"))
                 console.print(_show(ids, labels, tokenizer, coloured))
-    for source in sources + held_out:
+    for source in every_source:
         console.print(Text("\n" + "\n".join(_summary(source, request))))
         # Beside JSON this would stand next to the warning that says the same.
         for unused in () if options.json else source.unused_fields():
             console.print(Text(f"Not used: {unused}"))
     for warning in config.warnings:
         logger.warning("%s", warning)
-    for source in sources + held_out:
+    for source in every_source:
         source.warn()
     return 0
 

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from dataclasses import replace
 
 from launcher.data.chat.pairs import answer_fields
 from launcher.data.folders.selection import Selection, select_files
@@ -12,10 +12,11 @@ from launcher.data.readers.fields import Columns, Fields
 from launcher.data.readers.records import BadRow
 from launcher.data.request import DataRequest
 from launcher.data.storage.indexed import indexed_prefixes
-from launcher.data.tokenizing.reading import Reading
 from launcher.errors import UserError
 from launcher.options.dataset import DatasetOptions
 from launcher.options.objective import RowKind
+
+FINETUNE_OF_KIND = {"text": "none", "conversations": "sft", "pairs": "dpo"}
 
 
 class OtherKindError(UserError):
@@ -53,23 +54,13 @@ def advising_on_blends(request: DataRequest) -> Iterator[None]:
 
 def finetune_for(options: DatasetOptions) -> str:
     """The `finetune` that suits the first row of the data. What else is wrong is said later."""
-    entry = next(iter(options.val_paths + options.paths), "")
     if options.name == "indexed":
-        held = indexed_prefixes(entry)
-        return "dpo" if "pairs" in held else "sft" if "conversations" in held else "none"
-    as_text, as_conversations = Columns(options, False), Columns(options, True)
-    with suppress(UserError, BadRow, StopIteration):
+        held = indexed_prefixes(next(iter(options.val_paths + options.paths), ""))
+        return FINETUNE_OF_KIND[next(iter(held), "text")]
+    with suppress(UserError, StopIteration):
         own, given = select_files(options, trains=False)
-        selection = next(iter(given + own))
-        file = _first_file(
-            selection, next(part for part, names in selection.parts.items() if names)
-        )
-        records = read_file(file, options, as_conversations)
-        record = next(each for each in records if not isinstance(each.value, BadRow))
-        if isinstance(record.value, dict):
-            if answer_fields(Fields(record, as_conversations)):
-                return "dpo"
-            return "none" if as_text.form(Fields(record, as_text)) == "text" else "sft"
+        kind = _first_kind(next(iter(given + own)), options, conversations=False)
+        return FINETUNE_OF_KIND[kind or "text"]
     return "none"
 
 
@@ -98,28 +89,32 @@ def _entries_of_other_kind(request: DataRequest) -> set[str]:
         other = "text" if request.conversations else "conversations"
         held = {entry: indexed_prefixes(entry) for entry in options.paths + options.val_paths}
         return {entry for entry in held if other in held[entry] and request.kind not in held[entry]}
-    own_files, given_files = select_files(options, trains=request.trains)
+    other_kinds = ("text",) if request.conversations else ("conversations", "pairs")
+    own, given = select_files(options, trains=request.trains)
     return {
         selection.listing.entry
-        for part, selections in (("train", own_files), ("validation", given_files))
-        for selection in selections
-        if _starts_with_other_kind(_first_file(selection, part), request)
+        for selection in own + given
+        if _first_kind(selection, options, request.conversations) in other_kinds
     }
 
 
-def _first_file(selection: Selection, part: str) -> Path:
-    return selection.listing.local(selection.parts[part][0])
-
-
-def _starts_with_other_kind(file: Path, request: DataRequest) -> bool:
-    reading = Reading(file.name, [file], request)
+def _first_kind(
+    selection: Selection, options: DatasetOptions, conversations: bool
+) -> RowKind | None:
+    """That of its first row. `conversations` decides on one that has a text and turns too."""
+    file = selection.listing.local(next(filter(None, selection.parts.values()))[0])
+    columns, of_pairs = Columns(options, conversations), Columns(options, conversations=True)
     # What else is wrong with a file is said when its turn comes.
-    with suppress(UserError), closing(reading.records()) as records:
+    with suppress(UserError), closing(read_file(file, options, of_pairs)) as records:
         for record in records:
             if isinstance(record.value, str):
-                return request.conversations
-            if not isinstance(record.value, BadRow):
+                return "text"
+            if inside := of_pairs.rows_inside(record.value):
+                record = replace(record, value=inside[0])
+            if isinstance(record.value, dict):
                 with suppress(BadRow):
-                    is_text = reading.columns.form(reading.fields(record)) == "text"
-                    return is_text == request.conversations
-    return False
+                    if answer_fields(Fields(record, of_pairs)):
+                        return "pairs"
+                    is_text = columns.form(Fields(record, columns)) == "text"
+                    return "text" if is_text else "conversations"
+    return None

@@ -96,7 +96,7 @@ def _write_text(prefix: Path, request: DataRequest, tokenizer: Tokenizer) -> lis
 def _write_conversations(
     prefix: Path, request: DataRequest, tokenizer: Tokenizer
 ) -> list[IndexedFile]:
-    sources = open_sources(request, tokenizer)
+    sources = open_sources(request, tokenizer, parts=["train"])
     for source in sources:
         source.warn()
     parts = [SampleRows(source, np.arange(source.row_count), request) for source in sources]

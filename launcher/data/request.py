@@ -1,14 +1,14 @@
 """What the data side needs to know of a run."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from launcher.errors import UserError
-from launcher.options.batch_sizes import BatchSizes
 from launcher.options.dataset import DatasetOptions
 from launcher.options.finetune import FinetuneOptions
 from launcher.options.model import TokenizerOptions
 from launcher.options.objective import SIDES, RowKind
+from launcher.options.run import TrainOptions
 
 if TYPE_CHECKING:
     from launcher.schema import Config
@@ -19,58 +19,30 @@ class DataRequest:
     dataset: DatasetOptions
     finetune: FinetuneOptions
     tokenizer: TokenizerOptions
+    train: TrainOptions
     vocab_size: int
     max_positions: int | None
-    global_batch_size: int
-    micro_batch_size: int
-    seed: int
-    steps: int | None
-    epochs: float | None
-    # Of each source.
-    eval_rows: int
     data_rank: int = 0
     data_ranks: int = 1
     # What the parallel layout needs each width to divide by.
     width_multiple: int = 1
     # False under `eval`.
     trains: bool = True
-    batch_schedule: tuple[tuple[int, ...], ...] | None = None
 
     @classmethod
-    def from_config(
-        cls,
-        config: "Config",
-        data_rank: int = 0,
-        data_ranks: int = 1,
-        width_multiple: int = 1,
-        trains: bool = True,
-    ) -> Self:
+    def from_config(cls, config: "Config", **details: Any) -> Self:
+        """`details` are the fields that have a default."""
         if config.model.vocab_size is None:
             raise UserError(f"tokenizer.path: {config.tokenizer.path} could not be read.")
-        train = config.train
         return cls(
             dataset=config.dataset,
             finetune=config.finetune,
             tokenizer=config.tokenizer,
+            train=config.train,
             vocab_size=config.model.vocab_size,
             max_positions=config.model.max_positions,
-            global_batch_size=train.global_batch_size,
-            micro_batch_size=train.micro_batch_size,
-            seed=train.seed,
-            steps=train.steps,
-            epochs=train.epochs,
-            eval_rows=train.most_evaluated_rows,
-            data_rank=data_rank,
-            data_ranks=data_ranks,
-            width_multiple=width_multiple,
-            trains=trains,
-            batch_schedule=train.batch_schedule,
+            **details,
         )
-
-    @property
-    def batch_sizes(self) -> BatchSizes:
-        """Those of training. An evaluation's batches all have `global_batch_size`."""
-        return BatchSizes(self.batch_schedule or [(1, self.global_batch_size)])
 
     @property
     def conversations(self) -> bool:

@@ -11,15 +11,6 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class EntryOfPath:
-    """The entry of `dataset.path` that a source's files were chosen from."""
-
-    name: str | None = None
-    # The held-out parts for which the entry has files of their own.
-    own_parts: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
 class Source:
     name: str
     tokens: IndexedFile
@@ -30,7 +21,9 @@ class Source:
     additional: dict[str, IndexedFile] = field(default_factory=dict)
     # Only a source of the training part is split further.
     part: str = "train"
-    entry: EntryOfPath = EntryOfPath()
+    # The entry of `dataset.path` that it comes from, and the parts that have their own files there.
+    entry: str | None = None
+    own_parts: tuple[str, ...] = ()
     # Of each .bin and .idx, by its name, as it was when it was opened.
     checksums: dict[str, str] = field(default_factory=dict)
     # Sequences 2i and 2i + 1 are one row where this is 2.

@@ -1,18 +1,18 @@
 """Each entry of `dataset.path` as tokens on disk, from the cache where it can be."""
 
 import os
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from launcher.data import demo
-from launcher.data.folders.selection import Selection, select_files
+from launcher.data.folders.selection import select_files
 from launcher.data.kinds import OtherKindError, advising_on_blends
 from launcher.data.readers import for_rows, holds_json, may_be_plain_text
 from launcher.data.readers.opening import container_by_name
 from launcher.data.request import DataRequest
-from launcher.data.source import EntryOfPath, Source
+from launcher.data.source import Source
 from launcher.data.storage.cache import Cache, CacheEntry, Facts, digest
 from launcher.data.storage.cache_keys import cutting_options, later_options, reading_options
 from launcher.data.storage.indexed import (
@@ -34,7 +34,6 @@ from launcher.errors import UserError
 from launcher.options.dataset import PARTS, DatasetOptions
 
 STEM = "data"
-PART_OF_KEY = {"path": "train", "val_path": "validation"}
 RENDERERS = {"conversations": Conversations, "pairs": Pairs}
 HELD_AS = {"text": "plain text", "conversations": "conversations", "pairs": "preference pairs"}
 
@@ -43,81 +42,57 @@ def open_sources(
     request: DataRequest,
     tokenizer: Tokenizer,
     build: bool = True,
-    key: Literal["path", "val_path"] = "path",
     warn: bool = True,
+    parts: Sequence[str] = PARTS,
 ) -> list[Source]:
-    """Those of `dataset.path` to train on, or with `key="val_path"` all that are held out.
-
-    Without `build`, nothing is tokenised or fetched.
-    """
-    with advising_on_blends(request):
-        return _open_sources(request, tokenizer, build, key, warn)
-
-
-def _open_sources(
-    request: DataRequest, tokenizer: Tokenizer, build: bool, key: str, warn: bool
-) -> list[Source]:
+    """Those to train on come first. Without `build`, nothing is tokenised or fetched."""
     options = request.dataset
     cache = Cache(options.cache_dir, may_build=build)
-    if key == "path" and options.name == "demo":
+    if options.name == "demo":
         return [_open_files("demo", [], request, tokenizer, cache)]
-    entries = options.paths if key == "path" else options.val_paths
-    if options.name == "indexed":
+    with advising_on_blends(request):
+        if options.name == "files":
+            return list(_open_selected(parts, request, tokenizer, cache, warn=build and warn))
         open_one = _open_indexed_samples if request.conversations else _open_indexed_text
         return [
-            replace(open_one(name, entry, request, cache, tokenizer), part=PART_OF_KEY[key])
+            replace(open_one(name, entry, request, cache, tokenizer), part=part)
+            for part, entries in (("train", options.paths), ("validation", options.val_paths))
+            if part in parts
             for name, entry in zip(source_names(entries), entries, strict=True)
         ]
-    own, given = select_files(options, may_fetch=build, trains=request.trains)
-    for selection in own if key == "path" else given:
-        if build and warn:
-            selection.say()
-    names = (name for each in own + given for part in each.parts.values() for name in part)
-    open_part = partial(
-        _open_part,
-        request=request,
-        tokenizer=tokenizer,
-        cache=cache,
-        has_plain_text=any(may_be_plain_text(Path(name)) for name in names),
-    )
-    if key == "path":
-        return open_part("train", own)
-    groups = (("validation", given), ("validation", own), ("test", own))
-    return [source for group in groups for source in open_part(*group)]
 
 
-def _open_part(
-    part: str,
-    selections: list[Selection],
-    request: DataRequest,
-    tokenizer: Tokenizer,
-    cache: Cache,
-    has_plain_text: bool,
-) -> list[Source]:
-    sources = []
-    names = source_names(tuple(selection.listing.entry for selection in selections))
-    for name, selection in zip(names, selections, strict=True):
-        if not (files := selection.files(part)):
-            continue
-        own_parts = tuple(held for held in PARTS[1:] if selection.parts.get(held))
-        is_beside_training = part != "train" and "train" in selection.parts
-        title = f"{name} ({part})" if is_beside_training else name
-        own_request = request
-        if has_plain_text and not any(map(may_be_plain_text, files)):
-            own_request = replace(request, dataset=for_rows(request.dataset))
-        try:
-            source = _open_files(title, files, own_request, tokenizer, cache)
-        except UserError as error:
-            # Many test splits come without their answers.
-            advice = f"To do without the {part} files, add 'dataset.parts.{part}=[]'"
-            if is_beside_training and isinstance(error, OtherKindError):
-                raise UserError(f"{error.problem}. {advice}") from None
-            if is_beside_training and type(error) is UserError and cache.may_build:
-                raise UserError(f"{error} {advice}") from None
-            raise
-        entry = EntryOfPath(name, own_parts)
-        sources.append(replace(source, part=part, entry=entry))
-    return sources
+def _open_selected(
+    parts: Sequence[str], request: DataRequest, tokenizer: Tokenizer, cache: Cache, warn: bool
+) -> Iterator[Source]:
+    own, given = select_files(request.dataset, cache.may_build, request.trains)
+    for selection in own + given if warn else ():
+        selection.say()
+    every_file = (name for each in own + given for part in each.parts.values() for name in part)
+    has_plain_text = any(may_be_plain_text(Path(name)) for name in every_file)
+    groups = (("train", own), ("validation", given), ("validation", own), ("test", own))
+    for part, selections in groups:
+        names = source_names(tuple(selection.listing.entry for selection in selections))
+        for name, selection in zip(names, selections, strict=True):
+            if part not in parts or not (files := selection.files(part)):
+                continue
+            is_beside_training = part != "train" and "train" in selection.parts
+            title = f"{name} ({part})" if is_beside_training else name
+            own_request = request
+            if has_plain_text and not any(map(may_be_plain_text, files)):
+                own_request = replace(request, dataset=for_rows(request.dataset))
+            try:
+                source = _open_files(title, files, own_request, tokenizer, cache)
+            except UserError as error:
+                # Many test splits come without their answers.
+                advice = f"To do without the {part} files, add 'dataset.parts.{part}=[]'"
+                if is_beside_training and isinstance(error, OtherKindError):
+                    raise UserError(f"{error.problem}. {advice}") from None
+                if is_beside_training and type(error) is UserError and cache.may_build:
+                    raise UserError(f"{error} {advice}") from None
+                raise
+            own_parts = tuple(held for held in PARTS[1:] if selection.parts.get(held))
+            yield replace(source, part=part, entry=name, own_parts=own_parts)
 
 
 def source_names(entries: tuple[str, ...]) -> list[str]:
@@ -173,14 +148,10 @@ def _open_files(
                 examples[event] = f"{now}{where.removeprefix(then)}"
     source = _from_entry(name, entry, request)
     if tokenizer.vocab_size > request.vocab_size:
+        origin = files[0] if files else name
         for file in (source.tokens, *source.additional.values()):
             if file.dtype.kind != "f":
-                _check_vocabulary(
-                    str(files[0]) if files else name,
-                    file.largest_token(),
-                    request,
-                    tokenizer.vocab_size,
-                )
+                _check_vocabulary(origin, file.largest_token(), request, tokenizer.vocab_size)
     return source
 
 
@@ -207,7 +178,7 @@ def _from_entry(name: str, entry: CacheEntry, request: DataRequest) -> Source:
 
 
 def _check_vocabulary(
-    file: str, largest: int, request: DataRequest, tokenizer_size: int = 0
+    file: Path | str, largest: int, request: DataRequest, tokenizer_size: int = 0
 ) -> None:
     if largest >= request.vocab_size:
         raise UserError(
@@ -243,9 +214,8 @@ def _open_indexed_text(
 
     content = [cache.file_digest(path) for path in (tokens.data_path, tokens.index_path)]
     facts = cache.entry("checked", content, check).facts
-    _check_vocabulary(str(tokens.data_path), facts["largest_token"], request)
-    # Without a tokenizer, a run takes the ids as they come.
-    if request.dataset.is_read_as_now and tokenizer.folder is not None:
+    _check_vocabulary(tokens.data_path, facts["largest_token"], request)
+    if request.dataset.is_read_as_now:
         refuse_other_tokenizer(tokens, tokenizer, facts["largest_token"])
     checksums = {tokens.data_path.name: content[0], tokens.index_path.name: content[1]}
     return Source(name, tokens, digest(content), facts, checksums=checksums)
@@ -272,7 +242,7 @@ def _open_indexed_samples(
     )
     largest = cached.facts["largest_tokens"]
     for file, own_largest in zip(files.token_files + files.label_files, largest, strict=True):
-        _check_vocabulary(str(file.data_path), own_largest, request)
-    if request.dataset.is_read_as_now and tokenizer.folder is not None:
+        _check_vocabulary(file.data_path, own_largest, request)
+    if request.dataset.is_read_as_now:
         refuse_other_tokenizer(files.token_files[0], tokenizer, largest[0])
     return _from_entry(name, cached, request)

@@ -179,7 +179,7 @@ def evaluate(config: Config, rank: Rank, path: Path | str, weights: str = "raw")
 def _warn_of_unread_rows(data: Data, counts_batches: bool) -> None:
     for name, rows in data.parts["validation"].items():
         if 0 < (read := len(data.evaluated_rows("validation", name))) < len(rows):
-            batches = math.ceil(len(rows) / data.request.global_batch_size)
+            batches = math.ceil(len(rows) / data.request.train.global_batch_size)
             limit = f"eval_batches={batches}" if counts_batches else f"eval_rows={len(rows)}"
             log.warning(
                 "%s: %s of %s rows are scored. For all, add train.%s.",

@@ -43,7 +43,7 @@ def parts_of(bench, path, *overrides, build=True):
 def parts_in(request, build=True):
     corpus = open_corpus(request, build)
     parts = {}
-    for source in corpus.sources + corpus.held_out:
+    for source in corpus.sources:
         texts = [corpus.tokenizer.decode(ids[:-1]) for ids in source.tokens]
         parts.setdefault(source.part, []).extend(texts)
     return parts

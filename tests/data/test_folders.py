@@ -1,5 +1,6 @@
 """Each file of a folder goes to its part, and held-out files are never trained on."""
 
+import json
 import logging
 from pathlib import Path
 
@@ -10,8 +11,10 @@ from launcher.cli.compose import compose_config
 from launcher.cli.eval import _with_data
 from launcher.data.batches.loader import open_data
 from launcher.data.folders.selection import select_files
+from launcher.data.kinds import finetune_for
 from launcher.data.request import DataRequest
 from launcher.errors import ConfigError, UserError
+from launcher.options.dataset import DatasetOptions
 from tests.data.folders import (
     CARD,
     CARD_FILES,
@@ -300,6 +303,27 @@ def test_eval_of_a_folder_takes_its_validation_split(bench, names):
     values["dataset"] |= {"path": folder_of(bench, names), "cache_dir": str(bench.cache)}
     config = type(run)(**_with_data(values, ["dataset.path"]))
     assert parts_in(DataRequest.from_config(config, trains=False))["validation"] == ["dev.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("row", "finetune"),
+    [
+        ({"text": "words"}, "none"),
+        ({"instruction": "q", "output": "a"}, "sft"),
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, "dpo"),
+    ],
+)
+def test_eval_tells_the_kind_of_rows_inside_a_wrapper_too(bench, row, finetune):
+    for content in ([row], {"version": 1, "data": [row]}):
+        path = bench.write(json.dumps(content), "rows.json")
+        assert finetune_for(DatasetOptions(name="files", path=path)) == finetune
+
+
+def test_prepare_blames_a_broken_link_and_not_its_own_output(bench):
+    folder = folder_of(bench, ["a.jsonl"])
+    Path(folder, "b.jsonl").symlink_to("gone")
+    with pytest.raises(UserError, match=r"b\.jsonl: cannot be read: No such file"):
+        prepare.main([str(bench.folder / "out"), *overrides_for(bench, folder)])
 
 
 @pytest.mark.parametrize("names", [["a.jsonl"], []])

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from launcher.data.batches.collate import Arrays, Rows, collate, filler_like
@@ -16,7 +15,7 @@ from launcher.data.source import Source
 from launcher.data.sources import open_sources
 from launcher.data.storage.cache import digest
 from launcher.data.tokenizing.tokenizer import Tokenizer, load_tokenizer
-from launcher.errors import UserError
+from launcher.errors import UserError, first_few
 from launcher.options.dataset import PARTS
 
 if TYPE_CHECKING:
@@ -48,7 +47,6 @@ class Corpus(NamedTuple):
 
     tokenizer: Tokenizer
     sources: list[Source]
-    held_out: list[Source]
 
 
 def open_corpus(request: DataRequest, build: bool = True, warn: bool = True) -> Corpus:
@@ -57,12 +55,10 @@ def open_corpus(request: DataRequest, build: bool = True, warn: bool = True) -> 
     With `build`, files that are not in the cache yet are read and tokenised.
     """
     tokenizer = load_tokenizer(request.tokenizer, request.dataset.cache_dir)
-    sources = open_sources(request, tokenizer, build=build, warn=warn)
-    held_out = open_sources(request, tokenizer, build=build, key="val_path", warn=warn)
-    if build and warn:
-        for source in sources + held_out:
-            source.warn()
-    return Corpus(tokenizer, sources, held_out)
+    sources = open_sources(request, tokenizer, build, warn)
+    for source in sources if build and warn else ():
+        source.warn()
+    return Corpus(tokenizer, sources)
 
 
 def open_data(request: DataRequest, build: bool = True) -> "Data":
@@ -75,23 +71,17 @@ def _weights(source: Source, split: Sequence[float]) -> list[float]:
     if source.part != "train":
         return [part == source.part for part in PARTS]
     weights = dict(zip(PARTS, split, strict=True))
-    for part in source.entry.own_parts:
+    for part in source.own_parts:
         weights["train"] += weights[part]
         weights[part] = 0
     return list(weights.values())
 
 
 class Data:
-    def __init__(
-        self,
-        request: DataRequest,
-        tokenizer: Tokenizer,
-        sources: list[Source],
-        held_out: list[Source],
-    ) -> None:
+    def __init__(self, request: DataRequest, tokenizer: Tokenizer, sources: list[Source]) -> None:
         self.request = request
         self.tokenizer = tokenizer
-        self.sources = sources + held_out
+        self.sources = sources
         self.pad_id = tokenizer.pad_id if tokenizer.pad_id < request.vocab_size else 0
         self.parts: dict[str, dict[str, Rows]] = {part: {} for part in PARTS}
         self.source_of: dict[Rows, Source] = {}
@@ -103,11 +93,11 @@ class Data:
         self.training = list(self.parts["train"].values())
         self.order = Order([len(rows) for rows in self.training], request)
         self.total_steps = self.order.total_steps
-        self.steps_per_epoch = self.order.epoch_size / request.global_batch_size
-        self.fingerprint = digest(
-            [[source.fingerprint for source in group] for group in (sources, held_out)]
-        )
-        self.description = self._describe(sources)
+        self.steps_per_epoch = self.order.epoch_size / request.train.global_batch_size
+        trained = [source for source in sources if source.part == "train"]
+        groups = trained, sources[len(trained) :]
+        self.fingerprint = digest([[source.fingerprint for source in group] for group in groups])
+        self.description = self._describe(trained)
         count = request.dataset.workers
         self.workers = Workers(self._load_step, count) if count else None
 
@@ -130,13 +120,11 @@ class Data:
             raise UserError(f"dataset.split: leaves nothing of {source.name} to train on.")
         for part, rows in parts.items():
             if rows:
-                self.parts[part][source.entry.name or source.name] = rows
+                self.parts[part][source.entry or source.name] = rows
                 self.source_of[rows] = source
 
     def _describe(self, sources: list[Source]) -> str:
-        names = ", ".join(source.name for source in sources[:3])
-        if len(sources) > 3:
-            names += f" and {len(sources) - 3} more"
+        names = first_few(source.name for source in sources)
         count = sum(source.row_count for source in sources)
         tokens = sum(len(source.tokens.values) for source in sources)
         rows = ", ".join(self._describe_part(part) for part in PARTS if self.parts[part])
@@ -144,7 +132,7 @@ class Data:
 
     def _describe_part(self, part: str) -> str:
         sizes = list(map(len, self.parts[part].values()))
-        scored = sum(min(size, self.request.eval_rows) for size in sizes)
+        scored = sum(min(size, self.request.train.most_evaluated_rows) for size in sizes)
         share = f"{scored:,} of " if part != "train" and scored < sum(sizes) else ""
         return f"{share}{sum(sizes):,} {part}"
 
@@ -157,7 +145,7 @@ class Data:
         return self.load(self._samples_of_steps(first_sample))
 
     def _samples_of_steps(self, first_sample: int) -> Iterator[range]:
-        sizes, start = self.request.batch_sizes, first_sample
+        sizes, start = self.request.train.batch_sizes, first_sample
         while True:
             yield range(start, start := start + sizes.after_rows(start))
 
@@ -177,14 +165,14 @@ class Data:
 
     def evaluated_rows(self, part: str, source: str) -> list[RowAddress]:
         size = len(self.parts[part][source])
-        count = min(size, self.request.eval_rows)
+        count = min(size, self.request.train.most_evaluated_rows)
         return [RowAddress(part, source, index) for index in evenly_spaced(count, size).tolist()]
 
     def trained_rows(self) -> Iterator[RowAddress]:
         """Each row that the whole run trains on, in the order in which it first does."""
         names, unseen = list(self.parts["train"]), self.order.rows
         is_seen = [bytearray(len(rows)) for rows in self.training]
-        for sample in range(self.request.batch_sizes.rows_in(self.total_steps)):
+        for sample in range(self.request.train.batch_sizes.rows_in(self.total_steps)):
             source, _, index = self.order.locate(sample)
             if not is_seen[source][index]:
                 is_seen[source][index], unseen = True, unseen - 1
@@ -193,7 +181,7 @@ class Data:
                 return
 
     def in_steps(self, rows: Sequence[RowAddress]) -> list[ListedStep]:
-        size = self.request.global_batch_size
+        size = self.request.train.global_batch_size
         return [rows[at : at + size] for at in range(0, len(rows), size)]
 
     def close(self) -> None:
@@ -212,23 +200,24 @@ class Data:
 
     def _load_step(self, task: range | ListedStep) -> list[Arrays]:
         request = self.request
-        size = request.micro_batch_size
-        rows_in_step = len(task) if isinstance(task, range) else request.global_batch_size
-        starts = range(request.data_rank * size, rows_in_step, request.data_ranks * size)
+        size = request.train.micro_batch_size
+        rows_in_step = len(task) if isinstance(task, range) else request.train.global_batch_size
         batches = []
-        for start in starts:
-            if not isinstance(task, range):
-                listed = [(self.parts[part][source], index) for part, source, index in task]
-                with self._unchanged(part for part, _ in listed):
-                    rows = [part.row(0, index) for part, index in listed[start : start + size]]
-                    rows += [list(map(filler_like, listed[0][0].row(0, 0)))] * (size - len(rows))
-                    batches.append(collate([*chain(*rows)], request, self.pad_id))
-            else:
-                places = list(map(self.order.locate, task[start : start + size]))
-                with self._unchanged(self.training[place.source] for place in places):
-                    rows = [self.training[source].row(epoch, row) for source, epoch, row in places]
-                    batches.append(collate([*chain(*rows)], request, self.pad_id))
+        for start in range(request.data_rank * size, rows_in_step, request.data_ranks * size):
+            places = list(map(self._locate, task[start : start + size]))
+            fillers = [(self._locate(task[0])[0], 0, 0) for _ in range(size - len(places))]
+            with self._unchanged(part for part, _, _ in places + fillers):
+                rows = [row for part, *at in places for row in part.row(*at)]
+                rows += [filler_like(row) for part, *at in fillers for row in part.row(*at)]
+                batches.append(collate(rows, request, self.pad_id))
         return batches
+
+    def _locate(self, row: int | RowAddress) -> tuple[Rows, int, int]:
+        """The rows that hold it, its epoch and its index. A number is a place in training."""
+        if isinstance(row, RowAddress):
+            return self.parts[row.part][row.source], 0, row.index_in_part
+        source, epoch, index = self.order.locate(row)
+        return self.training[source], epoch, index
 
     @contextmanager
     def _unchanged(self, parts: Iterable[Rows]) -> Iterator[None]:

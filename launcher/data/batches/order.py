@@ -83,24 +83,24 @@ class Order:
         self.full_shuffle = request.finetune.full_shuffle_instruction_dataset
         weights = request.dataset.weights
         self.blend = Blend(weights) if weights and len(sizes) > 1 else None
-        batch_sizes = request.batch_sizes
+        train, batch_sizes = request.train, request.train.batch_sizes
         self.rows = self.epoch_size = self.offsets[-1]
         if request.dataset.padded_samples:
-            self.epoch_size += -self.rows % request.global_batch_size
-        if request.epochs is not None:
-            epochs = Fraction(str(request.epochs))
+            self.epoch_size += -self.rows % train.global_batch_size
+        if train.epochs is not None:
+            epochs = Fraction(str(train.epochs))
             self.total_steps = math.ceil(batch_sizes.steps_for(epochs * self.epoch_size))
         else:
-            assert request.steps is not None, "validation fills train.steps or train.epochs"
-            self.total_steps = request.steps
-            epochs = Fraction(batch_sizes.rows_in(request.steps), self.epoch_size)
+            assert train.steps is not None, "validation fills train.steps or train.epochs"
+            self.total_steps = train.steps
+            epochs = Fraction(batch_sizes.rows_in(train.steps), self.epoch_size)
         self.run_size = math.ceil(epochs) * self.epoch_size
-        self.seed = request.seed
+        self.seed = train.seed
         self.has_run_table = self.run_size <= (request.dataset.shuffle_table_rows or math.inf)
 
         @lru_cache(maxsize=2 * len(sizes) + 2)
         def shuffled(size: int, *stream: int) -> np.ndarray:
-            return permutation(size, request.seed, *stream)
+            return permutation(size, train.seed, *stream)
 
         self.shuffled = shuffled
 

@@ -34,7 +34,7 @@ class TextRows:
             size = len(spans.lengths)
             order = np.arange(size)
             if shuffle:
-                order = permutation(size, request.seed, DOCUMENT_STREAM, epoch)
+                order = permutation(size, request.train.seed, DOCUMENT_STREAM, epoch)
             return EpochDataset(SpanReader(tokens, spans), order, request.seq_length)
 
         self.dataset = dataset

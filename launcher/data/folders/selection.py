@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -70,24 +70,19 @@ def counted(names: Sequence[str]) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    more = len(names) - MOST_NAMES_SHOWN
-    return ", ".join(names[:MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+    return first_few(names, MOST_NAMES_SHOWN)
 
 
 def select_files(
     options: DatasetOptions, may_fetch: bool = True, trains: bool = True
 ) -> tuple[list[Selection], list[Selection]]:
     """For each entry of `dataset.path`, and of `dataset.val_path`. No data file is fetched yet."""
-    own, given = (
-        [
-            _with_splits(list_entry(entry, key, options.commits, may_fetch), options)
-            for entry in entries
-        ]
-        for key, entries in (
-            ("dataset.path", options.paths),
-            ("dataset.val_path", options.val_paths),
-        )
-    )
+
+    def selected(entry: str, key: str) -> Selection:
+        return _with_splits(list_entry(entry, key, options.commits, may_fetch), options)
+
+    own = [selected(entry, "dataset.path") for entry in options.paths]
+    given = [selected(entry, "dataset.val_path") for entry in options.val_paths]
     _refuse_unknown_names(own + given, options)
     for selection in given:
         _assign_to_validation(selection, options)
@@ -171,8 +166,7 @@ def _take_subsets(selection: Selection, subsets: list[Subset], wanted: Sequence[
             selection.splits.setdefault(split, []).extend(files)
     if others:
         # The other subsets' files have been accounted for.
-        ours = {name for files in selection.splits.values() for name in files}
-        selection.readable = [name for name in selection.readable if name in ours]
+        selection.readable = _files_of(selection, selection.splits)
 
 
 def _refuse_unknown_names(selections: list[Selection], options: DatasetOptions) -> None:
@@ -204,7 +198,7 @@ def _splits_for(part: str, splits: Splits, options: DatasetOptions) -> list[str]
     return similar if len(similar) == 1 else []
 
 
-def _files_of(selection: Selection, splits: Sequence[str]) -> list[str]:
+def _files_of(selection: Selection, splits: Iterable[str]) -> list[str]:
     files = {name for split in splits for name in selection.splits[split]}
     return [name for name in selection.readable if name in files]
 

@@ -3,7 +3,7 @@
 import lzma
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -28,7 +28,7 @@ def read_file(
     options: DatasetOptions,
     columns: Columns,
     on_progress: Callable[[int], None] = lambda position: None,
-) -> Records:
+) -> Generator[Record, None, None]:
     """`on_progress` hears how many bytes of the file have been read."""
     where = str(path)
     try:

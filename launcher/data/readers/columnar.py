@@ -58,16 +58,16 @@ def read_columnar(
 
     def batches() -> Iterator[Any]:
         if container == "parquet":
-            yield from _parquet_batches(file, choose)
+            from pyarrow.parquet import ParquetFile
+
+            table = ParquetFile(file)
+            yield from table.iter_batches(BATCH_ROWS, columns=choose(table.schema_arrow.names))
             return
-        if file.read(len(ARROW_FILE_START)) == ARROW_FILE_START:
-            file.seek(0)
-            yield from _arrow_batches(file, choose, is_stream=False)
-            return
+        is_stream = file.read(len(ARROW_FILE_START)) != ARROW_FILE_START
         file.seek(0)
-        yield from _arrow_batches(file, choose, is_stream=True)
+        yield from _arrow_batches(file, choose, is_stream)
         # Streams that were joined with cat. Anything else after the end is an error.
-        while options.is_read_as_now and file.read(1):
+        while is_stream and options.is_read_as_now and file.read(1):
             file.seek(file.tell() - 1)
             others.clear()
             try:
@@ -94,13 +94,6 @@ def _holds_a_joint(file: IO[bytes]) -> bool:
         tail = window[-max(map(len, JOINTS)) :]
     file.seek(0)
     return False
-
-
-def _parquet_batches(file: IO[bytes], choose: Choice) -> Iterator[Any]:
-    import pyarrow.parquet
-
-    table = pyarrow.parquet.ParquetFile(file)
-    return table.iter_batches(BATCH_ROWS, columns=choose(table.schema_arrow.names))
 
 
 def _arrow_batches(file: IO[bytes], choose: Choice, is_stream: bool) -> Iterator[Any]:
@@ -144,17 +137,13 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def _is_json(kind: Any) -> bool:
-    return getattr(kind, "extension_name", None) == "arrow.json"
-
-
 def _has_json(kind: Any) -> bool:
     return "extension<arrow.json>" in str(kind)
 
 
 def _parsed(value: Any, kind: Any, column: str) -> Any:
     """The datasets library stores values of mixed types as JSON text."""
-    if isinstance(value, str) and _is_json(kind):
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
         return parse_json(value, column)
     if isinstance(value, dict):
         return {key: _parsed(item, kind.field(key).type, column) for key, item in value.items()}

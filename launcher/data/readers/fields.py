@@ -88,8 +88,13 @@ class Columns:
         is_turn = keys >= {"role", "content"} or keys >= {"from", "value"}
         return is_turn and not self.header_score(keys)
 
-    def is_content(self, key: str) -> bool:
-        return plain_key(key) in self.used
+    def rows_inside(self, row: Any) -> list[dict[str, Any]]:
+        """Those in a wrapper such as {"data": [...]}. Any other row has none."""
+        if not isinstance(row, dict) or any(plain_key(key) in self.used for key in row):
+            return []
+        lists = [value for value in row.values() if isinstance(value, list) and value]
+        are_objects = len(lists) == 1 and all(isinstance(item, dict) for item in lists[0])
+        return lists[0] if are_objects and self.header_score(lists[0][0]) else []
 
     def is_wanted(self, key: str) -> bool:
         return plain_key(key) in self.wanted

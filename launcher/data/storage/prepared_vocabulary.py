@@ -26,6 +26,8 @@ def note_vocabulary(tokens: IndexedFile, tokenizer: Tokenizer, name: str | None)
 
 def refuse_other_tokenizer(tokens: IndexedFile, tokenizer: Tokenizer, largest_id: int) -> None:
     """Files from other tools have no note, and pass."""
+    if tokenizer.folder is None:  # Without a tokenizer, a run takes the ids as they come.
+        return
     writer = _other_writer(tokens, tokenizer)
     is_bytes = BYTE_END_ID <= largest_id < BYTE_END_ID + len(BYTE_SPECIAL_TOKENS)
     if is_bytes and tokenizer.eos_id != BYTE_END_ID and BYTE_END_ID in tokens[len(tokens) - 1]:

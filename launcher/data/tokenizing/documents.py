@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from launcher.data.kinds import OtherKindError
+from launcher.data.readers.fields import Fields
 from launcher.data.readers.records import BadRow, Record, check_unicode
 from launcher.data.storage.cache import Facts
 from launcher.data.storage.indexed import TEXT_SUFFIX, IndexedWriter, token_type
@@ -31,7 +32,7 @@ def write_documents(prefix: Path | str, reading: Reading, tokenizer: Tokenizer) 
             lines += 1
             line_characters += len(record.value)
             return check_unicode(record.value)
-        fields = reading.fields(record)
+        fields = Fields(record, reading.columns)
         if reading.columns.form(fields) != "text":
             if seen or lines:
                 raise BadRow("this is a conversation, but the rows before it are plain text")

@@ -1,6 +1,10 @@
 """What can happen to a source's rows, by the names under which it is counted."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
+
+from launcher.data.storage.cache import Facts
 
 # Each is told in a warning.
 WARNINGS = {
@@ -33,3 +37,30 @@ def field_name(path: str) -> str:
     """The same for every turn of every row, and safe to print."""
     name = re.sub(r"\[\d+\]", "[]", path)[:LONGEST_NAME]
     return name if name.isprintable() and name.strip() else repr(name)
+
+
+class Tally:
+    """Counts what happened to rows, with the first example of each thing."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.examples: dict[str, str] = {}
+        # About the source as a whole.
+        self.remarks: list[str] = []
+        self.unused: set[str] = set()
+
+    def add(self, event: str, where: str) -> None:
+        self.counts[event] += 1
+        self.examples.setdefault(event, where)
+
+    def add_unused(self, paths: Iterable[str], where: str) -> None:
+        """Count the fields of one row that have no effect."""
+        names = list(dict.fromkeys(map(field_name, paths)))
+        for name in names:
+            if len(self.unused) < MOST_UNUSED_FIELDS:
+                self.unused.add(name)
+        for name in dict.fromkeys(n if n in self.unused else OTHER_FIELDS for n in names):
+            self.add(UNUSED + name, where)
+
+    def facts(self) -> Facts:
+        return {"counts": self.counts, "examples": self.examples, "remarks": self.remarks}

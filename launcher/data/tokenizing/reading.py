@@ -1,23 +1,15 @@
 """One pass over a source's rows: progress, bad rows, and batches for the tokenizer."""
 
-from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from launcher.data import demo
 from launcher.data.readers import for_rows, may_be_plain_text, read_file
-from launcher.data.readers.fields import Columns, Fields
+from launcher.data.readers.fields import Columns
 from launcher.data.readers.records import BadRow, Record
 from launcher.data.request import DataRequest
-from launcher.data.storage.cache import Facts
-from launcher.data.tokenizing.notes import (
-    MOST_UNUSED_FIELDS,
-    OTHER_FIELDS,
-    UNUSED,
-    WARNINGS,
-    field_name,
-)
+from launcher.data.tokenizing.notes import WARNINGS, Tally
 from launcher.errors import UserError
 from launcher.progress import byte_progress
 
@@ -26,33 +18,6 @@ BATCH_CHARACTERS = 1 << 20
 BATCH_ROWS = 4096
 
 Item = TypeVar("Item")
-
-
-class Tally:
-    """Counts what happened to rows, with the first example of each thing."""
-
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self.examples: dict[str, str] = {}
-        # About the source as a whole.
-        self.remarks: list[str] = []
-        self.unused: set[str] = set()
-
-    def add(self, event: str, where: str) -> None:
-        self.counts[event] += 1
-        self.examples.setdefault(event, where)
-
-    def add_unused(self, paths: Iterable[str], where: str) -> None:
-        """Count the fields of one row that have no effect."""
-        names = list(dict.fromkeys(map(field_name, paths)))
-        for name in names:
-            if len(self.unused) < MOST_UNUSED_FIELDS:
-                self.unused.add(name)
-        for name in dict.fromkeys(n if n in self.unused else OTHER_FIELDS for n in names):
-            self.add(UNUSED + name, where)
-
-    def facts(self) -> Facts:
-        return {"counts": self.counts, "examples": self.examples, "remarks": self.remarks}
 
 
 class Reading:
@@ -80,11 +45,14 @@ class Reading:
             else:
                 yield item
 
-    def records(self) -> Generator[Record, None, None]:
+    def records(self) -> Iterator[Record]:
         if not self.files:
             yield from demo.records(self.request.kind)
             return
-        sizes = [path.stat().st_size for path in self.files]
+        try:
+            sizes = [path.stat().st_size for path in self.files]
+        except OSError as error:
+            raise UserError(f"{error.filename}: cannot be read: {error.strerror}.") from None
         given = self.request.dataset
         of_rows = for_rows(given) if any(map(may_be_plain_text, self.files)) else given
         with byte_progress(f"Tokenising {self.name}", sum(sizes)) as show:
@@ -101,20 +69,11 @@ class Reading:
 
     def _unwrapped(self, record: Record) -> Iterable[Record]:
         """The rows inside a wrapper such as {"data": [...]}, or else the record itself."""
-        row = record.value
-        if isinstance(row, dict) and not any(map(self.columns.is_content, row)):
-            lists = [value for value in row.values() if isinstance(value, list) and value]
-            rows: list[Any] = lists[0] if len(lists) == 1 else [None]
-            if all(isinstance(item, dict) for item in rows) and self.columns.header_score(rows[0]):
-                self.tally.add_unused((key for key in row if row[key] is not rows), record.where)
-                return (
-                    Record(f"{record.where}, row {number}", item)
-                    for number, item in enumerate(rows, start=1)
-                )
-        return (record,)
-
-    def fields(self, record: Record) -> Fields:
-        return Fields(record, self.columns)
+        if not (rows := self.columns.rows_inside(row := record.value)):
+            return (record,)
+        assert isinstance(row, dict)
+        self.tally.add_unused((key for key in row if row[key] is not rows), record.where)
+        return (Record(f"{record.where}, row {at}", item) for at, item in enumerate(rows, start=1))
 
     def nothing_left(self) -> UserError:
         counts, examples = self.tally.counts, self.tally.examples

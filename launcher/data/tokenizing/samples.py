@@ -73,10 +73,7 @@ class Conversations:
         self.renderer = Renderer(self.template, request.dataset)
         self.additional = AdditionalColumns(request.finetune, tokenizer)
         self.stops: set[str] = set()
-        self.saw_conversation = False
-
-    def rows(self) -> Iterator[RenderedRow]:
-        return filter(None, self.reading.convert(self._render))
+        self.saw_own_kind = False
 
     def write(self, prefix: Path) -> Facts:
         facts = write_samples(prefix, self.samples(), self.reading)
@@ -84,7 +81,8 @@ class Conversations:
         return facts | {"stop_ids": sorted(added[token] for token in self.stops if token in added)}
 
     def samples(self) -> Iterator[Sample]:
-        for batch in batched(self.rows(), lambda row: len(row.rendered.text)):
+        rows = chain.from_iterable(self.reading.convert(self._render))
+        for batch in batched(rows, lambda row: len(row.rendered.text)):
             backend, texts = self.tokenizer.bare_backend, [row.rendered.text for row in batch]
             short_ones = iter(backend.encode_batch([text for text in texts if not is_long(text)]))
             for row, text in zip(batch, texts, strict=True):
@@ -107,39 +105,45 @@ class Conversations:
 
     def _fields(self, record: Record) -> tuple[Fields, str]:
         if not isinstance(record.value, str):
-            fields = self.reading.fields(record)
+            fields = Fields(record, self.reading.columns)
             refuse_preference_pair(fields, self.reading.request.override_for("pairs"))
             if (form := self.reading.columns.form(fields)) != "text":
-                self.saw_conversation = True
+                self.saw_own_kind = True
                 return fields, form
-        if self.saw_conversation:
+        if self.saw_own_kind:
             raise BadRow("this is plain text, but the rows before it are conversations")
         raise OtherKindError(
             f"{record.where}: this is plain text, not a conversation",
             f"Use {self.reading.request.override_for('text')}",
         )
 
-    def _render(self, record: Record) -> RenderedRow | None:
+    def _render(self, record: Record) -> list[RenderedRow]:
+        """One for each side, or none if the row is left out."""
         fields, form = self._fields(record)
         if is_marked_bad(fields):
             self.tally.add("marked_bad", record.where)
-            return None
+            return []
         conversation = read_conversation(fields, form, self.template)
         if not conversation.turns:
             self.tally.add("all_marked", record.where)
-            return None
+            return []
         rendered, values = self.renderer.render(conversation), self.additional.read(fields)
-        answers = [turn for turn in conversation.turns if turn.role == "assistant"]
-        events = dict.fromkeys(sorted(rendered.events), True) | {
-            "trailing": conversation.had_trailing_turns,
-            "empty_answer": any(turn.is_empty for turn in answers),
-        }
-        for event, happened in events.items():
-            if happened:
-                self.tally.add(event, record.where)
-        self.tally.add_unused(fields.unread() + conversation.unused + rendered.unused, record.where)
-        self.stops |= rendered.stops
-        return RenderedRow(record.where, rendered, values)
+        if conversation.had_trailing_turns:
+            rendered.events.add("trailing")
+        if any(turn.is_empty for turn in conversation.turns if turn.role == "assistant"):
+            rendered.events.add("empty_answer")
+        return self._counted(fields, conversation.unused, [rendered], values)
+
+    def _counted(
+        self, fields: Fields, unused: list[str], sides: list[Rendered], values: list[np.ndarray]
+    ) -> list[RenderedRow]:
+        """A row's samples, once what happened to the row has been noted."""
+        for event in sorted({event for side in sides for event in side.events}):
+            self.tally.add(event, fields.where)
+        not_shown = [path for side in sides for path in side.unused]
+        self.tally.add_unused(fields.unread() + unused + not_shown, fields.where)
+        self.stops.update(*(side.stops for side in sides))
+        return [RenderedRow(fields.where, side, values) for side in sides]
 
     def _remarks(self) -> Iterator[str]:
         for name in sorted(self.additional.look_like_numbers):

@@ -74,7 +74,8 @@ def _warn_of_another_order(data: Data, saved: Values) -> None:
     """Under two options the order depends on the batch or the length, which a resume may change."""
     keys = ("global_batch_size", "batch_schedule", "steps", "epochs")
     now = data.order
-    before = Order(now.sizes, replace(data.request, **{key: saved["train"][key] for key in keys}))
+    train = data.request.train.model_copy(update={key: saved["train"][key] for key in keys})
+    before = Order(now.sizes, replace(data.request, train=train))
     if before.epoch_size != now.epoch_size:
         cause = "dataset.padded_samples: another largest batch"
     elif now.full_shuffle and before.run_size != now.run_size:
