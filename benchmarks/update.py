@@ -173,7 +173,7 @@ def _muon(model: Model) -> Iterator[Result]:
 
 
 def _kernel_alone(model: Model) -> Iterator[Result]:
-    [(kernel, _, _)] = model.updater("fused_ema_adamw")._kernels
+    [(kernel, _)] = model.updater("fused_ema_adamw")._kernels
     factors = np.tile([1.0, 0.0], (len(SHAPES), 1))
     # Several launches a round, so that waiting for the device is not most of what is timed.
     repeats = 10

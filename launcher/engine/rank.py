@@ -36,6 +36,10 @@ class Rank:
     world_size: int
     device: torch.device
 
+    @classmethod
+    def alone(cls, device: torch.device) -> "Rank":
+        return cls(0, 0, 1, device)
+
     def barrier(self) -> None:
         self.gather_json(None)
 

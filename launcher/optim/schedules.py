@@ -42,18 +42,16 @@ class _Epochs:
     # Of the global batch size.
     steps_per_epoch: float
     global_batch_size: int
-    sizes: BatchSizes | None
+    sizes: BatchSizes
 
     def steps(self, epochs: float, after: int = 0) -> float:
         """The steps that so many epochs take, after `after` steps. Fewer than 0 count backwards."""
-        if self.sizes is None:
-            return epochs * self.steps_per_epoch
         rows = Fraction(_whole(epochs * self.steps_per_epoch * self.global_batch_size))
         return float(self.sizes.steps_for(self.sizes.rows_in(after) + rows) - after)
 
     def first_step(self, step: int) -> int:
         """The first update, from 0, of the epoch in which this one begins."""
-        full_steps = self.sizes.rows_in(step) / self.global_batch_size if self.sizes else step
+        full_steps = self.sizes.rows_in(step) / self.global_batch_size
         epoch = _whole_below(full_steps / self.steps_per_epoch)
         return min(step, math.ceil(_whole(self.steps(epoch))))
 
@@ -74,10 +72,8 @@ def build_schedule(
     """
     section = parse_schedule(options)
     _check_epochs_are_known(section, steps_per_epoch)
-    sizes = BatchSizes(batch_schedule) if batch_schedule else None
+    sizes = BatchSizes(batch_schedule or [(1, global_batch_size)])
     epochs = _Epochs(steps_per_epoch or 0.0, global_batch_size, sizes)
-    if sizes is None:
-        return _at_batch_size(section, lr, lr_scale, global_batch_size, total_steps, epochs)
     by_size = {
         size: _at_batch_size(section, lr, lr_scale, size, total_steps, epochs)
         for size in sizes.sizes

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from launcher.engine.parameters import Entry, split_spans
+from launcher.engine.rank import Rank
 from launcher.errors import ConfigError
 from launcher.families.tensors import Constant, Fusion, Role, Split, TensorSpec
 from launcher.optim import build_optimizer, kernels, muon
@@ -149,6 +150,8 @@ def test_what_would_have_no_effect_is_refused(values, message):
 class ThreadPeers:
     """Ranks that are threads."""
 
+    device = torch.device("cpu")
+
     def __init__(self, index, posts, barrier):
         self.index, self.world_size, self.posts, self.barrier = index, len(posts), posts, barrier
         self.collectives = 0
@@ -235,7 +238,7 @@ def test_every_holder_gets_its_part_of_the_whole_result(
             for number, kind in enumerate(kinds):
                 place = wholes[number], tensor_rank, tensor_ranks, *share
                 slots.append(local_slot(str(number), kind, *place))
-        matrices = WholeMatrices(slots, lambda _: 0, torch.device("cpu"), torch.float32, peers)
+        matrices = WholeMatrices(slots, lambda _: 0, peers, torch.float32)
         matrices.transform(lambda _, batch: transformed.extend(batch) or mixes_everything(batch))
         return slots, peers.collectives
 
@@ -255,7 +258,8 @@ def test_every_holder_gets_its_part_of_the_whole_result(
 def test_equal_shapes_are_transformed_together():
     batches = []
     slots = make_slots([(4, 6)] * 5 + [(6, 4)] * 2)
-    matrices = WholeMatrices(slots, lambda name: name == "p0", torch.device("cpu"), torch.float32)
+    alone = Rank.alone(torch.device("cpu"))
+    matrices = WholeMatrices(slots, lambda name: name == "p0", alone, torch.float32)
     matrices.transform(lambda _, batch: batches.append(tuple(batch.shape)) or batch)
     assert sorted(batches) == [(1, 4, 6), (2, 6, 4), (4, 4, 6)]
 
@@ -267,7 +271,10 @@ def test_equal_shapes_are_transformed_together():
 def test_the_work_is_balanced_wherever_the_matrices_lie(cases, ranks):
     matrices = [
         SplitMatrix(
-            str(n), (rows, columns), None, [Share(rank % ranks, True, [[0, 0, rows, columns]])]
+            str(n),
+            (rows, columns),
+            Fusion((rows,)),
+            [Share(rank % ranks, True, [[0, 0, rows, columns]])],
         )
         for n, (rows, columns, rank) in enumerate(cases)
     ]

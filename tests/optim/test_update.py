@@ -1,7 +1,9 @@
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,11 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.errors import ConfigError
+from launcher.optim import build_optimizer
 from launcher.optim.update import Slot, Updater
-from launcher.options.optimizer import parse_optimizer
+from launcher.options.optimizer import ParameterFacts, parse_optimizer
 from tests.optim.formulas import BATCH, NAMES, fill_grads, make_slots, updater_on
 
 SHAPES = [(12, 7), (12,), (5, 8)]
+CPU = torch.device("cpu")
 
 
 def snapshot(updater, slots):
@@ -111,8 +115,8 @@ def run_ranks(slots_by_rank, options, names, prepare, steps):
             slots,
             options,
             global_batch_size=BATCH,
-            all_names=names,
-            sum_over_ranks=lambda tensor, rank=rank: sum_over_ranks(rank, tensor),
+            all_parameters=[ParameterFacts(name, (1,), "other") for name in names],
+            rank=SimpleNamespace(device=CPU, sum_over_ranks=partial(sum_over_ranks, rank)),
         )
         for rank, slots in enumerate(slots_by_rank)
     ]
@@ -202,13 +206,8 @@ def test_what_lars_does_not_adapt_it_does_not_decay():
 )
 def test_an_option_without_effect_is_refused(values, message):
     with pytest.raises(ConfigError, match=message):
-        updater_on(None, make_slots(SHAPES), values)
-
-
-def test_a_pattern_may_match_on_another_rank_only():
-    options = parse_optimizer({"groups": [{"match": "elsewhere"}]})
-    updater = Updater([], options, global_batch_size=1, all_names=["elsewhere.weight"])
-    assert updater.step(0.1) == 0
+        named = {slot.name: slot.weight for slot in make_slots(SHAPES)}
+        build_optimizer(named, values, global_batch_size=BATCH)
 
 
 def test_a_gradient_of_another_shape_is_refused_before_a_kernel_reads_past_it():

@@ -5,7 +5,7 @@ import torch
 
 from launcher.checkpoint.migration import StoredConfig
 from launcher.cli.compose import compose_config
-from launcher.errors import ConfigError
+from launcher.errors import ConfigError, UserError
 from launcher.launch.changes import learning_changes
 from launcher.optim import build_optimizer
 from tests.support.configs import saved_tensors, small_config
@@ -56,3 +56,15 @@ def test_a_run_whose_groups_were_stored_without_a_final_rate_is_unchanged():
     assert not learning_changes(stored, values)
     other = compose_config(["optimizer.groups=[{match: linear_qkv, lr_scale: 0.5, final_lr: 0}]"])
     assert learning_changes(stored, other.model_dump(mode="json"))
+
+
+@pytest.mark.engine
+def test_a_pattern_must_match_on_some_rank_only(train, tmp_path):
+    def config(name, match):
+        group = f"optimizer.groups=[{{match: {match}}}]"
+        layout = "parallel.nproc=2", "parallel.pipeline=2"
+        return small_config(tmp_path / name, "train.steps=1", *layout, group)
+
+    assert train(config("last_stage", "final_layernorm"))["status"] == "finished"
+    with pytest.raises(UserError, match="'embeding' matches no trained parameter"):
+        train(config("none", "embeding"))

@@ -34,13 +34,13 @@ class SplitMatrix(NamedTuple):
 
     name: str
     shape: tuple[int, int]
-    fusion: Fusion | None
+    fusion: Fusion
     shares: list[Share]
 
     @property
     def cost(self) -> int:
         """That of a matmul with its own transpose."""
-        fusion, columns = self.fusion or Fusion(self.shape[:1]), self.shape[1]
+        fusion, columns = self.fusion, self.shape[1]
         heights = (fusion.groups * rows for rows in fusion.rows)
         return sum(rows * columns * min(rows, columns) for rows in heights)
 

@@ -1,13 +1,14 @@
 """Joins each matrix on one rank, transforms it there, and gives every holder its part back."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from launcher.engine.rank import Rank
 from launcher.families.tensors import Fusion
 from launcher.optim.kernels.base import Slot
 from launcher.optim.matrices.assignment import MatrixTask, Share, SplitMatrix, assign
@@ -16,20 +17,6 @@ from launcher.optim.matrices.assignment import MatrixTask, Share, SplitMatrix, a
 BATCH_ELEMENTS, CPU_BATCH_ELEMENTS = 1 << 26, 1 << 19
 
 Kind = TypeVar("Kind", bound=Hashable)
-
-
-class Peers(Protocol):
-    """All the ranks that update one model."""
-
-    @property
-    def index(self) -> int: ...
-
-    @property
-    def world_size(self) -> int: ...
-
-    def gather_json(self, value: Any) -> list[Any]: ...
-
-    def all_to_all(self, sent: Tensor, sent_sizes: list[int], sizes: list[int]) -> Tensor: ...
 
 
 class _Link(NamedTuple):
@@ -65,26 +52,19 @@ class WholeMatrices(Generic[Kind]):
     """
 
     def __init__(
-        self,
-        slots: Sequence[Slot],
-        kind_of: Callable[[str], Kind],
-        device: torch.device,
-        dtype: torch.dtype,
-        peers: Peers | None = None,
+        self, slots: Sequence[Slot], kind_of: Callable[[str], Kind], rank: Rank, dtype: torch.dtype
     ) -> None:
-        self._kind_of, self._device, self._dtype, self._peers = kind_of, device, dtype, peers
-        self._rank, self._ranks = (0, 1) if peers is None else (peers.index, peers.world_size)
+        self._kind_of, self._rank, self._dtype = kind_of, rank, dtype
         self._held = {slot.name: [box.values for box in slot.boxes(slot.grad)] for slot in slots}
-        own = [_describe(slot) for slot in slots]
-        matrices = _joined([own] if peers is None else peers.gather_json(own))
-        self._rounds = [self._plan(tasks) for tasks in assign(matrices, self._ranks)]
+        matrices = _joined(rank.gather_json([_describe(slot) for slot in slots]))
+        self._rounds = [self._plan(tasks) for tasks in assign(matrices, rank.world_size)]
 
     def _plan(self, tasks: list[MatrixTask]) -> _Round:
         alike: dict[Hashable, list[SplitMatrix]] = defaultdict(list)
         for matrix, worker in tasks:
-            if worker == self._rank:
+            if worker == self._rank.index:
                 alike[self._kind_of(matrix.name), matrix.shape, matrix.fusion].append(matrix)
-        limit = CPU_BATCH_ELEMENTS if self._device.type == "cpu" else BATCH_ELEMENTS
+        limit = CPU_BATCH_ELEMENTS if self._rank.device.type == "cpu" else BATCH_ELEMENTS
         batches = []
         for matrices in alike.values():
             count = max(1, limit // (matrices[0].shape[0] * matrices[0].shape[1]))
@@ -97,7 +77,7 @@ class WholeMatrices(Generic[Kind]):
         links = [
             _Link(matrix.name, number, _slices(*box), share.rank, worker)
             for (matrix, worker), share in shares
-            if self._rank in (share.rank, worker)
+            if self._rank.index in (share.rank, worker)
             for number, box in enumerate(share.boxes)
         ]
         return _Route(links, any(share.rank != task.worker for task, share in shares))
@@ -125,12 +105,12 @@ class WholeMatrices(Generic[Kind]):
         self, route: _Route, whole: dict[str, Tensor]
     ) -> tuple[list[list[Tensor]], list[list[Tensor]]]:
         """The boxes in this rank's slots, and in its whole matrices, by the other end's rank."""
-        held: list[list[Tensor]] = [[] for _ in range(self._ranks)]
-        joined: list[list[Tensor]] = [[] for _ in range(self._ranks)]
+        held: list[list[Tensor]] = [[] for _ in range(self._rank.world_size)]
+        joined: list[list[Tensor]] = [[] for _ in range(self._rank.world_size)]
         for name, number, box, holder, worker in route.links:
-            if holder == self._rank:
+            if holder == self._rank.index:
                 held[worker].append(self._held[name][number])
-            if worker == self._rank:
+            if worker == self._rank.index:
                 joined[holder].append(whole[name][box])
         return held, joined
 
@@ -138,10 +118,11 @@ class WholeMatrices(Generic[Kind]):
         self, sources: list[list[Tensor]], targets: list[list[Tensor]], needs_collective: bool
     ) -> None:
         """`sources[r]` go to rank r, and `targets[r]` are filled from it."""
-        _copy(targets[self._rank], sources[self._rank])
-        if self._peers is None or not needs_collective:
+        own = self._rank.index
+        _copy(targets[own], sources[own])
+        if not needs_collective:
             return
-        sources[self._rank], targets[self._rank] = [], []
+        sources[own], targets[own] = [], []
         sent_sizes, sizes = (
             [sum(box.numel() for box in boxes) for boxes in side] for side in (sources, targets)
         )
@@ -150,26 +131,25 @@ class WholeMatrices(Generic[Kind]):
         )
         sent = self._empty(sum(sent_sizes))
         _copy(_views_like(outgoing, sent), outgoing)
-        _copy(incoming, _views_like(incoming, self._peers.all_to_all(sent, sent_sizes, sizes)))
+        _copy(incoming, _views_like(incoming, self._rank.all_to_all(sent, sent_sizes, sizes)))
 
     def _empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=self._dtype, device=self._device)
+        return torch.empty(shape, dtype=self._dtype, device=self._rank.device)
 
 
 def _describe(slot: Slot) -> list[Any]:
     boxes = [[*box.offsets, *box.values.shape] for box in slot.boxes(slot.grad)]
     fusion = slot.entry.tensor.fusion if slot.entry else None
-    if fusion is not None and fusion.is_one_matrix:
-        fusion = None
-    parts = fusion and [fusion.rows, fusion.groups]
-    return [slot.name, slot.parameter.shape, parts, slot.counted, boxes]
+    if fusion is None or fusion.is_one_matrix:
+        fusion = Fusion(slot.parameter.shape[:1])
+    return [slot.name, slot.parameter.shape, fusion.rows, fusion.groups, slot.counted, boxes]
 
 
 def _joined(by_rank: list[list[list[Any]]]) -> list[SplitMatrix]:
     matrices: dict[str, SplitMatrix] = {}
     for rank, described in enumerate(by_rank):
-        for name, (rows, columns), parts, counted, boxes in described:
-            fusion = Fusion(tuple(parts[0]), parts[1]) if parts else None
+        for name, (rows, columns), heights, groups, counted, boxes in described:
+            fusion = Fusion(tuple(heights), groups)
             matrix = matrices.setdefault(name, SplitMatrix(name, (rows, columns), fusion, []))
             matrix.shares.append(Share(rank, counted, boxes))
     for name, (rows, columns), _, shares in matrices.values():
@@ -182,10 +162,9 @@ def _slices(row: int, column: int, rows: int, columns: int) -> tuple[slice, slic
     return slice(row, row + rows), slice(column, column + columns)
 
 
-def _transform_parts(
-    stack: Tensor, fusion: Fusion | None, function: Callable[[Tensor], Tensor]
-) -> None:
-    for part in _parts(stack, fusion or Fusion(stack.shape[1:2])):
+def _transform_parts(stack: Tensor, fusion: Fusion, function: Callable[[Tensor], Tensor]) -> None:
+    """Each of the fused matrices is a view of [count, groups, rows of a group, columns]."""
+    for part in stack.unflatten(1, (fusion.groups, -1)).split(list(fusion.rows), 2):
         matrices = part.flatten(1, 2).contiguous()
         result = function(matrices)
         if result.shape != matrices.shape:
@@ -193,11 +172,6 @@ def _transform_parts(
         if result.untyped_storage().data_ptr() == stack.untyped_storage().data_ptr():
             result = result.clone()
         part.copy_(result.unflatten(1, part.shape[1:3]))
-
-
-def _parts(stack: Tensor, fusion: Fusion) -> Iterator[Tensor]:
-    """Each of the fused matrices, as a view of [count, groups, rows of a group, columns]."""
-    yield from stack.unflatten(1, (fusion.groups, -1)).split(list(fusion.rows), 2)
 
 
 def _views_like(boxes: list[Tensor], flat: Tensor) -> list[Tensor]:

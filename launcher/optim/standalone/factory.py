@@ -4,38 +4,20 @@ import copy
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, partial
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from launcher.errors import ConfigError, did_you_mean
-from launcher.optim.algorithm import Algorithm, MatrixAlgorithm, Step, load_algorithm
-from launcher.optim.kernels import build_kernels
-from launcher.optim.kernels.base import Slot, SlotWithState
-from launcher.optim.matrices.exchange import WholeMatrices
+from launcher.optim.algorithm import load_algorithm
+from launcher.optim.kernels.base import Slot
 from launcher.optim.standalone.named import NamedParameters, NamedState, Names
-from launcher.optim.update import (
-    Treatment,
-    Work,
-    apply_transformed,
-    apply_update,
-    check_patterns,
-    first_half,
-    gradient_norm,
-    matrix_type,
-    new_state,
-    rule_of,
-    treatment_of,
-)
+from launcher.optim.update import Updater, check_patterns, gradient_norm, rule_of
 from launcher.options.optimizer import (
     OptimizerOptions,
-    ParameterFacts,
-    UpdateRule,
     optimizer_names,
     optimizer_options_class,
     parse_optimizer,
@@ -60,6 +42,8 @@ def build_optimizer(
 
 class Optimizer(NamedState):
     """Reads `lr` and its other settings from `param_groups` in every step."""
+
+    needed_keys = ("step",)
 
     def __init__(
         self, named: NamedParameters, options: OptimizerOptions, global_batch_size: int
@@ -131,22 +115,23 @@ class Optimizer(NamedState):
     def _update(self, grad_scale: float) -> None:
         self._fetch_state()
         # Gradients come in new storage, or not at all, so the work is laid out anew each step.
-        works = [work for group in self.param_groups for work in self._work_of(group)]
-        sums = _to_host([work.kernel.sums(work.layer_adapted) for work in works])
-        self.grad_norm = gradient_norm(torch.cat(sums).numpy(), grad_scale) if works else 0.0
+        updates = [
+            (updater, float(group["lr"]))
+            for group in self.param_groups
+            for updater in self._updaters_of(group)
+        ]
+        sums = _to_host([updater.sums() for updater, _ in updates])
+        self.grad_norm = gradient_norm(torch.cat(sums).numpy(), grad_scale) if updates else 0.0
         if self.skipped:
             # A loss scaler overflows on purpose now and then.
             level = logging.WARNING if grad_scale == 1 else logging.DEBUG
             logger.log(level, "The gradient is not finite, so this step was skipped.")
             return
-        for work, own_sums in zip(works, sums, strict=True):
-            if isinstance(work.kernel.algorithm, MatrixAlgorithm):
-                _update_matrices(work, own_sums.numpy(), grad_scale, self.grad_norm)
-            else:
-                apply_update(work, own_sums.numpy(), grad_scale, self.grad_norm)
-            for slot, state in work.kernel.pieces:
+        for (updater, lr), own_sums in zip(updates, sums, strict=True):
+            updater.apply(own_sums.numpy(), self.grad_norm, lr, grad_scale)
+            for slot in updater.slots:
                 parameter = self.names.tensors[slot.name]
-                self.state[parameter].update(state, step=work.step.number)
+                self.state[parameter].update(updater.state[slot.name], step=updater.update_count)
                 if slot.model_weight is not None:
                     self.state[parameter]["master_weight"] = slot.weight
                     self._versions[parameter] = parameter._version
@@ -155,36 +140,31 @@ class Optimizer(NamedState):
     def skipped(self) -> bool:
         return self.grad_norm is not None and not math.isfinite(self.grad_norm)
 
-    def _work_of(self, group: dict[str, Any]) -> Iterator[Work]:
+    def _updaters_of(self, group: dict[str, Any]) -> Iterator[Updater]:
+        """One for each count of earlier updates, device and type among those with a gradient."""
         options = self._options_of(group)
-        algorithm_of = cache(partial(load_algorithm, options, self.global_batch_size))
-        alike: dict[tuple[UpdateRule, Treatment, int], list[SlotWithState]] = defaultdict(list)
+        states: dict[str, Any] = {}
+        alike: dict[tuple[int, torch.device, torch.dtype], list[Slot]] = defaultdict(list)
         for parameter in group["params"]:
             if parameter.grad is not None:
-                name = self.names.of_tensor[parameter]
-                rule = rule_of(options, ParameterFacts.of_plain_tensor(name, parameter.shape))
-                number = self.state.get(parameter, {}).get("step", 0) + 1
-                piece = self._with_state(parameter, algorithm_of(rule))
-                alike[rule, treatment_of(options, name, parameter.ndim), number].append(piece)
-        for (rule, treatment, number), pieces in alike.items():
-            step = Step(float(group["lr"]) * treatment.lr_scale, treatment.weight_decay, number)
-            for kernel in build_kernels(algorithm_of(rule), pieces):
-                yield Work(kernel, step, treatment.layer_adapted)
+                slot = self._slot_of(parameter, parameter.grad.to_dense(), options)
+                states[slot.name] = state = self.state.get(parameter, {})
+                alike[state.get("step", 0), parameter.device, parameter.dtype].append(slot)
+        for (count, _, _), slots in alike.items():
+            updater = Updater(
+                slots, options, global_batch_size=self.global_batch_size, earlier_state=states
+            )
+            updater.update_count = count
+            yield updater
 
-    def _with_state(self, parameter: Tensor, algorithm: Algorithm) -> SlotWithState:
-        stored = self.state.get(parameter, {})
+    def _slot_of(self, parameter: Tensor, grad: Tensor, options: OptimizerOptions) -> Slot:
         weight, model_weight = parameter.detach(), None
         if parameter.dtype != _state_type(parameter):
             weight, model_weight = self._master_of(parameter), parameter.detach()
-        state = {
-            key: stored[key] if key in stored else new_state(algorithm, key, weight)
-            for key in algorithm.kernel_keys()
-        }
-        assert parameter.grad is not None
-        name, grad = self.names.of_tensor[parameter], parameter.grad.to_dense()
-        if isinstance(algorithm, MatrixAlgorithm):  # it works in the gradient's memory
-            grad = torch.empty_like(weight).copy_(grad)
-        return SlotWithState(Slot(name, weight, grad, model_weight, parameter.ndim, True), state)
+        slot = Slot(self.names.of_tensor[parameter], weight, grad, model_weight, grad.ndim, True)
+        if rule_of(options, slot.parameter).whole_matrices:  # that works in the gradient's memory
+            slot.grad = torch.empty_like(weight).copy_(grad)
+        return slot
 
     def _master_of(self, parameter: Tensor) -> Tensor:
         """The fp32 weight behind a bf16 or fp16 one, which keeps updates too small for those."""
@@ -195,9 +175,6 @@ class Optimizer(NamedState):
             # Something else wrote to the parameter, and the elements that it changed must win.
             master.copy_(torch.where(master.to(parameter.dtype) == parameter, master, parameter))
         return master
-
-    def _needed_keys(self) -> Iterable[str]:
-        return ("step",)
 
     def _install(self, state: dict[Tensor, Any], settings: list[dict[str, Any]]) -> None:
         # Not torch's own loading, which would round the state to a bf16 parameter's type.
@@ -238,19 +215,6 @@ class Optimizer(NamedState):
         finally:
             for parameter, data in own.items():
                 parameter.data = data
-
-
-def _update_matrices(work: Work, sums: np.ndarray, grad_scale: float, norm: float) -> None:
-    algorithm, pieces = cast(MatrixAlgorithm, work.kernel.algorithm), work.kernel.pieces
-    slots = [piece.slot for piece in pieces]
-    row_of = {slot.name: row for row, slot in enumerate(slots)}
-    for kernel in build_kernels(*first_half(algorithm, pieces)):
-        rows = [row_of[piece.slot.name] for piece in kernel.pieces]
-        apply_update(work._replace(kernel=kernel), sums[rows], grad_scale, norm)
-    dtype = matrix_type(slots[0].model_type)
-    whole = WholeMatrices(slots, lambda name: work.step, work.kernel.layout.device, dtype)
-    whole.transform(lambda step, matrices: algorithm.transform(matrices, step))
-    apply_transformed(work.kernel, work.step)
 
 
 def _state_type(parameter: Tensor) -> torch.dtype:

@@ -93,6 +93,8 @@ class NamedState(torch.optim.Optimizer):
 
     names: Names
     kind: str
+    # What the state of a parameter must hold, unless it is empty.
+    needed_keys: tuple[str, ...] = ()
     # Loaded onto another device. The next step fetches it.
     _state_is_away = False
 
@@ -101,9 +103,6 @@ class NamedState(torch.optim.Optimizer):
 
     def _install(self, state: dict[Tensor, Any], settings: list[dict[str, Any]]) -> None:
         raise NotImplementedError
-
-    def _needed_keys(self) -> Iterable[str]:
-        return ()
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
@@ -176,7 +175,7 @@ class NamedState(torch.optim.Optimizer):
             yield f"misshapen: {name} was saved as {saved_shape}, and is {shape}"
             return
         recorded = saved.get("state_shapes", {}).get(name, {})
-        for key in dict.fromkeys([*recorded, *(self._needed_keys() if entry else ())]):
+        for key in dict.fromkeys([*recorded, *(self.needed_keys if entry else ())]):
             if key not in entry:
                 yield f"missing: {key} of {name}"
         for key, value in entry.items():

@@ -22,7 +22,7 @@ from launcher.model.build import build_chunks
 from launcher.model.spec_warnings import keys_left_to_spec
 from launcher.model.table import parameter_table, unsaved_buffers
 from launcher.optim.offload import Host
-from launcher.optim.update import Slot, Updater
+from launcher.optim.update import Slot, Updater, check_patterns
 from launcher.options.optimizer import ParameterFacts
 from launcher.schema import Config
 from launcher.store.manifest import WEIGHT_SECTIONS
@@ -227,15 +227,14 @@ class LocalModel:
         return self.parameter_count(name for name in self.full_shapes if not is_adapter(name))
 
     def build_updater(self) -> Updater:
+        check_patterns(self.config.optimizer, self.trained_names)
         return Updater(
             self.shards,
             self.config.optimizer,
             global_batch_size=self.config.train.global_batch_size,
-            sum_over_ranks=self.rank.sum_over_ranks if self.rank.world_size > 1 else None,
-            device=self.rank.device,
+            rank=self.rank,
             model_type=self.dtype,
             all_parameters=self.trained,
-            peers=self.rank,
             host=self.host,
         )
 
