@@ -4,7 +4,7 @@ from launcher.errors import UserError
 from launcher.families.deepseek_experts import BIASED_SIGMOID_ROUTER, WithDeepSeekExperts
 from launcher.families.family import Json
 from launcher.families.layer_lists import count_in
-from launcher.families.llama import LlamaLike, heads_must_divide_width
+from launcher.families.llama import LlamaLike
 from launcher.families.mtp_names import AFTER_THE_LAYERS
 from launcher.families.registry import register_family
 from launcher.options.model import ModelOptions
@@ -68,6 +68,7 @@ class DeepSeekV2(DeepSeek):
         "scoring_func": "softmax",
     }
     translated = {*DeepSeek.translated, "moe.num_groups", "moe.top_groups"}
+    heads_divide_width = True
 
     def respelled(self, config: Json) -> Json:
         """transformers has no default for the experts of a token. Both published models have 6."""
@@ -94,9 +95,6 @@ class DeepSeekV2(DeepSeek):
     def needs(self, model: ModelOptions) -> Json:
         has_groups = model.moe is not None and model.moe.num_groups > 1
         return {**self.fixed, **({"moe.group_score_experts": 1} if has_groups else {})}
-
-    def other_misfits(self, model: ModelOptions) -> list[str]:
-        return super().other_misfits(model) + heads_must_divide_width(model)
 
 
 @register_family

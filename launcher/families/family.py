@@ -45,6 +45,8 @@ class Family:
     rope_methods: ClassVar[Sequence[str]] = ("llama3", "linear", "yarn", "longrope")
     # Their names for our activations. The first that fits is written.
     activations: ClassVar[Mapping[str, str]]
+    # transformers refuses a `hidden_size` that the number of heads does not divide.
+    heads_divide_width: ClassVar[bool] = False
     # Their keys that we can honour only at this value, which is also their default.
     required: ClassVar[Mapping[str, Any]] = {}
 
@@ -94,11 +96,8 @@ class Family:
         in_layer = re.fullmatch(rf"{LAYERS}\.(\d+)\.(.+)", tensor.name)
         table, place, name = self.names_outside_layers, "", tensor.name
         if in_layer:
-            table, place, name = (
-                self.names_in_layer,
-                f"{self.layers_name}.{in_layer[1]}.",
-                in_layer[2],
-            )
+            number, name = in_layer.groups()
+            table, place = self.names_in_layer, f"{self.layers_name}.{number}."
         numbers, pattern = re.findall(r"\.(\d+)\.", name), re.sub(r"\.\d+\.", ".{}.", name)
         module, _, attribute = pattern.rpartition(".")
         theirs, ending = table.get(pattern), ""

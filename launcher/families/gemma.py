@@ -4,7 +4,7 @@ import math
 
 from launcher.families.family import Json
 from launcher.families.layer_lists import count_in, read_layer_types, write_windows
-from launcher.families.llama import LlamaLike, heads_must_divide_width
+from launcher.families.llama import LlamaLike
 from launcher.families.registry import register_family
 from launcher.families.rope_json import scaled_sliding_rope, with_sliding_rope_apart
 from launcher.families.wrapper import Wrapper
@@ -42,6 +42,7 @@ class Gemma2(LlamaLike):
     required = {"attention_bias": False, "use_bidirectional_attention": False}
     activations = {"gelu_pytorch_tanh": "geglu"}
     translated = {"layer_types", "attention_scale"}
+    heads_divide_width = True
     names_in_layer = {
         **LlamaLike.names_in_layer,
         "post_attention_layernorm": "post_attention_layernorm",
@@ -69,11 +70,9 @@ class Gemma2(LlamaLike):
         }
 
     def other_misfits(self, model: ModelOptions) -> list[str]:
-        reasons, width = heads_must_divide_width(model), _scaled_width(model)
-        if not math.isclose(width, round(width), rel_tol=1e-6):
-            wanted = "1 / sqrt of a whole number"
-            reasons.append(f"model.attention_scale={model.attention_scale} (needs {wanted})")
-        return reasons
+        if math.isclose(width := _scaled_width(model), round(width), rel_tol=1e-6):
+            return []
+        return [f"model.attention_scale={model.attention_scale} (needs 1 / sqrt of a whole number)"]
 
 
 def _scaled_width(model: ModelOptions) -> float:

@@ -1,7 +1,6 @@
 """GPT-2: learned positions, LayerNorm, biases everywhere, and weights stored transposed."""
 
 from launcher.families.family import Family, Json
-from launcher.families.llama import heads_must_divide_width
 from launcher.families.registry import register_family
 from launcher.options.model import ModelOptions
 
@@ -30,6 +29,7 @@ class Gpt2(Family):
         "sliding_window": None,
     }
     activations = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu"}
+    heads_divide_width = True
     required = {
         "scale_attn_weights": True,
         "scale_attn_by_inverse_layer_idx": False,
@@ -58,6 +58,3 @@ class Gpt2(Family):
     def needs(self, model: ModelOptions) -> Json:
         heads = model.num_heads
         return {**self.fixed, "num_query_groups": heads, "head_size": model.hidden_size // heads}
-
-    def other_misfits(self, model: ModelOptions) -> list[str]:
-        return heads_must_divide_width(model)

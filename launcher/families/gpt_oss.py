@@ -1,32 +1,17 @@
 """gpt-oss: attention sinks, a short window in every other layer, and experts with biases."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 from launcher.families.family import Json
-from launcher.families.layer_lists import layer_types_of, read_layer_types
+from launcher.families.layer_lists import read_layer_types, write_windows
 from launcher.families.llama import LlamaLike
 from launcher.families.registry import register_family
 from launcher.families.rope_json import ORIGINAL_LENGTH
-from launcher.families.stored import StoredAs
+from launcher.families.stored import Mix, StoredAs
 from launcher.families.tensors import TensorSpec
 from launcher.options.model import ModelOptions
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 USUAL_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, ORIGINAL_LENGTH: 4096}
-
-
-class Alternating(StoredAs):
-    """The gate's and the up matrix's outputs take turns."""
-
-    def split(self, values: Tensor) -> list[Tensor]:
-        return super().split(values.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1))
-
-    def join(self, pieces: list[Tensor]) -> Tensor:
-        return super().join(pieces).unflatten(0, (-1, 2)).transpose(0, 1).flatten(0, 1)
 
 
 @register_family
@@ -80,16 +65,13 @@ class GptOss(LlamaLike):
         return types | {"ffn_hidden_size": shape["moe"]["ffn_hidden_size"]}
 
     def write_config(self, model: ModelOptions) -> Json:
-        config: Json = {
-            "layer_types": layer_types_of(model),
-            # transformers builds the sliding mask even if no layer uses it.
-            "sliding_window": model.sliding_window or model.max_positions or 128,
-        }
+        config = write_windows(model)
         return config if model.rope_scaling else config | {"rope_scaling": {"rope_type": "default"}}
 
     def stored_as(self, tensor: TensorSpec) -> StoredAs:
         stored = super().stored_as(tensor)
         if ".experts." not in tensor.name:
             return stored
-        arrangement = Alternating if ".linear_fc1." in tensor.name else StoredAs
-        return arrangement(tensor, stored.names, is_transposed=len(tensor.shape) == 2)
+        # The gate's and the up matrix's outputs take turns.
+        mixes = (Mix(2, groups=tensor.fusion.rows[0]),) if tensor.fusion else ()
+        return replace(stored, is_transposed=len(tensor.shape) == 2, mixes=mixes)

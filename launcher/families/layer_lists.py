@@ -53,12 +53,6 @@ def write_windows(model: ModelOptions) -> Json:
     return {"layer_types": layer_types_of(model), "sliding_window": window}
 
 
-def only_layer_types(model: ModelOptions, *held: str) -> list[str]:
-    """For `Family.other_misfits`."""
-    is_held = set(model.layer_pattern) <= set(held)
-    return [] if is_held else [f"model.layer_types (needs only {' and '.join(held)} layers)"]
-
-
 def read_dense_layers(config: Json, shape: Json) -> Json:
     """As the Qwen families say it."""
     step, listed = (

@@ -63,6 +63,7 @@ class Llama(LlamaLike):
     architecture = "LlamaForCausalLM"
     keys = {**LlamaLike.keys, "bias": ("mlp_bias", False), "qkv_bias": ("attention_bias", False)}
     fixed = {**LlamaLike.fixed, "sliding_window": None}
+    heads_divide_width = True
 
     def read_config(self, config: Json, shape: Json) -> Json:
         if shape["bias"] != shape["qkv_bias"]:
@@ -71,11 +72,3 @@ class Llama(LlamaLike):
 
     def needs(self, model: ModelOptions) -> Json:
         return {**self.fixed, "qkv_bias": model.bias}
-
-    def other_misfits(self, model: ModelOptions) -> list[str]:
-        return heads_must_divide_width(model)
-
-
-def heads_must_divide_width(model: ModelOptions) -> list[str]:
-    is_uneven = model.hidden_size % model.num_heads
-    return [f"model.num_heads={model.num_heads} (must divide hidden_size)"] if is_uneven else []

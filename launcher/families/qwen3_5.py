@@ -1,11 +1,11 @@
 """The language models of Qwen3.5: Qwen3-Next's layers, with their projection in four tensors."""
 
-from launcher.families.interleaved import Mix
 from launcher.families.llama import EXPERT_NAMES
 from launcher.families.mtp_names import under_mtp
 from launcher.families.qwen2_moe import GATED_SHARED_EXPERT_NAMES
 from launcher.families.qwen3_next import Qwen3Next, WithDeltaNet
 from launcher.families.registry import register_family
+from launcher.families.stored import Mix
 from launcher.families.tensors import Fusion
 from launcher.families.wrapper import Wrapper
 

@@ -1,12 +1,12 @@
 """Qwen3-Next: the gated delta net in most layers, gated attention in the others, and experts."""
 
+from dataclasses import replace
+
 from launcher.errors import UserError
 from launcher.families.family import Json
-from launcher.families.interleaved import Interleaved, Mix
 from launcher.families.layer_lists import (
     count_in,
     layer_types_of,
-    only_layer_types,
     read_dense_layers,
     read_layer_types,
     write_dense_layers,
@@ -15,7 +15,7 @@ from launcher.families.llama import EXPERT_NAMES, LlamaLike
 from launcher.families.mtp_names import under_mtp
 from launcher.families.qwen2_moe import GATED_SHARED_EXPERT_NAMES
 from launcher.families.registry import register_family
-from launcher.families.stored import StoredAs
+from launcher.families.stored import Mix, StoredAs
 from launcher.families.tensors import Fusion, TensorSpec
 from launcher.options.model import ModelOptions
 
@@ -63,17 +63,18 @@ class WithDeltaNet(LlamaLike):
         return {"layer_types": layer_types_of(model)}
 
     def other_misfits(self, model: ModelOptions) -> list[str]:
-        return only_layer_types(model, "full", "linear")
+        has_windows = "sliding" in model.layer_pattern
+        return ["model.layer_types (needs only full and linear layers)"] if has_windows else []
 
     def stored_as(self, tensor: TensorSpec) -> StoredAs:
         stored, fusion = super().stored_as(tensor), tensor.fusion
         if fusion and tensor.name.endswith("in_proj.weight"):
-            return Interleaved(tensor, stored.names, mixes=self.projection_mixes(fusion))
+            return replace(stored, mixes=self.projection_mixes(fusion))
         if fusion and tensor.name.endswith("linear_qkv.weight"):
             # In q_proj each query head is followed by its gate.
             queries, _, head_size, _ = fusion.rows
             heads = fusion.groups * queries // head_size
-            return Interleaved(tensor, stored.names, mixes=(Mix(2, heads), Mix(1), Mix(1)))
+            return replace(stored, mixes=(Mix(2, heads), Mix(1), Mix(1)))
         return stored
 
     def projection_mixes(self, fusion: Fusion) -> tuple[Mix, ...]:

@@ -68,6 +68,8 @@ def misfits(model: ModelOptions, family: Family) -> list[str]:
         reasons.append(f"model.activation={model.activation} (needs {choices})")
     if bool(model.moe) != bool(family.expert_keys):
         reasons.append(f"model.moe (needs {'a dense model' if model.moe else 'experts'})")
+    if family.heads_divide_width and model.hidden_size % model.num_heads:
+        reasons.append(f"model.num_heads={model.num_heads} (must divide hidden_size)")
     known = {*ANY_FAMILY_HOLDS, *family.variable_keys, *family.translated, *needs}
     if "sliding_window" in known and len(set(model.layer_pattern)) == 1 and not model.delta_net:
         known.add("layer_types")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from itertools import islice
+from typing import TYPE_CHECKING, NamedTuple
 
 from launcher.families.tensors import Fusion, TensorSpec
 
@@ -18,57 +19,64 @@ def place_in_stack(name: str) -> tuple[str, int] | None:
     return None if match is None else (match[1], int(match[2]))
 
 
+class Mix(NamedTuple):
+    """A stored tensor: the next so many of our matrices, which take turns in so many groups."""
+
+    matrices: int
+    groups: int = 1
+
+
 @dataclass(frozen=True)
 class StoredAs:
-    """The matrices that we fuse lie in one tensor each, or one after another in a single one.
-
-    For any other arrangement, subclass it and override `Family.stored_as`.
-    """
+    """Which of the matrices that we fuse lie in which stored tensor, and how."""
 
     tensor: TensorSpec
     names: tuple[str, ...]
     # As [inputs, outputs].
     is_transposed: bool = False
+    # One for each name. Without them each name has one matrix, or a single name has all in a row.
+    mixes: tuple[Mix, ...] = ()
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes = [(rows, *self.tensor.shape[1:]) for rows in self._stored_rows()]
+        shapes = [(sum(rows), *self.tensor.shape[1:]) for rows, _ in self._stored_rows()]
         turned = [shape[::-1] if self.is_transposed else shape for shape in shapes]
         return dict(zip(self.names, turned, strict=True))
 
     def split(self, values: Tensor) -> list[Tensor]:
         """Our tensor as one for each name."""
-        import torch
-
-        if (groups := self._fusion.groups) > 1:
-            values = torch.cat(ungrouped(values, self._matrix_rows(), groups))
-        pieces = values.split(self._stored_rows())
+        matrices = iter(ungrouped(values, self._matrix_rows(), self._fusion.groups))
+        pieces = [
+            grouped(groups, *islice(matrices, len(rows))) for rows, groups in self._stored_rows()
+        ]
         return [piece.t() if self.is_transposed else piece for piece in pieces]
 
     def join(self, pieces: list[Tensor]) -> Tensor:
         """The inverse of `split`."""
-        import torch
-
-        pieces = [piece.t() if self.is_transposed else piece for piece in pieces]
-        values = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-        if (groups := self._fusion.groups) > 1:
-            values = grouped(list(values.split(self._matrix_rows())), groups)
-        return values.contiguous()
+        matrices = []
+        for piece, (rows, groups) in zip(pieces, self._stored_rows(), strict=True):
+            matrices += ungrouped(piece.t() if self.is_transposed else piece, rows, groups)
+        return grouped(self._fusion.groups, *matrices).contiguous()
 
     @property
     def _fusion(self) -> Fusion:
         return self.tensor.fusion or Fusion(self.tensor.shape[:1])
 
-    def _stored_rows(self) -> list[int]:
-        return [self.tensor.shape[0]] if len(self.names) == 1 else self._matrix_rows()
-
     def _matrix_rows(self) -> list[int]:
         return [self._fusion.groups * rows for rows in self._fusion.rows]
 
+    def _stored_rows(self) -> list[tuple[list[int], int]]:
+        """For each name, the rows of each of its matrices, and its groups."""
+        rows, count = iter(self._matrix_rows()), len(self._fusion.rows)
+        mixes = self.mixes or ([Mix(count)] if len(self.names) == 1 else [Mix(1)] * count)
+        return [(list(islice(rows, mix.matrices)), mix.groups) for mix in mixes]
 
-def grouped(matrices: list[Tensor], groups: int) -> Tensor:
+
+def grouped(groups: int, *matrices: Tensor) -> Tensor:
     """One tensor that holds, for each group, its rows of every matrix."""
     import torch
 
+    if len(matrices) == 1:  # such as the embedding, which is too large to copy for nothing
+        return matrices[0]
     return torch.cat([each.unflatten(0, (groups, -1)) for each in matrices], dim=1).flatten(0, 1)
 
 

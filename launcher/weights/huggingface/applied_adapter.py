@@ -138,10 +138,8 @@ class AppliedAdapter:
         down, up = (f"{module}.lora_{factor}.weight" for factor in "AB")
         if down not in self._entries or up not in self._entries:
             return None
-        rank, alpha = (
-            self._setting("r", "rank", target),
-            self._setting("lora_alpha", "alpha", target),
-        )
+        rank = self._setting("r", "rank", target)
+        alpha = self._setting("lora_alpha", "alpha", target)
         scale = alpha / (math.sqrt(rank) if self._settings.get("use_rslora") else rank)
         width = int(rank) * experts
         factors = self._take(down, (width, columns)), self._take(up, (rows, width))

@@ -5,9 +5,9 @@ Fetching the files and checking their headers needs no torch.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,7 @@ from launcher.families.config_json import language_config, read_config, read_sha
 from launcher.families.description import EMBEDDING, OUTPUT, Description
 from launcher.families.quantisation import read_quantisation
 from launcher.families.registry import choose_family, family_named
-from launcher.families.stored import place_in_stack
+from launcher.families.stored import StoredAs, place_in_stack
 from launcher.families.tensors import TensorSpec
 from launcher.options.model import ModelOptions
 from launcher.weights.huggingface.applied_adapter import AppliedAdapter
@@ -73,13 +73,10 @@ class HuggingFaceWeights:
         untrained = family.wrapper.untrained if family.wrapper else ()
         self.vision = {key: stored.pop(key) for key in list(stored) if key.startswith(untrained)}
 
-        expected = {
-            theirs: shape for each in self.names.values() for theirs, shape in each.shapes().items()
-        }
-        stacks = {place[0] for place in map(place_in_stack, expected) if place}
+        expected = _stored_shapes(self.names.values())
         self._stored = stored = {
             family.prefix + key if family.prefix + key in expected else key: entry
-            for key, entry in _unstack_experts(stored, stacks).items()
+            for key, entry in stored.items()
         }
         # A tied weight may be stored under either name, or under both.
         (embedding,), self._tied_copy = self.names[EMBEDDING].names, None
@@ -109,7 +106,7 @@ class HuggingFaceWeights:
                 f"{KEY}: {self.path} has nothing for the parameter {tensor.name} of shape "
                 f"{list(tensor.shape)}"
             )
-        values = stored_as.join([self._stored[key].read() for key in stored_as.names])
+        values = stored_as.join([self._read_stored(key) for key in stored_as.names])
         copy = self._tied_copy
         if tensor.name == EMBEDDING and copy and not values.equal(copy.read()):
             raise UserError(
@@ -118,36 +115,18 @@ class HuggingFaceWeights:
             )
         return values if self.adapter is None else self.adapter.applied_to(tensor, values)
 
-
-@dataclass(frozen=True)
-class OneExpert:
-    """Its part of a tensor that stacks all experts of a layer."""
-
-    stack: StoredTensor
-    number: int
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stack.shape[1:]
-
-    @property
-    def dtype(self) -> str:
-        return self.stack.dtype
-
-    def read(self, expert: int | None = None) -> Tensor:
-        return self.stack.read(self.number)
+    def _read_stored(self, name: str) -> Tensor:
+        key, expert = place_in_stack(name) or (name, None)
+        return self._stored[key].read(expert)
 
 
-def _unstack_experts(
-    stored: dict[str, StoredTensor], stacks: Collection[str]
-) -> dict[str, StoredTensor]:
-    result: dict[str, StoredTensor] = {}
-    for key, entry in stored.items():
-        if key in stacks and entry.shape:
-            result |= {f"{key}[{n}]": OneExpert(entry, n) for n in range(entry.shape[0])}
-        else:
-            result[key] = entry
-    return result
+def _stored_shapes(tensors: Iterable[StoredAs]) -> dict[str, tuple[int, ...]]:
+    """The experts of a stack come in their order, so the last one gives its height."""
+    shapes = {}
+    for name, shape in (item for each in tensors for item in each.shapes().items()):
+        key, expert = place_in_stack(name) or (name, None)
+        shapes[key] = shape if expert is None else (expert + 1, *shape)
+    return shapes
 
 
 def _check_headers(

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from launcher.families.stored import grouped
 from launcher.families.tensors import TensorSpec
 from launcher.options.model import ModelOptions
 
@@ -43,11 +43,6 @@ def recipe_for(tensor: TensorSpec, model: ModelOptions, saved: Collection[str]) 
     return recipe or Recipe([Ingredient(tensor.name, tensor.shape, rows)])
 
 
-def _by_group(groups: int, *matrices: Tensor) -> Tensor:
-    """For each group in turn, its rows of each matrix."""
-    return torch.cat([each.unflatten(0, (groups, -1)) for each in matrices], dim=1).flatten(0, 1)
-
-
 class _Attention(NamedTuple):
     """The recipes for one tensor of an attention layer. None: it is saved as we have it."""
 
@@ -81,7 +76,7 @@ class _Attention(NamedTuple):
         if halves is None or not self._has(halves[0]):
             return None
         parts = [self._rows(halves[0], plain), self._rows(halves[1], own_rows - plain)]
-        return Recipe(parts, partial(_by_group, heads))
+        return Recipe(parts, partial(grouped, heads))
 
     def gated(self, name: str, model: ModelOptions) -> Recipe | None:
         """MindSpeed-LLM's Qwen3-Next has three layers, and a gate after each query head."""
@@ -92,9 +87,7 @@ class _Attention(NamedTuple):
 
         def combine(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             by_head = query.unflatten(0, (heads, 2, size))
-            return _by_group(
-                groups, *(each.flatten(0, 1) for each in by_head.unbind(1)), key, value
-            )
+            return grouped(groups, *(each.flatten(0, 1) for each in by_head.unbind(1)), key, value)
 
         rows = {"q": 2 * heads * size, "k": groups * size, "v": groups * size}
         return Recipe([self._rows(f"{each}_proj.{kind}", n) for each, n in rows.items()], combine)
@@ -112,11 +105,11 @@ class _Attention(NamedTuple):
         groups = self.tensor.fusion.groups
         rows, combine = (
             tuple(groups * n for n in self.tensor.fusion.rows),
-            partial(_by_group, groups),
+            partial(grouped, groups),
         )
         if name == "in_proj.weight" and self._has("in_proj_qkvz.weight"):
-            grouped = {"in_proj_qkvz.weight": sum(rows[:4]), "in_proj_ba.weight": sum(rows[4:])}
-            return Recipe([self._rows(*each) for each in grouped.items()], combine)
+            saved = {"in_proj_qkvz.weight": sum(rows[:4]), "in_proj_ba.weight": sum(rows[4:])}
+            return Recipe([self._rows(*each) for each in saved.items()], combine)
         if self._has(f"{name}.query"):
             parts = zip(_DELTA_NET_PARTS, rows, strict=False)
             return Recipe([self._rows(f"{name}.{part}", n) for part, n in parts], combine)
