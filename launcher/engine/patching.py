@@ -86,7 +86,3 @@ def undo_patches(patches: Iterable[Patch]) -> None:
     for patch in patches:
         for place, original in _applied.pop(patch.name, ()):
             place.write(original)
-
-
-def applied_patches() -> list[str]:
-    return list(_applied)

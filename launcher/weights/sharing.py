@@ -55,15 +55,15 @@ def _share(
             local, device = torch.zeros(entry.parameter.shape), entry.parameter.device
             if data_rank == data_group.rank():
                 whole = made[0] if turn == own_turn else torch.empty(entry.full_shape)
-                _broadcast(whole, tensor_rank, tensor_group, device)
+                broadcast_from_host(whole, tensor_rank, tensor_group, device)
                 for piece in entry.pieces(local):
                     piece.values.copy_(whole[piece.box])
                 del whole
-            _broadcast(local, data_rank, data_group, device)
+            broadcast_from_host(local, data_rank, data_group, device)
             yield entry, local
 
 
-def _broadcast(on_host: Tensor, sender: int, group: Any, device: torch.device) -> None:
+def broadcast_from_host(on_host: Tensor, sender: int, group: Any, device: torch.device) -> None:
     """It passes through the device in blocks, as a whole tensor in fp32 might not fit there."""
     for block in on_host.view(-1).split(BLOCK_ELEMENTS) if group.size() > 1 else ():
         sends = group.rank() == sender

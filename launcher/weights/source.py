@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
 
 import torch
 import xxhash
@@ -25,18 +24,6 @@ from launcher.weights.rounding import holds_small_changes
 from launcher.weights.seeded import draw
 
 
-class TrainedWeights(Protocol):
-    """Weights that someone has trained, by our global names."""
-
-    @property
-    def names(self) -> Collection[str]: ...
-
-    @property
-    def vocab_size(self) -> int: ...
-
-    def read(self, tensor: TensorSpec) -> Tensor: ...
-
-
 class FirstWeights:
     """Reads what the source has trained, and draws the rest, such as adapters.
 
@@ -46,7 +33,7 @@ class FirstWeights:
     def __init__(self, origin: Origin, checkpoint: CheckpointReader | None = None) -> None:
         self.origin, self._described = origin, origin.description.tensors
         self.digests: dict[str, str] = {}
-        self._trained: TrainedWeights | None = None
+        self._trained: RunWeights | HuggingFaceWeights | None = None
         if origin.source.kind == "run":
             reader = checkpoint or CheckpointReader(*find_checkpoint(Path(origin.source.path)))
             self._trained = RunWeights(
@@ -65,10 +52,8 @@ class FirstWeights:
     @cached_property
     def trained_names(self) -> Collection[str]:
         """Without the layers of multi-token prediction that `model.mtp` leaves out."""
-        names, layers = (
-            self._trained.names if self._trained else (),
-            self.origin.model.num_mtp_layers,
-        )
+        names = self._trained.names if self._trained else ()
+        layers = self.origin.model.num_mtp_layers
         return {name for name in names if (depth := mtp_depth(name)) is None or depth < layers}
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from launcher import Config
-from launcher.engine.patching import PatchError, applied_patches, apply_patches, undo_patches
+from launcher.engine.patching import PatchError, apply_patches, undo_patches
 from launcher.patches import PATCHES, Patch, select_patches
 from tests.support.configs import small_config
 
@@ -38,7 +38,8 @@ def test_a_missing_target_is_an_error_and_applies_nothing(target):
     with pytest.raises(PatchError, match=r"loud.*does not exist"):
         apply_patches([replace(LOUD, targets=("json:dumps", target))])
     assert json.dumps(1) == "1"
-    assert "loud" not in applied_patches()
+    apply_patches([LOUD])  # The failed one has not taken its name.
+    assert json.dumps(1) == "1!"
 
 
 def test_two_patches_on_one_target_conflict():

@@ -4,20 +4,16 @@ import json
 import logging
 import math
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from launcher.files.metrics import METRICS_NAME, drop_lines_after
+from launcher.schema import Config
 from launcher.train.monitor.terminal import ProgressDisplay
 from launcher.train.monitor.trackers import TensorBoard, WeightsAndBiases
 
-if TYPE_CHECKING:
-    from launcher.schema import Config
-
 log = logging.getLogger(__name__)
-
-_encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
 class Monitor:
@@ -25,7 +21,7 @@ class Monitor:
 
     def __init__(
         self,
-        config: "Config",
+        config: Config,
         run_dir: Path,
         *,
         first_step: int,
@@ -45,28 +41,22 @@ class Monitor:
         with ExitStack() as opened:
             self._file = opened.enter_context(path.open("ab"))
             if config.logging.tensorboard:
-                self._trackers.append(TensorBoard(run_dir, first_step))
-                opened.callback(self._trackers[-1].close)
+                board = TensorBoard(run_dir, first_step)
+                self._trackers.append(opened.enter_context(closing(board)))
             if config.logging.wandb:
                 settings = config.model_dump(mode="json")
-                self._trackers.append(
-                    WeightsAndBiases(run_dir, settings, first_step, furthest_step)
-                )
-                opened.callback(self._trackers[-1].close)
-            self._progress = ProgressDisplay(first_step, total_steps, config.train.batch_sizes)
-            opened.callback(self._progress.close)
+                wandb = WeightsAndBiases(run_dir, settings, first_step, furthest_step)
+                self._trackers.append(opened.enter_context(closing(wandb)))
+            display = ProgressDisplay(first_step, total_steps, config.train.batch_sizes)
+            self._progress = opened.enter_context(closing(display))
             self._opened = opened.pop_all()
 
     def record(self, line: dict[str, Any]) -> None:
         step = line["step"]
         stands_out = "val_loss" in line or "spike" in line
         if step % self._every == 0 or step == self._total_steps or stands_out:
-            try:
-                text = _encode(line)
-            except ValueError:  # JSON has no NaN or infinity
-                line = {key: _finite_or_none(value) for key, value in line.items()}
-                text = _encode(line)
-            self._file.write(f"{text}\n".encode())
+            line = {key: _finite_or_none(value) for key, value in line.items()}
+            self._file.write(f"{json.dumps(line)}\n".encode())
             self._file.flush()
             for tracker in self._trackers:
                 tracker.record(line)
@@ -88,4 +78,5 @@ class Monitor:
 
 
 def _finite_or_none(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
     return None if isinstance(value, float) and not math.isfinite(value) else value

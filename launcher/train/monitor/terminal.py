@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from time import monotonic
-from typing import Any, TextIO, cast
+from typing import Any, TextIO
 
 from launcher.files.metrics import HELD_OUT_PREFIXES, is_metric_name
 from launcher.options.batch_sizes import BatchSizes
@@ -122,12 +122,10 @@ class _Bar:
             bar_format="step {n}/{total} [{bar}] {desc}",
         )
         self._restore = ExitStack()
-        above = {
-            stream: cast(TextIO, _AboveBar(stream, self._bar))
-            for stream in (sys.stdout, sys.stderr)
-        }
-        for proxy in above.values():
-            self._restore.callback(cast(_AboveBar, proxy).release)
+        above: dict[Any, Any] = {}
+        for stream in (sys.stdout, sys.stderr):
+            above[stream] = _AboveBar(stream, self._bar)
+            self._restore.callback(above[stream].release)
         for logger in (logging.getLogger(), logging.getLogger("launcher")):
             for handler in logger.handlers:
                 # Only a handler that holds its stream: one that looks it up finds ours anyway.

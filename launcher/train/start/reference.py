@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from launcher.checkpoint.finding import open_checkpoint
 from launcher.data.batches.loader import Batch, Data, ListedStep, RowAddress
@@ -45,10 +46,9 @@ from launcher.weights.reference import (
     require_same_vocabulary,
     weights_digest,
 )
+from launcher.weights.sharing import broadcast_from_host
 
 SECONDS_BETWEEN_SAVES = 60
-# Stored values go to the other ranks in blocks of this many rows.
-ROWS_IN_BLOCK = 1 << 20
 
 log = logging.getLogger(__name__)
 
@@ -170,11 +170,7 @@ class Reference:
         self._send_values()
 
     def _send_values(self) -> None:
-        for block in torch.from_numpy(self.values).split(ROWS_IN_BLOCK):
-            if self.rank.world_size > 1:
-                on_device = block.to(self.rank.device)
-                torch.distributed.broadcast(on_device, 0)
-                block.copy_(on_device)
+        broadcast_from_host(torch.from_numpy(self.values), 0, dist.group.WORLD, self.rank.device)
 
     def _missing_steps(self) -> list[ListedStep]:
         """In the batches that the run will take them in, which spares them other rounding."""

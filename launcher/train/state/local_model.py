@@ -17,7 +17,7 @@ from launcher.engine.rank import Rank
 from launcher.engine.replicas import Replicas
 from launcher.errors import UserError, first_few
 from launcher.families.registry import plugin_of
-from launcher.families.tensors import is_adapter
+from launcher.families.tensors import Role, is_adapter
 from launcher.model.build import build_chunks
 from launcher.model.spec_warnings import keys_left_to_spec
 from launcher.model.table import parameter_table, unsaved_buffers
@@ -28,7 +28,6 @@ from launcher.schema import Config
 from launcher.store.manifest import WEIGHT_SECTIONS
 from launcher.store.tensors import CheckpointReader
 from launcher.train.state.accounting import check_nothing_is_missing, check_nothing_is_unused
-from launcher.train.state.shards import make_shard
 from launcher.weights.origin import Origin
 from launcher.weights.rounding import rounded_without_bias
 from launcher.weights.seeded import derived_seed
@@ -214,9 +213,28 @@ class LocalModel:
         if entry.parameter in self._owned:
             first, end, is_first_data_rank = self._owned[entry.parameter]
             own_values = values[first - start : end - start]
-            self._shards[entry] = make_shard(
-                entry, own_values, first, is_first_data_rank, self.host
-            )
+            self._shards[entry] = self._shard(entry, own_values, first, is_first_data_rank)
+
+    def _shard(self, entry: Entry, values: Tensor, start: int, is_first: bool) -> Slot:
+        """The share that this rank updates. A 16-bit parameter only rounds its fp32 `values`."""
+        end = start + len(values)
+        own = entry.parameter.data.view(-1)[start:end]
+        master = None
+        if self.host is not None:
+            master = self.host.memory.empty(len(values)).copy_(values)
+        elif own.dtype != values.dtype:
+            master = values.to(own.device, copy=True)
+        return Slot(
+            name=entry.name,
+            weight=own if master is None else master,
+            grad=vars(entry.parameter)["main_grad"].view(-1)[start:end],
+            model_weight=None if master is None else own,
+            # The optimizers exempt biases and norms as tensors of one dimension.
+            full_ndim=1 if entry.tensor.role in (Role.BIAS, Role.NORM) else len(entry.full_shape),
+            counted=is_first and not entry.is_replica,
+            entry=entry,
+            start=start,
+        )
 
     def parameter_count(self, names: Iterable[str]) -> int:
         return sum(math.prod(self.full_shapes[name]) for name in names)

@@ -16,36 +16,22 @@ def measure(passes: Passes, sources: Sources, loss_key: str) -> dict[str, float]
 
     A metric's name takes the place of "loss" in the key: val_loss_ema, val_accuracy_ema.
     """
-    by_name: dict[str, dict[str, Summed]] = defaultdict(dict)
+    sums: dict[str, dict[str, Summed]] = defaultdict(lambda: defaultdict(Summed))
     for source, steps in sources.items():
-        for name, sums in _sums_by_name(passes, steps).items():
-            if sums.count:
-                by_name[name][source] = sums
+        for totals in map(passes.evaluate, steps):
+            loss = Summed(totals.loss_sum, totals.count)
+            for name, part in {"loss": loss, **totals.metric_sums}.items():
+                sums[name][source] += part
 
     means: dict[str, float] = {}
-    for name, by_source in by_name.items():
+    for name, by_source in sums.items():
         key = loss_key.replace("loss", name)
-        shown = {key: _added(list(by_source.values()))}
-        if len(sources) > 1:
-            shown |= {f"{key}/{source}": sums for source, sums in by_source.items()}
+        counted = {f"{key}/{source}": each for source, each in by_source.items() if each.count}
+        shown = {key: sum(counted.values(), Summed())} | (counted if len(sources) > 1 else {})
         # A loss that is not finite is the caller's to act on. Such a metric is only left out.
         means |= {
-            each: sums.mean
-            for each, sums in shown.items()
-            if name == "loss" or math.isfinite(sums.mean)
+            label: each.mean
+            for label, each in shown.items()
+            if each.count and (name == "loss" or math.isfinite(each.mean))
         }
     return means
-
-
-def _sums_by_name(passes: Passes, steps: Sequence[Sequence[Batch]]) -> dict[str, Summed]:
-    parts: dict[str, list[Summed]] = defaultdict(list)
-    for batches in steps:
-        totals = passes.evaluate(batches)
-        parts["loss"].append(Summed(totals.loss_sum, totals.count))
-        for name, sums in totals.metric_sums.items():
-            parts[name].append(sums)
-    return {name: _added(each) for name, each in parts.items()}
-
-
-def _added(parts: Sequence[Summed]) -> Summed:
-    return Summed(sum(part.total for part in parts), sum(part.count for part in parts))

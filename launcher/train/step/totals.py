@@ -18,8 +18,11 @@ TOKENS_IN_HIGH_PART = 4096
 class Summed:
     """The two sums of a mean, on the host."""
 
-    total: float
-    count: float
+    total: float = 0.0
+    count: float = 0.0
+
+    def __add__(self, other: "Summed") -> "Summed":
+        return Summed(self.total + other.total, self.count + other.count)
 
     @property
     def mean(self) -> float:
