@@ -1,7 +1,9 @@
-"""Tells an error that comes of exhausted memory from the others. No torch."""
+"""Tells a failure that comes of exhausted memory from the others. No torch."""
 
 import errno
 import re
+from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
 # The words of torch's CPU allocator, of C++, and of torch_npu's allocator of pinned memory.
@@ -24,4 +26,12 @@ def exhausted_memory(error: BaseException | None) -> Literal["host", "device"] |
         if type(error).__name__ == "OutOfMemoryError" or DEVICE_EXHAUSTED.search(text):
             return "device"
         error = error.__cause__
+    return None
+
+
+def kills_for_memory() -> int | None:
+    """How many processes the kernel has killed for lack of memory, a container's limit included."""
+    with suppress(OSError):
+        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(count[1])
     return None

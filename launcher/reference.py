@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from launcher.options.keys import own_keys
 from launcher.options.traits import InRun
-from launcher.rules.megatron.manual import reference_section
+from launcher.rules.megatron.allowed import ALLOWED
 from launcher.schema import UNIONS, Config
 
 Schema = dict[str, Any]
@@ -43,6 +43,9 @@ file with the path of [config.schema.json](config.schema.json):
 The schema checks each key alone, and knows choices by the spelling below. `plan` also checks the
 rules between keys, and knows the optimizers that `plugins` add.
 """
+MEGATRON_INTRODUCTION = """\
+The fields of Megatron's `TransformerConfig` that work with the built-in layers.
+[Other Megatron settings](training.md#other-megatron-settings) explains the last two columns."""
 
 
 def _model_schema(model: type[BaseModel]) -> Schema:
@@ -72,8 +75,7 @@ def _model_schema(model: type[BaseModel]) -> Schema:
 
 
 def _choices(section: str) -> dict[str, Schema]:
-    _, names, options_class = UNIONS[section]
-    return {name: _model_schema(options_class(name)) for name in names()}
+    return {name: _model_schema(each) for name, each in UNIONS[section].classes.items()}
 
 
 def _for_editors(node: Schema) -> Schema:
@@ -140,8 +142,8 @@ def json_schema() -> Schema:
     }
 
 
-def _code(value: Any) -> str:
-    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+def _code(value: Any, prefix: str = "") -> str:
+    return f"`{prefix}{value if value and isinstance(value, str) else json.dumps(value)}`"
 
 
 def _type_text(node: Schema) -> str:
@@ -191,12 +193,12 @@ def _union_parts(section: str) -> Iterator[str]:
     shared = {
         key: field for key, field in first.items() if all(o.get(key) == field for o in others)
     }
-    yield f"The default is `{section}={UNIONS[section][0]}`. Every choice has these keys:"
+    yield f"The default is `{section}={UNIONS[section].default}`. Every choice has these keys:"
     yield _table(shared, f"{section}.")
     for name, schema in choices.items():
         fields = schema["properties"]
         changed = [
-            f"`{key}={value if isinstance(value, str) else json.dumps(value)}`"
+            _code(value, f"{key}=")
             for key, value in files.get(name, {}).items()
             if key in fields and value != fields[key].get("default")
         ]
@@ -204,6 +206,17 @@ def _union_parts(section: str) -> Iterator[str]:
         yield schema["description"] + (f" Its file sets {', '.join(changed)}." if changed else "")
         if own := {key: field for key, field in fields.items() if key not in (*shared, "name")}:
             yield _table(own, f"{section}.")
+
+
+def _megatron_rows() -> Iterator[str]:
+    yield "| Key | Values | Default | Meaning | Needs | Changes the function |"
+    yield "|---" * 6 + "|"
+    for name, field in ALLOWED.items():
+        needs = [need.text for need in field.needs]
+        if field.refines is not None:
+            needs.append(f"megatron.{field.refines}")
+        cells = (f"`megatron.{name}`", field.values.text, _code(field.default), field.meaning)
+        yield f"| {' | '.join((*cells, '; '.join(needs), field.changes.value))} |"
 
 
 def reference_page() -> str:
@@ -216,7 +229,8 @@ def reference_page() -> str:
         if files := _group_files(name):
             parts[-1] += f" Choices of `{name}=`: {', '.join(map(_code, files))}."
         parts += _union_parts(name) if name in UNIONS else [_table(field["properties"], f"{name}.")]
-    return "\n\n".join([*parts, reference_section()]) + "\n"
+    parts += ["## megatron", MEGATRON_INTRODUCTION, "\n".join(_megatron_rows())]
+    return "\n\n".join(parts) + "\n"
 
 
 def main() -> None:

@@ -22,15 +22,16 @@ from pydantic import (
 from launcher.errors import ConfigError, did_you_mean
 from launcher.families import Description, describe
 from launcher.options.base import Items, PathText, Section
+from launcher.options.choices import Choices
 from launcher.options.dataset import DatasetOptions
 from launcher.options.finetune import FinetuneOptions, finetune_options_class
 from launcher.options.first_weights import WeightsSource, weights_source
 from launcher.options.keys import Key, dotted_keys, own_keys, unfilled_keys
 from launcher.options.model import ModelOptions, TokenizerOptions
-from launcher.options.optimizer import OptimizerOptions, optimizer_names, optimizer_options_class
+from launcher.options.optimizer import OPTIMIZERS, OptimizerOptions
 from launcher.options.problems import describe_errors, suggest_key
 from launcher.options.run import CheckpointOptions, LoggingOptions, ParallelOptions, TrainOptions
-from launcher.options.schedule import ScheduleOptions, schedule_names, schedule_options_class
+from launcher.options.schedule import SCHEDULES, ScheduleOptions
 from launcher.options.traits import (
     FREE_ON_RESUME,
     INCIDENTAL,
@@ -45,10 +46,7 @@ from launcher.rules import RULES
 from launcher.rules.draft import Draft, RuleError
 
 # Sections that are a union, told apart by `name`. Plugins can add to them.
-UNIONS: dict[str, tuple[str, Callable[[], Any], Callable[[str], type[BaseModel]]]] = {
-    "optimizer": ("adamw", optimizer_names, optimizer_options_class),
-    "schedule": ("cosine", schedule_names, schedule_options_class),
-}
+UNIONS: dict[str, Choices[Any]] = {"optimizer": OPTIMIZERS, "schedule": SCHEDULES}
 # Validation contexts. See `Draft.is_stored` and `Draft.is_planned`.
 STORED, PLANNED = "stored", "planned"
 
@@ -186,9 +184,8 @@ def section_class(name: str, values: Any = None) -> type[BaseModel] | None:
         return finetune_options_class(values.get("name"))
     if name not in UNIONS:
         return own_keys(Config)[name].section
-    _, names, options_class = UNIONS[name]
-    choice = _choice(name, values)
-    return options_class(choice) if choice in list(names()) else None
+    choice = UNIONS[name].name_in(values)
+    return UNIONS[name].classes.get(choice) if isinstance(choice, str) else None
 
 
 def config_keys(values: Mapping[str, Any] | None = None) -> dict[str, Key]:
@@ -203,11 +200,6 @@ def config_keys(values: Mapping[str, Any] | None = None) -> dict[str, Key]:
 def keys_with(trait: Trait, values: Mapping[str, Any] | None = None) -> list[str]:
     """The keys and sections that have `trait`. Test a key against them with `is_under`."""
     return [name for name, key in config_keys(values).items() if key.has(trait)]
-
-
-def _choice(union: str, values: Any) -> Any:
-    default = UNIONS[union][0]
-    return values.get("name", default) if isinstance(values, Mapping) else default
 
 
 def _implied_keys(given: Mapping[str, Any], config: Config) -> Values:
@@ -235,7 +227,7 @@ def _validate_sections(given: Mapping[str, Any]) -> Draft:
             value = value.model_dump(exclude=unset)
         model = section_class(name, value)
         if name in UNIONS and model is None:
-            choice, names = _choice(name, value), UNIONS[name][1]()
+            choice, names = UNIONS[name].name_in(value), UNIONS[name].names()
             hint = did_you_mean(str(choice), names)
             problems.append(f"{name}.name: {choice!r} is not one of {', '.join(names)}.{hint}")
             continue
@@ -275,8 +267,7 @@ def _with_other_choices(line: str, section: str, model: type[BaseModel] | None) 
     match = re.match(rf"{section}\.(\w+): unknown key", line)
     if section not in UNIONS or model is None or match is None:
         return line
-    _, names, options_class = UNIONS[section]
-    owners = [name for name in names() if match[1] in options_class(name).model_fields]
+    owners = [n for n, each in UNIONS[section].classes.items() if match[1] in each.model_fields]
     if not owners:
         return line
     return (

@@ -34,8 +34,8 @@ def fields_under(annotation, key):
 
 def all_fields():
     yield from fields_under(Config, "")
-    for section, (_, names, options_class) in UNIONS.items():
-        for choice in map(options_class, names()):
+    for section, union in UNIONS.items():
+        for choice in union.classes.values():
             if choice.__module__.startswith("launcher."):  # other tests add plugins
                 yield from fields_under(choice, f"{section}.")
 

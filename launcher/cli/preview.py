@@ -1,7 +1,5 @@
 """Show samples in file order as training sees them, with what was cut, dropped and padded."""
 
-import argparse
-import io
 import json
 import logging
 import sys
@@ -12,7 +10,7 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from launcher.cli.arguments import command_parser
+from launcher.cli.arguments import command_parser, number_argument
 from launcher.cli.compose import compose_config
 from launcher.data.batches.collate import IGNORED
 from launcher.data.batches.packing import pack
@@ -35,8 +33,9 @@ logger = logging.getLogger(__name__)
 
 def main(arguments: list[str]) -> int:
     parser = command_parser("preview", __doc__, "[--rows N] [--json] [overrides]")
+    count = number_argument(int, "a count", lambda value: 0 <= value <= sys.maxsize)
     parser.add_argument(
-        "--rows", type=_count, metavar="N", help=f"samples to show: {DEFAULT_ROWS}, or all as JSON"
+        "--rows", type=count, metavar="N", help=f"samples to show: {DEFAULT_ROWS}, or all as JSON"
     )
     parser.add_argument("--json", action="store_true", help="print ids and labels, a line a sample")
     options, overrides = parser.parse_known_args(arguments)
@@ -46,9 +45,6 @@ def main(arguments: list[str]) -> int:
     every_source = open_sources(request, tokenizer)
     sources = [source for source in every_source if source.part == "train"]
 
-    # A terminal that is not UTF-8 cannot show every sample.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(stderr=options.json, soft_wrap=True, highlight=False)
     columns = config.finetune.objective.columns if config.finetune.objective else ()
     if options.json:
@@ -82,12 +78,6 @@ def main(arguments: list[str]) -> int:
     for source in every_source:
         source.warn()
     return 0
-
-
-def _count(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 16):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count")
-    return int(text)
 
 
 def _rows(

@@ -16,10 +16,10 @@ import psutil
 
 from launcher.devices import guess_device
 from launcher.errors import StoppedError
-from launcher.host import kills_for_memory
 from launcher.launch.job import Failure, Job, published
 from launcher.launch.messages import stopping_notice
 from launcher.launch.processes import PARENT_VARIABLE, STOP_SIGNALS, StopSignals
+from launcher.out_of_memory import kills_for_memory
 
 POLL_SECONDS = 0.05
 # After a failure: how long the other ranks get to report a better cause, and then to be reaped.

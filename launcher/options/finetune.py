@@ -195,5 +195,4 @@ def register_objective(options_class: Registered) -> Registered:
 
 def finetune_options_class(name: object) -> type[FinetuneOptions]:
     """The built-in class takes every name that no plugin has, and refuses those it lacks too."""
-    name = str(name).removesuffix("_lora")
-    return _OBJECTIVES.options_class(name) if name in _OBJECTIVES.names() else FinetuneOptions
+    return _OBJECTIVES.classes.get(str(name).removesuffix("_lora"), FinetuneOptions)

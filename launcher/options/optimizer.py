@@ -225,7 +225,7 @@ def matches_any(patterns: Sequence[str], name: str) -> bool:
     return any(re.search(pattern, name) for pattern in patterns)
 
 
-_OPTIMIZERS: Choices[OptimizerOptions] = Choices("optimizer", default="adamw")
+OPTIMIZERS: Choices[OptimizerOptions] = Choices("optimizer", default="adamw")
 Registered = TypeVar("Registered", bound=type[OptimizerOptions])
 
 
@@ -233,13 +233,13 @@ def register_optimizer(options_class: Registered) -> Registered:
     """Class decorator: offer an optimizer under the default of its `name` field."""
     if not hasattr(options_class, "algorithm"):
         raise TypeError(f'{options_class.__name__} needs algorithm = "package.module:Class"')
-    _OPTIMIZERS.add(options_class)
+    OPTIMIZERS.add(options_class)
     return options_class
 
 
-optimizer_names = _OPTIMIZERS.names
-optimizer_options_class = _OPTIMIZERS.options_class
-parse_optimizer = _OPTIMIZERS.parse
+optimizer_names = OPTIMIZERS.names
+optimizer_options_class = OPTIMIZERS.options_class
+parse_optimizer = OPTIMIZERS.parse
 
 
 class AdamOptions(DecayOptions):

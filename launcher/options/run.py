@@ -1,6 +1,6 @@
 """The sections that steer a run: its length, layout, checkpoints and logging."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
@@ -35,6 +35,10 @@ from launcher.options.traits import (
     Follows,
     IfAbsent,
 )
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2
 
 
 class TrainOptions(Section):
@@ -101,20 +105,13 @@ class TrainOptions(Section):
         None, description="package.module:function that returns a loss sum and a count."
     )
 
-    @field_validator("batch_schedule", mode="before")
+    @field_validator("batch_schedule", mode="wrap")
     @classmethod
-    def _stages_are_pairs(cls, stages: Any) -> Any:
-        def is_list(value: Any) -> bool:
-            return isinstance(value, list | tuple)
-
-        are_pairs = is_list(stages) and all(is_list(stage) and len(stage) == 2 for stage in stages)
-        if stages is not None and not (stages and are_pairs):
+    def _stages_are_rising_pairs(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
+        are_pairs = isinstance(given, list | tuple) and all(map(_is_pair, given))
+        if given is not None and not (given and are_pairs):
             raise ValueError("write it as [[from_step, global_batch_size], ...], or null")
-        return stages
-
-    @field_validator("batch_schedule")
-    @classmethod
-    def _stages_are_in_order(cls, stages: Any) -> Any:
+        stages = validate(given)
         steps = [first_step for first_step, _ in stages or ()]
         if steps and steps[0] != 1:
             raise ValueError(f"it must begin at step 1, not {steps[0]}")
@@ -122,17 +119,12 @@ class TrainOptions(Section):
             raise ValueError(f"its steps must rise, but are {steps}")
         return stages
 
-    @field_validator("skip_spikes", mode="before")
+    @field_validator("skip_spikes", mode="wrap")
     @classmethod
-    def _is_no_switch(cls, factor: Any) -> Any:
-        if isinstance(factor, bool):
+    def _is_a_multiple(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
+        if isinstance(given, bool):
             raise ValueError("it is a multiple of the median, such as 10, or null")
-        return factor
-
-    @field_validator("skip_spikes")
-    @classmethod
-    def _spares_the_median(cls, factor: float | None) -> float | None:
-        if factor is not None and factor <= 1:
+        if (factor := validate(given)) is not None and factor <= 1:
             raise ValueError("it is a multiple of the median, so it must be above 1. Try 10")
         return factor
 
@@ -287,7 +279,7 @@ class LoggingOptions(Section):
     @field_validator("profile", mode="before")
     @classmethod
     def _profile_is_a_pair(cls, steps: object) -> object:
-        if steps is not None and not (isinstance(steps, list | tuple) and len(steps) == 2):
+        if steps is not None and not _is_pair(steps):
             raise ValueError("it is [first_step,last_step], such as [5,7]")
         return steps
 

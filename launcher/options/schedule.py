@@ -187,10 +187,8 @@ class SteppedOptions(ScheduleOptions):
         return []
 
 
-_SCHEDULES: Choices[ScheduleOptions] = Choices("schedule", default="cosine")
+SCHEDULES: Choices[ScheduleOptions] = Choices("schedule", default="cosine")
 for _shape in (CosineOptions, ConstOptions, PolynomialOptions, SteppedOptions, WsdOptions):
-    _SCHEDULES.add(_shape)
+    SCHEDULES.add(_shape)
 
-schedule_names = _SCHEDULES.names
-schedule_options_class = _SCHEDULES.options_class
-parse_schedule = _SCHEDULES.parse
+parse_schedule = SCHEDULES.parse

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
@@ -26,22 +26,6 @@ class RuleError(RuntimeError):
     """A fault in the launcher's rules, and not in the user's config."""
 
 
-class _InvalidSection:
-    """Answers for a section that failed validation. A valid one, in the instance, hides it."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, draft: object, owner: type) -> Any:
-        if draft is None:
-            return self
-        raise UndecidedError(self.name)
-
-
-def _section() -> Any:
-    return _InvalidSection()
-
-
 class Draft:
     """What a rule reads and changes. A misspelt section or key is an error, never a skipped rule.
 
@@ -49,20 +33,20 @@ class Draft:
     its type says: take it from `known`, or ask `is_open`.
     """
 
-    run_dir: str | None = _section()
-    env: dict[str, str] = _section()
-    plugins: tuple[str, ...] = _section()
-    optimizer: OptimizerOptions = _section()
-    schedule: ScheduleOptions = _section()
-    dataset: DatasetOptions = _section()
-    finetune: FinetuneOptions = _section()
-    model: ModelOptions = _section()
-    tokenizer: TokenizerOptions = _section()
-    train: TrainOptions = _section()
-    parallel: ParallelOptions = _section()
-    checkpoint: CheckpointOptions = _section()
-    logging: LoggingOptions = _section()
-    megatron: dict[str, Any] = _section()
+    run_dir: str | None
+    env: dict[str, str]
+    plugins: tuple[str, ...]
+    optimizer: OptimizerOptions
+    schedule: ScheduleOptions
+    dataset: DatasetOptions
+    finetune: FinetuneOptions
+    model: ModelOptions
+    tokenizer: TokenizerOptions
+    train: TrainOptions
+    parallel: ParallelOptions
+    checkpoint: CheckpointOptions
+    logging: LoggingOptions
+    megatron: dict[str, Any]
 
     def __init__(self, valid_sections: dict[str, Any], problems: list[str]) -> None:
         vars(self).update(valid_sections)
@@ -72,6 +56,14 @@ class Draft:
         self.is_stored = False
         # A config that is only planned can do without the run that it starts from.
         self.is_planned = False
+
+    if not TYPE_CHECKING:  # or mypy would accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            """Only a section that failed validation is missing from the instance."""
+            if name in Draft.__annotations__:
+                raise UndecidedError(name)
+            return object.__getattribute__(self, name)
 
     def apply(self, rules: Iterable[Callable[["Draft"], None]]) -> None:
         """Run each rule whose inputs are valid, so that all problems are reported together."""
@@ -118,6 +110,11 @@ class Draft:
         parent, _, name = key.rpartition(".")
         section: BaseModel = attrgetter(parent)(self)
         return own_keys(type(section))[name].is_open(getattr(section, name))
+
+    def is_changed(self, key: str) -> bool:
+        """Whether the key differs from its field's default."""
+        parent, _, name = key.rpartition(".")
+        return bool(self.get(key) != type(self.get(parent)).model_fields[name].default)
 
     def known(self, key: str) -> Any:
         """The value of a key that an earlier rule fills."""

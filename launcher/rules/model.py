@@ -18,6 +18,7 @@ from launcher.options.blocks import DeltaNetOptions, MoeOptions
 from launcher.options.keys import Key, own_keys, unfilled_keys, with_absent_keys
 from launcher.options.model import BYTE_VOCAB_SIZE, ModelOptions
 from launcher.options.traits import ADJUSTABLE, NOT_INHERITED, Fallback, IfAbsent
+from launcher.options.values import with_keys
 from launcher.rules.balancing import fill_balancing
 from launcher.rules.draft import Draft, UndecidedError
 from launcher.rules.megatron.consequences import inherited_fields
@@ -62,7 +63,8 @@ def fill_shape(draft: Draft) -> None:
     # A complete shape, such as a saved config's, stands without its source.
     if not (draft.is_stored or _is_complete(draft.model)):
         if (own := _saved_config_without_source(draft)) is not None:
-            _inherit_from_own_checkpoint(draft, own)
+            # So the command that started a run resumes it, as a requeued job needs.
+            _inherit_from_stored(draft, own, str(draft.run_dir))
         elif draft.checkpoint.init_from is not None:
             _inherit_from_run(draft, draft.checkpoint.init_from)
         elif draft.model.path is not None:
@@ -94,12 +96,12 @@ def _saved_config_without_source(draft: Draft) -> dict[str, Any] | None:
     return None
 
 
-def _inherit_from_own_checkpoint(draft: Draft, saved: dict[str, Any]) -> None:
-    """So the command that started a run resumes it, as a requeued job needs."""
+def _inherit_from_stored(draft: Draft, saved: dict[str, Any], origin: str) -> None:
     shape = with_absent_keys(ModelOptions, without_mere_label(saved["model"]))
-    _inherit(draft, shape, str(draft.run_dir))
+    _inherit(draft, shape, origin)
     if draft.model.name == "tiny":
         draft.set("model.name", shape["name"])
+    # These change what the weights compute, so they come along with them.
     draft.megatron = inherited_fields(saved["megatron"]) | draft.megatron
     for name, value in saved["tokenizer"].items():
         draft.fill(f"tokenizer.{name}", value)
@@ -118,22 +120,13 @@ def _inherit_from_run(draft: Draft, run: str) -> None:
     except UserError as error:
         draft.refuse("checkpoint.init_from", str(error).rstrip("."))
         raise UndecidedError("model") from error
-    source = manifest.config
-    shape = with_absent_keys(ModelOptions, without_mere_label(source["model"]))
-    if shape["moe"] and source["finetune"]["name"] != "none":
+    source, saved_tokenizer = manifest.config, folder.parent.parent / "tokenizer"
+    if source["model"].get("moe") and source["finetune"]["name"] != "none":
         # That a fine-tune kept the bias fixed says nothing of how to go on pretraining.
-        shape["moe"]["bias_update_rate"] = None
-    _inherit(draft, shape, run)
-    if draft.model.name == "tiny":
-        draft.set("model.name", source["model"]["name"])
-    # These change what the weights compute, so they come along with them.
-    draft.megatron = inherited_fields(source["megatron"]) | draft.megatron
-    saved_tokenizer = folder.parent.parent / "tokenizer"
+        source = with_keys(source, {"model.moe.bias_update_rate": None})
     if source["tokenizer"]["path"] is not None and saved_tokenizer.is_dir():
-        draft.fill("tokenizer.path", str(saved_tokenizer))
-    else:
-        draft.fill("tokenizer.path", source["tokenizer"]["path"])
-        draft.fill("tokenizer.chat_template", source["tokenizer"]["chat_template"])
+        source = {**source, "tokenizer": {"path": str(saved_tokenizer)}}
+    _inherit_from_stored(draft, source, run)
 
 
 def _inherit_from_huggingface(draft: Draft, path: str) -> None:

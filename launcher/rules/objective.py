@@ -33,8 +33,7 @@ def check_preference(draft: Draft) -> None:
     draft.fill("finetune.preference", PreferenceOptions())
     options = draft.known("finetune.preference")
     for name, losses in LOSSES_OF_KEY.items():
-        is_given = getattr(options, name) != PreferenceOptions.model_fields[name].default
-        if is_given and options.loss not in losses:
+        if draft.is_changed(f"finetune.preference.{name}") and options.loss not in losses:
             draft.refuse(
                 f"finetune.preference.{name}",
                 f"{options.loss} has no use for it. It needs "

@@ -1,6 +1,6 @@
 """Checks that the model's shape can be built, and that each of its keys has an effect."""
 
-from launcher.options.blocks import BIAS_UPDATE_RATE, RopeScaling
+from launcher.options.blocks import BIAS_UPDATE_RATE, MoeOptions, RopeScaling
 from launcher.rules.draft import Draft
 
 # The keys of `rope_scaling` that only some methods read. Release 0.1 let llama3's pass, so
@@ -70,7 +70,7 @@ def check_experts(draft: Draft) -> None:
     if moe.top_k > experts:
         draft.refuse("model.moe.top_k", f"there are only {experts} experts")
     elif draft.require_multiple("model.moe.num_experts", moe.num_groups, "model.moe.num_groups"):
-        _check_groups(draft, experts // moe.num_groups)
+        _check_groups(draft, moe, experts // moe.num_groups)
     if moe.top_k == 1 and moe.normalize_top_k:
         draft.refuse(
             "model.moe.normalize_top_k",
@@ -86,24 +86,19 @@ def check_experts(draft: Draft) -> None:
         draft.refuse("model.moe.bias_update_rate", "it needs model.moe.balancing_bias=true")
 
 
-def _check_groups(draft: Draft, group_size: int) -> None:
-    groups, chosen = draft.get("model.moe.num_groups"), draft.get("model.moe.top_groups")
+def _check_groups(draft: Draft, moe: MoeOptions, group_size: int) -> None:
+    groups, chosen = moe.num_groups, moe.top_groups
     if chosen > groups:
         draft.refuse("model.moe.top_groups", f"model.moe.num_groups is only {groups}")
-    elif draft.get("model.moe.top_k") > chosen * group_size:
+    elif moe.top_k > chosen * group_size:
         message = f"{chosen} group(s) of {group_size} experts are too few for model.moe.top_k"
         draft.refuse("model.moe.top_groups", message)
-    elif groups > 1 and draft.get("model.moe.group_score_experts") > group_size:
+    elif groups > 1 and moe.group_score_experts > group_size:
         draft.refuse("model.moe.group_score_experts", f"a group has only {group_size} expert(s)")
-    elif groups == 1 and _is_changed(draft, "model.moe.group_score_experts"):
+    elif groups == 1 and draft.is_changed("model.moe.group_score_experts"):
         draft.refuse("model.moe.group_score_experts", "it needs model.moe.num_groups above 1")
     elif chosen == groups > 1:
         draft.warnings.append("model.moe.num_groups has no effect: top_groups keeps them all.")
-
-
-def _is_changed(draft: Draft, key: str) -> bool:
-    section, _, name = key.rpartition(".")
-    return bool(draft.get(key) != type(draft.get(section)).model_fields[name].default)
 
 
 def check_rope(draft: Draft) -> None:
@@ -136,7 +131,7 @@ def _check_scaling(draft: Draft, scaling: RopeScaling, pairs: int) -> None:
         draft.refuse(f"model.rope_scaling.{name}", message)
 
     for name, methods in ROPE_METHODS.items():
-        if scaling.type not in methods and _is_changed(draft, f"model.rope_scaling.{name}"):
+        if scaling.type not in methods and draft.is_changed(f"model.rope_scaling.{name}"):
             refuse(name, f"it needs model.rope_scaling.type={' or '.join(methods)}")
     if scaling.high_freq_factor <= scaling.low_freq_factor:
         refuse("high_freq_factor", "it must exceed low_freq_factor")
@@ -164,5 +159,5 @@ def _warn_of_unread_scaling(draft: Draft, scaling: RopeScaling) -> None:
         if draft.model.latent_attention is None:
             needs["mscale_all_dim"] = "latent attention, or mscale and no attention_factor"
     for name, need in needs.items():
-        if _is_changed(draft, key := f"model.rope_scaling.{name}"):
+        if draft.is_changed(key := f"model.rope_scaling.{name}"):
             draft.warnings.append(f"{key} has no effect: it needs {need}.")

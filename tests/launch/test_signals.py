@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from launcher.host import kills_for_memory
 from launcher.launch.processes import usable_cores
+from launcher.out_of_memory import kills_for_memory
 from tests.launch.commands import (
     LAUNCHER,
     SMALL,

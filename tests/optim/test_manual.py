@@ -52,8 +52,8 @@ def lion(tmp_path, monkeypatch):
             path = tmp_path / code.splitlines()[0].removeprefix("# ")
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(code)
-    registry = optimizer_options._OPTIMIZERS
-    monkeypatch.setattr(registry, "_classes", dict(registry._classes))
+    registry = optimizer_options.OPTIMIZERS
+    monkeypatch.setattr(registry, "classes", dict(registry.classes))
     monkeypatch.syspath_prepend(tmp_path)
     importlib.import_module("my_lion")
     yield yaml.safe_load((tmp_path / "my_conf/optimizer/lion.yaml").read_text())

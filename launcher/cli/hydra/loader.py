@@ -21,16 +21,9 @@ from launcher.cli.hydra.interpolation import limited_interpolation
 from launcher.errors import ConfigError, UserError, did_you_mean
 from launcher.hiding import HIDDEN, private_variables
 from launcher.options.keys import own_keys
-from launcher.options.optimizer import optimizer_names, optimizer_options_class
-from launcher.options.schedule import schedule_names, schedule_options_class
-from launcher.schema import Config
+from launcher.schema import UNIONS, Config
 
 GROUPS = ("optimizer", "schedule", "dataset", "finetune", "model", "experiment")
-# A plugin can add a choice to these without adding a file.
-OPEN_GROUPS = {
-    "optimizer": (optimizer_names, optimizer_options_class),
-    "schedule": (schedule_names, schedule_options_class),
-}
 # Marks the nodes that `fill_defaults` has added.
 ADDED_FLAG = "launcher_default"
 PLUGIN_PACKAGES = {
@@ -130,7 +123,7 @@ class ConfigLoader(ConfigLoaderImpl):
         for name in choice if isinstance(choice, list) else [choice]:
             if not (isinstance(name, str) and name and repo.config_exists(f"{group}/{name}")):
                 exists, problem = False, _no_such_choice(group, name, repo.get_group_options(group))
-                if group in (*OPEN_GROUPS, "finetune") and isinstance(choice, str):
+                if group in (*UNIONS, "finetune") and isinstance(choice, str):
                     self._choices_without_file[group] = (choice, problem)
                 else:
                     self._problems.append(problem)
@@ -167,7 +160,7 @@ class ConfigLoader(ConfigLoaderImpl):
                     f"{group}: experiment {name} sets {group}.name, which would undo "
                     f"{group}={choice}. In its defaults write: override /{group}: {section['name']}"
                 )
-            elif group in OPEN_GROUPS and getattr(own.get(group), "value", None) != choice:
+            elif group in UNIONS and getattr(own.get(group), "value", None) != choice:
                 keys = [f"{group}.{key}" for key in section if f"{group}.{key}" not in picked]
                 warning = f"Experiment {name} sets {', '.join(keys)}, also under {group}={choice}."
                 if keys and warning not in self._warned:
@@ -239,7 +232,7 @@ def _section_defaults(section: type[BaseModel]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, key in own_keys(section).items():
         if key.section is not None and key.is_section:
-            values[name] = {} if name in OPEN_GROUPS else _section_defaults(key.section)
+            values[name] = {} if name in UNIONS else _section_defaults(key.section)
         elif not key.field.is_required():
             values[name] = key.default
     return values
@@ -247,11 +240,11 @@ def _section_defaults(section: type[BaseModel]) -> dict[str, Any]:
 
 def _defaults(config: DictConfig) -> dict[str, Any]:
     defaults = _section_defaults(Config)
-    for group, (names, options_class) in OPEN_GROUPS.items():
+    for group, union in UNIONS.items():
         section = config._get_node(group, validate_access=False)
         name = section._get_node("name", False) if isinstance(section, DictConfig) else None
-        if str(name) in names():
-            defaults[group] = _section_defaults(options_class(str(name)))
+        if str(name) in union.classes:
+            defaults[group] = _section_defaults(union.classes[str(name)])
     return defaults
 
 

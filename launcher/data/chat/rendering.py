@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -118,12 +118,19 @@ class Renderer:
         merged = len(turns) < len(conversation.turns)
         turns = [self._with_thought_apart(turn, mode) for turn in turns]
         # Hides the <think> tags inside an answer from a template that would cut at them.
-        shield = "<"
+        shield, shielded = "<", turns
         tags = self.think.tags[:2] if self.think.is_used else ()
         if any(tag in turn.text for turn in turns for tag in tags):
             shield = unused_character(repr(conversation) + "".join(turn.text for turn in turns))
+            hide = partial(self.think.first_character_of_tag.sub, shield)
+            shielded = [
+                replace(turn, text=hide(turn.text)) if turn.role == "assistant" else turn
+                for turn in turns
+            ]
         variables = conversation.variables | self.template.thinking(mode)
-        whole = self._lay_out(turns, conversation.tools, variables, shield)
+        tools = conversation.tools
+        lay_out = partial(RenderedMessages, self.template, tools=tools, variables=variables)
+        whole = in_first_spelling(lay_out, shielded, tools, self.template)
         check_nothing_is_lost(whole, turns)
 
         size = len(whole.text)
@@ -172,21 +179,6 @@ class Renderer:
         if (text, thought) == (turn.text, turn.thought):
             return turn
         return replace(turn, text=text, thought=thought)
-
-    def _lay_out(
-        self, turns: list[Turn], tools: list[dict[str, Any]], variables: dict[str, Any], shield: str
-    ) -> RenderedMessages:
-        def shielded(turn: Turn) -> Turn:
-            if turn.role != "assistant" or shield == "<":
-                return turn
-            return replace(turn, text=self.think.first_character_of_tag.sub(shield, turn.text))
-
-        return in_first_spelling(
-            lambda messages: RenderedMessages(self.template, messages, tools, variables),
-            [shielded(turn) for turn in turns],
-            tools,
-            self.template,
-        )
 
     def _label(
         self,

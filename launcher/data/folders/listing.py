@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -192,28 +192,23 @@ def _list_hub(entry: str, key: str, pins: Iterable[str], may_fetch: bool) -> Lis
     every = [name for name in listed if not _is_hidden(name)]
     every.sort(key=PurePosixPath)
 
-    def listing(kind: Any, folder: str, names: list[str]) -> Listing:
+    def listing(kind: Any, folder: str, names: list[str], named: Iterable[str] = ()) -> Listing:
         start = f"{folder}/" if folder else ""
-        relative = [name.removeprefix(start) for name in names]
 
         def fetch(wanted: Sequence[str]) -> None:
             dataset.fetch(commit, [start + name for name in wanted])
 
-        return Listing(entry, key, kind, dataset.snapshot(commit) / folder, relative, fetch=fetch)
+        names, named = ([name.removeprefix(start) for name in each] for each in (names, named))
+        root = dataset.snapshot(commit) / folder
+        return Listing(entry, key, kind, root, names, frozenset(named), fetch)
 
     under = [name for name in every if name.startswith(f"{inside}/") or not inside]
     if under or not inside:
         return listing("folder", inside, under)
     if inside in every:
-        found = listing("file", os.path.dirname(inside), [inside])
-        return replace(found, named=frozenset(found.names))
+        return listing("file", os.path.dirname(inside), [inside], named=[inside])
     is_named, is_within = glob_matcher(inside), glob_matcher(f"{inside}/**")
     if not (names := [name for name in every if is_named(name) or is_within(name)]):
         raise UserError(f"{key}: found no file at {entry}.{did_you_mean(inside, every)}")
-    found = listing("glob", _fixed_folder(inside), names)
-    named = (
-        relative
-        for name, relative in zip(names, found.names, strict=True)
-        if is_named(name) and not (NOT_DATA.fullmatch(Path(name).name) or name.endswith(".py"))
-    )
-    return replace(found, named=frozenset(named))
+    data = (n for n in names if not (NOT_DATA.fullmatch(Path(n).name) or n.endswith(".py")))
+    return listing("glob", _fixed_folder(inside), names, named=filter(is_named, data))

@@ -3,9 +3,10 @@
 Validation, export, `checkpoint.init_from` and the config reference all read it.
 """
 
+from dataclasses import replace
+
 from launcher.rules.megatron import needs
 from launcher.rules.megatron.field import (
-    BOOL,
     COUNT,
     NAMES,
     NON_NEGATIVE,
@@ -18,6 +19,7 @@ from launcher.rules.megatron.field import (
     MegatronField,
     Otherwise,
     one_of,
+    switch,
 )
 
 # The default of a field that the launcher sets to suit the layout.
@@ -32,16 +34,11 @@ LAYER_FIELDS = (
         "softmax_scale",
         "Multiplies attention's scores. null: 1 / sqrt(head size).",
         POSITIVE,
-        default=None,
-        changes=Changes.EVALUATION,
         needs=(needs.NO_OTHER_SCALE,),
     ),
-    MegatronField(
+    switch(
         "rotary_interleaved",
         "Rope turns neighbouring pairs, and not the two halves.",
-        BOOL,
-        default=False,
-        changes=Changes.EVALUATION,
         needs=(
             needs.NO_LATENT_ATTENTION,
             needs.ROPE,
@@ -51,40 +48,30 @@ LAYER_FIELDS = (
         "no_rope_freq",
         "No rope in every Nth layer, or in those flagged 1.",
         PERIOD_OR_FLAGS,
-        default=None,
-        changes=Changes.EVALUATION,
         needs=(needs.NO_LATENT_ATTENTION, needs.FITS_THE_LAYERS, needs.ROPE),
         is_off=lambda value: not (any(value) if isinstance(value, list) else value),
     ),
-    MegatronField(
+    switch(
         "layernorm_zero_centered_gamma",
         "A norm's scale is 1 plus its weight.",
-        BOOL,
-        default=False,
-        changes=Changes.EVALUATION,
     ),
     MegatronField(
         "glu_linear_offset",
         "Added to the linear half of SwiGLU.",
         NUMBER,
         default=0.0,
-        changes=Changes.EVALUATION,
         needs=(needs.NO_OTHER_GATE, needs.SWIGLU, needs.without_field("bias_activation_fusion")),
     ),
     MegatronField(
         "activation_func_clamp_value",
         "Clamps both halves of SwiGLU.",
         POSITIVE,
-        default=None,
-        changes=Changes.EVALUATION,
         needs=(needs.NO_OTHER_GATE, needs.SWIGLU, needs.CLAMPING, needs.CLAMP_NOT_FUSED),
     ),
     MegatronField(
         "activation_func_tanh_clamp_scale",
         "Bounds the activation's input with a tanh. From 0.20.",
         POSITIVE,
-        default=None,
-        changes=Changes.EVALUATION,
         needs=(
             needs.NO_OTHER_GATE,
             needs.without_field("activation_func_clamp_value"),
@@ -95,8 +82,6 @@ LAYER_FIELDS = (
         "activation_func_tanh_clamp_scale_linear",
         "The same for the linear half. From 0.20.",
         POSITIVE,
-        default=None,
-        changes=Changes.EVALUATION,
         needs=(
             needs.with_field("activation_func_tanh_clamp_scale"),
             needs.key_is("model.activation", "swiglu", Otherwise.FAILS),
@@ -106,32 +91,25 @@ LAYER_FIELDS = (
         "embedding_init_method_std",
         "Deviation of new embeddings. null: model.init_std.",
         NON_NEGATIVE,
-        default=None,
         changes=Changes.TRAINING,
         needs=(needs.NEW_WEIGHTS,),
     ),
-    MegatronField(
+    switch(
         "fp32_residual_connection",
         "Keeps the residual stream in fp32.",
-        BOOL,
-        default=False,
         changes=Changes.ROUNDING,
         needs=(needs.RESIDUAL_STAYS_FP32, needs.SIXTEEN_BITS),
     ),
-    MegatronField(
+    switch(
         "bias_activation_fusion",
         "Megatron's fused activation. Its gelu is gelu_tanh, which changes evaluation too.",
-        BOOL,
-        default=False,
         changes=Changes.ROUNDING,
         needs=(needs.FUSED_ACTIVATION,),
         changes_evaluation_if=lambda model, _: model.activation == "gelu",
     ),
-    MegatronField(
+    switch(
         "bias_dropout_fusion",
         "Compiles the bias, dropout and residual sum.",
-        BOOL,
-        default=False,
         changes=Changes.ROUNDING,
         needs=(needs.CUDA,),
     ),
@@ -148,6 +126,7 @@ LAYER_FIELDS = (
     ),
 )
 
+# Each also needs a model with experts.
 EXPERT_FIELDS = (
     MegatronField(
         "moe_router_load_balancing_type",
@@ -156,59 +135,46 @@ EXPERT_FIELDS = (
         one_of("aux_loss", "seq_aux_loss", "sinkhorn", "none"),
         default="aux_loss",
         changes=Changes.TRAINING,
-        needs=(needs.EXPERTS, needs.MEGATRONS_ROUTER, needs.SINKHORN_ALONE, needs.BALANCING_WEIGHT),
+        needs=(needs.MEGATRONS_ROUTER, needs.SINKHORN_ALONE, needs.BALANCING_WEIGHT),
         changes_evaluation_if=lambda _, kind: kind == "sinkhorn",
     ),
     MegatronField(
         "moe_z_loss_coeff",
         "Weight of the loss that keeps the router's logits small.",
         NON_NEGATIVE,
-        default=None,
         changes=Changes.TRAINING,
-        needs=(needs.EXPERTS,),
     ),
     MegatronField(
         "moe_input_jitter_eps",
         "Multiplies the router's input by 1 plus noise of this size.",
         NON_NEGATIVE,
-        default=None,
         changes=Changes.TRAINING,
-        needs=(needs.EXPERTS,),
     ),
     MegatronField(
         "moe_router_score_function",
         "Turns the router's logits into weights. sqrtsoftplus needs 0.18.",
         one_of("softmax", "sigmoid", "sqrtsoftplus"),
         default="softmax",
-        changes=Changes.EVALUATION,
-        needs=(needs.EXPERTS, needs.NO_SEQUENCE_LOSS, needs.MEGATRONS_ROUTER, needs.NO_SINKHORN),
+        needs=(needs.NO_SEQUENCE_LOSS, needs.MEGATRONS_ROUTER, needs.NO_SINKHORN),
     ),
     MegatronField(
         "moe_router_topk_scaling_factor",
         "Multiplies the chosen experts' weights.",
         POSITIVE,
-        default=None,
-        changes=Changes.EVALUATION,
-        needs=(needs.EXPERTS, needs.MEGATRONS_ROUTER, needs.NO_SINKHORN),
+        needs=(needs.MEGATRONS_ROUTER, needs.NO_SINKHORN),
         is_off=lambda factor: factor == 1,
     ),
     MegatronField(
         "moe_router_num_groups",
         "Splits the experts into groups.",
         COUNT,
-        default=None,
-        changes=Changes.EVALUATION,
-        needs=(needs.EXPERTS,),
         refines="moe_router_group_topk",
     ),
     MegatronField(
         "moe_router_group_topk",
         "How many of the groups a token may use.",
         COUNT,
-        default=None,
-        changes=Changes.EVALUATION,
         needs=(
-            needs.EXPERTS,
             needs.MEGATRONS_ROUTER,
             needs.with_field("moe_router_num_groups"),
             needs.without_field("moe_router_topk_limited_devices"),
@@ -220,18 +186,14 @@ EXPERT_FIELDS = (
         "moe_router_topk_limited_devices",
         "The same, with each expert rank as a group.",
         COUNT,
-        default=None,
-        changes=Changes.EVALUATION,
-        needs=(needs.EXPERTS, needs.MEGATRONS_ROUTER, *RANKS_AS_GROUPS, needs.NO_SINKHORN),
+        needs=(needs.MEGATRONS_ROUTER, *RANKS_AS_GROUPS, needs.NO_SINKHORN),
     ),
     MegatronField(
         "moe_expert_capacity_factor",
         "An expert drops what exceeds this multiple of its even share of a rank's tokens. Below "
         "0: off.",
         NOT_ZERO,
-        default=None,
-        changes=Changes.EVALUATION,
-        needs=(needs.EXPERTS, needs.MEGATRONS_ROUTER, needs.CAPACITY_WITHOUT_SINKHORN),
+        needs=(needs.MEGATRONS_ROUTER, needs.CAPACITY_WITHOUT_SINKHORN),
         is_off=lambda factor: factor < 0,
     ),
     MegatronField(
@@ -239,41 +201,27 @@ EXPERT_FIELDS = (
         "Which tokens a full expert drops.",
         one_of("probs", "position"),
         default="probs",
-        changes=Changes.EVALUATION,
-        needs=(needs.EXPERTS,),
         refines="moe_expert_capacity_factor",
     ),
-    MegatronField(
+    switch(
         "moe_pad_expert_input_to_capacity",
         "Fills each expert's input up to its capacity.",
-        BOOL,
-        default=False,
         changes=Changes.ROUNDING,
-        needs=(needs.EXPERTS, needs.CAPACITY),
+        needs=(needs.CAPACITY,),
     ),
-    MegatronField(
+    switch(
         "moe_apply_probs_on_input",
         "The router's weight multiplies the expert's input.",
-        BOOL,
-        default=False,
-        changes=Changes.EVALUATION,
-        needs=(needs.EXPERTS, needs.ONE_EXPERT_A_TOKEN),
+        needs=(needs.ONE_EXPERT_A_TOKEN,),
     ),
-    MegatronField(
+    switch(
         "moe_router_force_load_balancing",
         "Routes at random, for benchmarks.",
-        BOOL,
-        default=False,
-        changes=Changes.EVALUATION,
-        needs=(needs.EXPERTS,),
     ),
     MegatronField(
         "moe_router_force_biased",
         "Routes with a random bias, for benchmarks. From 0.17.",
         NUMBER,
-        default=None,
-        changes=Changes.EVALUATION,
-        needs=(needs.EXPERTS,),
     ),
     MegatronField(
         "moe_router_dtype",
@@ -281,7 +229,6 @@ EXPERT_FIELDS = (
         one_of("fp32", "fp64", None),
         default="fp32",
         changes=Changes.ROUNDING,
-        needs=(needs.EXPERTS,),
     ),
     MegatronField(
         "moe_token_dispatcher_type",
@@ -289,40 +236,32 @@ EXPERT_FIELDS = (
         one_of("alltoall", "allgather", "flex"),
         default="alltoall",
         changes=Changes.ROUNDING,
-        needs=(needs.EXPERTS, needs.SPEC_FOR_FLEX, needs.ONE_LENGTH_FOR_ALLGATHER),
+        needs=(needs.SPEC_FOR_FLEX, needs.ONE_LENGTH_FOR_ALLGATHER),
     ),
 )
 
+# None of them changes what the weights compute.
 EXECUTION_FIELDS = (
-    MegatronField(
+    switch(
         "deterministic_mode",
         "Uses only operators that repeat bit for bit.",
-        BOOL,
-        default=False,
-        changes=Changes.NOTHING,
     ),
     MegatronField(
         "recompute_method",
         "uniform recomputes all layers, and block the first few. null: uniform.",
         one_of("uniform", "block"),
-        default=None,
-        changes=Changes.NOTHING,
         needs=(needs.FULL_RECOMPUTE, needs.BLOCK_KEEPS_PADDING),
     ),
     MegatronField(
         "recompute_num_layers",
         "Layers in each recomputed unit, or in the block. null: 1.",
         COUNT,
-        default=None,
-        changes=Changes.NOTHING,
         needs=(needs.FULL_RECOMPUTE, needs.WHOLE_UNITS),
     ),
     MegatronField(
         "recompute_modules",
         "What is recomputed. null: core_attn.",
         NAMES,
-        default=None,
-        changes=Changes.NOTHING,
         needs=(
             needs.SELECTIVE_RECOMPUTE,
             needs.KNOWN_MODULES,
@@ -330,64 +269,46 @@ EXECUTION_FIELDS = (
             needs.PRESENT_MODULES,
         ),
     ),
-    MegatronField(
+    switch(
         "distribute_saved_activations",
         "Splits what recomputation keeps over the tensor ranks.",
-        BOOL,
-        default=False,
-        changes=Changes.NOTHING,
         needs=(
             needs.FULL_RECOMPUTE,
             needs.key_is("parallel.sequence", False, Otherwise.FAILS),
             needs.split_by("parallel.tensor"),
         ),
     ),
-    MegatronField(
+    switch(
         "clone_scatter_output_in_embedding",
         "Frees the whole embedding output once it is split.",
-        BOOL,
         default=True,
-        changes=Changes.NOTHING,
         needs=(needs.key_is("parallel.sequence", True, Otherwise.WARNED),),
     ),
-    MegatronField(
+    switch(
         "overlap_p2p_comm",
         "Sends between stages while computing.",
-        BOOL,
-        default=False,
-        changes=Changes.NOTHING,
         needs=(needs.INTERLEAVING,),
     ),
-    MegatronField(
+    switch(
         "batch_p2p_comm",
         "Sends and receives in one call. auto: unless stages are interleaved.",
-        BOOL,
         default=AUTO,
-        changes=Changes.NOTHING,
         needs=(needs.NO_BATCHING_WHEN_INTERLEAVED, needs.PIPELINE),
     ),
-    MegatronField(
+    switch(
         "batch_p2p_sync",
         "Waits for the device after each batched send.",
-        BOOL,
-        default=False,
-        changes=Changes.NOTHING,
         needs=(needs.PIPELINE, needs.BATCHED_SENDS),
     ),
-    MegatronField(
+    switch(
         "deallocate_pipeline_outputs",
         "Frees a stage's output once it is sent.",
-        BOOL,
-        default=False,
-        changes=Changes.NOTHING,
         needs=(needs.OUTPUT_ALREADY_SENT, needs.PIPELINE),
     ),
     MegatronField(
         "microbatch_group_size_per_vp_stage",
         "Micro-batches that an interleaved chunk takes in a row.",
         COUNT,
-        default=None,
-        changes=Changes.NOTHING,
         needs=(needs.INTERLEAVING, needs.FULL_GROUPS),
     ),
     MegatronField(
@@ -395,8 +316,12 @@ EXECUTION_FIELDS = (
         "A folder where Megatron writes each module's arguments.",
         TEXT,
         default="",
-        changes=Changes.NOTHING,
     ),
 )
 
-ALLOWED = {field.name: field for field in (*LAYER_FIELDS, *EXPERT_FIELDS, *EXECUTION_FIELDS)}
+_FIELDS = (
+    *LAYER_FIELDS,
+    *(replace(field, needs=(needs.EXPERTS, *field.needs)) for field in EXPERT_FIELDS),
+    *(replace(field, changes=Changes.NOTHING) for field in EXECUTION_FIELDS),
+)
+ALLOWED = {field.name: field for field in _FIELDS}

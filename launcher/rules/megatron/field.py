@@ -57,8 +57,9 @@ class MegatronField:
     meaning: str
     values: Values
     # What it is when the config leaves it out. That is not always Megatron's default.
-    default: Any
-    changes: Changes
+    default: Any = None
+    # Unless it is known to change less, the field comes along with weights and bars an export.
+    changes: Changes = Changes.EVALUATION
     # In order: one may rely on those before it that refuse.
     needs: tuple[Need, ...] = ()
     # The field without which this one does nothing.
@@ -73,7 +74,6 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and math.isfinite(value)
 
 
-BOOL = Values("a bool", lambda value: isinstance(value, bool))
 TEXT = Values("a text", lambda value: isinstance(value, str))
 NUMBER = Values("a number", _is_number)
 POSITIVE = Values("a number above 0", lambda value: _is_number(value) and value > 0)
@@ -98,3 +98,8 @@ def one_of(*choices: str | None) -> Values:
     return Values(
         f"one of {', '.join(choice or 'null' for choice in choices)}", choices.__contains__
     )
+
+
+def switch(name: str, meaning: str, default: bool | str = False, **more: Any) -> MegatronField:
+    values = Values("a bool", lambda value: isinstance(value, bool))
+    return MegatronField(name, meaning, values, default, **more)

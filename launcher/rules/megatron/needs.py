@@ -7,7 +7,7 @@ from typing import Any
 from launcher.families.standard import routing_of
 from launcher.options.blocks import MoeOptions
 from launcher.releases import is_before
-from launcher.rules.draft import Draft, UndecidedError
+from launcher.rules.draft import Draft
 from launcher.rules.megatron.field import Need, Otherwise
 
 WARNED, REFUSED = Otherwise.WARNED, Otherwise.REFUSED
@@ -39,9 +39,7 @@ def fixed_in(release: str, when: str, goes_wrong: Callable[[Draft, Any], object]
 
 
 def _experts(draft: Draft) -> MoeOptions:
-    if draft.model.moe is None:  # EXPERTS has reported it
-        raise UndecidedError("model.moe")
-    return draft.model.moe
+    return draft.known("model.moe")  # EXPERTS reports a model without them
 
 
 # The layers
