@@ -14,7 +14,7 @@ Backward = Callable[[Any, Tensor], Any]
 
 def in_memory(upstream: Tensor) -> Tensor:
     """Some of torch's derivatives give zeros that have no memory for a kernel to read."""
-    return upstream.clone() if upstream._is_zerotensor() else upstream
+    return upstream.clone() if upstream.data_ptr() == 0 else upstream
 
 
 def first_order(backward: Callable[[Any, Tensor], Gradients]) -> Callable[[Any, Tensor], Gradients]:
