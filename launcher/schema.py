@@ -20,7 +20,8 @@ from pydantic import (
 )
 
 from launcher.errors import ConfigError, did_you_mean
-from launcher.families import Description, describe
+from launcher.families.describing import describe
+from launcher.families.description import Description
 from launcher.options.base import Items, PathText, Section
 from launcher.options.choices import Choices
 from launcher.options.dataset import DatasetOptions
