@@ -9,7 +9,7 @@ import xxhash
 from torch import Tensor
 
 from launcher.checkpoint.migration import StoredConfig
-from launcher.checkpoint.run_folder import read_summary
+from launcher.checkpoint.run_folder import read_summary, run_folder_of
 from launcher.devices.precision import compute_dtype
 from launcher.errors import UserError
 from launcher.families.tensors import TensorSpec, adapter_names, is_adapter
@@ -151,7 +151,7 @@ class RunWeights:
     def _computed_dtype(self) -> torch.dtype:
         """Only the run's summary tells the device, and so what `auto` came to."""
         precision = self._reader.manifest.config["train"]["precision"]
-        summary = read_summary(self._reader.folder.parent.parent) or {}
+        summary = read_summary(run_folder_of(self._reader.folder))
         if precision == "auto" and summary.get("device", "cpu") != "cpu":
             return torch.bfloat16
         return compute_dtype(precision, torch.device("cpu"))

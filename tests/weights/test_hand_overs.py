@@ -160,6 +160,19 @@ def test_a_full_run_measures_and_hands_on_its_master_weights(tuned, one_rank):
     assert resumed["val_loss"] == pytest.approx(exported, abs=1e-4)
 
 
+def test_a_link_to_a_checkpoint_exports_the_base_as_its_run_rounded_it(tuned):
+    settings = "model.rounding=nearest", "train.precision=auto", "train.loss_scale=null"
+    summary = tuned.train("auto", "lora", tuned.after("lora"), *settings)
+    in_fp32 = read_tensors(tuned.export("auto"))
+    # On an accelerator, `auto` would have come to bf16.
+    (tuned.folder / "auto/summary.json").write_text(json.dumps(summary | {"device": "cuda"}))
+    (tuned.folder / "auto/config.yaml").touch()  # The command writes it, and it marks a run.
+    (tuned.folder / "link").symlink_to(tuned.folder / "auto/checkpoints/step_1")
+    in_bf16 = read_tensors(tuned.export("auto", "--overwrite"))
+    assert not all(in_bf16[name].equal(in_fp32[name]) for name in in_fp32)
+    torch.testing.assert_close(read_tensors(tuned.export("link")), in_bf16, rtol=0, atol=0)
+
+
 def test_an_adapter_is_exported_alone_when_its_base_run_is_gone(tmp_path, train):
     stages = Stages(tmp_path, train, "fp32")
     train(small_config(tmp_path / "text"))

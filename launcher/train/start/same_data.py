@@ -97,7 +97,7 @@ def keys_with_other_content(config: Config, record: Mapping[str, Any]) -> list[s
 
 def refuse_other_data(config: Config, run_dir: Path, advice: str) -> None:
     """A run's results stand only for the data that it had."""
-    record = read_summary(run_dir) or {}
+    record = read_summary(run_dir)
     if "data_fingerprint" not in record and checkpoint_folders(run_dir):
         record = resumed_manifest(run_dir).progress
     try:
