@@ -29,7 +29,7 @@ SAMPLE_LENGTHS = (101, 37, 118)
 
 def train(config: Config, rank: Rank) -> list[dict[str, Any]]:
     """The lines of a whole run's metrics.jsonl, on rank 0."""
-    _update_as_in_a_large_model()
+    kernels.compile_small_updates()
     session.train(config, rank, StopRequest())
     if rank.index:
         return []
@@ -39,7 +39,7 @@ def train(config: Config, rank: Rank) -> list[dict[str, Any]]:
 
 def take_steps(config: Config, rank: Rank) -> dict[str, Any]:
     """A run that writes nothing, because this model's checkpoint can take gigabytes."""
-    _update_as_in_a_large_model()
+    kernels.compile_small_updates()
     synchronize, lines = torch.get_device_module(rank.device).synchronize, []
     with closing(session.open_rank_data(config, rank)) as data:
         state = LocalModel(config, rank)
@@ -52,11 +52,6 @@ def take_steps(config: Config, rank: Rank) -> dict[str, Any]:
                 synchronize()
                 lines.append(line | loop.advance(totals, time.perf_counter() - started))
     return {"lines": lines, "flops_per_token": flops_per_token(config)}
-
-
-def _update_as_in_a_large_model() -> None:
-    """These small models would skip the compiled update, which is the one to prove."""
-    kernels.FEWEST_COMPILED_ON_CPU = 0
 
 
 def checkpoint_difference(config: Config, rank: Rank, first_run: str, second_run: str) -> float:

@@ -63,6 +63,13 @@ CANDIDATES = (
 FEWEST_COMPILED_ON_CPU = 1 << 20
 
 _chosen: dict[tuple[object, ...], type[Kernel]] = {}
+_compiles_small_updates = False
+
+
+def compile_small_updates() -> None:
+    """For `doctor`, whose small models must prove the kernel that large ones get."""
+    global _compiles_small_updates
+    _compiles_small_updates = True
 
 
 def build_kernels(algorithm: Algorithm, pieces: Sequence[SlotWithState]) -> list[Kernel]:
@@ -75,15 +82,9 @@ def build_kernels(algorithm: Algorithm, pieces: Sequence[SlotWithState]) -> list
     for layout, alike in by_layout.items():
         whole = type(algorithm.whole) if isinstance(algorithm, Direction) else None
         size = sum(piece.slot.weight.numel() for piece in alike)
-        is_small = layout.device.type == "cpu" and size < FEWEST_COMPILED_ON_CPU
-        key = (
-            type(algorithm),
-            whole,
-            algorithm.options.name,
-            algorithm.kernel_keys(),
-            layout,
-            is_small,
-        )
+        is_small = size < FEWEST_COMPILED_ON_CPU and not _compiles_small_updates
+        formula = type(algorithm), whole, algorithm.options.name, algorithm.kernel_keys()
+        key = formula, layout, is_small
         if key not in _chosen:
             _chosen[key] = choose_kernel(algorithm, layout, is_small)
         kernels.append(_chosen[key](algorithm, alike, layout))
@@ -99,7 +100,7 @@ def choose_kernel(
     except Exception as error:  # A plugin's formula may use any of torch.
         logger.warning("%s runs tensor by tensor: %s.", name, first_line(error))
         return TensorByTensorKernel
-    if is_small:
+    if is_small and layout.device.type == "cpu":
         return MultiTensorKernel
     candidates = [each for each in CANDIDATES if each.suits(algorithm, layout.device)]
     chosen, outcomes = first_that_work(candidates, partial(_load_and_try, algorithm, layout))
