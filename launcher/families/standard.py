@@ -5,20 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from launcher.families.blocks import (
-    AttentionBlock,
-    AttentionCore,
-    Block,
-    DeltaNetBlock,
-    ExpertsBlock,
-    LatentAttentionBlock,
-    MlpBlock,
-    NormBlock,
-    ProjectionBlock,
-    Rope,
-    Routing,
-)
-from launcher.families.blocks.rope import yarn_temperature
+from launcher.families.blocks.attention import AttentionBlock, AttentionCore
+from launcher.families.blocks.base import Block
+from launcher.families.blocks.delta_net import DeltaNetBlock
+from launcher.families.blocks.experts import ExpertsBlock, Routing
+from launcher.families.blocks.latent_attention import LatentAttentionBlock
+from launcher.families.blocks.mlp import MlpBlock
+from launcher.families.blocks.norm import NormBlock
+from launcher.families.blocks.projection import ProjectionBlock
+from launcher.families.blocks.rope import Rope, yarn_temperature
 from launcher.options.blocks import MoeOptions
 from launcher.options.model import ModelOptions
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from launcher.families.blocks import (
     AttentionBlock,
-    AttentionCore,
     Block,
     ExpertsBlock,
     LatentAttentionBlock,
     MlpBlock,
     NormBlock,
 )
+from launcher.families.blocks.attention import AttentionCore
 from launcher.model.transformer_config import activation_fields
 
 

@@ -23,8 +23,8 @@ from launcher.families.blocks import (
     LatentAttentionBlock,
     MlpBlock,
     NormBlock,
-    ProjectionBlock,
 )
+from launcher.families.blocks.projection import ProjectionBlock
 from launcher.families.description import Layer
 from launcher.model.attention.core import CoreAttention
 from launcher.model.attention.latent import LatentAttention

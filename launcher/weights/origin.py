@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from launcher.checkpoint.migration import StoredConfig
 from launcher.errors import UserError
-from launcher.families import Description, describe
+from launcher.families.describing import describe
+from launcher.families.description import Description
 from launcher.options.first_weights import WeightsSource, weights_source
 from launcher.options.model import ModelOptions
 from launcher.options.run import CheckpointOptions

@@ -11,8 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from launcher.families import FAMILIES
 from launcher.families.qwen3_moe import Qwen3Moe
+from launcher.families.registry import FAMILIES
 from tests.launch.commands import ROOT, launch, summary
 from tests.support.configs import small_config
 from tests.weights.huggingface.models import load_model, logits_of, sample_ids, save_model

@@ -9,8 +9,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 from launcher import Config
 from launcher.errors import UserError
-from launcher.families import FAMILIES, choose_family
 from launcher.families.config_json import config_from_shape, read_shape, shape_from_config
+from launcher.families.registry import FAMILIES, choose_family
 from launcher.files.vocabulary import tokenizer_size
 from launcher.options.blocks import MoeOptions, RopeScaling
 from launcher.options.model import ModelOptions

@@ -8,8 +8,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from launcher import Config
 from launcher.errors import UserError
-from launcher.families import FAMILIES, choose_family
 from launcher.families.config_json import shape_from_config
+from launcher.families.registry import FAMILIES, choose_family
 from launcher.weights.huggingface.reading import HuggingFaceWeights
 from tests.weights.huggingface.models import make_model, read_tensors
 

@@ -13,10 +13,11 @@ import torch
 
 from launcher import Config
 from launcher.errors import ConfigError, UserError
-from launcher.families import FAMILIES, register_family
+from launcher.families import register_family
 from launcher.families.blocks import NormBlock
 from launcher.families.config_json import shape_from_config
 from launcher.families.qwen3_moe import Qwen3Moe
+from launcher.families.registry import FAMILIES
 from launcher.options.blocks import RopeScaling
 from launcher.planning.plan import make_plan
 from launcher.releases import is_before

@@ -7,8 +7,8 @@ import torch
 import transformers
 from torch.nn import functional
 
-from launcher.families import FAMILIES
 from launcher.families.config_json import config_from_shape
+from launcher.families.registry import FAMILIES
 from launcher.weights.seeded import draw
 from tests.support.configs import metrics, saved_tensors, small_config
 from tests.weights.huggingface.runs import PLAIN_STEP, batches_of, samples_of

@@ -6,7 +6,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from launcher.devices.kernels.portable import Segments
-from launcher.families.blocks import Rope
+from launcher.families.blocks.rope import Rope
 from launcher.model.inputs.micro_batch import Samples
 
 

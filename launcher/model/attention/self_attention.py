@@ -7,7 +7,8 @@ import torch
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from torch import Tensor
 
-from launcher.families.blocks import AttentionBlock, Rope
+from launcher.families.blocks import AttentionBlock
+from launcher.families.blocks.rope import Rope
 from launcher.model.block_config import config_for
 from launcher.model.layers.norms import AllHeadsNorm, Norm
 from launcher.model.transformer_config import kernels_of

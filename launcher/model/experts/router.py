@@ -9,7 +9,7 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-from launcher.families.blocks import Routing
+from launcher.families.blocks.experts import Routing
 from launcher.model.inputs.micro_batch import Samples
 from launcher.model.layers.random_streams import announce_draw
 

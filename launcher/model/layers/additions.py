@@ -6,7 +6,8 @@ from typing import Any
 from megatron.core.transformer.spec_utils import build_module
 from torch import Tensor, nn
 
-from launcher.families.blocks import NormBlock, Rope
+from launcher.families.blocks import NormBlock
+from launcher.families.blocks.rope import Rope
 from launcher.families.description import Layer
 from launcher.model.attention.self_attention import Attention
 from launcher.model.experts.mixture import Mixture

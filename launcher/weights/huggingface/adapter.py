@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from launcher.errors import UserError
-from launcher.families import choose_family, describe
 from launcher.families.config_json import read_config
+from launcher.families.describing import describe
 from launcher.families.description import OUTPUT
+from launcher.families.registry import choose_family
 from launcher.families.stored import place_in_stack
 from launcher.families.tensors import TensorSpec, adapters_of, is_adapter
 from launcher.families.wrapper import Wrapper

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from launcher.errors import UserError
-from launcher.families import Description, choose_family
 from launcher.families.config_json import config_from_shape, language_config, read_config
+from launcher.families.description import Description
 from launcher.families.family import Json
+from launcher.families.registry import choose_family
 from launcher.families.wrapper import TIED, Wrapper
 from launcher.files.hub import model_folder, read_json
 from launcher.options.model import ModelOptions

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from launcher.errors import UserError, first_few
-from launcher.families import Description, choose_family
-from launcher.families.description import EMBEDDING, OUTPUT
+from launcher.families.description import EMBEDDING, OUTPUT, Description
+from launcher.families.registry import choose_family
 from launcher.families.stored import place_in_stack
 from launcher.families.tensors import TensorSpec
 from launcher.options.model import ModelOptions

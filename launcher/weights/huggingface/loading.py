@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from launcher.errors import UserError, first_few
-from launcher.families import describe
+from launcher.families.describing import describe
 from launcher.families.family import Json
 from launcher.options.model import ModelOptions
 from launcher.weights.huggingface.base import Base

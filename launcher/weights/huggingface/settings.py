@@ -13,9 +13,9 @@ from launcher.checkpoint.migration import with_layer_types_of
 from launcher.data.chat.stops import Stops
 from launcher.data.chat.template import ChatTemplate
 from launcher.errors import UserError
-from launcher.families import choose_family
 from launcher.families.config_json import config_from_shape, read_config, shape_from_config
 from launcher.families.family import Json
+from launcher.families.registry import choose_family
 from launcher.families.wrapper import TIED
 from launcher.options.first_weights import WeightsSource
 from launcher.options.model import ModelOptions

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from launcher.errors import UserError, first_few
-from launcher.families import Description
-from launcher.families.description import EMBEDDING, OUTPUT
+from launcher.families.description import EMBEDDING, OUTPUT, Description
 from launcher.families.tensors import TensorSpec
 from launcher.options.model import ModelOptions
 from launcher.weights.huggingface.naming import mtp_depth

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from launcher import Config
 from launcher.errors import UserError
-from launcher.families import FAMILIES
+from launcher.families.registry import FAMILIES
 from tests.weights.huggingface.models import (
     assert_same_tensors,
     make_model,
