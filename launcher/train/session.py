@@ -28,7 +28,6 @@ from launcher.store.manifest import (
     checkpoint_folders,
     note_saved_step,
 )
-from launcher.store.tensors import CheckpointReader
 from launcher.train.loop import DivergedError, Loop
 from launcher.train.monitor.outcome import (
     collecting_warnings,
@@ -38,7 +37,7 @@ from launcher.train.monitor.outcome import (
 )
 from launcher.train.monitor.record import Monitor
 from launcher.train.ranks.stopping import StopRequest
-from launcher.train.ranks.waiting import patiently
+from launcher.train.ranks.waiting import on_first_rank, patiently
 from launcher.train.start.capacity import warn_if_too_large
 from launcher.train.start.inputs import (
     data_request,
@@ -84,11 +83,12 @@ def train(
         data = stack.enter_context(closing(open_rank_data(config, rank, stop)))
         warn(doubts_about_length(config, data.total_steps, data.steps_per_epoch))
         checkpoint, damaged = newest_whole_checkpoint(checkpoint_folders(run_dir), rank)
-        digests = _on_first_rank(config, rank, stop, partial(input_digests, data.request))
+        digests = on_first_rank(config, rank, stop, partial(input_digests, data.request))
         progress = starting_point(config, data, digests, checkpoint)
-        _fetch_on_each_node(config, rank, checkpoint, stop)
+        start = None if checkpoint is None else checkpoint.manifest
+        _fetch_on_each_node(config, rank, start, stop)
         inspect_first = partial(warn_of_untrained_stop_tokens, config, data)
-        reference = Reference(config, rank, data, _manifest_of(checkpoint), stop)
+        reference = Reference(config, rank, data, start, stop)
         model = LocalModel(config, rank, checkpoint, inspect_first=inspect_first)
         loop = Loop(model, data, progress, run_dir)
         stack.callback(loop.saver.close)
@@ -101,7 +101,7 @@ def train(
         del checkpoint  # its files stay open, and their space in use, for as long as it lives
 
         holding = partial(_hold_other_runs_weights, config, model, reference)
-        _on_first_rank(config, rank, stop, holding)
+        on_first_rank(config, rank, stop, holding)
 
         def begin() -> Monitor:
             if on_start is not None:
@@ -155,13 +155,14 @@ def evaluate(config: Config, rank: Rank, path: Path | str, weights: str = "raw")
     with closing(open_rank_data(config, rank, trains=False)) as data:
         if checkpoint is not None:
             check = partial(refuse_other_validation_data, config, data, checkpoint)
-            _on_first_rank(config, rank, None, check)
+            on_first_rank(config, rank, None, check)
         sources = data.evaluation_steps("validation")
         if rank.index == 0:
             _warn_of_unread_rows(data, config.train.eval_rows is None)
         warn_if_too_large(config, rank, trains=False)
-        _fetch_on_each_node(config, rank, checkpoint)
-        reference = Reference(config, rank, data, _manifest_of(checkpoint))
+        start = None if checkpoint is None else checkpoint.manifest
+        _fetch_on_each_node(config, rank, start)
+        reference = Reference(config, rank, data, start)
         passes = Passes(state := LocalModel(config, rank, checkpoint, section))
         reference.hand_to(passes)
         with state.trained_weights():
@@ -199,7 +200,7 @@ def open_rank_data(
         width_multiple=config.parallel.width_multiple,
         trains=trains,
     )
-    wait_for = partial(patiently, rank, config.parallel.timeout_minutes * 60, stop)
+    wait_for = partial(patiently, config, rank, stop)
     builds = (rank.local_index if config.dataset.no_shared_storage else rank.index) == 0
     built = wait_for(lambda: open_corpus(request) if builds else None)
     corpus = wait_for(lambda: built or open_corpus(request, build=False))
@@ -209,20 +210,15 @@ def open_rank_data(
     return data
 
 
-def _manifest_of(checkpoint: CheckpointReader | None) -> Manifest | None:
-    return None if checkpoint is None else checkpoint.manifest
-
-
 def _fetch_on_each_node(
-    config: Config, rank: Rank, checkpoint: CheckpointReader | None, stop: StopRequest | None = None
+    config: Config, rank: Rank, start: Manifest | None, stop: StopRequest | None = None
 ) -> None:
     """Where no parent has fetched the weights, a node's first rank does while the others wait."""
     if config.parallel.world_size == 1:
         return
-    start = _manifest_of(checkpoint)
     if (model := rank.together(lambda: pretrained_model(config, start))) is None:
         return
-    wait_for = partial(patiently, rank, config.parallel.timeout_minutes * 60, stop)
+    wait_for = partial(patiently, config, rank, stop)
     if config.parallel.nnodes > 1 and not config.dataset.no_shared_storage:
         # The nodes probably share the hub's cache too, so one download will serve them all.
         wait_for(lambda: fetch_weights(model if rank.index == 0 else None))
@@ -236,21 +232,12 @@ def _fetch_on_each_node(
             )
 
 
-def _on_first_rank(
-    config: Config, rank: Rank, stop: StopRequest | None, work: Callable[[], Any]
-) -> Any:
-    """Every rank gets its result, however long it takes."""
-    seconds = config.parallel.timeout_minutes * 60
-    result = patiently(rank, seconds, stop, work if rank.index == 0 else lambda: None)
-    return rank.broadcast_json(result)
-
-
 def _facts(loop: Loop) -> dict[str, str]:
     config, state = loop.config, loop.state
     model, parallel = config.model, config.parallel
     size = f"{state.base_parameter_count:,} parameters"
     if config.finetune.lora is not None:
-        size += f", {state.parameter_count(state.trained_names):,} trained"
+        size += f", {state.parameter_count(state.trained):,} trained"
     splits = {"data": parallel.data_parallel}
     splits |= {key: getattr(parallel, key) for key in ("tensor", "pipeline", "context", "expert")}
     layout = ", ".join(f"{key} {count}" for key, count in splits.items() if count > 1)

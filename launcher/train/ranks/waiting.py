@@ -3,10 +3,11 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from launcher.engine.rank import Rank
 from launcher.errors import StoppedError
+from launcher.schema import Config
 from launcher.train.ranks.stopping import StopRequest
 
 LONGEST_PAUSE_SECONDS = 1.0
@@ -15,7 +16,7 @@ Result = TypeVar("Result")
 
 
 def patiently(
-    rank: Rank, timeout_seconds: float, stop: StopRequest | None, work: Callable[[], Result]
+    config: Config, rank: Rank, stop: StopRequest | None, work: Callable[[], Result]
 ) -> Result:
     """`rank.together` for work on the host that may take hours. `work` must use no collective.
 
@@ -26,6 +27,7 @@ def patiently(
     if rank.world_size == 1:
         return work()
     outcome: Future[Result] = Future()
+    pause = min(LONGEST_PAUSE_SECONDS, config.parallel.timeout_minutes * 60 / 10)
 
     def run() -> None:
         try:
@@ -34,7 +36,7 @@ def patiently(
             outcome.set_exception(error)
 
     def is_done() -> bool:
-        if not wait([outcome], min(LONGEST_PAUSE_SECONDS, timeout_seconds / 10)).done:
+        if not wait([outcome], pause).done:
             return False
         outcome.result()
         return True
@@ -47,3 +49,11 @@ def patiently(
             raise StoppedError(number)
     worker.join()
     return outcome.result()
+
+
+def on_first_rank(
+    config: Config, rank: Rank, stop: StopRequest | None, work: Callable[[], Any]
+) -> Any:
+    """Every rank gets its result, however long it takes."""
+    result = patiently(config, rank, stop, work if rank.index == 0 else lambda: None)
+    return rank.broadcast_json(result)

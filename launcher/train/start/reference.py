@@ -32,7 +32,7 @@ from launcher.progress import showing_progress
 from launcher.schema import Config
 from launcher.store.manifest import Manifest
 from launcher.train.ranks.stopping import StopRequest
-from launcher.train.ranks.waiting import patiently
+from launcher.train.ranks.waiting import on_first_rank, patiently
 from launcher.train.start.inputs import fetch_weights
 from launcher.train.state.local_model import LocalModel
 from launcher.train.step.passes import Passes
@@ -69,7 +69,6 @@ class Reference:
     ) -> None:
         self.config, self.rank, self.data, self.stop = config, rank, data, stop
         self.cache = Cache(config.dataset.cache_dir)
-        self.wait_for = partial(patiently, rank, config.parallel.timeout_minutes * 60, stop)
         # For checkpoints: which weights the values are of.
         self.record: dict[str, Any] | None = None
         self.width, self.noun = config.finetune.samples_in_row, config.finetune.row_noun
@@ -133,7 +132,7 @@ class Reference:
             return reference
 
         try:
-            return self.wait_for(fetch)
+            return patiently(config, rank, self.stop, fetch)
         except UserError as error:
             if not is_known:
                 raise
@@ -143,12 +142,11 @@ class Reference:
             ) from None
 
     def _record_of(self, origin: Origin) -> dict[str, Any]:
-        is_first, model = self.rank.index == 0, origin.model
-        digest = self.wait_for(lambda: weights_digest(origin, self.cache) if is_first else None)
+        model, hashing = origin.model, partial(weights_digest, origin, self.cache)
         # Nothing shows when a user's own layers change, so their values serve one run alone.
         has_own_code = model.spec is not None or plugin_of(model.family) is not None
         record = {
-            "digest": digest,
+            "digest": on_first_rank(self.config, self.rank, self.stop, hashing),
             "checkpoint": origin.source.path if origin.source.kind == "run" else None,
             "run": uuid.uuid4().hex if has_own_code else None,
             "named": named_reference(self.config),
@@ -222,14 +220,10 @@ class Reference:
 
     def _score(self, passes: Passes, batches: list[Batch]) -> None:
         sums = passes.outputs(batches, passes.scorer.frozen_values)
-        own = [
-            (row_id, values)
-            for batch, of_batch in zip(batches, sums, strict=False)
-            for row_id, values in zip(
-                batch["document_ids"][:, 0].tolist(), of_batch.tolist(), strict=True
-            )
-            if row_id >= 0
-        ]
+        own = []
+        for batch, of_batch in zip(batches, sums, strict=False):
+            rows = zip(batch["document_ids"][:, 0].tolist(), of_batch.tolist(), strict=True)
+            own += [(row_id, values) for row_id, values in rows if row_id >= 0]
         for row_id, values in (each for of_rank in self.rank.gather_json(own) for each in of_rank):
             if not all(map(math.isfinite, values)):
                 advice = " Try train.precision=bf16." * (self.config.train.precision == "fp16")

@@ -96,26 +96,20 @@ class LocalModel:
 
     def _list_whole_model(self) -> None:
         """What all ranks have built. Under a `model.spec` that can differ from the description."""
-        local = {
-            entry.name: (
-                entry.tensor.for_optimizer[1:],
-                entry.parameter.requires_grad,
-                entry.is_saved,
-            )
+        local = [
+            (*entry.tensor.for_optimizer, entry.parameter.requires_grad, entry.is_saved)
             for entry in self.table
-        }
-        parts = self.rank.gather_json(local)
-        whole = dict(
-            sorted({name: facts for part in parts for name, facts in part.items()}.items())
-        )
-        self.full_shapes = {name: shape for name, ((shape, _), _, _) in whole.items()}
-        self.trained = [
-            ParameterFacts(name, tuple(shape), role)
-            for name, ((shape, role), is_trained, _) in whole.items()
-            if is_trained
         ]
-        self.trained_names = [parameter.name for parameter in self.trained]
-        self.saved_names = [name for name, (_, _, is_saved) in whole.items() if is_saved]
+        by_name = {facts[0]: facts for part in self.rank.gather_json(local) for facts in part}
+        self.full_shapes: dict[str, list[int]] = {}
+        self.trained: dict[str, ParameterFacts] = {}
+        self.saved_names: list[str] = []
+        for name, shape, role, is_trained, is_saved in sorted(by_name.values()):
+            self.full_shapes[name] = shape
+            if is_trained:
+                self.trained[name] = ParameterFacts(name, tuple(shape), role)
+            if is_saved:
+                self.saved_names.append(name)
 
     def _open_first_weights(self) -> FirstWeights:
         source, reader = self.origin.source, None
@@ -143,7 +137,7 @@ class LocalModel:
             check_nothing_is_unused(config, built, trained, source.path)
             new = [name for name in built if first.is_new(name) and not is_adapter(name)]
             if new and checkpoint is None:
-                is_frozen = config.finetune.lora and not set(new) <= set(self.trained_names)
+                is_frozen = config.finetune.lora and not set(new) <= set(self.trained)
                 log.warning(
                     "%s has no %s. They start from new values%s.",
                     source.path,
@@ -245,14 +239,14 @@ class LocalModel:
         return self.parameter_count(name for name in self.full_shapes if not is_adapter(name))
 
     def build_updater(self) -> Updater:
-        check_patterns(self.config.optimizer, self.trained_names)
+        check_patterns(self.config.optimizer, list(self.trained))
         return Updater(
             self.shards,
             self.config.optimizer,
             global_batch_size=self.config.train.global_batch_size,
             rank=self.rank,
             model_type=self.dtype,
-            all_parameters=self.trained,
+            all_parameters=list(self.trained.values()),
             host=self.host,
         )
 
