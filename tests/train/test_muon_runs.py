@@ -40,7 +40,7 @@ def weights_and_gradients(config, rank):
         return tensor
 
     def step(updater, lr, grad_scale, *more):
-        slots = [piece.slot for kernel, _, _ in updater._kernels for piece in kernel.pieces]
+        slots = updater.slots
         weights.append({slot.name: whole(slot, slot.weight) for slot in slots})
         steps.append((lr, [whole(slot, slot.grad) * grad_scale for slot in slots]))
         return plain_step(updater, lr, grad_scale, *more)
