@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from launcher.checkpoint.run_folder import read_config_values, run_folder_of, stored_config_in
 from launcher.cli.arguments import source_parser
+from launcher.cli.hydra.request import Request
 from launcher.cli.saved_run import (
     find_plugins_of,
     huggingface_config,
@@ -23,7 +24,7 @@ from launcher.cli.saved_run import (
 )
 from launcher.devices import guess_device
 from launcher.errors import ConfigError, StoppedError
-from launcher.launch.cluster import find_placement
+from launcher.launch.cluster import find_placement, place
 from launcher.launch.start import evaluate
 from launcher.options.dataset import DatasetOptions
 from launcher.options.finetune import FinetuneOptions
@@ -93,7 +94,9 @@ def evaluation_config(path: Path, overrides: list[str], weights: str) -> Config:
 
 def huggingface_evaluation_config(source: str, overrides: list[str], weights: str) -> Config:
     """With the defaults of a new run. Unless `finetune` is given, the data says what it is."""
-    values, given, problems = override(None, overrides, takes_run_dir=True)
+    request = Request(overrides)
+    request.refuse_other_flags()
+    (values, problems), given = request.values(), request.given_keys
     problems += _training_keys(values, given)
     for key in {"run_dir", "model", "model.name", "model.path"}.intersection(given):
         problems.append(f"{key}: the command's first argument names the model.")
@@ -101,7 +104,7 @@ def huggingface_evaluation_config(source: str, overrides: list[str], weights: st
         problems.append("--weights: only a run has EMA weights.")
     if not any(key.startswith("dataset") for key in given) and not get_key(values, "dataset.path"):
         problems.append("dataset.path: a Hugging Face model has no data of its own. Give a file.")
-    values = _with_data(values, given)
+    values = _with_data(place(values, given, problems), given)
     if problems:
         raise ConfigError(problems)
     if get_key(values, "finetune.name") == "none" and not {"finetune", "finetune.name"} & {*given}:

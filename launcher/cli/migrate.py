@@ -7,7 +7,7 @@ from pathlib import Path
 
 from launcher.errors import UserError
 from launcher.migrate.render import render_account, render_yaml
-from launcher.migrate.shell.reader import decode
+from launcher.migrate.shell.reader import decode, read_start
 from launcher.migrate.shell.state import MOST_CHARACTERS, NAME
 from launcher.migrate.translate import translate
 
@@ -69,7 +69,6 @@ def _read(path: Path | None) -> bytes:
     if path is None:
         return sys.stdin.buffer.read(MOST_CHARACTERS + 1)
     try:
-        with path.open("rb") as file:
-            return file.read(MOST_CHARACTERS + 1)
+        return read_start(path)
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from error

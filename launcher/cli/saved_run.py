@@ -74,9 +74,9 @@ def find_plugins_of(run_dir: Path) -> None:
 
 
 def override(
-    saved: Values | None, arguments: list[str], takes_run_dir: bool = False
+    saved: Values, arguments: list[str], takes_run_dir: bool = False
 ) -> tuple[Values, list[str], list[str]]:
-    """The values, the keys that the user gave, and the problems so far. None: a new run's."""
+    """The values, the keys that the user gave, and the problems so far."""
     request = Request(arguments, base=saved)
     request.refuse_other_flags()
     values, problems = request.values()

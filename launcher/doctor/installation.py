@@ -3,9 +3,7 @@
 import os
 import platform
 from collections.abc import Callable, Iterator
-from importlib import import_module, metadata
-
-import psutil
+from importlib import metadata
 
 from launcher.units import bytes_text
 
@@ -82,38 +80,21 @@ def _versions() -> Rows:
 
 
 def _devices() -> Rows:
-    import torch
-
-    from launcher.devices.hardware import find_device
+    from launcher.devices.hardware import ACCELERATORS, find_device, look_for
+    from launcher.doctor.probes.device import devices_of
     from launcher.engine.rank import BACKENDS
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    memory = bytes_text(psutil.virtual_memory().total)
-    yield "cpu", f"{cores} cores, {torch.backends.cpu.get_cpu_capability()}, {memory}"
-    if torch.version.cuda is None:
-        yield "cuda", "none: this build of torch has no CUDA"
-    elif not torch.cuda.is_available():
-        hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
-        why = "no driver or GPU" if hidden is None else f"CUDA_VISIBLE_DEVICES={hidden}"
-        yield "cuda", f"none: torch is built for CUDA {torch.version.cuda}, but finds none ({why})"
-    else:
-        yield from _accelerators("cuda")
-    try:
-        import_module("torch_npu")
-        yield from list(_accelerators("npu")) or [("npu", "none: torch_npu finds no device")]
-    except Exception as error:  # without its driver, torch_npu raises errors of many kinds
-        yield "npu", f"none: {error}"
+    for kind in ("cpu", *ACCELERATORS):
+        if kind != "cpu" and (why := look_for(kind).why_none):
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES") if kind == "cuda" else None
+            hint = "" if visible is None else f" (CUDA_VISIBLE_DEVICES={visible})"
+            yield kind, f"none: {why}{hint}"
+            continue
+        for index, each in enumerate(devices_of(kind)):
+            label = kind if kind == "cpu" else f"{kind}:{index}"
+            yield label, f"{each['name']}, {bytes_text(each['memory_bytes'])}"
     chosen = find_device("auto").type
     yield "auto", f"train.device=auto takes {chosen}, over {BACKENDS[chosen]}"
-
-
-def _accelerators(kind: str) -> Rows:
-    import torch
-
-    module = torch.get_device_module(kind)
-    for index in range(module.device_count()):
-        properties = module.get_device_properties(index)
-        yield f"{kind}:{index}", f"{properties.name}, {bytes_text(properties.total_memory)}"
 
 
 def _megatron() -> Rows:

@@ -2,8 +2,6 @@
 
 import json
 import os
-import signal
-import sys
 import tempfile
 import uuid
 from collections.abc import Mapping
@@ -14,7 +12,7 @@ from typing import Any, Self
 from launcher.doctor.pool import RankPool
 from launcher.doctor.results import CheckFailedError, CheckSkippedError
 from launcher.doctor.settings import Settings
-from launcher.launch.processes import rank_variables
+from launcher.launch.processes import UnwindingSignals, rank_variables
 from launcher.options.values import Values, with_keys
 from launcher.schema import Config
 
@@ -63,8 +61,7 @@ class Machine:
 
     def __enter__(self) -> Self:
         # Leave by an exception, so that the ranks are ended and their folder is removed.
-        earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        self._cleanup.callback(signal.signal, signal.SIGTERM, earlier)
+        self._cleanup.enter_context(UnwindingSignals())
         scratch = tempfile.TemporaryDirectory(prefix="doctor-", ignore_cleanup_errors=True)
         self.folder = Path(self._cleanup.enter_context(scratch))
         return self

@@ -89,15 +89,11 @@ class RankPool:
         self.timeout_seconds = timeout_seconds
         self._workers: dict[int, _Worker] = {}
 
-    def _start(self, count: int) -> None:
-        for index in range(count):
-            if index not in self._workers:
-                log = self._folder / f"{uuid.uuid4().hex}.log"
-                self._workers[index] = _Worker(index, log, self._variables)
-
     def call(self, count: int, request: Mapping[str, Any]) -> list[Any]:
         """The answers of the first `count` processes. worker.py says what a request holds."""
-        self._start(count)
+        for index in set(range(count)) - self._workers.keys():
+            log = self._folder / f"{uuid.uuid4().hex}.log"
+            self._workers[index] = _Worker(index, log, self._variables)
         workers = [self._workers[index] for index in range(count)]
         store = self._folder / f"{uuid.uuid4().hex}.store"
         for worker in workers:

@@ -7,7 +7,7 @@ from typing import Any
 
 from launcher.errors import UserError, did_you_mean
 from launcher.migrate import table
-from launcher.migrate.draft import FlagOutcome, Migration, Missing
+from launcher.migrate.draft import Fate, FlagOutcome, Migration, Missing
 from launcher.migrate.invocation import is_flag
 from launcher.migrate.secrets import is_secret
 from launcher.migrate.table import FlagEntry
@@ -21,7 +21,7 @@ def flag_name(word: str) -> str:
     return word[2:].partition("=")[0].replace("_", "-")
 
 
-def read_arguments(draft: Migration, words: Sequence[str], has_unread_source: bool) -> None:
+def read_arguments(draft: Migration, words: Sequence[str]) -> None:
     groups: list[list[str]] = [[""]]
     for word in words:
         if is_flag(word):
@@ -33,20 +33,16 @@ def read_arguments(draft: Migration, words: Sequence[str], has_unread_source: bo
     if len(groups) > MOST_FLAGS:
         raise UserError(f"the command has over {MOST_FLAGS} flags, which is too many for a run")
     for written, *values in groups:
-        entry = (
-            table.look_up(flag_name(written))
-            if written
-            else FlagEntry("", "switch", table.rows()[0])
-        )
-        values, extra = _own_values(draft, entry, values, has_unread_source)
+        entry = table.look_up(flag_name(written)) if written else None
+        values, extra = _own_values(draft, entry, values) if written else ([], values)
         for word in extra:
-            _stray_word(draft, word, written, has_unread_source)
+            _stray_word(draft, word, written)
         if written:
             read_flag(draft, written, entry, values)
 
 
 def _own_values(
-    draft: Migration, entry: FlagEntry | None, words: list[str], has_unread_source: bool
+    draft: Migration, entry: FlagEntry | None, words: list[str]
 ) -> tuple[list[str], list[str]]:
     """Splits the words after a flag into its values and the rest."""
     takes = entry.takes if entry else "any"
@@ -60,20 +56,20 @@ def _own_values(
             continue
         follows_weight = re.fullmatch(r"[0-9.]+", words[index - 1]) and takes == "list"
         holds_flags = "--" in unknown.source or _FLAG_BLOCK.fullmatch(unknown.source)
-        may_hold_flags = takes != "list" or unknown.kind == "computed" or has_unread_source
+        may_hold_flags = takes != "list" or unknown.kind == "computed" or draft.has_unread_source
         if holds_flags or (may_hold_flags and not follows_weight):
             return words[:index], words[index:]
     return words, []
 
 
-def _stray_word(draft: Migration, word: str, after: str, has_unread_source: bool) -> None:
+def _stray_word(draft: Migration, word: str, after: str) -> None:
     unknown, shown = draft.unknowns.whole(word), draft.unknowns.show(word)[:200]
     if unknown is None:
         where = f" after {draft.unknowns.show(after)}" if after else ""
         draft.report("unsupported", f"{shown!r}{where}", "no flag takes this word")
     elif unknown.kind == "computed":
         draft.report("unsupported", shown, "it may hold flags, and only a run would tell which")
-    elif unknown.kind == "variable" and has_unread_source:
+    elif unknown.kind == "variable" and draft.has_unread_source:
         draft.report("unsupported", shown, "it may hold flags from a file that was not read")
     else:
         draft.notes.append(f"{shown} is not set by the script, so it was taken as empty")
@@ -94,8 +90,8 @@ def read_flag(draft: Migration, written: str, entry: FlagEntry | None, words: li
     elif row.unsupported and text in row.neutral:
         draft.outcomes[name] = FlagOutcome(with_value, "unneeded", "at this value it does nothing")
     elif row.unsupported:
-        fate = "harmless" if row.harmless else "unsupported"
-        draft.outcomes[name] = FlagOutcome(with_value, fate, row.unsupported)  # type: ignore[arg-type]
+        fate: Fate = "harmless" if row.harmless else "unsupported"
+        draft.outcomes[name] = FlagOutcome(with_value, fate, row.unsupported)
     else:
         # Stays so unless a key or a rule takes the flag, so that nothing is dropped silently.
         draft.outcomes[name] = FlagOutcome(

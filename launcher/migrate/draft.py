@@ -50,6 +50,8 @@ class Migration:
     origins: dict[str, list[str]] = field(default_factory=dict)
     # For an open key, a value with which the rest of the config can be checked.
     stand_ins: dict[str, Any] = field(default_factory=dict)
+    # Whether the script sources a file that was not read, which may have set any variable.
+    has_unread_source: bool = False
 
     @property
     def is_mindspeed(self) -> bool:
@@ -62,12 +64,16 @@ class Migration:
         """The value of the first of these flags that the script gives."""
         return next((self.flags[name] for name in names if name in self.flags), default)
 
-    def set(self, key: str, value: Any, *flags: str) -> None:
-        self.values[key] = value
-        self.comments.pop(key, None)
+    def set(self, key: str, value: Any, *flags: str, comment: str = "") -> None:
+        self.values[key], self.comments[key] = value, comment
         given = [name for name in flags if name in self.flags]
         self.origins[key] = [*self.origins.get(key, []), *given]
         self.account("carried", key, *given)
+
+    def carry(self, key: str, flag: str) -> None:
+        """Gives the key the flag's value, if the script has that flag."""
+        if flag in self.flags:
+            self.set(key, self.flags[flag], flag)
 
     def pick(self, group: str, choice: str, *flags: str) -> None:
         self.groups[group] = choice

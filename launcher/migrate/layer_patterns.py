@@ -2,12 +2,10 @@
 
 import ast
 from collections.abc import Callable
-from typing import TypeVar
 
 from launcher.migrate.draft import Migration, Missing, first_missing
 
 MOST_LAYERS = 10_000
-Item = TypeVar("Item")
 
 
 def layer_count(draft: Migration) -> int | Missing:
@@ -58,7 +56,7 @@ def _evaluate(node: ast.expr) -> int | list[int]:
     raise ValueError
 
 
-def shortest_period(items: list[Item]) -> list[Item]:
+def shortest_period(items: list[str]) -> list[str]:
     """The shortest start of `items` that gives all of them when it repeats."""
     size = next(size for size in range(1, len(items) + 1) if items[size:] == items[:-size])
     return items[:size]

@@ -1,7 +1,7 @@
 """The model that a Megatron checkpoint's stored arguments describe, by the table of flags."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from launcher.errors import UserError
 from launcher.migrate import table
@@ -21,18 +21,13 @@ _TRAINING_KEYS = ("model.dropout", "model.attention_dropout", "model.init_std")
 _OTHER_ORDERS = ("tp_2d", "use_nd_matmul", "enable_expert_placement")
 
 
-class StoredModel(NamedTuple):
-    # The `model` and `megatron` sections.
-    values: Values
-    notes: list[str]
-
-
 def describe_a_model(arguments: Mapping[str, Any]) -> bool:
     """A converter stores only a few arguments, or a default in place of the rotary base."""
     return "micro_batch_size" in arguments and arguments.get("consumed_train_samples") != 0
 
 
-def stored_model(arguments: Mapping[str, Any], source: str) -> StoredModel:
+def stored_model(arguments: Mapping[str, Any], source: str) -> tuple[Values, list[str]]:
+    """The `model` and `megatron` sections, and notes for the user."""
     draft = draft_of_defaults(Unknowns())
     for entry, words in _flags(as_computed(arguments, draft.notes)):
         read_flag(draft, f"--{entry.name}", entry, words)
@@ -49,7 +44,7 @@ def stored_model(arguments: Mapping[str, Any], source: str) -> StoredModel:
     if "moe_expert_capacity_factor" not in megatron:
         megatron.pop("moe_token_drop_policy", None)
     model = values["model"] | {"name": "imported"}
-    return StoredModel({"model": model, "megatron": inherited_fields(megatron)}, draft.notes)
+    return {"model": model, "megatron": inherited_fields(megatron)}, draft.notes
 
 
 def _flags(arguments: Mapping[str, Any]) -> Iterator[tuple[table.FlagEntry, list[str]]]:

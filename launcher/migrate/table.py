@@ -59,11 +59,6 @@ def entries() -> dict[str, FlagEntry]:
     return {entry.name: entry for row in rows() for entry in entries_of(row)}
 
 
-@cache
-def _patterns() -> list[FlagEntry]:
-    return [entry for entry in entries().values() if "*" in entry.name]
-
-
 def look_up(name: str) -> FlagEntry | None:
     """By its whole name first. Megatron's parser takes no abbreviations, so neither does this."""
     if name in entries():
@@ -71,4 +66,5 @@ def look_up(name: str) -> FlagEntry | None:
     # Two flags that ran together for want of a space must not pass for one.
     if "--" in name or not name.isascii():
         return None
-    return next((entry for entry in _patterns() if fnmatchcase(name, entry.name)), None)
+    patterns = (entry for entry in entries().values() if "*" in entry.name)
+    return next((entry for entry in patterns if fnmatchcase(name, entry.name)), None)

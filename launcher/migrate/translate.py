@@ -72,8 +72,9 @@ def translate(
 
     draft = draft_of_defaults(script.unknowns)
     draft.notes += script.notes
+    draft.has_unread_source = bool(script.unread_sources)
     _read_start(draft, script, invocation, secrets)
-    read_arguments(draft, invocation.after, bool(script.unread_sources))
+    read_arguments(draft, invocation.after)
     for rule in RULES:
         rule(draft)
     _account_for_the_rest(draft, script, invocation)
@@ -92,8 +93,7 @@ def draft_of_defaults(unknowns: Unknowns) -> Migration:
     draft = Migration(unknowns)
     for row in table.rows():
         if row.key and row.default is not None:
-            draft.values[row.key] = row.default
-            draft.comments[row.key] = "Megatron's default"
+            draft.set(row.key, row.default, comment="Megatron's default")
     return draft
 
 
@@ -113,7 +113,7 @@ def _read_start(draft: Migration, script: Script, invocation: Invocation, secret
         for word in (f"--{name.lower()}", variables[name])
     ]
     words += [word for word in options if word not in ("-m", "-u")]
-    read_arguments(draft, words, bool(script.unread_sources))
+    read_arguments(draft, words)
 
     programs = [posixpath.basename(word) for word in outer if "=" not in word]
     if script.slurm_options or "srun" in programs:
@@ -131,8 +131,7 @@ def _read_slurm(draft: Migration, options: str) -> None:
         counts = (re.findall(rf"(?:^| ){start}([0-9]{{1,9}})\b", options) for start in patterns)
         found = next((found for found in counts if found), None)
         if found and not isinstance(draft.values.get(key), int):
-            draft.set(key, int(found[-1]))
-            draft.comments[key] = "from the Slurm options"
+            draft.set(key, int(found[-1]), comment="from the Slurm options")
     for key in ("parallel.node_rank", "parallel.master_addr", "parallel.master_port"):
         value = draft.values.get(key)
         if isinstance(value, Missing) or is_loopback(value) or key == "parallel.node_rank":
@@ -157,10 +156,9 @@ def _account_for_the_rest(draft: Migration, script: Script, invocation: Invocati
         if command is not invocation.command and is_flag(command.words[0]):
             flags = [word.partition("=")[0] for word in command.words if is_flag(word)]
             entries = [table.look_up(flag_name(flag)) for flag in flags]
+            is_harmless = all(entry and entry.row.unneeded for entry in entries)
             draft.report(
-                "harmless"
-                if all(entry and entry.row.unneeded for entry in entries)
-                else "unsupported",
+                "harmless" if is_harmless else "unsupported",
                 f"{command.place}: {draft.unknowns.show(' '.join(flags))[:1000]}",
                 "bash never passed these on, so they are left out. Is a backslash missing above, "
                 "or followed by a space or a comment?",

@@ -5,51 +5,13 @@ tests/planning/test_memory.py compares it with what autograd really saves.
 
 import math
 from collections import defaultdict
-from typing import NamedTuple
 
 from launcher.families.blocks.base import FP32, Keeping
 from launcher.families.description import Layer
 from launcher.schema import Config
 
-
-class KernelCosts(NamedTuple):
-    """How a device's kernels differ in the memory that they keep."""
-
-    # Explained in Keeping.
-    full_flash_attention: bool
-    # As CHUNK_ELEMENTS in model/loss.py.
-    logits_in_chunk: int
-    # fp32 copies of a chunk that the loss makes beside the logits.
-    logit_copies: int
-    # Otherwise the output layer's gradient is made whole, and then added to the buffer.
-    adds_gradients_in_place: bool
-    # Freed memory that glibc keeps but cannot reuse, as measured shares of these two parts.
-    holes_in_activations: float = 0.0
-    holes_in_workspace: float = 0.0
-
-
-ON_ACCELERATORS = KernelCosts(
-    full_flash_attention=True,
-    logits_in_chunk=1 << 28,
-    logit_copies=1,
-    adds_gradients_in_place=True,
-)
-ON_CPU = KernelCosts(
-    full_flash_attention=False,
-    logits_in_chunk=1 << 25,
-    logit_copies=0,
-    adds_gradients_in_place=False,
-    holes_in_activations=0.15,
-    holes_in_workspace=1.2,
-)
-# bf16's loss needs no such copy, so there this is high.
-ON_CPU_IN_16_BITS = ON_CPU._replace(logit_copies=1)
-
-
-def kernel_costs(device: str, value_bytes: int) -> KernelCosts:
-    if device != "cpu":
-        return ON_ACCELERATORS
-    return ON_CPU if value_bytes == FP32 else ON_CPU_IN_16_BITS
+# As in model/loss/output_layer.py: the logits that the loss holds at once.
+CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28, "npu": 1 << 28}
 
 
 def local_vocabulary(config: Config) -> int:
@@ -58,7 +20,6 @@ def local_vocabulary(config: Config) -> int:
 
 
 def keeping_for(config: Config, device: str, value_bytes: int) -> Keeping:
-    costs = kernel_costs(device, value_bytes)
     return Keeping(
         config.parallel,
         config.finetune.lora,
@@ -66,7 +27,7 @@ def keeping_for(config: Config, device: str, value_bytes: int) -> Keeping:
         config.train.micro_batch_size * config.finetune.samples_in_row,
         value_bytes,
         dropout_mask_bytes=value_bytes if device == "cpu" else 1,
-        has_full_flash_attention=costs.full_flash_attention,
+        has_full_flash_attention=device != "cpu",
         multiplies_in_fp8=config.train.precision == "fp8",
     )
 
@@ -99,10 +60,12 @@ def holds_logits(config: Config) -> bool:
 
 def loss_workspace(config: Config, device: str, value_bytes: int, tokens: float) -> float:
     """Bytes of one chunk of logits, and of what the loss makes from it."""
-    costs, vocabulary = kernel_costs(device, value_bytes), local_vocabulary(config)
-    chunks = math.ceil(tokens / max(1, costs.logits_in_chunk // vocabulary))
-    works_in_blocks = device == "cpu" and config.parallel.tensor > 1
-    copies = 0 if works_in_blocks else costs.logit_copies
+    vocabulary, on_cpu = local_vocabulary(config), device == "cpu"
+    chunks = math.ceil(tokens / max(1, CHUNK_ELEMENTS[device] // vocabulary))
+    # A CPU makes no fp32 copy in fp32, nor in a split vocabulary, where it works in blocks.
+    # Its bf16 loss needs none either, so there this is high.
+    copy = 0 if on_cpu and (value_bytes == FP32 or config.parallel.tensor > 1) else FP32
     cap_slopes = 0 if config.model.logit_soft_cap is None else value_bytes
-    size = tokens / chunks * vocabulary * (value_bytes + copies * FP32 + cap_slopes)
-    return size if costs.adds_gradients_in_place else size + table_gradient(config, value_bytes)
+    size = tokens / chunks * vocabulary * (value_bytes + copy + cap_slopes)
+    # On CPU the output layer's gradient is made whole, and then added to the buffer.
+    return size + table_gradient(config, value_bytes) if on_cpu else size

@@ -15,7 +15,6 @@ from launcher.options.optimizer import OptimizerOptions
 from launcher.planning.activation_memory import (
     holds_logits,
     keeping_for,
-    kernel_costs,
     layer_activations,
     local_vocabulary,
     loss_workspace,
@@ -31,6 +30,8 @@ UPDATE_BUCKET_SIZE = 1 << 24
 MATRIX_ROUND_ELEMENTS, CPU_MATRIX_BATCH_ELEMENTS = 1 << 26, 1 << 19
 # Newton-Schulz holds a batch's input and output, and two squares of its shorter side.
 MATRIX_TEMPORARIES = 4
+# On CPU, freed memory that glibc keeps but cannot reuse, as measured shares of these two parts.
+HOLES_IN_ACTIVATIONS, HOLES_IN_WORKSPACE = 0.15, 1.2
 OFFLOADED_PARTS = ("master_weights", "optimizer", "ema")
 
 
@@ -222,7 +223,10 @@ def _passing(
         if holds_logits(config):
             activations += tokens * local_vocabulary(config) * value_bytes
         workspace = max(workspace, loss_workspace(config, device, value_bytes, tokens))
-    costs = kernel_costs(device, value_bytes)
-    holes = costs.holes_in_activations * activations + costs.holes_in_workspace * workspace
-    parts = {"activations": activations, "workspace": workspace, "allocator": holes}
+    holes = HOLES_IN_ACTIVATIONS * activations + HOLES_IN_WORKSPACE * workspace
+    parts = {
+        "activations": activations,
+        "workspace": workspace,
+        "allocator": holes * (device == "cpu"),
+    }
     return {name: round(size) for name, size in parts.items()}

@@ -59,6 +59,7 @@ def make_plan(config: Config, device: str) -> Plan:
     description, lora = sized.description, config.finetune.lora
     tensors = list(description.repeated_tensors())
     ahead = (each for layer in description.mtp_layers for each in layer.repeated_tensors)
+    idle = [OFFLOAD_ON_CPU] if config.optimizer.offload and device == "cpu" else []
     return Plan(
         config=config,
         device=device,
@@ -76,7 +77,7 @@ def make_plan(config: Config, device: str) -> Plan:
         flops_per_token=flops_per_token(sized),
         fp8_flops_per_token=fp8_flops_per_token(sized),
         memory=estimate_memory(sized, device, precision),
-        warnings=[*config.warnings, *_absent_here(config), *_without_effect(config, device)],
+        warnings=[*config.warnings, *_absent_here(config), *idle],
     )
 
 
@@ -101,11 +102,6 @@ def weights_origin(config: Config) -> str:
 
 def tokenizer_origin(config: Config) -> str:
     return config.tokenizer.path or "built-in bytes"
-
-
-def _without_effect(config: Config, device: str) -> Iterator[str]:
-    if config.optimizer.offload and device == "cpu":
-        yield OFFLOAD_ON_CPU
 
 
 def _absent_here(config: Config) -> Iterator[str]:

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.cli.compose import compose_config
-from launcher.planning.activation_memory import keeping_for, kernel_costs, layer_activations
+from launcher.planning.activation_memory import CHUNK_ELEMENTS, keeping_for, layer_activations
 from launcher.planning.memory import _memory, estimate_memory
 from launcher.planning.plan import make_plan
 from launcher.planning.stages import layers_of_stages
@@ -197,11 +197,9 @@ def test_a_layer_on_the_stand_in_npu_keeps_what_the_estimate_says(one_npu, group
 
 
 def test_the_chunk_of_logits_is_that_of_the_loss():
-    from launcher.model.loss.output_layer import CHUNK_ELEMENTS
+    from launcher.model.loss import output_layer
 
-    assert {
-        kind: kernel_costs(kind, 4).logits_in_chunk for kind in CHUNK_ELEMENTS
-    } == CHUNK_ELEMENTS
+    assert output_layer.CHUNK_ELEMENTS == CHUNK_ELEMENTS
 
 
 @settings(max_examples=40)

@@ -87,10 +87,7 @@ def layout(machine: Machine, name: str, precisions: Sequence[str] = ()) -> Resul
     for precision in precisions or _exact_and_usual(machine)[: 2 if machine.is_full_size else 1]:
         found, expected = _train(machine, keys | split, precision), _train(machine, keys, precision)
         results.append(compare_runs(found, expected, model, precision))
-    return verdict(
-        all(result.status == "passed" for result in results),
-        f"{ranks} ranks against one, {'; '.join(result.detail for result in results)}",
-    )
+    return _all_of(f"{ranks} ranks against one", results)
 
 
 def packing(machine: Machine) -> Result:
@@ -142,10 +139,7 @@ def offload(machine: Machine) -> Result:
             start = {"optimizer.offload": is_offloaded, "train.stop_after_steps": stop}
             found = _train(machine, keys | start, precision)
         results.append(compare_runs(found, _train(machine, plain, precision), "dense", precision))
-    return verdict(
-        all(result.status == "passed" for result in results),
-        f"{ranks} rank(s) against one without, {'; '.join(result.detail for result in results)}",
-    )
+    return _all_of(f"{ranks} rank(s) against one without", results)
 
 
 def compare_runs(found: Lines, expected: Lines, model: str, precision: str) -> Result:
@@ -173,6 +167,11 @@ def compare_runs(found: Lines, expected: Lines, model: str, precision: str) -> R
     if not last < first:
         return verdict(False, f"{detail}; the loss did not fall: {first:.3f} to {last:.3f}")
     return verdict(loss <= limit and norm <= NORM_TOLERANCES[precision], detail)
+
+
+def _all_of(title: str, results: Sequence[Result]) -> Result:
+    details = "; ".join(result.detail for result in results)
+    return verdict(all(result.status == "passed" for result in results), f"{title}, {details}")
 
 
 def _against_the_cpu(machine: Machine, keys: Values, model: str, precision: str) -> Result:

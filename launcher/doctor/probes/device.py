@@ -34,7 +34,7 @@ def describe(config: Config, ranks: int) -> dict[str, Any]:
         raise UserError(f"train.precision: {lacking[config.train.precision]}")
     return {
         "device": device.type,
-        "devices": _devices(device.type),
+        "devices": devices_of(device.type),
         "driver": guess_device("auto"),
         "versions": _cuda_versions() if device.type == "cuda" else {},
         "precision": precision_on(device, config.train.precision),
@@ -42,7 +42,7 @@ def describe(config: Config, ranks: int) -> dict[str, Any]:
     }
 
 
-def _devices(kind: str) -> list[dict[str, Any]]:
+def devices_of(kind: str) -> list[dict[str, Any]]:
     if kind == "cpu":
         instructions = torch.backends.cpu.get_cpu_capability()
         name = f"{usable_cores()} cores, {platform.machine()} {instructions}"

@@ -24,20 +24,15 @@ NEXT_TO_NO_MODEL = {"hidden_size": 16}
 def measure(config: Config, rank: Rank) -> dict[str, Any]:
     device = rank.device
     # The plan leaves out what a process takes once: code, compilers, the libraries' workspaces.
-    take_steps(config.model_copy(update=_shrunk(config)), rank)
+    model = config.model.model_copy(update=NEXT_TO_NO_MODEL)
+    train = config.train.model_copy(update={"steps": 1})
+    take_steps(config.model_copy(update={"model": model, "train": train}), rank)
     gc.collect()
     with _host_peak() if device.type == "cpu" else _device_peak(device) as peak_bytes:
         found = take_steps(config, rank) | {"peak_bytes": peak_bytes()}
     plan = make_plan(config, device.type)
     planned = {"planned_bytes": plan.memory.total, "parameters": plan.parameters}
     return found | planned | {"peak_teraflops": peak_teraflops(device, config.train.precision)}
-
-
-def _shrunk(config: Config) -> dict[str, Any]:
-    return {
-        "model": config.model.model_copy(update=NEXT_TO_NO_MODEL),
-        "train": config.train.model_copy(update={"steps": 1}),
-    }
 
 
 @contextmanager

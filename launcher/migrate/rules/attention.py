@@ -42,8 +42,7 @@ def fill_latent_attention(draft: Migration) -> None:
     draft.set(f"{section}.rope_head_size", turned, *_TURNED_SIZE)
     draft.set(f"{section}.value_head_size", value, "v-head-dim")
     draft.set(f"{section}.norm_epsilon", draft.values["model.norm_epsilon"], "qk-layernorm")
-    if "q-lora-rank" in draft.flags:
-        draft.set(f"{section}.query_rank", draft.flag("q-lora-rank"), "q-lora-rank")
+    draft.carry(f"{section}.query_rank", "q-lora-rank")
     if not has_norms:
         reason = "our latents are always normalised, as under --qk-layernorm"
         draft.account("unsupported", reason, *_LATENT_SWITCHES)

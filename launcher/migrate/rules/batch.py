@@ -23,10 +23,9 @@ def fill_batch(draft: Migration) -> None:
         micro = values["train.micro_batch_size"]
         ranks = [values.get(f"parallel.{key}", 1) for key in ("nproc", "nnodes")]
         splits = [values.get(f"parallel.{key}", 1) for key in ("tensor", "pipeline", "context")]
-        values["train.global_batch_size"] = first_missing(micro, *ranks, *splits) or micro * max(
-            math.prod(ranks) // max(math.prod(splits), 1), 1
-        )
-        draft.comments["train.global_batch_size"] = "Megatron's default"
+        missing = first_missing(micro, *ranks, *splits)
+        size = missing or micro * max(math.prod(ranks) // max(math.prod(splits), 1), 1)
+        draft.set("train.global_batch_size", size, comment="Megatron's default")
     if _RAMP in draft.flags and _STEPS not in draft.flags:
         _fill_growth(draft, _RAMP, _ramp_thresholds, values.get("train.global_batch_size"))
     if "train-samples" in draft.flags and "train.steps" not in values:

@@ -75,14 +75,18 @@ def fill_preference(draft: Migration) -> None:
         draft.drop("only the sigmoid loss is smoothed", "finetune.preference.label_smoothing.")
 
 
-def _blend(words: list[str]) -> tuple[list[str], list[float] | None]:
+def _blend(words: list[str] | Missing) -> tuple[Any, list[float] | None]:
     """`path`, `path path` or `weight path weight path`; MindSpeed-LLM also takes commas."""
+    if isinstance(words, Missing):
+        return words, None
     if len(words) == 1 and re.match(rf"{_NUMBER}\s", words[0]):
         words = words[0].split()
     words = [part.strip() for word in words for part in word.split(",") if part.strip()]
     weighted = len(words) % 2 == 0 and all(re.fullmatch(_NUMBER, word) for word in words[::2])
     paths = [re.sub(r"\.(bin|idx)$", "", path) for path in (words[1::2] if weighted else words)]
-    return paths, [_plain_number(word) for word in words[::2]] if weighted and paths[1:] else None
+    if len(paths) == 1:
+        return paths[0], None
+    return paths, [_plain_number(word) for word in words[::2]] if weighted else None
 
 
 def _plain_number(text: str) -> float:
@@ -97,26 +101,20 @@ def fill_sources(draft: Migration) -> None:
         draft.account("unneeded", "the data is made up", given, "valid-data-path")
         draft.notes.append("The script names no data, so the built-in demo data is used")
     else:
-        paths, weights = ([], None) if isinstance(words, Missing) else _blend(words)
-        shown = paths or [words.why if isinstance(words, Missing) else ""]
+        paths, weights = _blend(words)
+        shown = paths if isinstance(paths, list) else [getattr(paths, "why", paths)]
         is_raw = any(_RAW_FILE.fullmatch(path) for path in shown) or (
             draft.flag("handler-name") and not any(path.endswith("_document") for path in shown)
         )
         draft.pick("dataset", "files" if is_raw else "indexed")
-        draft.set(
-            "dataset.path", words if isinstance(words, Missing) else _one_or_many(paths), given
-        )
+        draft.set("dataset.path", paths, given)
         if weights:
             draft.values["dataset.weights"] = weights
         if (validation := draft.flag("valid-data-path")) is not None:
-            if not isinstance(validation, Missing):
-                paths, weights = _blend(validation)
-                validation = _one_or_many(paths)
-                if weights:
-                    draft.notes.append(
-                        "Validation sources are not weighted: each gets its own loss"
-                    )
-            draft.set("dataset.val_path", validation, "valid-data-path")
+            paths, weights = _blend(validation)
+            draft.set("dataset.val_path", paths, "valid-data-path")
+            if weights:
+                draft.notes.append("Validation sources are not weighted: each gets its own loss")
     default = "969,30,1" if "data-path" in draft.flags else "100,0,0" if words else None
     split = draft.flag("split", default=default)
     if "dataset.val_path" in draft.values:
@@ -126,10 +124,6 @@ def fill_sources(draft: Migration) -> None:
         draft.set("dataset.split", shares + [0] * (3 - len(shares)), "split")
     elif split is not None:
         draft.set("dataset.split", split, "split")
-
-
-def _one_or_many(paths: list[str]) -> Any:
-    return paths[0] if len(paths) == 1 else paths
 
 
 def fill_columns(draft: Migration) -> None:
@@ -191,8 +185,7 @@ def fill_tokenizer(draft: Migration) -> None:
     )
     size_flag = "padded-vocab-size" if "padded-vocab-size" in draft.flags else "vocab-size"
     draft.account("unneeded", "--padded-vocab-size wins", "vocab-size")
-    if size_flag in draft.flags:
-        draft.set("model.vocab_size", draft.flag(size_flag), size_flag)
+    draft.carry("model.vocab_size", size_flag)
     if kind == "NullTokenizer" and size_flag == "vocab-size":
         _add_end_token(draft)
     draft.account("unneeded", "another flag names the tokenizer", *_TOKENIZER_FILES)

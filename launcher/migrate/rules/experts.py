@@ -126,8 +126,7 @@ def _fill_router(draft: Migration, router: _Router) -> None:
         draft.account("unsupported", "Megatron's softmax router takes no bias", *_BIAS)
     elif router.has_bias:
         draft.set("model.moe.balancing_bias", True, _BIAS[0])
-        if _BIAS[1] in draft.flags:
-            draft.set("model.moe.bias_update_rate", draft.flag(_BIAS[1]), _BIAS[1])
+        draft.carry("model.moe.bias_update_rate", _BIAS[1])
 
 
 def _fill_megatrons_router(draft: Migration, router: _Router) -> None:

@@ -50,10 +50,8 @@ def fill_shape(draft: Migration) -> None:
 def fill_mlp(draft: Migration) -> None:
     values, hidden_size = draft.values, draft.values.get("model.hidden_size")
     if draft.flag("swiglu") and hidden_size is not None and "model.ffn_hidden_size" not in values:
-        values["model.ffn_hidden_size"] = (
-            first_missing(hidden_size) or hidden_size * 8 // 3 // 64 * 64
-        )
-        draft.comments["model.ffn_hidden_size"] = "Megatron's default under SwiGLU"
+        size = first_missing(hidden_size) or hidden_size * 8 // 3 // 64 * 64
+        draft.set("model.ffn_hidden_size", size, comment="Megatron's default under SwiGLU")
     if draft.flag("gelu-tanh"):
         draft.set("model.activation", "geglu", "gelu-tanh")
         draft.account("unneeded", "--gelu-tanh wins", "swiglu", "openai-gelu")

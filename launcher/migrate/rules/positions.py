@@ -86,8 +86,7 @@ def _ask_what_the_weights_had(draft: Migration) -> None:
 
 def _carry(draft: Migration, keys: dict[str, str]) -> None:
     for flag, key in keys.items():
-        if flag in draft.flags:
-            draft.set(f"{_SCALING}.{key}", draft.flag(flag), flag)
+        draft.carry(f"{_SCALING}.{key}", flag)
 
 
 def _fill_from_lengths(draft: Migration) -> None:

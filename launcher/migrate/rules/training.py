@@ -128,8 +128,7 @@ def fill_schedule(draft: Migration) -> None:
                 "schedule.stable_steps", first_missing(length, last) or length - last, *_DECAY
             )
     elif length is not None:
-        draft.set("schedule.decay_steps", length, *_DECAY)
-        draft.comments["schedule.decay_steps"] = "after the warm-up"
+        draft.set("schedule.decay_steps", length, *_DECAY, comment="after the warm-up")
 
 
 def _last_steps(draft: Migration) -> Any:
@@ -179,8 +178,7 @@ def fill_precision_and_memory(draft: Migration) -> None:
 
 def fill_logging(draft: Migration) -> None:
     if "save-interval" in draft.flags:
-        draft.values["checkpoint.keep"] = None
-        draft.comments["checkpoint.keep"] = "all, as Megatron does"
+        draft.set("checkpoint.keep", None, comment="all, as Megatron does")
     if "tensorboard-dir" in draft.flags:
         draft.set("logging.tensorboard", True, "tensorboard-dir")
     if not draft.flag("wandb-project", "use-wandb"):
@@ -188,8 +186,7 @@ def fill_logging(draft: Migration) -> None:
         return
     draft.set("logging.wandb", True, "use-wandb")
     for flag, variable in _WANDB.items():
-        if flag in draft.flags:
-            draft.set(f"env.{variable}", draft.flag(flag), flag)
+        draft.carry(f"env.{variable}", flag)
 
 
 def fill_profile(draft: Migration) -> None:

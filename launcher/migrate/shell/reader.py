@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -58,6 +59,12 @@ class Script:
     unread_sources: list[str]
     slurm_options: list[str]
     assumed_unset: tuple[str, ...] = ()
+
+
+def read_start(path: Path) -> bytes:
+    """Enough for `decode` to refuse a file that is too large."""
+    with path.open("rb") as file:
+        return file.read(MOST_CHARACTERS + 1)
 
 
 def decode(data: bytes, name: str) -> str:
@@ -234,37 +241,29 @@ class _Reader(Walker):
     def _source(self, word: str, arguments: list[str]) -> Truth:
         context = self.context
         shown = context.unknowns.show(word)
-        path = self._find(word)
-        try:
-            data = None
-            if path is not None:
-                with path.open("rb") as file:
-                    data = file.read(MOST_CHARACTERS + 1)
-        except OSError:
-            data = None
-        if path is None or data is None:
+        if (found := self._read_beside(word)) is None:
             context.unread_sources.append(f"{context.place}: source {shown}")
             return True
-        context.note(f"source {shown}: read {path.name} from the script's folder")
+        name, data = found
+        context.note(f"source {shown}: read {name} from the script's folder")
         outer = context.state.arguments
         context.state.arguments = tuple(arguments) or outer
         with self.catching("return"):
-            self.run_text(decode(data, path.name), path.name)
+            self.run_text(decode(data, name), name)
         if arguments:
             context.state.arguments = outer
         return True
 
-    def _find(self, word: str) -> Path | None:
+    def _read_beside(self, word: str) -> tuple[str, bytes] | None:
+        """The name and content of a file under the script's folder."""
         start = self.context.unknowns.whole(word[:1])
         if start and re.search(r"dirname|\$\{0%|BASH_SOURCE", start.source):
             word = "." + word[1:] if ".." not in start.source else word
         if self.folder is None or not is_known(word):
             return None
-        try:
+        with suppress(OSError, RuntimeError):
             folder = self.folder.resolve()
             for path in ((folder / word).resolve(), Path(word).resolve()):
                 if path.is_relative_to(folder) and path.is_file():
-                    return path
-        except (OSError, RuntimeError):
-            pass
+                    return path.name, read_start(path)
         return None
