@@ -6,7 +6,7 @@ from pathlib import Path
 from launcher.checkpoint.migration import StoredConfig
 from launcher.checkpoint.run_folder import run_folder_of
 from launcher.errors import UserError
-from launcher.families import describe
+from launcher.families.describing import describe
 from launcher.options.finetune import FinetuneOptions
 from launcher.options.model import TokenizerOptions
 from launcher.store.manifest import Manifest

@@ -9,7 +9,7 @@ from launcher.checkpoint.run_folder import RUN_NAME, read_config_values, read_re
 from launcher.cli.compose import validate
 from launcher.cli.hydra.request import Request
 from launcher.errors import ConfigError, UserError
-from launcher.families import FAMILIES
+from launcher.families.registry import FAMILIES
 from launcher.files.hub import HUB_ID
 from launcher.launch.cluster import find_placement, place
 from launcher.launch.refilling import validate_refilling
