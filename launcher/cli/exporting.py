@@ -16,7 +16,6 @@ from launcher.store.manifest import WEIGHT_SECTIONS, Manifest
 from launcher.weights.huggingface import adapter, export, settings, tokenizer_files, writing
 from launcher.weights.huggingface.base import is_misread_by_peft, open_base
 from launcher.weights.huggingface.entries import ADAPTER_BASE
-from launcher.weights.origin import Origin
 from launcher.weights.source import RunWeights, read_saved
 
 log = logging.getLogger(__name__)
@@ -42,23 +41,36 @@ def _write_model(
     shard_bytes = int(options.shard_gb * 1e9)
     mtp_layers = export.write_weights(folder, model, description, weights, base, dtype, shard_bytes)
     is_the_models = tokenizer.path == saved.config["model"]["path"]
-    settings.write_settings(
-        folder,
+    settings_for = partial(
+        settings.settings_of,
         model,
         dtype,
         base,
         mtp_layers=mtp_layers,
         has_base_tokenizer=has_base_tokenizer(saved.reader.manifest),
-        original_tokenizer=model.path if is_the_models else tokenizer.path,
         is_chat=bool(saved.finetune.is_instruction_dataset),
     )
+    original = model.path if is_the_models else tokenizer.path
+    settings.write_settings(folder, settings_for, base, original)
 
 
 def _write_adapter(
     folder: Path, saved: SavedModel, lora: LoraOptions, options: argparse.Namespace
 ) -> None:
     tokenizer_files.write_tokenizer(folder, saved.run_dir, saved.tokenizer)
-    if _needs_own_base(saved.origin) and (weights := _weights_if_base_is_there(saved)):
+    origin, weights = saved.origin, None
+    changed = settings.changes_from_base(origin.source, origin.model)
+    # Whether PEFT would make another model of `model.path` than the run started from.
+    if changed or origin.source.kind == "run" or is_misread_by_peft(origin.model):
+        weights = _weights_if_base_is_there(saved)
+    if changed:
+        log.warning(
+            "An adapter holds no config, and this run differs from its base in %s. "
+            "Load it on %s the run's values.",
+            ", ".join(changed),
+            f"the base in {ADAPTER_BASE}, which has" if weights else "a copy of that base with",
+        )
+    if weights:
         (folder / ADAPTER_BASE).mkdir()
         _write_model(folder / ADAPTER_BASE, saved, weights.read_base, options)
         base_name: str | None = str(options.output.absolute() / ADAPTER_BASE)
@@ -69,7 +81,7 @@ def _write_adapter(
             settings.warn_of_stops_beyond_base(folder, base_name)
     trained = partial(read_saved, saved.reader, WEIGHT_SECTIONS[saved.weights])
     dtype = DTYPES.get(options.dtype) or torch.float32
-    adapter.write_adapter(folder, saved.origin, lora, trained, dtype, base_name)
+    adapter.write_adapter(folder, origin, lora, trained, dtype, base_name)
 
 
 def _weights_if_base_is_there(saved: SavedModel) -> RunWeights | None:
@@ -82,15 +94,3 @@ def _weights_if_base_is_there(saved: SavedModel) -> RunWeights | None:
             "%s\nSo the adapter is written without its base. Load it on an export of that.", error
         )
         return None
-
-
-def _needs_own_base(origin: Origin) -> bool:
-    """Whether PEFT would make another model of `model.path` than the run started from."""
-    if changed := settings.changes_from_base(origin.source, origin.model):
-        log.warning(
-            "An adapter holds no config, and this run differs from its base in %s. "
-            "Load it on the base in %s, which has the run's values.",
-            ", ".join(changed),
-            ADAPTER_BASE,
-        )
-    return bool(changed) or origin.source.kind == "run" or is_misread_by_peft(origin.model)

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
@@ -81,16 +82,11 @@ def _forward_settings(config: Json) -> Json:
 
 def write_settings(
     folder: Path,
-    model: ModelOptions,
-    dtype: torch.dtype,
+    settings_for: Callable[[Any], tuple[Json, Json]],
     base: Base,
-    *,
-    mtp_layers: int,
-    has_base_tokenizer: bool,
     original_tokenizer: str | None,
-    is_chat: bool,
 ) -> None:
-    """Write both files beside the tokenizer that is already in `folder`.
+    """Write what `settings_for` gives for the tokenizer that is already in `folder`.
 
     `original_tokenizer` is the folder or hub id that the run's tokenizer was made from.
     """
@@ -99,15 +95,7 @@ def write_settings(
     if base.config.get("quantization_config"):
         log.info("The base model is quantised. The export is not.")
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    config, generation = settings_of(
-        model,
-        dtype,
-        base,
-        tokenizer,
-        mtp_layers=mtp_layers,
-        has_base_tokenizer=has_base_tokenizer,
-        is_chat=is_chat,
-    )
+    config, generation = settings_for(tokenizer)
     for file in base.processor_files:
         shutil.copyfile(file, folder / file.name)
     write_json(folder / "config.json", config)

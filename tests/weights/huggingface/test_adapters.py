@@ -87,6 +87,20 @@ def test_an_adapter_keeps_the_balancing_bias_and_names_what_its_base_lacks(
     assert {tensor.dtype for tensor in adapter.values()} == {torch.bfloat16}
 
 
+def test_the_warning_names_adapter_base_only_if_that_is_written(tmp_path, one_rank, caplog):
+    base, run = tmp_path / "base", tmp_path / "run"
+    save_model(base, "qwen3")
+    overrides = ("finetune.name=lora", "train.steps=1", "model.rope_theta=777")
+    one_rank.train(pretrained_config(run, base, *overrides))
+    for name, has_base in (("with", True), ("without", False)):
+        caplog.clear()
+        adapter = export(run, tmp_path / name, "--adapter")
+        assert "from its base in model.rope_theta. " in caplog.text
+        assert (adapter / "adapter_base").exists() == ("in adapter_base" in caplog.text) == has_base
+        for file in base.glob("*.safetensors"):
+            file.unlink()
+
+
 def test_adapters_on_adapters_are_merged_into_a_base_that_has_moved(tmp_path, one_rank, caplog):
     base, first, second = tmp_path / "base", tmp_path / "first", tmp_path / "second"
     save_model(base, "qwen3")
