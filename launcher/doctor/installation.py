@@ -110,6 +110,5 @@ def _fast_paths() -> Rows:
     from launcher.devices import fast_paths
     from launcher.optim import kernels
 
-    of_layers = [(each.name, each.active, each.why) for each in fast_paths.report()]
-    for name, is_active, why in (*kernels.fast_paths(), *of_layers):
+    for name, is_active, why, _ in (*kernels.update_outcomes(), *fast_paths.report()):
         yield name, f"{'on ' if is_active else 'off'}  {why}".rstrip()

@@ -1,16 +1,13 @@
 """What a model is made of, and the Hugging Face families that hold one. Nothing imports torch.
 
-`describe` gives the one description that plans, weights, checkpoints and exports all read.
+`describing.py` gives the one description that plans, weights, checkpoints and exports all read.
 """
 
 from importlib import import_module
 
-from launcher.families.describing import describe
-from launcher.families.description import Description
-from launcher.families.family import Family
-from launcher.families.registry import FAMILIES, choose_family, register_family
+from launcher.families.registry import register_family
 
-__all__ = ["FAMILIES", "Description", "Family", "choose_family", "describe", "register_family"]
+__all__ = ["register_family"]
 
 # In the order in which an export tries them.
 _MODULES = (

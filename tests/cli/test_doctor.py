@@ -18,15 +18,15 @@ def doctor(preamble=""):
 @pytest.mark.engine
 def test_doctor_names_versions_devices_and_each_fast_path_with_its_reason():
     from launcher.devices.fast_paths import report
-    from launcher.optim.kernels import fast_paths
+    from launcher.optim.kernels import update_outcomes
 
     result = doctor()
     assert (result.returncode, result.stderr) == (0, ""), result.stdout
     text = " ".join(result.stdout.split())
     assert f"megatron-core {version('megatron-core')}" in text
     assert "train.device=auto takes" in text and "Ready to train." in text
-    assert report() and fast_paths()
-    for name, is_active, why, *_ in (*report(), *fast_paths()):
+    assert report() and update_outcomes()
+    for name, is_active, why, *_ in (*report(), *update_outcomes()):
         assert " ".join(f"{name} {'on' if is_active else 'off'} {why}".split()) in text
 
 

@@ -12,7 +12,7 @@ from launcher.devices import choosing
 from launcher.devices.kernels import Kernels, kernels_for
 from launcher.optim import kernels
 from launcher.optim.algorithm import load_algorithm
-from launcher.optim.kernels import UpdateCandidate, cpu, fast_paths, multi_tensor, vendor
+from launcher.optim.kernels import UpdateCandidate, cpu, multi_tensor, vendor
 from launcher.optim.kernels.base import StorageFormat
 from launcher.optim.kernels.cpu import CpuKernel
 from launcher.optim.kernels.multi_tensor import MultiTensorKernel, TensorByTensorKernel
@@ -128,11 +128,11 @@ def test_a_kernel_that_cannot_be_used_costs_one_line(monkeypatch, caplog):
     check_against_formulas(None, make_slots(SHAPES), VARIANTS[0])
     [line] = caplog.messages
     assert "multi-tensor" in line and "compiled CPU update" in line
-    assert fast_paths()[0][:2] == ("compiled CPU update", False)
+    assert kernels.update_outcomes()[0][:2] == ("compiled CPU update", False)
 
 
 def test_fast_paths_are_reported_with_reasons():
-    report = {name: (active, why) for name, active, why in fast_paths()}
+    report = {name: (active, why) for name, active, why, _ in kernels.update_outcomes()}
     assert report["compiled CPU update"][0]
     assert report["MindSpeed EMA AdamW"] == (False, "there is no npu device") or hasattr(
         torch, "npu"

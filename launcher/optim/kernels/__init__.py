@@ -154,12 +154,4 @@ def _outcome(candidate: UpdateCandidate) -> Outcome:
     device = torch.device(candidate.device_type)
     layout = StorageFormat(device, torch.float32, None, torch.float32, flat=True)
     _, outcome = attempt(candidate, partial(_load_and_try, load_algorithm(options, 1), layout))
-    return outcome
-
-
-def fast_paths() -> list[tuple[str, bool, str]]:
-    """Each fused update kernel, whether it works on this machine, and why."""
-    return [
-        (outcome.name, outcome.active, outcome.why or "a trial update equals torch's")
-        for outcome in update_outcomes()
-    ]
+    return outcome._replace(why="a trial update equals torch's") if outcome.active else outcome
