@@ -5,7 +5,10 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+import yaml
 
 SFT_DATA_VARIABLE = "BENCHMARK_SFT_DATA"
 
@@ -18,6 +21,11 @@ class Result:
     ratio: float
     target: float | None = None
     detail: dict[str, Any] = field(default_factory=dict)
+
+
+def named_shape(name: str) -> dict[str, Any]:
+    """The section that `model=NAME` gives."""
+    return yaml.safe_load((Path(__file__).parents[1] / f"conf/model/{name}.yaml").read_text())
 
 
 def precisions(device: str) -> tuple[str, ...]:

@@ -19,9 +19,9 @@ def cases(device: str) -> Iterator[Result]:
     yield compare_memory("SFT, memory", f"TRL, {setting}", our_peak, peak, 1.0 if on_cpu else None)
 
     our_peak = peak_gigabytes(device, (ours, pretrain.sections(device)), PRETRAINING_STEPS)
-    for name, peer, target in (
-        ("stock Megatron", pretrain.stock_megatron, 2.0 if on_cpu else None),
-        ("transformers", pretrain.transformers_llama, None),
-    ):
-        peak = peak_gigabytes(device, (peer, False), PRETRAINING_STEPS)
+    peers = [("transformers", pretrain.transformers_llama, None)]
+    if pretrain.megatron_is_a_peer(device):
+        peers.append(("stock Megatron", pretrain.stock_megatron, 2.0 if on_cpu else None))
+    for name, peer, target in peers:
+        peak = peak_gigabytes(device, (peer, False, pretrain.sections(device)), PRETRAINING_STEPS)
         yield compare_memory("pretraining, memory", name, our_peak, peak, target)

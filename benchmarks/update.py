@@ -6,7 +6,7 @@ plain pass that reads and writes one buffer.
 """
 
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,8 +26,6 @@ EMA_DECAY = 0.9999
 
 LAYER = [(576,), (960, 576), (576, 576), (576,), (3072, 576), (576, 1536)]
 SHAPES = [(49152, 576), *LAYER * 30, (576,)]
-SIZES = [torch.Size(shape).numel() for shape in SHAPES]
-ELEMENTS = sum(SIZES)
 
 Work = Callable[[], object]
 
@@ -35,11 +33,12 @@ Work = Callable[[], object]
 class Model:
     """Weights of their own, and gradients as views of one buffer, as Megatron keeps them."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, shapes: Sequence[tuple[int, ...]] = SHAPES) -> None:
         self.device = device
-        self.weights = [torch.empty(shape, device=device).uniform_(-0.04, 0.04) for shape in SHAPES]
-        self.buffer = torch.empty(ELEMENTS, device=device).uniform_(-1e-3, 1e-3)
-        for weight, grad in zip(self.weights, self.buffer.split(SIZES), strict=True):
+        self.weights = [torch.empty(shape, device=device).uniform_(-0.04, 0.04) for shape in shapes]
+        sizes = [weight.numel() for weight in self.weights]
+        self.buffer = torch.empty(sum(sizes), device=device).uniform_(-1e-3, 1e-3)
+        for weight, grad in zip(self.weights, self.buffer.split(sizes), strict=True):
             weight.grad = grad.view_as(weight)
         self.copies = [weight.bfloat16() for weight in self.weights]
 
@@ -83,6 +82,7 @@ class Model:
 
 
 def _result(
+    model: Model,
     case: str,
     seconds: Mapping[str, list[float]],
     peer: str,
@@ -95,13 +95,15 @@ def _result(
     detail = {
         "ours_ms": round(1e3 * statistics.median(seconds[ours]), 2),
         "peer_ms": round(1e3 * statistics.median(seconds[peer]), 2),
-        "memory_gb_per_s": round(8 * ELEMENTS / statistics.median(seconds["pass"]) / 1e9, 1),
+        "memory_gb_per_s": round(
+            2 * model.buffer.nbytes / statistics.median(seconds["pass"]) / 1e9, 1
+        ),
         "share_of_bandwidth": round(share, 2),
     }
     return Result(case, peer, median_ratio(seconds[peer], seconds[ours]), target, detail)
 
 
-def _ema_adamw(model: Model, with_copy: bool) -> Iterator[Result]:
+def ema_adamw(model: Model, with_copy: bool) -> Iterator[Result]:
     torch_peer = "torch clip + fused AdamW + lerp" + (" + copy" if with_copy else "")
     fused = torch.optim.AdamW(model.weights, LR, fused=True)
     contenders = {
@@ -117,11 +119,11 @@ def _ema_adamw(model: Model, with_copy: bool) -> Iterator[Result]:
     # The norm reads the gradient. The update reads it again, and reads and writes four tensors.
     if with_copy:
         case = "update: AdamW + EMA + bf16 copy"
-        yield _result(case, seconds, torch_peer, 1.4 if on_cpu else None, 42)
+        yield _result(model, case, seconds, torch_peer, 1.4 if on_cpu else None, 42)
     else:
         case = "update: AdamW + EMA, fp32"
-        yield _result(case, seconds, torch_peer, 1.25 if on_cpu else None, 40)
-        yield _result(case, seconds, megatron_peer, 5.0 if on_cpu else None, 40)
+        yield _result(model, case, seconds, torch_peer, 1.25 if on_cpu else None, 40)
+        yield _result(model, case, seconds, megatron_peer, 5.0 if on_cpu else None, 40)
 
 
 def _fastest(seconds: Mapping[str, list[float]], peers: Mapping[str, Work]) -> str:
@@ -136,8 +138,8 @@ def _sgd_and_lars(model: Model) -> Iterator[Result]:
         for way in ("fused", "foreach")
     }
     seconds = model.time({"our sgd": model.ours("sgd"), "our lars": model.ours("lars"), **peers})
-    yield _result("update: sgd", seconds, _fastest(seconds, peers), 1.0, 24, ours="our sgd")
-    yield _result("update: lars", seconds, "our sgd", round(1 / 1.6, 3), 28, ours="our lars")
+    yield _result(model, "update: sgd", seconds, _fastest(seconds, peers), 1.0, 24, ours="our sgd")
+    yield _result(model, "update: lars", seconds, "our sgd", round(1 / 1.6, 3), 28, ours="our lars")
 
 
 def _rmsprop(model: Model) -> Iterator[Result]:
@@ -148,7 +150,7 @@ def _rmsprop(model: Model) -> Iterator[Result]:
         for way in ("foreach", "plain")
     }
     seconds = model.time({"ours": model.ours("rmsprop"), **peers})
-    yield _result("update: rmsprop", seconds, _fastest(seconds, peers), 1.0, 32)
+    yield _result(model, "update: rmsprop", seconds, _fastest(seconds, peers), 1.0, 32)
 
 
 def _muon(model: Model) -> Iterator[Result]:
@@ -191,8 +193,8 @@ def _kernel_alone(model: Model) -> Iterator[Result]:
 
 def cases(device: str) -> Iterator[Result]:
     model = Model(device)
-    yield from _ema_adamw(model, with_copy=False)
-    yield from _ema_adamw(model, with_copy=True)
+    yield from ema_adamw(model, with_copy=False)
+    yield from ema_adamw(model, with_copy=True)
     yield from _sgd_and_lars(model)
     yield from _rmsprop(model)
     if device == "cuda":
