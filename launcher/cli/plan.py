@@ -1,23 +1,27 @@
-"""Validate a config and show what it would run: layout, batch, patches and memory."""
+"""Validate a config and show what it would run: layout, batch, patches, memory and time."""
 
 import argparse
 import json
 import logging
+import math
 import re
 import shlex
 import shutil
 import textwrap
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from launcher.cli.arguments import command_parser
+from launcher.cli.arguments import command_parser, number_argument
 from launcher.cli.compose import compose_config
 from launcher.devices import guess_device
 from launcher.errors import UserError
 from launcher.hiding import with_hidden_variables
 from launcher.launch.preflight import check_branch_if_here
 from launcher.options.model import ModelOptions
+from launcher.planning.accelerators import ACCELERATORS
+from launcher.planning.duration import Interval, Speed, estimate_speed
 from launcher.planning.host_memory import rank_host_bytes
 from launcher.planning.layout_search import (
     USABLE_SHARE,
@@ -36,7 +40,7 @@ from launcher.planning.stages import stage_layers
 from launcher.schema import PLANNED
 from launcher.train.start.inputs import cached_length, check_weights_folder
 from launcher.train.start.length_warnings import doubts_about_length
-from launcher.units import bytes_text, count_text
+from launcher.units import bytes_text, count_text, duration_text
 
 LAYOUTS_SHOWN = 10
 LABEL_WIDTH = 11
@@ -45,9 +49,12 @@ PART_LABELS = {"ema": "EMA", "fp8_weights": "FP8 weights"}
 log = logging.getLogger(__name__)
 
 
-def main(arguments: list[str]) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = command_parser(
-        "plan", __doc__, "[--json] [--patches] [--device-memory SIZE] [--sbatch] [overrides]"
+        "plan",
+        __doc__,
+        "[--json] [--patches] [--device-memory SIZE] [--accelerator NAME] "
+        "[--mfu SHARE | --tokens-per-s N] [--sbatch] [overrides]",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--patches", action="store_true", help="say why each patch is applied")
@@ -58,18 +65,45 @@ def main(arguments: list[str]) -> int:
         help="list the layouts that fit devices of this size, such as 80GB",
     )
     parser.add_argument(
+        "--accelerator",
+        type=_accelerator_name,
+        metavar="NAME",
+        help=f"the device whose peak gives the time: {', '.join(ACCELERATORS)}",
+    )
+    speed = parser.add_mutually_exclusive_group()
+    speed.add_argument(
+        "--mfu",
+        type=number_argument(float, "above 0 and at most 1, such as 0.4", lambda mfu: 0 < mfu <= 1),
+        metavar="SHARE",
+        help="a measured share of that peak, in place of the assumed one",
+    )
+    speed.add_argument(
+        "--tokens-per-s",
+        type=number_argument(float, "at least 0.001", lambda speed: 1e-3 <= speed < math.inf),
+        metavar="N",
+        help="the measured speed of all ranks together, as a run logs it",
+    )
+    parser.add_argument(
         "--sbatch", action="store_true", help="print the batch script of a Slurm launch instead"
     )
-    options, overrides = parser.parse_known_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options, overrides = _parser().parse_known_args(arguments)
     if options.sbatch:
-        if options.json or options.patches or options.device_memory:
+        if any(value for flag, value in vars(options).items() if flag != "sbatch"):
             raise UserError("--sbatch: it prints only the script. Leave out the other flags")
         from launcher.cli.hydra.sweep.sbatch import sbatch_script
 
         print(sbatch_script(overrides), end="")
         return 0
     config = compose_config(overrides, PLANNED)
-    plan = make_plan(config, guess_device(config.train.device))
+    device = guess_device(config.train.device)
+    if options.accelerator and config.train.device == "auto":
+        device = ACCELERATORS[options.accelerator].device
+    plan = make_plan(config, device)
+    speed = estimate_speed(plan, options.accelerator, options.mfu, options.tokens_per_s)
     warnings = [*plan.warnings, *check_weights_folder(config), *check_branch_if_here(config)]
     if (length := cached_length(config)) is not None:
         warnings += doubts_about_length(config, *length)
@@ -81,9 +115,10 @@ def main(arguments: list[str]) -> int:
             with_vocabulary(config), plan.device, plan.precision, options.device_memory
         )
     if options.json:
-        print(json.dumps(_as_json(plan, total_steps, layouts), indent=2))
+        print(json.dumps(_as_json(plan, total_steps, speed, layouts), indent=2))
     else:
-        _print_plan(plan, total_steps, explains_patches=options.patches)
+        _print_plan(plan, total_steps, options)
+        _say("Time", *_time_lines(plan, total_steps, speed, options))
         if layouts is not None:
             _print_layouts(plan, layouts, options.device_memory)
     for warning in plan.warnings:
@@ -100,8 +135,17 @@ def parse_size(text: str) -> int:
     return size
 
 
+def _accelerator_name(text: str) -> str:
+    names = {name.lower(): name for name in ACCELERATORS}
+    if name := names.get(re.sub(r"^(nvidia|ascend)-?", "", re.sub("[ _]", "-", text.lower()))):
+        return name
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is none of {', '.join(ACCELERATORS)}. For another, give --tokens-per-s"
+    )
+
+
 def _as_json(
-    plan: Plan, total_steps: int | None, layouts: list[FittingLayout] | None
+    plan: Plan, total_steps: int | None, speed: Speed | None, layouts: list[FittingLayout] | None
 ) -> dict[str, Any]:
     parallel = plan.config.parallel
     document = {
@@ -132,6 +176,7 @@ def _as_json(
         "offloaded_parts": plan.memory.offloaded,
         "host_bytes_per_rank": rank_host_bytes(plan),
         "fullest_stage": plan.memory.stage,
+        "time": None if speed is None else _time_as_json(plan, total_steps, speed),
         "warnings": plan.warnings,
     }
     if layouts is not None:
@@ -144,6 +189,19 @@ def _as_json(
             for layout in layouts
         ]
     return document
+
+
+def _time_as_json(plan: Plan, total_steps: int | None, speed: Speed) -> dict[str, Any]:
+    seconds = None if total_steps is None else speed.seconds_for(_tokens_in(plan, total_steps))
+    return vars(speed) | {
+        "seconds_per_step": speed.seconds_for(plan.tokens_per_step),
+        "seconds": seconds,
+        "device_hours": seconds and _device_hours(plan, seconds),
+    }
+
+
+def _device_hours(plan: Plan, seconds: Interval) -> Interval:
+    return Interval(*(each / 3600 * plan.config.parallel.world_size for each in seconds))
 
 
 def _tokens_in(plan: Plan, steps: int) -> int:
@@ -171,7 +229,7 @@ def _counted(count: float, noun: str, plural: str = "") -> str:
     return f"{number} {noun if count == 1 else plural or noun + 's'}"
 
 
-def _print_plan(plan: Plan, total_steps: int | None, explains_patches: bool) -> None:
+def _print_plan(plan: Plan, total_steps: int | None, options: argparse.Namespace) -> None:
     config = plan.config
     dataset, train = config.dataset, config.train
     _say("Model", *_model_lines(plan))
@@ -183,7 +241,8 @@ def _print_plan(plan: Plan, total_steps: int | None, explains_patches: bool) -> 
         "Data",
         f"{', '.join(dataset.paths) or dataset.name} ({kind}{', packed' * dataset.pack})",
     )
-    origin = "" if train.device != "auto" else " (assumed from this machine; set train.device)"
+    is_guessed = train.device == "auto" and not options.accelerator
+    origin = " (assumed from this machine; set train.device)" * is_guessed
     _say("Device", f"{plan.device}{origin}, {plan.precision}", *_fp8_lines(plan))
     _say("Layout", *_layout_lines(plan))
     at_most = "up to " if config.finetune.is_instruction_dataset else ""
@@ -206,7 +265,7 @@ def _print_plan(plan: Plan, total_steps: int | None, explains_patches: bool) -> 
         "Optimizer",
         f"{config.optimizer.name}, peak rate {plan.peak_lr:g}, {config.schedule.name} schedule",
     )
-    if explains_patches and plan.patches:
+    if options.patches and plan.patches:
         _say("Patches", *(f"{patch.name}: {patch.reason}" for patch in plan.patches))
     else:
         _say(
@@ -226,6 +285,35 @@ def _print_plan(plan: Plan, total_steps: int | None, explains_patches: bool) -> 
             f"{bytes_text(config.parallel.nproc * on_host)} for a node. Offloaded and pinned:",
             *_part_lines(plan.memory.offloaded),
         )
+
+
+def _range_text(ends: Interval, text: Callable[[float], str]) -> str:
+    return " to ".join(dict.fromkeys(map(text, ends)))
+
+
+def _time_lines(
+    plan: Plan, total_steps: int | None, speed: Speed | None, options: argparse.Namespace
+) -> list[str]:
+    if speed is None:
+        return ["unknown; give --tokens-per-s from a short run, or name an --accelerator"]
+    step = _range_text(speed.seconds_for(plan.tokens_per_step), "{:.3g}".format)
+    lines = [f"{step} s a step, at {_range_text(speed.tokens_per_s, count_text)} tokens/s"]
+    if total_steps is not None:
+        seconds = speed.seconds_for(_tokens_in(plan, total_steps))
+        hours = _range_text(_device_hours(plan, seconds), count_text)
+        lines.insert(0, f"{_range_text(seconds, duration_text)}; {hours} device-hours")
+    if plan.config.finetune.is_instruction_dataset:
+        lines[0] += ", if every row is full"
+    if speed.mfu is not None:
+        whose = "an" if speed.is_measured else "an assumed"
+        lines.append(
+            f"{whose} MFU of {_range_text(speed.mfu, '{:.0%}'.format)} of the "
+            f"{speed.accelerator}'s {speed.peak_teraflops:,.0f} TFLOP/s"
+        )
+        flags = ["--accelerator"] * (not options.accelerator)
+        flags += ["a measured --tokens-per-s"] * (not speed.is_measured)
+        lines.append(f"for your own devices, give {' or '.join(flags)}" if flags else "")
+    return lines
 
 
 def _part_lines(parts: dict[str, int]) -> list[str]:
@@ -342,10 +430,12 @@ def _print_layouts(plan: Plan, layouts: list[FittingLayout], device_bytes: int) 
     rows[0] += ["offload"] * any_offloads
     for layout in layouts[:LAYOUTS_SHOWN]:
         parallel, train = layout.config.parallel, layout.config.train
+        chunks = parallel.virtual_pipeline
+        pipeline = f"{parallel.pipeline}{f' in {chunks} chunks' * (chunks > 1)}"
         context = f"{parallel.context}{' all_to_all' * parallel.exchanges_heads}"
         rows.append(
             [
-                *(parallel.data_parallel, parallel.tensor, parallel.pipeline, context),
+                *(parallel.data_parallel, parallel.tensor, pipeline, context),
                 *(parallel.expert, train.micro_batch_size, train.recompute),
                 *(f"{pipeline_idle_share(layout.config):.0%}", bytes_text(layout.memory_bytes)),
                 *["yes" if layout.config.optimizer.offload else "no"] * any_offloads,

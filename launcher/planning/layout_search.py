@@ -22,6 +22,7 @@ USABLE_SHARE = 0.9
 MOST_LAYOUTS = 20
 # Equal stages are simpler, so uneven ones must be this many times as fast.
 UNEVEN_STAGES_GAIN = 1.05
+INTERLEAVED_CHUNKS = (2, 4)
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class FittingLayout:
         parallel = self.config.parallel
         keys = ["nproc", "tensor", "pipeline", "virtual_pipeline", "context", "context_algorithm"]
         keys += ["expert", "sequence", "distributed_optimizer"]
+        keys += ["overlap_grad_reduce", "overlap_param_gather"]
         stages = parallel.layers_per_stage
         return [
             *(f"parallel.{key}={str(getattr(parallel, key)).lower()}" for key in keys),
@@ -63,11 +65,12 @@ def fitting_layouts(
 
     Those that need optimizer.offload come after all others, as the host's memory is unknown.
     """
-    layouts = _fastest_layouts(config, device, precision, device_bytes, list(_splits(config)))
+    splits = [split | _overlap(config, split, device) for split in _splits(config)]
+    layouts = _fastest_layouts(config, device, precision, device_bytes, splits)
     if device == "cpu" or config.optimizer.offload or len(layouts) == MOST_LAYOUTS:
         return layouts
     fitted = [_ranks_of(vars(layout.config.parallel)) for layout in layouts]
-    others = [split for split in _splits(config) if _ranks_of(split) not in fitted]
+    others = [split for split in splits if _ranks_of(split) not in fitted]
     optimizer = config.optimizer.model_copy(update={"offload": True})
     offloaded = config.model_copy(update={"optimizer": optimizer})
     layouts += _fastest_layouts(offloaded, device, precision, device_bytes, others)
@@ -92,9 +95,14 @@ def _fastest_layouts(
     for split in splits:
         ways = (
             _fitting_variants(
-                config, split | {"context_algorithm": name}, device, precision, budget
+                config,
+                split | {"context_algorithm": name, "virtual_pipeline": chunks},
+                device,
+                precision,
+                budget,
             )
             for name in _context_algorithms(config, split)
+            for chunks in _chunk_counts(config, split, device)
         )
         enqueue(iter(heapq.merge(*ways, key=lambda layout: layout.step_cost)))
     # The rules take longest, so they see only what would be listed.
@@ -113,6 +121,23 @@ def _context_algorithms(config: Config, split: dict[str, Any]) -> list[str]:
     shares, heads = split["tensor"] * split["context"], attention_heads(config.description.blocks())
     can_share_heads = split["context"] > 1 and all(count % shares == 0 for count in heads)
     return ["all_gather", "all_to_all"] if can_share_heads else ["all_gather"]
+
+
+def _chunk_counts(config: Config, split: dict[str, Any], device: str) -> list[int]:
+    """The values of `virtual_pipeline` to try."""
+    # Interleaved stages would pad samples of varying length to the step's longest.
+    if device == "cpu" or split["pipeline"] == 1 or config.finetune.variable_seq_lengths:
+        return [1]
+    return [1, *INTERLEAVED_CHUNKS]
+
+
+def _overlap(config: Config, split: dict[str, Any], device: str) -> dict[str, bool]:
+    """Empty where the user's choice stands."""
+    # A CPU's cores do the sending too. A user's code may leave a weight without a gradient.
+    if device == "cpu" or config.may_have_users_layers or config.train.loss:
+        return {}
+    has_replicas = config.parallel.world_size > split["tensor"] * split["pipeline"]
+    return {"overlap_grad_reduce": True, "overlap_param_gather": True} if has_replicas else {}
 
 
 def _fitting_variants(
@@ -158,7 +183,6 @@ def _splits(config: Config) -> Iterator[dict[str, Any]]:
         yield {
             "tensor": tensor,
             "pipeline": pipeline,
-            "virtual_pipeline": 1,
             "context": context,
             "expert": expert,
             "sequence": tensor > 1,
@@ -177,7 +201,16 @@ def _variants(config: Config, split: dict[str, Any], value_bytes: int) -> Iterat
     fewest_rows = min(batch_sizes.sizes) // parallel.data_parallel
     largest = max(1, min(config.train.micro_batch_size, fewest_rows // parallel.pipeline))
     sizes = [size for size in reversed(_divisors(rows)) if size <= largest]
-    cuts = _stage_cuts(config.model_copy(update={"parallel": parallel}), value_bytes)
+    if parallel.virtual_pipeline > 1:  # micro-batches go in groups, one for each stage
+        sizes = [size for size in sizes if rows % (size * parallel.pipeline) == 0]
+    share = config.model.num_layers // parallel.pipeline
+    cuts = [
+        cut
+        for cut in _stage_cuts(config.model_copy(update={"parallel": parallel}), value_bytes)
+        if (
+            min(cut) >= parallel.virtual_pipeline if cut else share % parallel.virtual_pipeline == 0
+        )
+    ]
     for recompute, size, cut in product(
         dict.fromkeys((config.train.recompute, "full")), sizes, cuts
     ):

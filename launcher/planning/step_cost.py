@@ -1,6 +1,6 @@
 """A rough cost of a step in a layout, in FLOPs, with traffic at the FLOPs that it holds up.
 
-It ranks layouts, and predicts no time: nothing overlaps, and the ratios below are assumed.
+It ranks layouts, and predicts no time: the ratios below are assumed.
 """
 
 import math
@@ -12,7 +12,7 @@ from launcher.families.description import Layer
 from launcher.options.run import ParallelOptions
 from launcher.planning.flops import FP8_SPEEDUP, layer_flops, layer_fp8_flops, output_flops
 from launcher.planning.memory import Memory, micro_batches
-from launcher.planning.stages import slowest_stage, stage_layers
+from launcher.planning.stages import layers_of_stages
 from launcher.schema import Config
 
 # A device that computes 400 TFLOP/s. It moves 2.5 TB/s in its memory, 200 GB/s within its node, and
@@ -26,14 +26,15 @@ FLOPS_PER_BYTE_ON_HOST = 10_000
 RECOMPUTED_FLOPS, RECOMPUTED_TRAFFIC = 4 / 3, 3 / 2
 # Each time that tensor or context ranks halve a layer's work, its kernels get less efficient.
 COST_OF_HALVING = 1.05
+# Each time that interleaving halves the chunks, a stage waits more often for its neighbours.
+COST_OF_HALVING_CHUNKS = 1.02
+# Of the replicas' traffic under overlap: the last bucket, and what slows the arithmetic beside it.
+NEVER_HIDDEN = 0.2
 
 
 def layer_costs(config: Config, value_bytes: int) -> list[int]:
     """What each layer costs for a token, over all ranks. The last has all that follows it too."""
-    description = config.description
-    costs = {
-        layer: _layer_cost(config, layer, value_bytes) for layer in set(description.all_layers)
-    }
+    description, costs = config.description, _cost_of_each_kind(config, value_bytes)
     by_layer = [costs[layer] for layer in description.layers]
     by_layer[-1] += sum(costs[layer] for layer in description.mtp_layers)
     by_layer[-1] += output_flops(description)
@@ -41,22 +42,49 @@ def layer_costs(config: Config, value_bytes: int) -> list[int]:
 
 
 def step_cost(config: Config, memory: Memory, value_bytes: int) -> float:
-    """On one rank, in a layout without interleaving. `memory` is that of its fullest rank."""
+    """On one rank. `memory` is that of its fullest rank."""
     parallel, hidden = config.parallel, config.model.hidden_size
-    slowest: float = slowest_stage(layer_costs(config, value_bytes), stage_layers(config))
-    if parallel.pipeline > 1:  # a stage sends its output on, and its input's gradient back
-        slowest += 2 * hidden * value_bytes * _flops_per_byte(parallel, parallel.world_size)
+    chunks = parallel.virtual_pipeline
+    slowest = _slowest_stage(config, value_bytes) * COST_OF_HALVING_CHUNKS ** math.log2(chunks)
+    if parallel.pipeline > 1:  # a chunk sends its output on, and its input's gradient back
+        passed_on = 2 * chunks * hidden * value_bytes
+        slowest += passed_on * _flops_per_byte(parallel, parallel.world_size)
     tokens = config.train.micro_batch_size * config.tokens_in_row
-    turns = micro_batches(config) + parallel.pipeline - 1
+    turns = micro_batches(config) + (parallel.pipeline - 1) / chunks
     pieces = parallel.tensor * parallel.context
     turn = tokens * slowest / pieces * COST_OF_HALVING ** math.log2(pieces)
     # However few tokens it has, a micro-batch reads the weights twice and adds to the gradients.
     turn += 2 * (memory.parts["weights"] + memory.parts["gradients"]) * FLOPS_PER_BYTE_IN_MEMORY
-    # The replicas reduce their gradients, and gather the updated weights.
-    replicas = parallel.data_parallel * parallel.context
-    sent = memory.parts["gradients"] * (1 + value_bytes / FP32) * (1 - 1 / replicas)
     on_host = 2 * sum(memory.offloaded.values()) * FLOPS_PER_BYTE_ON_HOST
-    return turns * turn + sent * _flops_per_byte(parallel, parallel.tensor * replicas) + on_host
+    return turns * turn + _replicas_traffic(parallel, memory, value_bytes, turn) + on_host
+
+
+def _replicas_traffic(
+    parallel: ParallelOptions, memory: Memory, value_bytes: int, turn: float
+) -> float:
+    """They reduce gradients, and gather updated weights. `turn` is a micro-batch's cost."""
+    replicas = parallel.data_parallel * parallel.context
+    sent = memory.parts["gradients"] * (1 - 1 / replicas)
+    reducing = sent * _flops_per_byte(parallel, parallel.tensor * replicas)
+    gathering = reducing * value_bytes / FP32
+    # Only the last backward can hide the one, and only the first forward the other.
+    if parallel.overlap_grad_reduce:
+        reducing = max(NEVER_HIDDEN * reducing, reducing - turn * 2 / 3)
+    if parallel.overlap_param_gather:
+        gathering = max(NEVER_HIDDEN * gathering, gathering - turn / 3)
+    return reducing + gathering
+
+
+def _slowest_stage(config: Config, value_bytes: int) -> int:
+    costs = _cost_of_each_kind(config, value_bytes)
+    by_stage = [sum(costs[layer] for layer in layers) for layers in layers_of_stages(config)]
+    by_stage[-1] += output_flops(config.description)
+    return max(by_stage)
+
+
+def _cost_of_each_kind(config: Config, value_bytes: int) -> dict[Layer, int]:
+    kinds = set(config.description.all_layers)
+    return {layer: _layer_cost(config, layer, value_bytes) for layer in kinds}
 
 
 def _layer_cost(config: Config, layer: Layer, value_bytes: int) -> int:

@@ -59,10 +59,10 @@ def test_the_text_says_when_the_device_is_assumed_and_gives_each_patch_a_reason(
     patches = plan()["patches"]
     main(["--patches"])
     text = " ".join(capsys.readouterr().out.split())
-    assert "assumed" in text
+    assert "assumed from this machine" in text
     assert all(f"{patch['name']}: {patch['reason']}" in text for patch in patches)
     main(["train.device=cuda"])
-    assert "assumed" not in capsys.readouterr().out
+    assert "assumed from" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

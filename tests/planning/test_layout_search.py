@@ -46,6 +46,31 @@ def test_a_model_that_fits_whole_is_not_split():
     assert (best.parallel.data_parallel, best.train.recompute) == (8, "none")
 
 
+def test_replicas_overlap_their_traffic_on_accelerators_unless_a_users_code_runs():
+    overrides = cluster("qwen3_600m", 1, 64)
+    best = compose_config([*overrides, *layouts_in_80_gib(overrides)[0].overrides]).parallel
+    assert best.overlap_grad_reduce and best.overlap_param_gather
+    own_loss = compose_config(overrides)
+    own_loss = own_loss.model_copy(update={"plugins": ("mine",)})
+    for config, device in ((own_loss, "cuda"), (compose_config(overrides), "cpu")):
+        layouts = fitting_layouts(config, device, "bf16", 80 * GIB)
+        assert layouts and not any(each.config.parallel.overlap_grad_reduce for each in layouts)
+
+
+def test_stages_interleave_where_few_micro_batches_leave_them_idle():
+    def four_stages(rows, *more):
+        overrides = cluster("llama3_8b", 1, rows, "parallel.nproc=4", *more)
+        layout = next(e for e in layouts_in_80_gib(overrides) if e.config.parallel.pipeline == 4)
+        config = compose_config([*overrides, *layout.overrides])
+        assert estimate_memory(config, "cuda", "bf16").total == layout.memory_bytes
+        return config.parallel.virtual_pipeline
+
+    assert four_stages(8) > 1
+    assert four_stages(1024) == 1
+    assert four_stages(6, "parallel.pipeline=4") == 1  # the schedule needs a multiple of the stages
+    assert four_stages(8, "finetune.variable_seq_lengths=true") == 1
+
+
 def test_only_a_delta_net_gets_no_context_parallelism():
     overrides = cluster("qwen3_next_80b_a3b", 1, 8, "model.num_layers=4")
     attention = [*overrides, "model.layer_types=[full]", "model.delta_net=null"]

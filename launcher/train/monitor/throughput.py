@@ -8,20 +8,17 @@ import torch
 
 from launcher.devices.kernels import fp8, kernels_for
 from launcher.devices.precision import compute_dtype
-from launcher.planning.flops import FP8_SPEEDUP
+from launcher.planning.accelerators import accelerator_of
 
-# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
-PEAK_TERAFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 # In a matmul that takes this long, its launch no longer counts.
 LONG_ENOUGH_SECONDS = 0.003
 
 
 def peak_teraflops(device: torch.device, precision: str) -> float:
     """From the data sheet where we have it, else the best of a few large matmuls."""
-    if device.type == "cuda" and compute_dtype(precision, device) != torch.float32:
-        for name, peak in PEAK_TERAFLOPS.items():
-            if name in torch.cuda.get_device_name(device):
-                return peak * (FP8_SPEEDUP if precision == "fp8" else 1)
+    is_listed = device.type == "cuda" and compute_dtype(precision, device) != torch.float32
+    if is_listed and (accelerator := accelerator_of(torch.cuda.get_device_name(device))):
+        return accelerator.peak_teraflops(precision)
     best = 0.0
     for size in (1024, 2048, 4096, 8192):
         multiply, seconds = _square_matmul(size, device, precision), []
