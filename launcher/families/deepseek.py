@@ -13,6 +13,9 @@ from launcher.options.model import ModelOptions
 class DeepSeek(WithDeepSeekExperts):
     """What the two have in common."""
 
+    # The default of transformers for `qk_nope_head_dim`.
+    usual_plain_head_size = 128
+
     keys = {
         # Their `head_dim` is only the part of a head that rope turns.
         **{ours: theirs for ours, theirs in LlamaLike.keys.items() if ours != "head_size"},
@@ -39,7 +42,7 @@ class DeepSeek(WithDeepSeekExperts):
         if shape["num_query_groups"] not in (None, shape["num_heads"]):
             raise UserError("num_key_value_heads must equal num_attention_heads")
         turned = shape["latent_attention"]["rope_head_size"]
-        head_size = count_in(config, "qk_nope_head_dim", 128) + turned
+        head_size = count_in(config, "qk_nope_head_dim", self.usual_plain_head_size) + turned
         return super().read_config(config, shape) | {"head_size": head_size}
 
     def write_config(self, model: ModelOptions) -> Json:

@@ -2,7 +2,7 @@
 
 from launcher.errors import UserError
 from launcher.families.family import Json
-from launcher.families.layer_lists import count_in
+from launcher.families.layer_lists import count_in, layers_listed_as
 from launcher.families.llama import EXPERT_NAMES, LlamaLike
 from launcher.options.model import ModelOptions
 
@@ -15,6 +15,9 @@ class WithDeepSeekExperts(LlamaLike):
     # The defaults of transformers for `first_k_dense_replace` and `n_shared_experts`.
     usual_dense_layers: int
     usual_shared_experts: int
+    shared_experts_key = "n_shared_experts"
+    # Whether transformers reads `mlp_layer_types`, and whether it reads `first_k_dense_replace`.
+    lists_dense_layers, counts_dense_layers = False, True
 
     translated = {"moe.dense_layers", "moe.shared_ffn_hidden_size"}
     names_in_layer = {
@@ -26,17 +29,24 @@ class WithDeepSeekExperts(LlamaLike):
     }
 
     def read_config(self, config: Json, shape: Json) -> Json:
-        dense = count_in(config, "first_k_dense_replace", self.usual_dense_layers)
-        shared = count_in(config, "n_shared_experts", self.usual_shared_experts, least=1)
+        shared = count_in(config, self.shared_experts_key, self.usual_shared_experts, least=1)
         if type(weight := config.get("aux_loss_alpha", 0.0)) not in (int, float):
             raise UserError(f"aux_loss_alpha={weight!r} is not a number")
         is_by_sample = config.get("seq_aux", True)
         return {
-            "moe.dense_layers": list(range(min(dense, shape["num_layers"]))),
+            "moe.dense_layers": self._dense_layers(config, shape["num_layers"]),
             "moe.shared_ffn_hidden_size": shared * shape["moe"]["ffn_hidden_size"],
             "moe.aux_loss_coeff": 0.0 if is_by_sample else weight,
             "moe.sequence_aux_loss_coeff": weight if is_by_sample else 0.0,
         }
+
+    def _dense_layers(self, config: Json, layers: int) -> list[int]:
+        if self.lists_dense_layers and config.get("mlp_layer_types") is not None:
+            return layers_listed_as(config, "mlp_layer_types", layers, "dense", "sparse")
+        count = self.usual_dense_layers
+        if self.counts_dense_layers:
+            count = count_in(config, "first_k_dense_replace", count)
+        return list(range(min(count, layers)))
 
     def write_config(self, model: ModelOptions) -> Json:
         if (moe := model.moe) is None:
@@ -44,10 +54,16 @@ class WithDeepSeekExperts(LlamaLike):
         # They have one weight for both losses. Without it, a later run would balance nothing.
         weight = moe.sequence_aux_loss_coeff or moe.aux_loss_coeff
         balancing = {"aux_loss_alpha": weight, "seq_aux": bool(moe.sequence_aux_loss_coeff)}
-        return (balancing if weight else {}) | {
+        config: Json = {
             "first_k_dense_replace": len(set(moe.dense_layers)),
-            "n_shared_experts": (moe.shared_ffn_hidden_size or 0) // moe.ffn_hidden_size,
+            self.shared_experts_key: (moe.shared_ffn_hidden_size or 0) // moe.ffn_hidden_size,
         }
+        if self.lists_dense_layers:
+            config["mlp_layer_types"] = [
+                "dense" if number in moe.dense_layers else "sparse"
+                for number in range(model.num_layers)
+            ]
+        return (balancing if weight else {}) | config
 
     def other_misfits(self, model: ModelOptions) -> list[str]:
         if (moe := model.moe) is None:

@@ -31,6 +31,8 @@ class Family:
     other_model_types: ClassVar[tuple[str, ...]] = ()
     # The multimodal model that may hold it.
     wrapper: ClassVar[Wrapper | None] = None
+    # If transformers has it only inside that wrapper: its `model_type` in an export without one.
+    type_alone: ClassVar[str | None] = None
 
     keys: ClassVar[ConfigKeys]
     # The same for `model.moe`.
@@ -66,6 +68,8 @@ class Family:
     renamed_modules: ClassVar[Mapping[str, str]] = {}
     # transformers stacks the experts, and PEFT does not know to stack their adapters.
     peft_needs_stacks: ClassVar[bool] = False
+    # Its files may hold stacked experts as [expert, inputs, outputs]. The shapes tell.
+    may_transpose_stacks: ClassVar[bool] = False
 
     def layer(self, blocks: StandardBlocks, number: int) -> Blocks:
         """The blocks of the layer with this number, from 0."""

@@ -7,7 +7,7 @@ from launcher.families.layer_lists import count_in, read_layer_types, write_wind
 from launcher.families.llama import LlamaLike
 from launcher.families.registry import register_family
 from launcher.families.rope_json import scaled_sliding_rope, with_sliding_rope_apart
-from launcher.families.wrapper import Wrapper
+from launcher.families.wrapper import Wrapper, in_either_place
 from launcher.options.model import ModelOptions
 
 
@@ -87,10 +87,7 @@ class Gemma3Text(Gemma2):
     wrapper = Wrapper(
         "gemma3",
         "Gemma3ForConditionalGeneration",
-        untrained=(
-            *("vision_tower.", "multi_modal_projector."),
-            *("model.vision_tower.", "model.multi_modal_projector."),
-        ),
+        untrained=in_either_place("vision_tower.", "multi_modal_projector."),
         required={"final_logit_softcapping": None},
     )
     keys = {

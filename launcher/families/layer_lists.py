@@ -38,6 +38,15 @@ def read_layer_types(
     return {"layer_types": shortest_pattern(types)}
 
 
+def layers_listed_as(config: Json, key: str, layers: int, kind: str, other: str) -> list[int]:
+    """The numbers of the layers of one kind, from a list that names each layer's."""
+    listed = config[key]
+    is_list = isinstance(listed, list) and len(listed) == layers
+    if not is_list or any(each not in (kind, other) for each in listed):
+        raise UserError(f"{key} must say {kind} or {other} for each of {layers} layers")
+    return [number for number, each in enumerate(listed) if each == kind]
+
+
 def shortest_pattern(types: Sequence[Kind]) -> tuple[Kind, ...]:
     periods = range(1, len(types) + 1)
     return tuple(types[: next(each for each in periods if types[each:] == types[:-each])])

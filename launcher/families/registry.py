@@ -66,14 +66,16 @@ def misfits(model: ModelOptions, family: Family) -> list[str]:
     if model.activation not in family.activations.values():
         choices = " or ".join(dict.fromkeys(family.activations.values()))
         reasons.append(f"model.activation={model.activation} (needs {choices})")
-    if bool(model.moe) != bool(family.expert_keys):
+    keys = (*family.variable_keys, *family.translated)
+    sections = sorted({key.partition(".")[0] for key in keys if "." in key})
+    # A family that translates the experts' keys itself has both dense models and mixtures.
+    if ("moe" not in sections) if model.moe else family.expert_keys:
         reasons.append(f"model.moe (needs {'a dense model' if model.moe else 'experts'})")
     if family.heads_divide_width and model.hidden_size % model.num_heads:
         reasons.append(f"model.num_heads={model.num_heads} (must divide hidden_size)")
     known = {*ANY_FAMILY_HOLDS, *family.variable_keys, *family.translated, *needs}
     if "sliding_window" in known and len(set(model.layer_pattern)) == 1 and not model.delta_net:
         known.add("layer_types")
-    sections = sorted({key.partition(".")[0] for key in family.variable_keys if "." in key})
     reasons += _unknown_settings(model, {*known, *sections}, "")
     for name in sections:
         if (section := getattr(model, name)) is not None:
@@ -110,7 +112,11 @@ def choose_family(model: ModelOptions) -> Family:
             raise UserError(f"model.family: {model.family} can't hold {', '.join(reasons)}")
         return family
     # Without a family the model has the standard layers.
-    candidates = [each for each in FAMILIES.values() if type(each).layer is Family.layer]
+    candidates = [
+        each
+        for each in FAMILIES.values()
+        if type(each).layer is Family.layer and not each.type_alone
+    ]
     # Advice to drop the experts is no help, so a family of the same kind comes first.
     nearest = min(
         candidates,

@@ -9,10 +9,15 @@ from launcher.errors import UserError
 TIED = "tie_word_embeddings"
 
 
-def require_architecture(config: Mapping[str, Any], architecture: str) -> None:
+def in_either_place(*prefixes: str) -> tuple[str, ...]:
+    """transformers' modules lie under `model.`, and older files have them at the top."""
+    return (*prefixes, *(f"model.{prefix}" for prefix in prefixes))
+
+
+def require_architecture(config: Mapping[str, Any], architecture: str, *others: str) -> None:
     """FSDP2 puts FSDP before the name of the class that it shards, and a Trainer saves that."""
     listed = config.get("architectures") or [architecture]
-    if listed not in ([architecture], [f"FSDP{architecture}"]):
+    if listed not in ([name] for name in (architecture, f"FSDP{architecture}", *others)):
         raise UserError(f"architectures={listed} is not supported, only {architecture}")
 
 
@@ -28,13 +33,19 @@ class Wrapper:
     required: Mapping[str, Any] = field(default_factory=dict)
     # AutoModelForCausalLM makes the language model alone of it.
     also_loads_as_text: bool = False
+    # What `text_config.model_type` may be, if it is not the family's.
+    text_types: tuple[str, ...] = ()
+    # The names of its class in the publisher's own code.
+    other_architectures: tuple[str, ...] = ()
 
     def text_config(self, config: dict[str, Any], text_type: str) -> dict[str, Any]:
         """The config.json that the language model would have on its own."""
-        require_architecture(config, self.architecture)
+        require_architecture(config, self.architecture, *self.other_architectures)
         if not isinstance(text := config.get("text_config"), dict):
             raise UserError("text_config is missing, or is not an object")
-        for key, value in {"model_type": text_type, **self.required}.items():
+        own_type = text.get("model_type")
+        wanted_type = own_type if own_type in self.text_types else (*self.text_types, text_type)[0]
+        for key, value in {"model_type": wanted_type, **self.required}.items():
             if text.get(key) not in (value, None):
                 raise UserError(f"text_config.{key}={text[key]!r} is not supported, only {value!r}")
         # The head belongs to the wrapper, so its word on tying wins.

@@ -32,8 +32,13 @@ CLASSIC = {
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_missing_fields_get_the_defaults_of_transformers(family):
-    spelled_out = AutoConfig.for_model(family).to_dict()
-    assert shape_from_config({"model_type": family}) == shape_from_config(spelled_out)
+    bare = {"model_type": family}
+    if FAMILIES[family].type_alone:
+        wrapper = FAMILIES[family].wrapper
+        text = {"model_type": (*wrapper.text_types, family)[0]}
+        bare = {"model_type": wrapper.model_type, "text_config": text, "tie_word_embeddings": False}
+    spelled_out = AutoConfig.for_model(**json.loads(json.dumps(bare))).to_dict()
+    assert shape_from_config(bare) == shape_from_config(spelled_out)
 
 
 def test_kimi_k2_is_a_deepseek_v3():

@@ -66,6 +66,7 @@ COVERING = {
     "smollm3": ["tensor", "pipeline"],
     "olmo3": ["tensor", "sequence", "packed_context", "recompute"],
     "olmo3_biases": ["tensor", "data"],
+    "minimax_m2": ["tensor"],
 }
 
 

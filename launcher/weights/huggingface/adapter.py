@@ -170,9 +170,13 @@ def _whole_tensors(
     dtype: torch.dtype,
 ) -> dict[str, Tensor]:
     """PEFT saves a module whole, so a trained router brings its balancing bias, in fp32."""
-    modules = {each.name.rpartition(".")[0] for each in described if each.is_trained(lora)}
+
+    def module_of(tensor: TensorSpec) -> str:
+        return naming.stored_as(tensor).names[0].rpartition(".")[0]
+
+    modules = {module_of(each) for each in described if each.is_trained(lora)}
     whole: dict[str, Tensor] = {}
-    for tensor in (each for each in described if each.name.rpartition(".")[0] in modules):
+    for tensor in (each for each in described if module_of(each) in modules):
         # PEFT saves a tied embedding and the output layer as two modules.
         for name in (tensor.name, OUTPUT) if tensor.is_tied_output else (tensor.name,):
             (theirs,) = naming.stored_as(replace(tensor, name=name)).names

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
 from typing import Self
 
@@ -11,6 +11,7 @@ from launcher.families.family import Family
 from launcher.families.stored import StoredAs
 from launcher.families.tensors import TensorSpec
 from launcher.options.model import ModelOptions
+from launcher.weights.huggingface.entries import StoredTensor
 
 # What stands for a family's `prefix` in a wrapper: in transformers' modules, and in older files.
 WRAPPED_PREFIX = "model.language_model."
@@ -49,14 +50,21 @@ class Naming:
     head_prefix: str = ""
     # The tensors that hold all experts of a layer, which the family names one by one.
     stacks: frozenset[str] = frozenset()
+    # The shapes of those, if the family's files may hold them transposed.
+    stack_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
     @classmethod
-    def of_files(cls, family: Family, model: ModelOptions, keys: Collection[str]) -> Self:
+    def of_files(
+        cls, family: Family, model: ModelOptions, keys: Mapping[str, StoredTensor]
+    ) -> Self:
         stacks = frozenset(key for key in keys if key.rpartition(".")[2] in STACKS.values())
+        shapes = {key: keys[key].shape for key in stacks if family.may_transpose_stacks}
         for body in (WRAPPED_PREFIX, *OLDER_WRAPPED_PREFIXES) if family.wrapper else ():
             if any(key.startswith(f"{body}layers.") for key in keys):
                 is_older = body != WRAPPED_PREFIX and "lm_head.weight" not in keys
-                return cls(family, model, body, OLDER_HEAD_PREFIX if is_older else "", stacks)
+                return cls(
+                    family, model, body, OLDER_HEAD_PREFIX if is_older else "", stacks, shapes
+                )
         return cls(family, model, stacks=stacks)
 
     @property
@@ -79,7 +87,8 @@ class Naming:
             stored = self.family.stored_as(tensor)
             stored = replace(stored, names=tuple(self._wrapped(n, tensor) for n in stored.names))
         if (place := _place_if_stacked(stored)) and place[0] in self.stacks:
-            return replace(stored, names=(f"{place[0]}[{place[1]}]",))
+            is_transposed = self.stack_shapes.get(place[0], tensor.shape)[-2:] != tensor.shape
+            return replace(stored, names=(f"{place[0]}[{place[1]}]",), is_transposed=is_transposed)
         return stored
 
     def with_all_experts_stacked(self, tensors: Iterable[TensorSpec]) -> Self:

@@ -155,6 +155,8 @@ def settings_of(
     generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
     if base.wrapper_config is not None:
         config = _wrapped(config, base.wrapper_config, has_base_tokenizer)
+    elif type_alone := choose_family(model).type_alone:
+        config["model_type"] = type_alone
     return config, generation
 
 
@@ -179,7 +181,10 @@ def _wrapped(config: Json, wrapper_config: Json, has_base_tokenizer: bool) -> Js
     shared = [TIED, "dtype", "torch_dtype"]
     if not has_base_tokenizer:
         shared += [key for key in TOKEN_KEYS if key in wrapper_config]
-    text = {key: value for key, value in config.items() if key != "architectures"}
+    # The publisher's own code may name the language model otherwise than its family does.
+    names, theirs = ("architectures", "model_type"), wrapper_config["text_config"]
+    text = {key: value for key, value in config.items() if key not in names}
+    text |= {key: theirs[key] for key in names if key in theirs}
     outer = _without_stale_keys(wrapper_config) | {key: config[key] for key in shared}
     return outer | {"text_config": text}
 

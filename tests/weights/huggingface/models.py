@@ -189,6 +189,16 @@ LATER = {
     ),
     "olmo3": ("olmo3", {**OLMO, "head_dim": 16, "rope_scaling": YARN}),
     "olmo3_biases": ("olmo3", {**OLMO, "attention_bias": True, "num_key_value_heads": 8}),
+    "seed_oss": ("seed_oss", {"head_dim": 6, "pad_token_id": None}),
+    "glm4_moe_lite": (
+        "glm4_moe_lite",
+        {**LATENT, **GROUPED_EXPERTS, "q_lora_rank": 14, "mlp_layer_types": ["sparse", "sparse"]},
+    ),
+    "hy_v3": ("hy_v3", {**EXPERTS, "num_shared_experts": 2, "router_scaling_factor": 1.7}),
+    "minimax_m2": (
+        "minimax_m2",
+        {"num_local_experts": 6, "num_experts_per_tok": 3, "head_dim": 8, "rotary_dim": 4},
+    ),
     "mistral_window": ("mistral", {"sliding_window": 9, "head_dim": 16, "rope_scaling": YARN}),
     "qwen2_window": ("qwen2", {**WINDOW, "max_window_layers": 1, "head_dim": 6}),
     "qwen3_yarn": ("qwen3", {"head_dim": 16, "rope_scaling": {**YARN, "attention_factor": 1.4}}),

@@ -26,6 +26,10 @@ WRAPPERS = {
     "gemma3": ("gemma3_text", SIGLIP),
     "qwen3_5": ("qwen3_5_text", QWEN_TOWER),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_TOWER),
+    "qwen3_vl": ("qwen3_yarn", QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
+    "qwen3_vl_moe": ("qwen3_moe", QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
+    "mistral3": ("mistral_window", SIGLIP),
+    "kimi_k25": ("deepseek_v3", {"num_hidden_layers": 1, "num_attention_heads": 2}),
 }
 MULTIMODAL_ROPE = {"mrope_section": [1, 0, 1], "mrope_interleaved": True}
 LAST_LAYER_FULL = {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": []}
@@ -50,12 +54,15 @@ def config_of(folder):
 
 
 def save_wrapper(folder, model_type, has_older_names=False):
-    """Under the modules' own names, with experts stacked, or as Gemma 3 was published."""
+    """Under the modules' own names, with experts stacked, or as the model was published."""
     variant, tower = WRAPPERS[model_type]
-    changes = {"final_logit_softcapping": None} if model_type == "gemma3" else LAST_LAYER_FULL
+    changes = {"final_logit_softcapping": None} if model_type == "gemma3" else {}
+    if model_type.startswith("qwen3_5"):
+        changes = LAST_LAYER_FULL
     text = make_config(variant, **changes).to_dict()
-    if model_type != "gemma3":
+    if model_type.startswith("qwen"):
         text["rope_parameters"] |= MULTIMODAL_ROPE
+        text["model_type"] = f"{model_type}_text"
     config = transformers.AutoConfig.for_model(
         model_type,
         text_config=text,
@@ -71,7 +78,15 @@ def save_wrapper(folder, model_type, has_older_names=False):
     tensors = dict(model.state_dict())
     if config.tie_word_embeddings:
         del tensors["lm_head.weight"]
-    if has_older_names:
+    if has_older_names and model_type == "qwen3_vl_moe":
+        tensors |= {
+            name: each.mT.contiguous() for name, each in tensors.items() if ".experts." in name
+        }
+    elif has_older_names and model_type != "gemma3":
+        # transformers saves the published names, but renames Kimi's layers like its tower's.
+        saved = read_tensors(folder).items()
+        tensors = {name.replace("model.blocks.", "model.layers."): each for name, each in saved}
+    elif has_older_names:
         tensors = {
             name.removeprefix("model.")
             .replace("language_model.", "language_model.model.")

@@ -27,7 +27,7 @@ from tests.weights.huggingface.models import (
     sample_ids,
     save_model,
 )
-from tests.weights.huggingface.published import WRAPPERS, save_wrapper
+from tests.weights.huggingface.published import WRAPPERS, config_of, load_wrapper, save_wrapper
 from tests.weights.huggingface.runs import export, pretrained_config
 
 pytestmark = pytest.mark.slow
@@ -35,6 +35,7 @@ pytestmark = pytest.mark.slow
 LORA = ("finetune.name=lora", "train.steps=1", "train.global_batch_size=2", "optimizer.lr=3e-2")
 TARGETS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
 ONE_OF_EACH_FAMILY = {family: variant for variant, (family, _) in VARIANTS.items()}.values()
+ONLY_MULTIMODAL = ("qwen3_vl", "qwen3_vl_moe", "mistral3", "kimi_k25")
 CASES = [
     ("qwen3_moe", "linear_fc1"),
     ("mixtral", "linear_qkv,linear_fc1"),
@@ -46,6 +47,12 @@ CASES = [
     ("gpt2", "linear_qkv,linear_proj"),
     ("smollm3", "linear_qkv,linear_fc1"),
     ("olmo3", "linear_qkv,linear_proj,linear_fc2"),
+    ("hy_v3", "linear_qkv,linear_fc1"),
+    ("minimax_m2", "linear_qkv,linear_fc1"),
+    ("glm4_moe_lite", "linear_qkv,linear_fc1"),
+    ("qwen3_vl_moe", "linear_qkv,linear_fc1"),
+    ("kimi_k25", "linear_qkv,linear_fc1"),
+    ("mistral3", "linear_qkv,linear_fc1"),
 ]
 if os.environ.get("WHOLE_MATRIX"):
     SETS = [",".join(each) for size in range(1, 5) for each in combinations(TARGETS, size)]
@@ -56,11 +63,14 @@ def our_logits(ranks, *overrides):
     return ranks.call(probes.logits, small_config(None, *overrides), sample_ids())[0]
 
 
-def logits_in_peft(adapter):
-    from peft import AutoPeftModelForCausalLM
+def logits_in_peft(adapter, base=None):
+    """`base` is for a model that AutoModelForCausalLM does not load."""
+    from peft import AutoPeftModelForCausalLM, PeftModel
 
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
+        if base is not None:
+            return logits_of(PeftModel.from_pretrained(load_wrapper(base), adapter), sample_ids())
         return logits_of(AutoPeftModelForCausalLM.from_pretrained(adapter), sample_ids())
 
 
@@ -84,7 +94,7 @@ def test_any_targets_with_dropout(tmp_path, one_rank, variant, targets):
     adapter = export(run, tmp_path / "adapter", "--adapter")
     # transformers' text-only class would not tie the head of that one.
     assert (adapter / "adapter_base").exists() == (variant == "qwen3_5")
-    assert_close(logits_in_peft(adapter), ours)
+    assert_close(logits_in_peft(adapter, base if variant in ONLY_MULTIMODAL else None), ours)
     put_beside(adapter, base)
     assert_close(our_logits(one_rank, "model.name=hf", f"model.path={base}"), ours)
 
@@ -102,9 +112,12 @@ def test_an_adapter_on_a_run_brings_its_base(tmp_path, one_rank, caplog, variant
     one_rank.train(small_config(second, *later, whole, f"checkpoint.init_from={first}"))
     export(second, tmp_path / "adapter", "--adapter")
     adapter = export(second, tmp_path / "adapter", "--adapter", "--overwrite")
-    assert_close(logits_in_peft(adapter), our_logits(one_rank, f"checkpoint.init_from={second}"))
+    ours = our_logits(one_rank, f"checkpoint.init_from={second}")
+    is_wrapped = config_of(adapter / "adapter_base")["model_type"] in ONLY_MULTIMODAL
+    assert_close(logits_in_peft(adapter, adapter / "adapter_base" if is_wrapped else None), ours)
     # That base stops where the answers end, so there is nothing to warn of.
-    assert 2 in load_model(adapter / "adapter_base").generation_config.eos_token_id
+    load = load_wrapper if is_wrapped else load_model
+    assert 2 in load(adapter / "adapter_base").generation_config.eos_token_id
     assert "eos_token_id" not in caplog.text
 
 

@@ -63,6 +63,39 @@ def test_the_language_model_trains_and_the_rest_is_carried(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "is_as_published", "type_alone"),
+    [
+        ("qwen3_vl", False, "qwen3"),
+        ("qwen3_vl_moe", True, "qwen3_moe"),
+        ("qwen3_vl_moe", False, "qwen3_moe"),
+        ("mistral3", True, "mistral"),
+        ("kimi_k25", True, "deepseek_v3"),
+    ],
+)
+def test_a_language_model_with_the_layers_of_another_family(
+    tmp_path, one_rank, model_type, is_as_published, type_alone
+):
+    base, run, ids = tmp_path / "base", tmp_path / "run", sample_ids()
+    original = save_wrapper(base, model_type, is_as_published)
+    config = pretrained_config(run, base, "optimizer.lr=1e-2")
+    (imported,) = one_rank.call(probes.logits, config, ids)
+    torch.testing.assert_close(imported, logits_of(original, ids), rtol=0, atol=1e-4)
+    one_rank.train(config)
+    wrapped, ours = export(run, tmp_path / "wrapped"), trained_logits(one_rank, run)
+    before, after = read_tensors(base), read_tensors(wrapped)
+    assert {name: each.shape for name, each in before.items()} == {
+        name: each.shape for name, each in after.items()
+    }
+    torch.testing.assert_close(logits_of(load_wrapper(wrapped), ids), ours, rtol=0, atol=1e-4)
+
+    base.rename(tmp_path / "moved")
+    alone = load_model(export(run, tmp_path / "alone"))
+    assert alone.config.model_type == type_alone
+    torch.testing.assert_close(logits_of(alone, ids), ours, rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
 def test_a_later_run_carries_too_and_without_the_base_the_export_is_text_alone(
     tmp_path, one_rank, caplog
 ):
