@@ -138,6 +138,13 @@ PATCHES = (
         ),
     ),
     Patch(
+        name="views_in_compiled_layers",
+        reason="Megatron's layer cuts its output off from its base, which cannot be compiled.",
+        targets=("megatron.core.transformer.transformer_layer:make_viewless_tensor",),
+        replacement="launcher.engine.replacements:unless_compiling",
+        condition=lambda config, device: config.train.compiles_on(device),
+    ),
+    Patch(
         name="router_without_transformer_engine",
         reason="Megatron 0.16's router reads a name that exists only with Transformer Engine.",
         targets=("megatron.core.transformer.moe.router:router_gating_linear",),

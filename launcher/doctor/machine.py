@@ -29,6 +29,8 @@ SMALL_RUN = {
     "train.micro_batch_size": 2,
     "train.global_batch_size": 4,
     "train.eval_batches": 1,
+    # Each model would take a minute to compile. The checks of compiling and of speed turn it on.
+    "train.compile": False,
 }
 CPU_RANKS = 2
 # A device with less than either gets the real widths, but fewer rows and a smaller model.

@@ -22,3 +22,10 @@ def set_cpu_random_state(original: Any) -> Callable[..., None]:
 def set_npu_random_state(original: Any) -> Callable[..., None]:
     npu = torch.get_device_module("npu")
     return lambda state, device=None, graph_safe=False: npu.set_rng_state(state)
+
+
+def unless_compiling(make_viewless: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def viewless(inp: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        return inp if torch.compiler.is_compiling() else make_viewless(inp, *arguments, **options)
+
+    return viewless

@@ -1,6 +1,6 @@
 """Megatron's data-parallel buffers, and the range of them that this rank updates."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -38,6 +38,11 @@ def _finish_gradients(is_split: bool, models: Any, *arguments: Any, **options: A
         finalize_model_grads(models, *arguments, **options)
 
 
+def _wait_for_all(wait: Callable[[Any], None], modules: list[Any], *unused: Any) -> None:
+    for module in modules:
+        wait(module)
+
+
 class Replicas:
     """This rank's chunks, wrapped for data parallelism."""
 
@@ -65,6 +70,15 @@ class Replicas:
         if overlaps:
             pauses = [model.no_sync for model in self.models]
             config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
+
+    def wait_for_weights_by_layer(self) -> None:
+        """Before each layer in place of each module, since a compiled graph cannot wait."""
+        for model in self.models if self.gathers_in_forward else ():
+            wait = model._make_forward_pre_hook()
+            for _, layer in model.module.numbered_layers():
+                for module in layer.modules():
+                    model.remove_forward_pre_hook_handles[module].remove()
+                layer.register_forward_pre_hook(partial(_wait_for_all, wait, list(layer.modules())))
 
     def zero_gradients(self) -> None:
         for model in self.models:

@@ -22,7 +22,7 @@ from launcher.engine.gradient_hooks import phase
 from launcher.families.blocks import AttentionBlock, LatentAttentionBlock
 from launcher.families.description import OUTPUT, Layer
 from launcher.families.standard import StandardBlocks
-from launcher.model.attention import RowLayout
+from launcher.model.attention import RowLayout, spans
 from launcher.model.attention.rope import RopeAngles
 from launcher.model.inputs.micro_batch import MicroBatch
 from launcher.model.layers.additions import complete_layer
@@ -40,6 +40,8 @@ class Gpt(LanguageModule):
 
     # Megatron's schedules ask for it.
     model_type = ModelType.encoder_or_decoder
+    # A `CompiledLayers`, under `train.compile`.
+    compiled_layers: Any = None
 
     def __init__(
         self, config: Any, specs: list[Any], run: Config, device: torch.device, chunk: int | None
@@ -156,8 +158,11 @@ class Gpt(LanguageModule):
         After them, along the positions, come those for each of `batch.ahead`.
         """
         phase.begin_forward()
-        hidden = self.embedding(batch.input_ids, batch.position_ids) if self.pre_process else None
         options = self._layer_options(batch)
+        if self.compiled_layers is not None:
+            shape = self._own_positions(batch.input_ids, dim=1).shape[::-1]
+            self.compiled_layers.begin_pass(shape, options | self._padding(batch))
+        hidden = self.embedding(batch.input_ids, batch.position_ids) if self.pre_process else None
         hidden = self.decoder(hidden, attention_mask=None, **options, **self._padding(batch))
         if not self.post_process:
             return phase.end_forward(hidden)
@@ -175,10 +180,17 @@ class Gpt(LanguageModule):
         layout = RowLayout(segments=batch.segments, natural_order=batch.natural_order)
         if self.exchanges_heads:
             layout.rank_order = batch.rank_order
+        elif batch.natural_order is not None:
+            lengths = batch.segments.lengths if batch.segments else [len(batch.natural_order)]
+            place = self.pg_collection.cp.rank(), self.pg_collection.cp.size()
+            layout.spans = spans.of_context_rank(lengths, batch.natural_order, *place)
+        if batch.segments and batch.shared_prompts is not None:
+            lengths, device = batch.segments.lengths, batch.segments.device
+            layout.spans = spans.of_pairs(lengths, batch.shared_prompts, device)
         options: dict[str, Any] = {"packed_seq_params": layout}
         for rope, of_rope in self.ropes.items():
             angles = of_rope.angles(batch)
-            layout.ropes[rope] = of_rope.tables(angles)
+            layout.ropes.by_key[rope.key] = of_rope.tables(angles)
             if rope == self.rope:
                 # The form that Megatron's own attention takes.
                 options["rotary_pos_emb"] = (

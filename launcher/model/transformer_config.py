@@ -8,7 +8,7 @@ from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer import TransformerConfig
 from torch.nn import functional
 
-from launcher.devices.kernels import Kernels, kernels_for
+from launcher.devices.kernels import Kernels, kernels_for, traced
 from launcher.errors import UserError
 from launcher.families.standard import StandardBlocks
 from launcher.options.model import GATED_ACTIVATIONS
@@ -40,6 +40,8 @@ def recomputes_core(config: Any) -> bool:
 
 
 def kernels_of(tensor: torch.Tensor) -> Kernels:
+    if torch.compiler.is_compiling():
+        return traced.KERNELS
     return kernels_for(tensor.device, tensor.dtype)
 
 

@@ -84,6 +84,9 @@ class TrainOptions(Section):
     recompute: Annotated[Literal["none", "selective", "full"], OffMeansNone, FREE_ON_RESUME] = (
         Field("none", description="Recompute attention (selective) or whole layers to save memory.")
     )
+    compile: Annotated[Literal["auto"] | bool, FREE_ON_RESUME] = Field(
+        "auto", description="Compile each layer whole, with torch.compile. auto: on CUDA."
+    )
     eval_every: Annotated[Index | None, FREE_ON_RESUME, TRAINING_ONLY] = Field(
         None, description="Steps between evaluations. 0: the last only. null: 5 times a run."
     )
@@ -132,6 +135,9 @@ class TrainOptions(Section):
     def most_evaluated_rows(self) -> int:
         """Of each source."""
         return self.eval_rows or self.eval_batches * self.global_batch_size
+
+    def compiles_on(self, device: str) -> bool:
+        return device == "cuda" if self.compile == "auto" else self.compile
 
     @property
     def batch_sizes(self) -> BatchSizes:

@@ -8,7 +8,7 @@ import torch
 
 from launcher import Config
 from launcher.devices import hardware, variables
-from launcher.devices.kernels import choose, compiled, cuda, portable
+from launcher.devices.kernels import choose, compiled, cuda, flash, portable
 from launcher.devices.kernels.trial import results_of, trial_arguments
 from launcher.errors import UserError
 from launcher.optim.kernels import CANDIDATES as UPDATE_CANDIDATES
@@ -33,10 +33,9 @@ def install_mocks(patch, capability, engine_takes=lambda query: True):
     """Returns the list that each call of a mock is noted in."""
     calls = []
 
-    def varlen_attn(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa=False):
-        assert window_size == (-1, 0) and (enable_gqa or q.shape == k.shape)
+    def flash_forward(q, k, v, sinks, scoring, sequences):
         calls.append("flash")
-        return attend_between(cu_q, q, k, v, scale)
+        return attend_between(sequences.query_bounds, q, k, v, scoring.scale)
 
     def engine_layer(heads, size, *, num_gqa_groups, qkv_format, attn_mask_type, softmax_scale):
         def forward(q, k, v, *, cu_seqlens_q, cu_seqlens_kv, max_seqlen_q, max_seqlen_kv):
@@ -54,10 +53,11 @@ def install_mocks(patch, capability, engine_takes=lambda query: True):
         main_grad.addmm_(output_gradient.t().float(), inputs.float())
 
     mocks = {
-        "torch.nn.attention.varlen": SimpleNamespace(varlen_attn=varlen_attn),
         "transformer_engine.pytorch": SimpleNamespace(DotProductAttention=engine_layer),
         "fused_weight_gradient_mlp_cuda": SimpleNamespace(wgrad_gemm_accum_fp32=accumulate),
     }
+    # test_flash.py plays the operators below this.
+    patch.setattr(flash._TorchFlash, "apply", flash_forward)
     for name, mock in mocks.items():
         patch.setitem(sys.modules, name, mock)
     patch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.devices.kernels import Candidate, fp8, fp8_values
+from launcher.devices.kernels.fp8_values import Scaled
 from launcher.devices.precision import require_precision
 from launcher.errors import UserError
 from launcher.model.linear.fp8 import Matmuls
@@ -65,8 +66,8 @@ def test_zeros_and_no_tokens_give_zeros():
     for tokens in (3, 0):
         hidden = weight.new_zeros(tokens, 32)
         with AsOnCuda():
-            matmuls = Matmuls(weight)
-            assert matmuls.output(matmuls.input_factor(hidden, None)).equal(hidden[:, :16])
+            factor = Scaled(*Matmuls.input_factor(hidden, None))
+            assert Matmuls.output(factor, weight).equal(hidden[:, :16])
 
 
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])

@@ -68,11 +68,16 @@ def core_for(sinks, scoring, dtype):
 
 
 def through_the_module(query, key, value, sinks, scoring, segments, natural_order=None):
-    from launcher.model.attention import RowLayout
+    from launcher.model.attention import RowLayout, spans
 
     core = core_for(sinks, scoring, key.dtype)
     weights = {} if sinks is None else {"softmax_offset": sinks}
-    options = {"packed_seq_params": RowLayout(segments=segments, natural_order=natural_order)}
+    layout = RowLayout(segments=segments, natural_order=natural_order)
+    if natural_order is not None:
+        lengths = segments.lengths if segments else [len(natural_order)]
+        place = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        layout.spans = spans.of_context_rank(lengths, natural_order, *place)
+    options = {"packed_seq_params": layout}
     output = torch.func.functional_call(core, weights, (query, key, value, None), options)
     return output.unflatten(2, (query.shape[2], -1))
 

@@ -126,6 +126,7 @@ CASES = {
         users_layers.spec("attention", "probe_over_grad"),
         LAYOUTS["sharded"],
     ),
+    "uncompiled, with a line": ("", "train.compile=true"),
     "records": ("", "dataset.return_document_ids=true logging.log_throughput=true"),
 }
 

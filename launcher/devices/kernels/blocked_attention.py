@@ -80,6 +80,15 @@ def blocked_attention(
     return _BlockedAttention.apply(query, key, value, sinks, scoring, method)
 
 
+def blocked_output(*arguments: Any) -> Tensor:
+    """`blocked_attention` without dropout, for a caller that does its own differentiating."""
+    return _Blocks(*arguments, usual_method(arguments[0].device)).output()  # type: ignore[call-arg]
+
+
+def blocked_gradients(upstream: Tensor, *arguments: Any) -> tuple[Any, ...]:
+    return _Blocks(*arguments, usual_method(upstream.device)).gradients(upstream)  # type: ignore[call-arg]
+
+
 def _draws_as_torch(query: Tensor, scoring: Scoring) -> bool:
     """Whether dropout must draw for one head after another, and for the hidden keys too.
 

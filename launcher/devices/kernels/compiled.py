@@ -16,11 +16,36 @@ from launcher.devices.kernels.fallback import with_fallback
 from launcher.devices.kernels.first_order import first_order
 from launcher.devices.kernels.rotation import Rotation
 
+# Of one function, over all its shapes and modes. One more is an error.
+MOST_GRAPHS = 32
+
+
+def compiled_whole(
+    function: Callable[..., Any], options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    """As one graph, or an error: without `fullgraph`, torch runs plain code in silence.
+
+    Only marked sizes may vary. A width that is not a constant costs a division for each element.
+    """
+    compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+    # An all-to-all's sizes are read from a tensor.
+    return torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS, capture_scalar_outputs=True)(
+        compiled
+    )
+
 
 def with_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` compiled, and as it is from the first time that the compiler fails."""
-    name = f"compiled {function.__name__.strip('_')}"
-    return with_fallback(name, torch.compile(function, dynamic=True), function)
+    compiled = compiled_whole(function)
+
+    def for_any_length(*arguments: Any) -> Any:
+        tokens = len(arguments[0])
+        for each in arguments:
+            if isinstance(each, Tensor) and each.dim() and len(each) == tokens:
+                torch._dynamo.maybe_mark_dynamic(each, 0)
+        return compiled(*arguments)
+
+    return with_fallback(f"compiled {function.__name__.strip('_')}", for_any_length, function)
 
 
 def _swiglu_gradient(gate_and_up: Tensor, upstream: Tensor) -> Tensor:

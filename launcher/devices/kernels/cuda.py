@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from functools import cache
-from inspect import signature
 from typing import Any
 
 import torch
@@ -100,24 +99,6 @@ def _transformer_engine_attention(dtype: torch.dtype) -> Callable[..., Tensor]:
     )
 
 
-def _flash_attention(dtype: torch.dtype) -> Callable[..., Tensor]:
-    _require_16_bits(dtype)
-    varlen_attn = optional_module("torch.nn.attention.varlen").varlen_attn
-    shares_keys = "enable_gqa" in signature(varlen_attn).parameters
-
-    def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Any:
-        longest, bounds = max(segments.lengths), segments.bounds
-        options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}
-        if shares_keys:
-            options["enable_gqa"] = True
-        elif (repeats := query.shape[1] // key.shape[1]) > 1:
-            key, value = (part.repeat_interleave(repeats, dim=1) for part in (key, value))
-        return varlen_attn(query, key, value, bounds, bounds, longest, longest, **options)
-
-    name = "variable-length flash attention"
-    return with_fallback(name, _on_one_row(attend), portable.packed_attention)
-
-
 def _on_one_row(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Adapts a kernel that takes [token, head, head size] and has no dropout."""
 
@@ -155,7 +136,7 @@ def _flash_variant(operation: str, name: str, build: Callable[[], Kernel]) -> Ca
         _require_16_bits(dtype)
         if torch.cuda.get_device_capability()[0] < AMPERE:
             raise UnavailableError("flash attention runs from Ampere on")
-        return with_fallback(name, build(), portable.variant_attention)
+        return with_fallback(name, build(), getattr(portable, operation))
 
     return Candidate(operation, name, load)
 
@@ -181,8 +162,8 @@ CANDIDATES = (
     ),
     Candidate("gated_delta_rule", "FLA's delta rule", _fla_delta_rule),
     Candidate("packed_attention", "Transformer Engine attention", _transformer_engine_attention),
-    Candidate("packed_attention", "variable-length flash attention", _flash_attention),
+    _flash_variant("packed_attention", "variable-length flash attention", flash.on_packed_rows),
     _flash_variant("window_attention", "flash attention in windows", flash.with_windows_and_sinks),
-    _flash_variant("sink_attention", "flash attention with sinks", flash.with_windows_and_sinks),
+    _flash_variant("sink_attention", flash.WITH_SINKS, flash.with_windows_and_sinks),
     _flash_variant("capped_attention", "flash-attn with soft caps", flash.with_soft_caps),
 )

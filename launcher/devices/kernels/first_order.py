@@ -14,6 +14,8 @@ Backward = Callable[[Any, Tensor], Any]
 
 def in_memory(upstream: Tensor) -> Tensor:
     """Some of torch's derivatives give zeros that have no memory for a kernel to read."""
+    if torch.compiler.is_compiling():
+        return upstream
     return upstream.clone() if upstream.data_ptr() == 0 else upstream
 
 
@@ -25,7 +27,7 @@ def first_order(backward: Callable[[Any, Tensor], Gradients]) -> Callable[[Any, 
 
     @wraps(backward)
     def checked(context: Any, upstream: Tensor) -> Gradients:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise NotImplementedError(
                 "This layer of the launcher has no second derivatives, but create_graph=True "
                 f"reached {backward.__qualname__}. Build that part from torch's own operators."

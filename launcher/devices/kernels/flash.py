@@ -13,6 +13,7 @@ from launcher.devices.kernels.first_order import first_order
 from launcher.devices.kernels.portable import Segments
 
 Kernel = Callable[..., Tensor]
+WITH_SINKS = "flash attention with sinks"
 
 
 class Sequences(NamedTuple):
@@ -28,6 +29,34 @@ def takes(query: Tensor, value: Tensor, dropout: float) -> bool:
     """No trial can check dropout. Backward refuses sizes from 193 to 224 on some GPUs."""
     size = max(query.shape[-1], value.shape[-1])
     return not dropout and size % 8 == 0 and (size <= 192 or 224 < size <= 256)
+
+
+def takes_rows(query: Tensor, value: Tensor, scoring: Scoring, segments: Segments | None) -> bool:
+    """For single queries flash attention takes a path for decoding, with another layout."""
+    longest = len(query) if segments is None else max(segments.lengths)
+    return longest > 1 and takes(query, value, scoring.dropout)
+
+
+def sequences_of(query: Tensor, key: Tensor, segments: Segments | None) -> Sequences:
+    """In the tokens of `as_tokens`. Every row has the same segments."""
+    lengths, rows = (len(query), len(key)), query.shape[1]
+    if segments is None:
+        starts = torch.arange(rows + 1, dtype=torch.int32, device=query.device)
+        return Sequences(starts * lengths[0], starts * lengths[1], *lengths)
+    of_keys = segments.key_lengths or segments.lengths
+    if rows > 1:
+        segments = Segments(segments.lengths * rows, segments.device, of_keys * rows)
+    return Sequences(segments.bounds, segments.key_bounds, max(segments.lengths), max(of_keys))
+
+
+def as_tokens(*heads: Tensor) -> list[Tensor]:
+    """[token, head, size], with the rows end to end and all of one size."""
+    padded = portable.of_one_size(*heads)
+    return [part.transpose(0, 1).flatten(0, 1).contiguous() for part in padded]
+
+
+def as_rows(tokens: Tensor, rows: int, size: int) -> Tensor:
+    return portable.first_values(tokens.unflatten(0, (rows, -1)).transpose(0, 1), size)
 
 
 def _window(scoring: Scoring) -> tuple[int, int]:
@@ -46,69 +75,79 @@ def _on_tokens(attend: Kernel, has_soft_cap: bool) -> Kernel:
         scoring: Scoring,
         segments: Segments | None,
     ) -> Tensor:
-        (length, rows), size = query.shape[:2], value.shape[-1]
-        # For single queries flash attention takes a path for decoding, with another layout.
-        longest = length if segments is None else max(segments.lengths)
         lacks_cap = scoring.soft_cap and not has_soft_cap
-        if lacks_cap or longest == 1 or not takes(query, value, scoring.dropout):
+        if lacks_cap or not takes_rows(query, value, scoring, segments):
             return portable.variant_attention(query, key, value, sinks, scoring, segments)
-        if segments is None:
-            starts = torch.arange(rows + 1, dtype=torch.int32, device=query.device)
-            sequences = Sequences(starts * length, starts * len(key), length, len(key))
-        else:
-            sequences = Sequences(segments.bounds, segments.bounds, longest, longest)
-        heads = portable.of_one_size(query, key, value)
-        tokens = (part.transpose(0, 1).flatten(0, 1).contiguous() for part in heads)
-        output = attend(*tokens, sinks, scoring, sequences)
-        return portable.first_values(output.unflatten(0, (rows, length)).transpose(0, 1), size)
+        sequences = sequences_of(query, key, segments)
+        output = attend(*as_tokens(query, key, value), sinks, scoring, sequences)
+        return as_rows(output, query.shape[1], value.shape[3])
 
     return variant_attention
 
 
-class _TorchFlash(torch.autograd.Function):
-    """A sink only adds to the softmax's sum. Given that sum, flash's own backward is right."""
+def _options(scoring: Scoring) -> dict[str, Any]:
+    before, after = _window(scoring)
+    return {"scale": scoring.scale, "window_size_left": before, "window_size_right": after}
 
+
+def forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    scoring: Scoring,
+    sequences: Sequences,
+) -> tuple[Tensor, Tensor]:
+    """The output, and the log of each softmax's sum as [head, token]."""
+    output, log_sum, *_ = torch.ops.aten._flash_attention_forward(
+        query, key, value, *sequences, 0.0, scoring.window is None, False, **_options(scoring)
+    )
+    if sinks is None:
+        return output, log_sum
+    with_sinks = torch.logaddexp(log_sum, sinks.float()[:, None])
+    return output.mul_((log_sum - with_sinks).exp_().t()[..., None]), with_sinks
+
+
+def backward(upstream: Tensor, *arguments: Any) -> tuple[Any, ...]:
+    """A sink only adds to the softmax's sum. Given that sum, flash's own backward is right."""
+    *inputs, output, log_sum, sinks, scoring, sequences = arguments
+    # Without dropout it reads no random state.
+    settings = 0.0, scoring.window is None, output.new_empty(2, dtype=torch.uint64), output[:0]
+    gradients = torch.ops.aten._flash_attention_backward(
+        upstream.contiguous(), *inputs, output, log_sum, *sequences, *settings, **_options(scoring)
+    )
+    if sinks is None:
+        return *gradients, None
+    shares = (sinks.float()[:, None] - log_sum).exp_()
+    return *gradients, -(shares * (upstream.float() * output).sum(-1).t()).sum(1).to(sinks.dtype)
+
+
+class _TorchFlash(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        sinks: Tensor | None,
-        scoring: Scoring,
-        sequences: Sequences,
-    ) -> Tensor:
-        before, after = _window(scoring)
-        context.settings = (*sequences, 0.0, scoring.window is None)
-        context.options = {
-            "scale": scoring.scale,
-            "window_size_left": before,
-            "window_size_right": after,
-        }
-        # The log of each softmax's sum is [head, token].
-        output, log_sum, *context.random_state, _ = torch.ops.aten._flash_attention_forward(
-            query, key, value, *context.settings, False, **context.options
-        )
-        if sinks is not None:
-            with_sinks = torch.logaddexp(log_sum, sinks.float()[:, None])
-            output.mul_((log_sum - with_sinks).exp_().t()[..., None])
-            log_sum = with_sinks
-        context.save_for_backward(query, key, value, output, log_sum, sinks)
+    def forward(context: Any, *arguments: Any) -> Tensor:
+        output, log_sum = forward(*arguments)
+        context.save_for_backward(*arguments[:3], output, log_sum, arguments[3])
+        context.settings = arguments[4:]
         return output
 
     @staticmethod
     @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, output, log_sum, sinks = context.saved_tensors
-        tensors = (upstream.contiguous(), *inputs, output, log_sum)
-        gradients = torch.ops.aten._flash_attention_backward(
-            *tensors, *context.settings, *context.random_state, **context.options
-        )
-        if sinks is None:
-            return *gradients, None, None, None
-        shares = (sinks.float()[:, None] - log_sum).exp_()
-        of_sinks = -(shares * (upstream.float() * output).sum(-1).t()).sum(1)
-        return *gradients, of_sinks.to(sinks.dtype), None, None
+        return *backward(upstream, *context.saved_tensors, *context.settings), None, None
+
+
+def on_packed_rows() -> Kernel:
+    """Unlike torch's `varlen_attn` in 2.11, it needs no copy of the keys for each head."""
+    attend = with_windows_and_sinks()
+
+    def packed_attention(
+        query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, dropout: float
+    ) -> Tensor:
+        if not takes_rows(query, value, scoring := Scoring(scale, dropout), segments):
+            return portable.packed_attention(query, key, value, segments, scale, dropout)
+        return attend(query, key, value, None, scoring, segments)
+
+    return packed_attention
 
 
 def with_windows_and_sinks() -> Kernel:

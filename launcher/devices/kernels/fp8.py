@@ -14,7 +14,7 @@ from torch import Tensor
 
 from launcher.devices.choosing import Outcome, first_that_work
 from launcher.devices.extensions import UnavailableError, optional_module
-from launcher.devices.kernels import Candidate, compiled, fp8_grouped, fp8_values
+from launcher.devices.kernels import Candidate, compiled, fp8_grouped, fp8_values, traced
 from launcher.devices.kernels.cuda import HOPPER
 from launcher.devices.kernels.fallback import without_fallbacks
 from launcher.devices.kernels.fp8_values import E4M3, Scaled
@@ -37,14 +37,14 @@ class Fp8Kernels:
 
 def quantised(values: Tensor, dtype: torch.dtype = E4M3, dim: int | None = None) -> Scaled:
     """With one scale, or with one for all the values along `dim`."""
-    kernels, values = fp8_kernels_for(values.device), values.detach()
+    kernels, values = kernels_on(values.device), values.detach()
     scale = kernels.scale_for(values, dtype, dim)
     return Scaled(kernels.cast(values, scale, dtype), scale)
 
 
 def transposed(matrix: Scaled) -> Scaled:
     """Of a matrix, or a stack of them, with one scale."""
-    return Scaled(fp8_kernels_for(matrix.values.device).transpose(matrix.values), matrix.scale)
+    return Scaled(kernels_on(matrix.values.device).transpose(matrix.values), matrix.scale)
 
 
 def matmul(
@@ -138,3 +138,37 @@ def choose(candidates: Sequence[Candidate], device: torch.device) -> Fp8Kernels:
 @cache
 def fp8_kernels_for(device: torch.device) -> Fp8Kernels:
     return choose(CUDA_CANDIDATES if device.type == "cuda" else (), device)
+
+
+def kernels_on(device: torch.device) -> Fp8Kernels:
+    return _TRACED if torch.compiler.is_compiling() else fp8_kernels_for(device)
+
+
+def _grouped_matmul(*arguments: Tensor) -> Tensor:
+    rows, matrices, ends = Scaled(*arguments[:2]), Scaled(*arguments[2:4]), arguments[4]
+    if not len(rows.values):  # a rank's experts can be sent no tokens at all
+        return _grouped_output(*arguments)
+    return fp8_kernels_for(ends.device).grouped_matmul(rows, matrices, ends)
+
+
+def _grouped_output(rows: Tensor, scale: Tensor, matrices: Tensor, *rest: Tensor) -> Tensor:
+    return rows.new_empty(rows.shape[0], matrices.shape[1], dtype=torch.bfloat16)
+
+
+def _add_grouped_matmul(totals: Tensor, *arguments: Tensor) -> None:
+    left, right, ends = Scaled(*arguments[:2]), Scaled(*arguments[2:4]), arguments[4]
+    if len(left.values):
+        fp8_kernels_for(ends.device).add_grouped_matmul(totals, left, right, ends)
+
+
+_FACTORS = "Tensor left, Tensor left_scale, Tensor right, Tensor right_scale, Tensor ends"
+# Each takes its two factors as values and scale.
+grouped_matmul = traced.closed_operator(
+    f"fp8_grouped_matmul({_FACTORS}) -> Tensor", _grouped_matmul, _grouped_output
+)
+add_grouped_matmul = traced.closed_operator(
+    f"fp8_add_grouped_matmul(Tensor(a!) totals, {_FACTORS}) -> ()",
+    _add_grouped_matmul,
+    traced.nothing,
+)
+_TRACED = Fp8Kernels()

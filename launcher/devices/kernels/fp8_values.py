@@ -44,6 +44,8 @@ def cast(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 def transpose(values: Tensor) -> Tensor:
     """Of the last two dimensions. Zeros fill the new rows up to a width that a matmul takes."""
     as_bytes = values.view(torch.uint8).mT
-    if missing := -as_bytes.shape[-1] % FP8_MULTIPLE:
+    missing = -as_bytes.shape[-1] % FP8_MULTIPLE
+    # A compiled graph must not depend on the number of tokens.
+    if torch.compiler.is_compiling() or missing:
         as_bytes = functional.pad(as_bytes, (0, missing))
     return as_bytes.contiguous().view(values.dtype)

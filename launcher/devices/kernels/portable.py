@@ -29,11 +29,29 @@ class Segments:
 
     lengths: tuple[int, ...]
     device: torch.device
+    # Where a segment has more keys than queries. Its queries are then the last positions.
+    key_lengths: tuple[int, ...] | None = None
+
+    @cached_property
+    def host_bounds(self) -> Tensor:
+        """[2, segments + 1]: those of the queries, and those of the keys."""
+        both = self.lengths, self.key_lengths or self.lengths
+        return torch.tensor([[0, *accumulate(each)] for each in both], dtype=torch.int32)
 
     @cached_property
     def bounds(self) -> Tensor:
-        bounds = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32)
-        return bounds.to(self.device, non_blocking=True)
+        return self.host_bounds[0].to(self.device, non_blocking=True)
+
+    @cached_property
+    def key_bounds(self) -> Tensor:
+        if self.key_lengths in (None, self.lengths):
+            return self.bounds
+        return self.host_bounds[1].to(self.device, non_blocking=True)
+
+    def split(self, query: Tensor, key: Tensor, value: Tensor) -> list[tuple[Tensor, ...]]:
+        """The three parts of each segment."""
+        keys, values = (part.split(self.key_lengths or self.lengths) for part in (key, value))
+        return list(zip(query.split(self.lengths), keys, values, strict=True))
 
 
 def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
@@ -88,8 +106,13 @@ def loss_from_log_softmax_(
 ) -> Tensor:
     losses = -log_probabilities.gather(1, labels[:, None]).squeeze(1)
     if weights is not None:
-        probabilities = log_probabilities.exp_()
-        probabilities.scatter_(1, labels[:, None], torch.expm1(-losses)[:, None])
+        probabilities, of_labels = log_probabilities.exp_(), torch.expm1(-losses)[:, None]
+        if torch.compiler.is_compiling():
+            # A scatter would make the compiler write all the probabilities out in fp32.
+            is_label = torch.arange(gradient.shape[1], device=labels.device) == labels[:, None]
+            probabilities = torch.where(is_label, of_labels, probabilities)
+        else:
+            probabilities.scatter_(1, labels[:, None], of_labels)
         torch.mul(probabilities, weights[:, None], out=gradient)
     return losses
 
@@ -187,7 +210,7 @@ def packed_attention(
     attend: Callable[..., Tensor] = attention,
 ) -> Tensor:
     """One call for each sample, so the cost is the sum of their squared lengths."""
-    samples = zip(*(part.split(segments.lengths) for part in (query, key, value)), strict=True)
+    samples = segments.split(query, key, value)
     return torch.cat([attend(q, k, v, scale, dropout) for q, k, v in samples])
 
 
@@ -206,7 +229,7 @@ def variant_attention(
     """
     if segments is None:
         return attend(query, key, value, sinks, scoring)
-    samples = zip(*(part.split(segments.lengths) for part in (query, key, value)), strict=True)
+    samples = segments.split(query, key, value)
     return torch.cat([attend(q, k, v, sinks, scoring) for q, k, v in samples])
 
 

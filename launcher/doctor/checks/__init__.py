@@ -27,6 +27,8 @@ def all_checks(settings: Settings) -> dict[str, Check]:
         for precision in settings.precisions:
             check = partial(training.losses, model=model, precision=precision)
             checks[f"losses/{model}/{precision}"] = check
+    for model in training.MODELS:
+        checks[f"compile/{model}"] = partial(training.compiled, model=model)
     for name in optimizer_names():
         checks[f"optimizer/{name}"] = partial(training.optimizer, name=name)
     for name in training.LAYOUTS:

@@ -73,6 +73,7 @@ def _measure(machine: Machine, model: str) -> list[dict[str, Any]]:
     keys = _measured_run(model, machine.is_full_size, machine.working_ranks)
     keys["train.precision"] = machine.usual_precision
     keys["train.loss_scale"] = 128 if machine.usual_precision == "fp16" else None
+    keys["train.compile"] = "auto"
     # These models are wider than the small one that the rate was chosen for.
     keys["optimizer.lr_scale"] = 0.1 * machine.settings.optimizer.get("lr_scale", 1.0)
     return machine.run("resources:measure", keys)

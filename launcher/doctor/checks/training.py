@@ -1,6 +1,8 @@
 """Checks that train a small model twice, in two ways that must agree."""
 
 import math
+import os
+import shutil
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -66,6 +68,23 @@ def losses(machine: Machine, model: str, precision: str) -> Result:
 def optimizer(machine: Machine, name: str) -> Result:
     options = {"name": name, "lr_scale": 0.2, "clip_grad": 1.0, "l2_regularization": 0.001}
     return _against_the_cpu(machine, {"optimizer": options}, "dense", machine.precisions[0])
+
+
+def compiled(machine: Machine, model: str) -> Result:
+    if machine.device == "npu":
+        raise CheckSkippedError("layers are not compiled on an NPU")
+    if machine.device == "cpu" and not shutil.which(os.environ.get("CXX", "g++")):
+        raise CheckSkippedError("on CPU, train.compile needs a C++ compiler")
+    precision = machine.usual_precision
+    keys = MODELS[model] | {"train.precision": precision, "train.loss_scale": 128}
+    found, expected = (
+        machine.run("runs:take_steps", keys | {"train.compile": each})[0] for each in (True, False)
+    )
+    for name, is_active, why, _ in found["compiled"]:
+        if not is_active:
+            return verdict(False, f"{name} did not run to the end: {why or 'nothing says why'}")
+    result = compare_runs(found["lines"], expected["lines"], model, precision)
+    return _all_of("compiled against plain", [result])
 
 
 def fp8_layout(machine: Machine) -> Result:

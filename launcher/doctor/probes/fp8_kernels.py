@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from launcher.devices.kernels.fp8_values import Scaled
 from launcher.doctor.probes.layer_inputs import HIDDEN
 from launcher.doctor.probes.layer_kernels import row_error
 from launcher.engine.rank import Rank
@@ -59,16 +60,16 @@ def _as_parameter(weight: Tensor, device: torch.device) -> Any:
 
 def linear_results(device: torch.device, tokens: int, inputs: int, outputs: int) -> Results:
     hidden, weight, upstream = _factors(tokens, outputs, inputs)
-    matmuls = fp8.Matmuls(_as_parameter(weight, device))
-    own_hidden = matmuls.input_factor(hidden.to(device), None)
-    own_upstream = matmuls.gradient_factor(upstream.to(device))
-    matmuls.add_weight_gradient(matmuls.weight.main_grad, own_upstream, own_hidden)
+    matmuls, own = fp8.Matmuls, _as_parameter(weight, device)
+    own_hidden = Scaled(*matmuls.input_factor(hidden.to(device), None))
+    own_upstream = Scaled(*matmuls.gradient_factor(upstream.to(device)))
+    matmuls.add_weight_gradient(own.main_grad, own_upstream, own_hidden)
     hidden, weight = rounded(hidden), rounded(weight)
     upstream = rounded(upstream, torch.float8_e5m2)
     return {
-        f"{tokens} x {inputs} x {outputs}": (matmuls.output(own_hidden), hidden @ weight.t()),
-        "its input's gradient": (matmuls.input_gradient(own_upstream), upstream @ weight),
-        "its weight's": (matmuls.weight.main_grad, upstream.t() @ hidden),
+        f"{tokens} x {inputs} x {outputs}": (matmuls.output(own_hidden, own), hidden @ weight.t()),
+        "its input's gradient": (matmuls.input_gradient(own_upstream, own), upstream @ weight),
+        "its weight's": (own.main_grad, upstream.t() @ hidden),
     }
 
 

@@ -51,7 +51,9 @@ def take_steps(config: Config, rank: Rank) -> dict[str, Any]:
                 totals, line = loop.train_step(step, next(stream))
                 synchronize()
                 lines.append(line | loop.advance(totals, time.perf_counter() - started))
-    return {"lines": lines, "flops_per_token": flops_per_token(config)}
+    compiled = [each.compiled_layers for each in state.chunks if each.compiled_layers]
+    outcomes = [outcome for each in compiled for outcome in each.outcomes()]
+    return {"lines": lines, "compiled": outcomes, "flops_per_token": flops_per_token(config)}
 
 
 def checkpoint_difference(config: Config, rank: Rank, first_run: str, second_run: str) -> float:

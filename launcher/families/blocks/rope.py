@@ -1,7 +1,7 @@
 """The rotary position embedding of one attention block."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from launcher.options.blocks import RopeScaling
 
@@ -13,6 +13,11 @@ class Rope:
     width: int
     theta: float
     scaling: RopeScaling | None = None
+    # All of it as text, which torch's compiler can look up. A pydantic model it cannot hash.
+    key: str = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key", repr((self.width, float(self.theta), self.scaling)))
 
 
 def yarn_temperature(factor: float, weight: float = 1.0) -> float:

@@ -1,17 +1,16 @@
 """The core of attention: plain rows, packed samples, and rows split over context ranks."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
 
+from launcher.devices.kernels import traced
 from launcher.devices.kernels.blocked_attention import Scoring
 from launcher.devices.kernels.portable import Segments
 from launcher.model.attention import RowLayout
 from launcher.model.attention.head_exchange import HeadExchange
-from launcher.model.inputs.shared_prompts import PairSegments
 from launcher.model.layers.random_streams import announce_draw, own_random_stream
 from launcher.model.transformer_config import kernels_of
 
@@ -63,16 +62,12 @@ class CoreAttention(nn.Module):
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, dropout: float
     ) -> Tensor:
-        sinks = self.softmax_offset
-        if isinstance(layout.segments, PairSegments):
-            kernel = partial(self._run_kernel, sinks=sinks, segments=None, dropout=dropout)
-            return layout.segments.attend(kernel, query, key, value)
-        is_packed = layout.segments is not None and len(layout.segments.lengths) > 1
-        segments = layout.segments if is_packed else None
+        sinks, segments = self.softmax_offset, layout.segments
+        if layout.spans is not None:
+            return self._attend_to_spans(query, key, value, layout, dropout)
         if layout.natural_order is None:
             return self._run_kernel(query, key, value, sinks, segments, dropout)
-        if layout.rank_order is None:
-            return self._attend_to_gathered_keys(query, key, value, layout, dropout)
+        assert layout.rank_order is not None
         group = parallel_state.get_context_parallel_group()
         exchange = HeadExchange(group, layout.natural_order, layout.rank_order)
         query, key, value = exchange.to_whole_rows(query, key, value)
@@ -89,7 +84,12 @@ class CoreAttention(nn.Module):
         segments: Segments | None,
         dropout: float,
     ) -> Tensor:
+        if torch.compiler.is_compiling():
+            scoring = Scoring(self.scale, dropout, self.window, self.soft_cap)
+            return traced.attention(query, key, value, sinks, scoring, segments)
         kernels = kernels_of(query)
+        if segments is not None and len(segments.lengths) == 1:
+            segments = None
         longest = len(key) if segments is None else max(segments.lengths)
         window = self.window if self.window and self.window < longest else None
         if sinks is not None:
@@ -105,25 +105,22 @@ class CoreAttention(nn.Module):
         scoring = Scoring(self.scale, dropout, window, self.soft_cap)
         return kernel(query, key, value, sinks, scoring, segments)
 
-    def _attend_to_gathered_keys(
+    def _attend_to_spans(
         self, query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, dropout: float
     ) -> Tensor:
-        """Gather all keys and values. Of each sequence's 2N chunks, rank R has R and 2N-1-R."""
-        group = parallel_state.get_context_parallel_group()
-        chunks, sizes = 2 * group.size(), [key.shape[3], value.shape[3]]
-        gathered = tensor_parallel.gather_from_sequence_parallel_region(
-            torch.cat([key, value], dim=3), group=group
-        )[layout.natural_order]
-        lengths = [len(gathered)] if layout.segments is None else layout.segments.lengths
-        queries = iter(query.split([length // chunks for length in lengths for _ in range(2)]))
-        outputs, sinks = [], self.softmax_offset
-        for sequence in gathered.split(lengths):
-            count = len(sequence) // chunks
-            for chunk in (group.rank(), chunks - 1 - group.rank()):
-                seen = sequence[: (chunk + 1) * count]
-                if self.window and 2 * (count + self.window) < len(sequence):
-                    # A copy, so that backward does not keep the whole row alive.
-                    seen = seen[-(count + self.window - 1) :].clone()
-                keys, values = seen.split(sizes, dim=3)
-                outputs.append(self._run_kernel(next(queries), keys, values, sinks, None, dropout))
+        assert layout.spans is not None
+        (segments, places), sinks = layout.spans, self.softmax_offset
+        both, sizes = torch.cat([key, value], dim=3), [key.shape[3], value.shape[3]]
+        if layout.natural_order is not None:
+            group = parallel_state.get_context_parallel_group()
+            both = tensor_parallel.gather_from_sequence_parallel_region(both, group=group)
+        key, value = both.index_select(0, places).split(sizes, dim=3)
+        if torch.compiler.is_compiling():
+            return self._run_kernel(query, key, value, sinks, segments, dropout)
+        outputs, most_keys = [], max(segments.key_lengths or segments.lengths)
+        for queries, *seen in segments.split(query, key, value):
+            if self.window and 2 * (len(queries) + self.window) < most_keys:
+                # Copies, so that backward does not keep all the keys alive.
+                seen = [part[-(len(queries) + self.window - 1) :].clone() for part in seen]
+            outputs.append(self._run_kernel(queries, seen[0], seen[1], sinks, None, dropout))
         return torch.cat(outputs)

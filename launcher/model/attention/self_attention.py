@@ -31,6 +31,7 @@ class Attention(SelfAttention):
         block = getattr(submodules, "block", None)
         super().__init__(config_for(config, block), submodules, *arguments, **options)
         self.block, self.q_norm, self.k_norm = block, None, None
+        self.recomputes_core = self.checkpoint_core_attention
         if block is None:
             return
         self.rope = block.rope
@@ -60,7 +61,7 @@ class Attention(SelfAttention):
             if not (gate or config.qk_layernorm or config.context_parallel_size > 1):
                 # Nothing else keeps the QKV output for backward, but a view would hold all of it.
                 value = value.contiguous()
-        recomputes = self.checkpoint_core_attention and self.training
+        recomputes = self.recomputes_core and self.training
         attend = self._checkpointed_attention_forward if recomputes else self.core_attention
         output = attend(
             query, key, value, None, attn_mask_type=self.attn_mask_type, packed_seq_params=layout

@@ -81,8 +81,7 @@ class Dispatcher(MoEAlltoAllTokenDispatcher):
         self.own_sorting = Sorting.by(experts)
         chosen = experts.flatten()
         self._exchange_counts(
-            chosen.new_zeros(self.num_experts).scatter_add_(0, chosen, torch.ones_like(chosen)),
-            own_rows=len(chosen),
+            chosen.new_zeros(self.num_experts).scatter_add_(0, chosen, torch.ones_like(chosen))
         )
         rows = self.own_sorting.spread(hidden.flatten(0, -2))
         weights = weights.gather(1, experts)
@@ -99,7 +98,7 @@ class Dispatcher(MoEAlltoAllTokenDispatcher):
             dist.all_reduce(most, dist.ReduceOp.MAX, self.tp_group)
         return max(1, int(most))
 
-    def _exchange_counts(self, own_counts: Tensor, own_rows: int) -> None:
+    def _exchange_counts(self, own_counts: Tensor) -> None:
         counts = own_counts
         if self.tp_ep_group.size() > 1:
             counts = own_counts.new_empty(self.tp_ep_group.size() * self.num_experts)
@@ -108,7 +107,6 @@ class Dispatcher(MoEAlltoAllTokenDispatcher):
         counts = counts.view(self.ep_size, self.tp_size, self.ep_size, -1).transpose(0, 1)
         expert_rank = self.ep_group.rank()
         self.arriving = counts[:, :, expert_rank]
-        self.rows_of_tensor_ranks = [own_rows] * self.tp_size
         if self.ep_size > 1:
             sizes = counts.sum(3).tolist()
             self.sent_sizes = sizes[self.tp_rank][expert_rank]
@@ -127,14 +125,10 @@ class Dispatcher(MoEAlltoAllTokenDispatcher):
 
     def dispatch_postprocess(self, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if self.tp_size > 1:
-            rows, weights = (
-                tensor_parallel.gather_from_sequence_parallel_region(
-                    each, group=self.tp_group, output_split_sizes=self.rows_of_tensor_ranks
-                )
-                for each in (rows, weights)
-            )
+            rows, weights = self._gathered(rows), self._gathered(weights)
         self.arrival_sorting: Sorting | None = None
-        if self.tp_ep_group.size() > 1 and self.num_local_experts > 1 and len(rows):
+        has_rows = torch.compiler.is_compiling() or len(rows) > 0
+        if self.tp_ep_group.size() > 1 and self.num_local_experts > 1 and has_rows:
             # They come by sender first, and by expert within that.
             runs = torch.repeat_interleave(self.arriving.flatten(), output_size=len(rows))
             self.arrival_sorting = sorting = Sorting.by(runs[:, None] % self.num_local_experts)
@@ -146,12 +140,23 @@ class Dispatcher(MoEAlltoAllTokenDispatcher):
             rows = self.arrival_sorting.collect(rows)
         if self.tp_size == 1:
             return rows
-        summed: Tensor = tensor_parallel.reduce_scatter_to_sequence_parallel_region(
-            rows.to(self.weights_dtype),
-            group=self.tp_group,
-            input_split_sizes=self.rows_of_tensor_ranks,
-        )
-        return summed.to(rows.dtype)
+        if self.ep_size == 1:
+            summed = tensor_parallel.reduce_scatter_to_sequence_parallel_region(
+                rows.to(self.weights_dtype), group=self.tp_group
+            )
+            return summed.to(rows.dtype)
+        sizes = self.rows_of_tensor_ranks
+        own = sizes[self.tp_rank]
+        parts = tensor_parallel.all_to_all(self.tp_group, rows, [own] * self.tp_size, sizes)
+        return parts.view(self.tp_size, own, rows.shape[1]).sum(0)
+
+    def _gathered(self, own: Tensor) -> Tensor:
+        """From all tensor ranks. Unequal parts need an all-to-all, which the compiler takes."""
+        if self.ep_size == 1:
+            return tensor_parallel.gather_from_sequence_parallel_region(own, group=self.tp_group)
+        copies, sizes = torch.cat([own] * self.tp_size), self.rows_of_tensor_ranks
+        sent = [sizes[self.tp_rank]] * self.tp_size
+        return tensor_parallel.all_to_all(self.tp_group, copies, sizes, sent)
 
     def token_combine(self, rows: Tensor, *unused: Any, **options: Any) -> Tensor:
         if self.ep_size == 1:

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from launcher.devices.kernels.first_order import first_order
-from launcher.devices.kernels.fp8 import fp8_kernels_for, quantised
-from launcher.devices.kernels.fp8_values import Scaled
+from launcher.devices.kernels.fp8 import add_grouped_matmul, grouped_matmul, quantised
 from launcher.model.linear.fp8 import quantised_weight, transposed_weight
 from launcher.model.linear.weight_gradient import WeightUse
 
@@ -22,24 +21,16 @@ class Fp8GroupedMatmul(torch.autograd.Function):
     def forward(context: Any, edge: Tensor, use: WeightUse, rows: Tensor, ends: Tensor) -> Tensor:
         context.use, context.ends, stack = use, ends, use.weight
         inputs = quantised(rows)
-        context.save_for_backward(inputs.values if stack.requires_grad else None)
-        context.input_scale = inputs.scale
-        return _matmul(inputs, quantised_weight(stack), ends)
+        context.save_for_backward(inputs.values if stack.requires_grad else None, inputs.scale)
+        return grouped_matmul(*inputs, *quantised_weight(stack), ends)
 
     @staticmethod
     @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (rows,), stack, ends = context.saved_tensors, context.use.weight, context.ends
-        rows_gradient = None
+        stack, ends, rows_gradient = context.use.weight, context.ends, None
         if context.needs_input_grad[2]:
-            rows_gradient = _matmul(quantised(upstream, dim=1), transposed_weight(stack), ends)
-        if (total := context.use.destination()) is not None and len(rows):
-            factors = quantised(upstream, dim=0), Scaled(rows, context.input_scale)
-            fp8_kernels_for(ends.device).add_grouped_matmul(total, *factors, ends)
+            by_row = quantised(upstream, dim=1)
+            rows_gradient = grouped_matmul(*by_row, *transposed_weight(stack), ends)
+        if (total := context.use.destination()) is not None:
+            add_grouped_matmul(total, *quantised(upstream, dim=0), *context.saved_tensors, ends)
         return context.use.finish(), None, rows_gradient, None
-
-
-def _matmul(rows: Scaled, matrices: Scaled, ends: Tensor) -> Tensor:
-    if not len(rows.values):  # a rank's experts can be sent no tokens at all
-        return ends.new_empty(0, matrices.values.shape[1], dtype=torch.bfloat16)
-    return fp8_kernels_for(ends.device).grouped_matmul(rows, matrices, ends)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from launcher.devices.kernels import traced
 from launcher.devices.kernels.first_order import first_order
 from launcher.engine.stacks import stack_of
 from launcher.model.experts.fp8 import Fp8GroupedMatmul
@@ -14,8 +15,7 @@ from launcher.model.layers.random_streams import announce_draw
 from launcher.model.linear import fp8
 from launcher.model.linear.dither import DITHER_SCALE, dither_for
 from launcher.model.linear.parallel import RowLinear
-from launcher.model.linear.weight_gradient import WeightUse
-from launcher.model.transformer_config import kernels_of
+from launcher.model.linear.weight_gradient import WeightUse, use_of
 from launcher.options.finetune import LoraOptions
 
 
@@ -47,20 +47,20 @@ class GroupedLinear(nn.Module):
     def forward(self, rows: Tensor, ends: Tensor, bias_weights: Tensor | None = None) -> Tensor:
         """`ends` bound each expert's rows. `bias_weights`, [row, 1], multiply the bias."""
         matmul = Fp8GroupedMatmul if fp8.is_used_by(self.weight) else _GroupedMatmul
-        output = WeightUse(self.weight).apply(matmul, rows, ends)
+        output = use_of(self.weight).apply(matmul, rows, ends)
         if self.bias is not None:
             if bias_weights is None:
-                bias_weights = rows.new_ones(len(rows), 1)
+                bias_weights = torch.ones_like(rows[:, :1])
             # As a matmul, because looking it up would sum its gradient in 16 bits and in any order.
-            biases = WeightUse(self.bias).apply(_GroupedMatmul, bias_weights, ends)
+            biases = use_of(self.bias).apply(_GroupedMatmul, bias_weights, ends)
             output = output.add(biases, alpha=self.bias_share)
         if self.lora is None or self.lora_a is None:
             return output
         if self.lora.dropout and self.training:
             announce_draw(rows.device)
             rows = functional.dropout(rows, self.lora.dropout)
-        narrow = WeightUse(self.lora_a).apply(_GroupedMatmul, rows, ends)
-        change = WeightUse(self.lora_b).apply(_GroupedMatmul, narrow, ends)
+        narrow = use_of(self.lora_a).apply(_GroupedMatmul, rows, ends)
+        change = use_of(self.lora_b).apply(_GroupedMatmul, narrow, ends)
         scale = self.lora.alpha / self.lora.rank
         if self.dithers:
             change = change.add(dither_for(output), alpha=DITHER_SCALE / scale)
@@ -78,7 +78,7 @@ class _GroupedMatmul(torch.autograd.Function):
     def forward(context: Any, edge: Tensor, use: WeightUse, rows: Tensor, ends: Tensor) -> Tensor:
         context.use, context.ends, stack = use, ends, use.weight
         context.save_for_backward(rows if stack.requires_grad else None)
-        return _matmul(rows, _as_matrices(stack).mT, ends)
+        return traced.grouped_matmul(rows, _as_matrices(stack).mT, ends)
 
     @staticmethod
     @first_order
@@ -86,13 +86,7 @@ class _GroupedMatmul(torch.autograd.Function):
         (rows,), stack, ends = context.saved_tensors, context.use.weight, context.ends
         upstream, rows_gradient = upstream.contiguous(), None
         if context.needs_input_grad[2]:
-            rows_gradient = _matmul(upstream, _as_matrices(stack), ends)
-        if (total := context.use.destination()) is not None and len(rows):
-            kernels_of(rows).add_grouped_matmul(_as_matrices(total), upstream, rows, ends)
+            rows_gradient = traced.grouped_matmul(upstream, _as_matrices(stack), ends)
+        if (total := context.use.destination()) is not None:
+            traced.add_grouped_matmul(_as_matrices(total), upstream, rows, ends)
         return context.use.finish(), None, rows_gradient, None
-
-
-def _matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    if not len(rows):  # a rank's experts can be sent no tokens at all
-        return rows.new_empty(0, matrices.shape[2])
-    return kernels_of(rows).grouped_matmul(rows, matrices, ends)

@@ -45,6 +45,11 @@ class Mixture(MoELayer):
                 config, mlp, block.shared_inner_size, block.has_shared_gate
             )
 
+    @property
+    def has_own_parts(self) -> bool:
+        own = self.token_dispatcher, self.experts
+        return isinstance(own[0], Dispatcher) and isinstance(own[1], GroupedExperts)
+
 
 class SharedExpert(FeedForward):
     """The MLP that every token passes through."""

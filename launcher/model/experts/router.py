@@ -8,13 +8,16 @@ import torch.distributed as dist
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
+from torch.nn import functional
 
 from launcher.families.blocks.experts import Routing
 from launcher.model.inputs.micro_batch import Samples
 from launcher.model.layers.random_streams import announce_draw
+from launcher.model.linear.weight_gradient import accumulating
 
 # Keeps a sum of sigmoids that has underflowed from dividing by zero.
 TINY = 1e-20
+ROUTER_DTYPES = {"fp32": torch.float32, "fp64": torch.float64}
 
 
 @dataclass
@@ -28,6 +31,10 @@ class RouterTally:
     sequence_balancing_loss: Tensor
     # What the sum of the samples' losses is multiplied by. None: they are not computed.
     sample_weight: Tensor | None
+
+    def clear(self) -> None:
+        for total in self.load, self.balancing_loss, self.sequence_balancing_loss:
+            total.zero_()
 
 
 class Router(TopKRouter):
@@ -45,6 +52,8 @@ class Router(TopKRouter):
         self.tally: RouterTally | None = None
         # Those of the pass that is running. The layer sets them.
         self.samples: Samples | None = None
+        # While the layer is being compiled, its losses are left here, and attached outside it.
+        self.unattached: list[Tensor] = []
         if self.choice.balancing_bias:
             del self.expert_bias
             self.register_buffer("expert_bias", torch.zeros(self.num_experts))
@@ -64,7 +73,7 @@ class Router(TopKRouter):
             is_real = torch.ones_like(is_chosen[:, :1]) if padding is None else ~padding[:, None]
             # Tokens that only fill an expert up to its capacity have no weight.
             is_sent = weights != 0 if self.config.moe_pad_expert_input_to_capacity else is_chosen
-            self.tally.load += (is_sent & is_real).sum(dim=0)
+            self.tally.load.add_((is_sent & is_real).sum(dim=0))
             weights = self._with_losses(weights, logits.view_as(weights), is_real, self.tally)
         return weights, is_chosen
 
@@ -100,9 +109,11 @@ class Router(TopKRouter):
             loss = coefficient * self._imbalance(logits, is_real, as_one_sample, 1)
             weights = self.attach_and_log_load_balancing_loss(weights, coefficient, loss)
         if tally.sample_weight is not None and (samples := self.samples) is not None:
-            loss = self._imbalance(logits, is_real, samples.numbers.flatten(), len(samples.spans))
-            tally.sequence_balancing_loss += loss.detach()
-            weights = MoEAuxLossAutoScaler.apply(weights, loss * tally.sample_weight)
+            loss = self._imbalance(
+                logits, is_real, samples.numbers.flatten(), samples.spans.shape[0]
+            )
+            tally.sequence_balancing_loss.add_(loss.detach())
+            weights = self._attach(weights, loss * tally.sample_weight)
         return weights
 
     def _imbalance(self, logits: Tensor, is_real: Tensor, sample_of: Tensor, count: int) -> Tensor:
@@ -126,8 +137,23 @@ class Router(TopKRouter):
     ) -> Tensor:
         """Logs to our tally, in place of Megatron's global."""
         if self.tally is not None:
-            self.tally.balancing_loss += loss.detach() / coefficient
-        return MoEAuxLossAutoScaler.apply(weights, loss)
+            self.tally.balancing_loss.add_(loss.detach() / coefficient)
+        return self._attach(weights, loss)
+
+    def _attach(self, values: Tensor, loss: Tensor) -> Tensor:
+        """Megatron sets these losses' scale after forward, too late for a compiled graph."""
+        if torch.compiler.is_compiling():
+            self.unattached = [*self.unattached, loss]
+            return values
+        return MoEAuxLossAutoScaler.apply(values, loss)
+
+    def gating(self, hidden: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return super().gating(hidden)
+        # Megatron's moves the weight to its device first, which cannot be compiled.
+        dtype = ROUTER_DTYPES.get(self.config.moe_router_dtype, hidden.dtype)
+        bias = None if self.bias is None else self.bias.to(dtype)
+        return functional.linear(hidden.to(dtype), accumulating(self.weight).to(dtype), bias)
 
     def apply_input_jitter(self, hidden: Tensor) -> Tensor:
         if self.training and self.config.moe_input_jitter_eps:
@@ -140,13 +166,14 @@ class Router(TopKRouter):
         weight = self.config.moe_z_loss_coeff
         if not (weight and self.training and torch.is_grad_enabled()):
             return logits
-        if padding_mask is None or self.tp_cp_group.size() == 1:
+        if padding_mask is None:
             return super().apply_z_loss(logits, padding_mask=padding_mask)
         is_real = ~padding_mask
         tokens = is_real.sum(dtype=torch.float32)
-        dist.all_reduce(tokens, group=self.tp_cp_group)
+        if self.tp_cp_group.size() > 1:
+            dist.all_reduce(tokens, group=self.tp_cp_group)
         own_sum = (torch.logsumexp(logits, dim=-1).square() * is_real).sum()
-        return MoEAuxLossAutoScaler.apply(logits, own_sum / tokens.clamp(min=1) * weight)
+        return self._attach(logits, own_sum / tokens.clamp(min=1) * weight)
 
 
 def _best(scores: Tensor, count: int) -> Tensor:

@@ -49,6 +49,8 @@ class MicroBatch:
     ahead: tuple["MicroBatch", ...] = ()
     # The inverse of `natural_order`.
     rank_order: Tensor | None = None
+    # For each preference pair, how many positions the rejected sample takes from the chosen.
+    shared_prompts: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -4,37 +4,15 @@ The rows of a batch are a chosen sample, its rejected one, and so on. The reject
 the layers without its prompt, and its attention takes the prompt's keys and values from the chosen.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from launcher.devices.kernels.portable import Segments
 from launcher.families.registry import plugin_of
 from launcher.model.inputs.micro_batch import IGNORED_LABEL, Arranger, MicroBatch
 from launcher.schema import Config
-
-
-@dataclass(frozen=True)
-class PairSegments(Segments):
-    """Every second segment goes on from the first positions of the one before it."""
-
-    # For each pair, how many positions that is.
-    shared: tuple[int, ...]
-
-    def attend(
-        self, kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor
-    ) -> Tensor:
-        """`kernel` is causal, and takes fewer queries than keys for the last positions."""
-        queries, keys, values = (part.split(self.lengths) for part in (query, key, value))
-        outputs = []
-        for pair, shared in enumerate(self.shared):
-            chosen, rejected = 2 * pair, 2 * pair + 1
-            seen = (torch.cat([part[chosen][:shared], part[rejected]]) for part in (keys, values))
-            outputs.append(kernel(queries[chosen], keys[chosen], values[chosen]))
-            outputs.append(kernel(queries[rejected], *seen))
-        return torch.cat(outputs)
 
 
 def can_share_prompts(config: Config) -> bool:
@@ -57,12 +35,8 @@ def can_share_prompts(config: Config) -> bool:
 def arrange_pairs(arranger: Arranger, batches: Sequence[Mapping[str, Tensor]]) -> list[MicroBatch]:
     """For an arranger that drops padding. What follows a row's last label is left out too."""
     marked, shared = zip(*map(_with_needed_positions, batches), strict=True)
-    arranged = []
-    for batch, counts in zip(arranger.arrange_step(marked), shared, strict=True):
-        assert batch.segments is not None
-        segments = PairSegments(batch.segments.lengths, batch.segments.device, counts)
-        arranged.append(replace(batch, segments=segments))
-    return arranged
+    arranged = zip(arranger.arrange_step(marked), shared, strict=True)
+    return [replace(batch, shared_prompts=counts) for batch, counts in arranged]
 
 
 def _with_needed_positions(

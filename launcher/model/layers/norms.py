@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from launcher.families.blocks import NormBlock
 from launcher.model.block_config import config_for
 from launcher.model.linear.parallel import replicated_parameter
+from launcher.model.linear.weight_gradient import accumulating
 from launcher.model.transformer_config import kernels_of
 
 
@@ -56,7 +57,8 @@ class Norm(nn.Module):
         return torch.layer_norm(hidden, weight.shape, weight, bias, self.epsilon)
 
     def gain(self) -> Tensor:
-        return self.weight + 1 if self.is_zero_centered else self.weight
+        weight = accumulating(self.weight)
+        return weight + 1 if self.is_zero_centered else weight
 
 
 class NoNorm(nn.Module):

@@ -31,6 +31,8 @@ def own_random_stream(is_sequence_parallel: bool) -> AbstractContextManager[Any]
 
 def announce_draw(device: torch.device) -> None:
     """Call it just before drawing. In backward, it refuses numbers that no forward pass drew."""
+    if torch.compiler.is_compiling():
+        return
     state = hash(random_state(device).numpy().tobytes())
     if not phase.is_backward:
         _states_in_forward.add(state)

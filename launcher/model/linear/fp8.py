@@ -1,7 +1,7 @@
 """A linear layer's three matmuls in FP8. Each scale comes from its tensor, so none is saved."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor
 from launcher.devices.kernels import fp8
 from launcher.devices.kernels.fp8_values import E4M3, E5M2, Scaled
 
-# Not a ContextVar, as backward runs in other threads on an accelerator.
-_kept_weights: dict[Hashable, Scaled] | None = None
+# Where weights hold their quantised forms. Not a ContextVar, as backward runs in other threads.
+_holders: list[tuple[Tensor, str]] | None = None
 
 
 def mark(weight: Tensor) -> None:
@@ -29,58 +29,68 @@ def keeping_weights(is_worth_it: bool = True) -> Iterator[None]:
 
     The update writes past torch's version counters, so a stale copy could not be noticed.
     """
-    global _kept_weights
-    before, _kept_weights = _kept_weights, {} if is_worth_it else None
+    global _holders
+    before, _holders = _holders, [] if is_worth_it else None
     try:
         yield
     finally:
-        _kept_weights = before
+        for weight, name in _holders or ():
+            delattr(weight, name)
+        _holders = before
 
 
-def _kept(key: Hashable, make: Callable[[], Scaled]) -> Scaled:
-    if _kept_weights is None:
-        return make()
-    if key not in _kept_weights:
-        _kept_weights[key] = make()
-    return _kept_weights[key]
+def keeping_apart() -> AbstractContextManager[None]:
+    """Keeps weights if they are being kept, but only until it ends."""
+    return keeping_weights(_holders is not None)
+
+
+def _kept(weight: Tensor, name: str, make: Callable[[], Scaled]) -> Scaled:
+    if (found := getattr(weight, name, None)) is None:
+        found = make()
+        if not torch.compiler.is_compiling() and _holders is not None:
+            setattr(weight, name, found)
+            _holders.append((weight, name))
+    return found
 
 
 def quantised_weight(weight: Tensor) -> Scaled:
-    return _kept(id(weight), lambda: fp8.quantised(weight))
+    return _kept(weight, "in_fp8", lambda: fp8.quantised(weight))
 
 
 def transposed_weight(weight: Tensor) -> Scaled:
-    return _kept((id(weight), "transposed"), lambda: fp8.transposed(quantised_weight(weight)))
+    return _kept(weight, "transposed_in_fp8", lambda: fp8.transposed(quantised_weight(weight)))
+
+
+def quantise_ahead(weights: Iterable[Tensor], has_backward: bool) -> None:
+    """For a compiled layer, which can read what is kept but cannot keep it."""
+    if _holders is not None:
+        for weight in weights:
+            (transposed_weight if has_backward else quantised_weight)(weight)
 
 
 class Matmuls:
-    """As `linear._Matmuls`. Inputs and weights are E4M3. Gradients need the range of E5M2."""
+    """As `parallel._Matmuls`. Inputs and weights are E4M3. Gradients need the range of E5M2."""
 
-    input_scale: Tensor
-    gradient_scale: Tensor
-
-    def __init__(self, weight: Any) -> None:
-        self.weight, self.kernels = weight, fp8.fp8_kernels_for(weight.device)
-
-    def input_factor(self, hidden: Tensor, gathering_group: Any) -> Tensor:
-        rows = hidden.detach().flatten(0, -2)
-        self.input_scale = self.kernels.scale_for(rows, E4M3, None)
+    @staticmethod
+    def input_factor(hidden: Tensor, gathering_group: Any) -> tuple[Tensor, Tensor]:
+        rows, kernels = hidden.detach().flatten(0, -2), fp8.kernels_on(hidden.device)
+        scale = kernels.scale_for(rows, E4M3, None)
         if gathering_group is not None:
-            dist.all_reduce(self.input_scale, dist.ReduceOp.MAX, gathering_group)
-        return self.kernels.cast(rows, self.input_scale, E4M3).view(hidden.shape)
+            dist.all_reduce(scale, op=dist.ReduceOp.MAX, group=gathering_group)
+        return kernels.cast(rows, scale, E4M3).view(hidden.shape), scale
 
-    def gradient_factor(self, upstream: Tensor) -> Tensor:
-        values, self.gradient_scale = fp8.quantised(upstream, E5M2)
-        return values
+    @staticmethod
+    def gradient_factor(upstream: Tensor) -> tuple[Tensor, Tensor]:
+        return fp8.quantised(upstream, E5M2)
 
-    def output(self, hidden: Tensor) -> Tensor:
-        weight = quantised_weight(self.weight)
-        return fp8.matmul(Scaled(hidden, self.input_scale), weight, is_forward=True)
+    @staticmethod
+    def output(hidden: Scaled, weight: Tensor) -> Tensor:
+        return fp8.matmul(hidden, quantised_weight(weight), is_forward=True)
 
-    def input_gradient(self, upstream: Tensor) -> Tensor:
-        return fp8.matmul(Scaled(upstream, self.gradient_scale), transposed_weight(self.weight))
+    @staticmethod
+    def input_gradient(upstream: Scaled, weight: Tensor) -> Tensor:
+        return fp8.matmul(upstream, transposed_weight(weight))
 
-    def add_weight_gradient(self, total: Tensor, upstream: Tensor, hidden: Tensor) -> None:
-        left = fp8.transposed(Scaled(upstream, self.gradient_scale))
-        right = fp8.transposed(Scaled(hidden, self.input_scale))
-        total.add_(fp8.matmul(left, right, torch.float32))
+    @staticmethod
+    def add_weight_gradient(total: Tensor, upstream: Scaled, hidden: Scaled) -> None:
+        total.add_(fp8.matmul(fp8.transposed(upstream), fp8.transposed(hidden), torch.float32))

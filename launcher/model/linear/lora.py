@@ -21,6 +21,7 @@ from launcher.errors import UserError
 from launcher.model.layers.random_streams import announce_draw, own_random_stream
 from launcher.model.linear.dither import DITHER_SCALE, dither_for
 from launcher.model.linear.parallel import ReplicatedLinear
+from launcher.model.linear.weight_gradient import accumulating
 from launcher.options.finetune import LoraOptions
 
 
@@ -83,7 +84,7 @@ def _add_adapter_output(
     outputs: tuple[Tensor, Any],
 ) -> tuple[Tensor, Any]:
     (hidden, *_), (output, bias) = inputs, outputs
-    down, up, group = layer.lora_a, layer.lora_b, layer.tp_group
+    down, up, group = accumulating(layer.lora_a), accumulating(layer.lora_b), layer.tp_group
     is_column = isinstance(layer, ColumnParallelLinear)
     is_split = group is not None and group.size() > 1
     # An expert leaves all communication to the token dispatcher, so each rank has partial sums.

@@ -9,41 +9,49 @@ from torch import Tensor, nn
 
 from launcher.devices.kernels.first_order import first_order
 from launcher.devices.kernels.fp8 import fp8_kernels_for
+from launcher.devices.kernels.fp8_values import Scaled
 from launcher.errors import UserError
 from launcher.model.linear import fp8
-from launcher.model.linear.weight_gradient import WeightUse
+from launcher.model.linear.weight_gradient import WeightUse, use_of
 from launcher.model.transformer_config import kernels_of
 from launcher.rules.fp8 import FP8_MULTIPLE
 
 
 def _gather_positions(shard: Tensor, group: Any, async_op: bool = False) -> tuple[Tensor, Any]:
     # Collectives take FP8 only as bytes.
-    sent = shard.contiguous().view(torch.uint8 if shard.itemsize == 1 else shard.dtype)
+    sent = shard.contiguous().view(torch.uint8 if shard.dtype.itemsize == 1 else shard.dtype)
     whole = sent.new_empty(len(shard) * group.size(), *shard.shape[1:])
-    return whole.view(shard.dtype), dist.all_gather_into_tensor(whole, sent, group, async_op)
+    work = dist.all_gather_into_tensor(whole, sent, group=group, async_op=async_op)
+    return whole.view(shard.dtype), work
 
 
 class _Matmuls:
-    """A linear layer's three matmuls, for one pass forward and back."""
+    """A linear layer's three matmuls. A factor is a tensor with its scale, which only FP8 has."""
 
-    def __init__(self, weight: Any) -> None:
-        self.weight, self.kernels = weight, kernels_of(weight)
-
-    def input_factor(self, hidden: Tensor, gathering_group: Any) -> Tensor:
+    @staticmethod
+    def input_factor(hidden: Tensor, gathering_group: Any) -> tuple[Tensor, Any]:
         """The input as it is gathered, multiplied and kept."""
-        return hidden
+        return hidden, None
 
-    def gradient_factor(self, upstream: Tensor) -> Tensor:
-        return upstream
+    @staticmethod
+    def gradient_factor(upstream: Tensor) -> tuple[Tensor, Any]:
+        return upstream, None
 
-    def output(self, hidden: Tensor) -> Tensor:
-        return self.kernels.matmul(hidden, self.weight.t())
+    @staticmethod
+    def output(hidden: Scaled, weight: Tensor) -> Tensor:
+        return kernels_of(weight).matmul(hidden.values, weight.t())
 
-    def input_gradient(self, upstream: Tensor) -> Tensor:
-        return self.kernels.matmul(upstream, self.weight)
+    @staticmethod
+    def input_gradient(upstream: Scaled, weight: Tensor) -> Tensor:
+        return kernels_of(weight).matmul(upstream.values, weight)
 
-    def add_weight_gradient(self, total: Tensor, upstream: Tensor, hidden: Tensor) -> None:
-        self.kernels.add_matmul(total, upstream.t(), hidden)
+    @staticmethod
+    def add_weight_gradient(total: Tensor, upstream: Scaled, hidden: Scaled) -> None:
+        kernels_of(hidden.values).add_matmul(total, upstream.values.t(), hidden.values)
+
+
+def _matmuls_for(weight: Tensor) -> Any:
+    return fp8.Matmuls if fp8.is_used_by(weight) else _Matmuls
 
 
 class _Linear(torch.autograd.Function):
@@ -53,43 +61,48 @@ class _Linear(torch.autograd.Function):
     def forward(
         context: Any, edge: Tensor, use: WeightUse, hidden: Tensor, group: Any, is_shard: bool
     ) -> Tensor:
-        context.use, weight = use, use.weight
-        matmuls = fp8.Matmuls(weight) if fp8.is_used_by(weight) else _Matmuls(weight)
-        hidden = matmuls.input_factor(hidden, group if is_shard else None)
-        context.save_for_backward(hidden if weight.requires_grad else None)
-        context.matmuls, context.group, context.is_shard = matmuls, group, is_shard
+        weight, matmuls = use.weight, _matmuls_for(use.weight)
+        hidden, scale = matmuls.input_factor(hidden, group if is_shard else None)
+        context.save_for_backward(hidden if weight.requires_grad else None, scale)
+        context.use, context.group, context.is_shard = use, group, is_shard
         if is_shard:
             hidden, _ = _gather_positions(hidden, group)
-        output = matmuls.output(hidden.flatten(0, -2))
-        # Not a view, which Megatron could not change in place.
-        return output.view(*hidden.shape[:-1], len(weight)).detach()
+        output = matmuls.output(Scaled(hidden.flatten(0, -2), scale), weight)
+        return not_a_view(output.view(*hidden.shape[:-1], len(weight)))
 
     @staticmethod
     @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden,), matmuls, group = context.saved_tensors, context.matmuls, context.group
-        weight, gathering, reducing = matmuls.weight, None, None
+        (hidden, scale), weight, group = context.saved_tensors, context.use.weight, context.group
+        matmuls, gathering, reducing = _matmuls_for(weight), None, None
         total = context.use.destination()
+        # The compiler moves the waits itself.
+        overlaps = not torch.compiler.is_compiling()
         if context.is_shard and total is not None:
-            hidden, gathering = _gather_positions(hidden, group, async_op=True)
+            hidden, gathering = _gather_positions(hidden, group, overlaps)
         shape = (*upstream.shape[:-1], weight.shape[1])
-        upstream = matmuls.gradient_factor(upstream.flatten(0, -2))
-        hidden_gradient = matmuls.input_gradient(upstream).view(shape)
+        factor = Scaled(*matmuls.gradient_factor(upstream.flatten(0, -2)))
+        hidden_gradient = matmuls.input_gradient(factor, weight).view(shape)
         if context.is_shard:
             whole = hidden_gradient
             hidden_gradient = whole.new_empty(len(whole) // group.size(), *shape[1:])
             reducing = dist.reduce_scatter_tensor(
-                hidden_gradient, whole, group=group, async_op=True
+                hidden_gradient, whole, group=group, async_op=overlaps
             )
         elif group is not None:
-            reducing = dist.all_reduce(hidden_gradient, group=group, async_op=True)
-        if gathering is not None:
+            reducing = dist.all_reduce(hidden_gradient, group=group, async_op=overlaps)
+        if overlaps and gathering is not None:
             gathering.wait()
         if total is not None and len(upstream):  # an expert can be sent no tokens
-            matmuls.add_weight_gradient(total, upstream, hidden.flatten(0, -2))
-        if reducing is not None:
+            matmuls.add_weight_gradient(total, factor, Scaled(hidden.flatten(0, -2), scale))
+        if overlaps and reducing is not None:
             reducing.wait()
         return context.use.finish(), None, hidden_gradient, None, None
+
+
+def not_a_view(output: Tensor) -> Tensor:
+    """Megatron changes outputs in place, which autograd forbids for a function's view."""
+    return output.clone() if torch.compiler.is_compiling() else output.detach()
 
 
 class _AccumulatesInPlace:
@@ -104,7 +117,7 @@ class _AccumulatesInPlace:
         **unused: Any,
     ) -> Tensor:
         group = tp_group if allreduce_dgrad or sequence_parallel else None
-        output = WeightUse(weight).apply(_Linear, input, group, sequence_parallel)
+        output = use_of(weight).apply(_Linear, input, group, sequence_parallel)
         return output if bias is None else output + bias
 
 
@@ -134,7 +147,7 @@ class ReplicatedLinear(nn.Module):
         self.weight = replicated_parameter(config, outputs, inputs)
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
-        return WeightUse(self.weight).apply(_Linear, hidden, None, False), None
+        return use_of(self.weight).apply(_Linear, hidden, None, False), None
 
 
 def use_fp8(model_chunk: nn.Module, device: torch.device) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from launcher.devices.kernels.first_order import first_order
 from launcher.engine.gradient_hooks import phase, record_of
 
 
@@ -23,6 +24,10 @@ def main_grad_of(weight: Any) -> Tensor | None:
         return None
     record_of(weight).was_reached = True
     return weight.main_grad
+
+
+def use_of(weight: Any) -> "WeightUse":
+    return _TracedUse(weight) if torch.compiler.is_compiling() else WeightUse(weight)
 
 
 class WeightUse:
@@ -41,7 +46,10 @@ class WeightUse:
         if self._awaits_request:
             edge = edge.view_as(edge)
             edge.register_hook(self._note_request)
-        output = function.apply(edge, self, *arguments)
+        return self.witnessed(function.apply(edge, self, *arguments))
+
+    def witnessed(self, output: Tensor) -> Tensor:
+        """`is_whole_pass` is right while the function that made `output` runs its backward."""
         witness = output.new_empty(0, requires_grad=True)
         witness.register_hook(self._note_whole_pass)
         return _Witnessed.apply(output, witness, self)
@@ -66,6 +74,43 @@ class WeightUse:
     def _note_request(self, unused: Tensor | None) -> None:
         self._awaits_request = False
         record_of(self.weight).passed_over.discard(self)
+
+
+class _TracedUse(WeightUse):
+    """In a compiled layer, which refuses any backward pass that is not whole."""
+
+    def __init__(self, weight: Any) -> None:
+        self.weight = weight
+        self.total = weight.main_grad if weight.requires_grad else None
+
+    def apply(self, function: Any, *arguments: Any) -> Tensor:
+        return function.apply(self.weight, self, *arguments)
+
+    def destination(self) -> Tensor | None:
+        return self.total
+
+    def finish(self) -> None:
+        return None
+
+
+def accumulating(parameter: Any) -> Tensor:
+    """For any other parameter. A compiled layer adds to `main_grad` where it sums the gradient."""
+    if torch.compiler.is_compiling() and parameter.requires_grad and torch.is_grad_enabled():
+        return _Accumulating.apply(parameter, parameter.main_grad)
+    return parameter
+
+
+class _Accumulating(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, parameter: Tensor, total: Tensor) -> Tensor:
+        context.total = total
+        return parameter.view_as(parameter)
+
+    @staticmethod
+    @first_order
+    def backward(context: Any, upstream: Tensor) -> tuple[None, None]:
+        context.total.add_(upstream)
+        return None, None
 
 
 class _Witnessed(torch.autograd.Function):

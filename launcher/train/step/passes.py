@@ -63,6 +63,13 @@ class Passes:
         self._looks_for_unreached = config.may_have_users_layers
         # Now, so that no kernel's trial runs in the middle of a step.
         kernels_for(self.device, state.dtype)
+        if config.train.compiles_on(self.device.type):
+            # Not at the top, because torch's compiler takes seconds to import.
+            from launcher.model.compiling.chunk import CompiledLayers
+
+            state.replicas.wait_for_weights_by_layer()
+            for chunk in state.chunks:
+                chunk.compiled_layers = CompiledLayers(chunk, config, self.device)
 
     def train(
         self,
