@@ -18,6 +18,7 @@ NAMES = (
     "update",
     "pretrain",
     "sft",
+    "transformers_layers",
     "dpo",
     "families",
     "memory",

@@ -339,7 +339,7 @@ def _model_lines(plan: Plan) -> list[str]:
         model.name,
         f"{_counted(model.num_layers, 'layer')} of width {model.hidden_size}, "
         f"{_counted(model.num_heads, 'head')}, vocabulary {model.vocab_size or 'unknown'}",
-        _widths(model),
+        "on transformers' own layers" if model.is_on_transformers else _widths(model),
         f"{plan.parameters:,} parameters ({count_text(plan.parameters)})",
     ]
     if model.num_mtp_layers:

@@ -1,5 +1,7 @@
 """A Hugging Face config.json to our model options and back, by its family's tables."""
 
+import json
+
 from pydantic import ValidationError
 
 from launcher.errors import UserError
@@ -117,6 +119,8 @@ def _validated(flat: Json, family: Family) -> Json:
 
 def config_from_shape(model: ModelOptions) -> Json:
     """config.json for a model whose shape is filled in, for transformers 4 and 5 alike."""
+    if model.transformers_config is not None:
+        return dict(json.loads(model.transformers_config))
     family = choose_family(model)
     config: Json = {"architectures": [family.architecture], "model_type": family.model_type}
     config |= family.required

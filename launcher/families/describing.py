@@ -42,6 +42,10 @@ def _describe(
             "model.vocab_size: not known, because the model or its tokenizer can't be read here. "
             "Give model.vocab_size=N."
         )
+    if model.is_on_transformers:
+        from launcher.families.transformers_layers.describing import describe_modules
+
+        return describe_modules(model, lora)
     blocks = StandardBlocks(model, json.loads(megatron))
     table, drawn = (model.vocab_size, model.hidden_size), Normal(blocks.embedding_std)
     is_tied = model.tie_embeddings

@@ -106,6 +106,10 @@ def _unknown_settings(section: BaseModel, known: set[str], prefix: str) -> list[
 
 def choose_family(model: ModelOptions) -> Family:
     """`model.family`, or the first family that can hold the model."""
+    if model.is_on_transformers:
+        from launcher.families.transformers_layers.describing import OwnNames
+
+        return OwnNames(model)
     if model.family is not None:
         family = family_named(model.family)
         if reasons := misfits(model, family):

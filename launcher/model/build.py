@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -16,8 +17,13 @@ from launcher.model.transformer_config import build_transformer_config
 from launcher.schema import Config
 
 
-def build_chunks(config: Config, device: torch.device, dtype: torch.dtype) -> list[Gpt]:
+def build_chunks(config: Config, device: torch.device, dtype: torch.dtype) -> list[Any]:
     """The weights are not yet filled."""
+    if config.model.is_on_transformers:
+        # Not at the top, because transformers takes seconds to import.
+        from launcher.model.transformers_layers.chunk import TransformersChunk
+
+        return [TransformersChunk(config, device, dtype)]
     transformer_config = build_transformer_config(config, device, dtype)
     layers, interleaved = config.description.layers, config.parallel.interleaved_chunks
     spec_of = {

@@ -19,6 +19,8 @@ from launcher.schema import Config
 
 def parameter_table(chunks: Sequence[Gpt], config: Config) -> list[Entry]:
     """An entry for each parameter and described buffer. One that is not described is an error."""
+    if config.model.is_on_transformers:
+        return list(chunks[0].entries())
     return [entry for chunk in chunks for entry in _entries(chunk, config)]
 
 
@@ -82,6 +84,8 @@ def _described_buffers(chunk: Gpt, config: Config) -> Iterator[tuple[str, Tensor
 
 def unsaved_buffers(chunks: Sequence[Gpt], config: Config) -> list[str]:
     """Those that a module asks to have saved, and that the description does not know."""
+    if config.model.is_on_transformers:
+        return []
     names = (
         global_name(chunk, f"{module_name}.{attribute}")
         for chunk in chunks

@@ -1,8 +1,9 @@
 """The model's shape and where its weights and tokenizer come from."""
 
+import json
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from launcher.options.base import (
     AnyCase,
@@ -30,6 +31,7 @@ from launcher.options.traits import (
     NOT_INHERITED,
     PATH_OR_TEXT,
     UNSET,
+    AlwaysFilled,
     Fallback,
     Filled,
     Follows,
@@ -43,8 +45,17 @@ Normalization = Annotated[Literal["rmsnorm", "layernorm"], AnyCase]
 Activation = Annotated[Literal["swiglu", "geglu", "clamped_swiglu", "gelu", "gelu_tanh"], AnyCase]
 PositionEmbedding = Annotated[Literal["rope", "learned"], AnyCase]
 LayerType = Annotated[Literal["full", "sliding", "linear"], AnyCase]
+Implementation = Annotated[
+    Literal["auto", "megatron", "transformers"], AnyCase, AlwaysFilled(placeholder="auto")
+]
 # Off unless the user or pretrained weights turn it on.
 Switch = Annotated[Filled[bool], Fallback(False), IfAbsent(False)]
+
+
+def _json_object(text: str | None) -> str | None:
+    if text is not None and not isinstance(json.loads(text), dict):
+        raise ValueError("it is no JSON object. Leave it out")
+    return text
 
 
 class ModelOptions(Section):
@@ -55,6 +66,17 @@ class ModelOptions(Section):
     )
     path: Annotated[PathText | None, NOT_INHERITED, PATH_OR_TEXT] = Field(
         None, description="A Hugging Face folder or hub id that brings weights and tokenizer."
+    )
+    implementation: Annotated[Implementation, NOT_INHERITED, IfAbsent("megatron")] = Field(
+        "auto",
+        description="Whose layers train. auto: ours, and transformers' own for a `path` whose "
+        "`model_type` has no family.",
+    )
+    trust_remote_code: Annotated[bool, NOT_INHERITED] = Field(
+        False, description="On transformers' layers, run the Python code that comes with `path`."
+    )
+    transformers_config: Annotated[str | None, AfterValidator(_json_object)] = Field(
+        None, description="On transformers' layers, the text of the model's config.json. Filled."
     )
     apply_adapter: Annotated[bool, NOT_INHERITED, IfAbsent(False)] = Field(
         True, description="Merge in a PEFT adapter that lies beside the weights of `path`."
@@ -186,6 +208,11 @@ class ModelOptions(Section):
     attention_dropout: Annotated[Filled[BelowOne], NOT_INHERITED, Follows("model.dropout")] = Field(
         UNSET, description="Dropout on attention weights. Default: `dropout`."
     )
+
+    @property
+    def is_on_transformers(self) -> bool:
+        """Whether transformers' own layers train. Most keys then hold idle defaults."""
+        return self.transformers_config is not None
 
     @property
     def layer_pattern(self) -> tuple[str, ...]:

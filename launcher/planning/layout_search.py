@@ -137,7 +137,8 @@ def _overlap(config: Config, split: dict[str, Any], device: str) -> dict[str, bo
     if device == "cpu" or config.may_have_users_layers or config.train.loss:
         return {}
     has_replicas = config.parallel.world_size > split["tensor"] * split["pipeline"]
-    return {"overlap_grad_reduce": True, "overlap_param_gather": True} if has_replicas else {}
+    gathers = not config.model.is_on_transformers
+    return {"overlap_grad_reduce": True, "overlap_param_gather": gathers} if has_replicas else {}
 
 
 def _fitting_variants(

@@ -3,6 +3,7 @@
 from launcher.rules import (
     data,
     fp8,
+    implementation,
     layout,
     model,
     objective,
@@ -30,6 +31,7 @@ RULES = (
     data.fill_packing,
     data.fill_variable_lengths,
     data.fill_seq_length,
+    implementation.check_transformers_layers,
     layout.fill_ranks,
     layout.check_model_split,
     layout.check_context_algorithm,

@@ -19,6 +19,7 @@ from launcher.options.keys import Key, own_keys, unfilled_keys, with_absent_keys
 from launcher.options.model import BYTE_VOCAB_SIZE, ModelOptions
 from launcher.options.traits import ADJUSTABLE, NOT_INHERITED, Fallback, IfAbsent
 from launcher.options.values import with_keys
+from launcher.rules import implementation
 from launcher.rules.balancing import fill_balancing
 from launcher.rules.draft import Draft, UndecidedError
 from launcher.rules.megatron.consequences import inherited_fields
@@ -59,7 +60,7 @@ def fill_shape(draft: Draft) -> None:
     if draft.model.name == "hf" and not draft.is_pretrained:
         draft.refuse("model.path", "model=hf needs a Hugging Face folder or hub id")
         return
-    typed_experts = draft.model.moe
+    typed = draft.model
     # A complete shape, such as a saved config's, stands without its source.
     if not (draft.is_stored or _is_complete(draft.model)):
         if (own := _saved_config_without_source(draft)) is not None:
@@ -69,6 +70,7 @@ def fill_shape(draft: Draft) -> None:
             _inherit_from_run(draft, draft.checkpoint.init_from)
         elif draft.model.path is not None:
             _inherit_from_huggingface(draft, draft.model.path)
+    implementation.fill_implementation(draft)
     draft.fill("tokenizer.path", draft.model.path)
     if draft.is_tiny:
         for key, value in TINY_SHAPE.items():
@@ -78,8 +80,9 @@ def fill_shape(draft: Draft) -> None:
             draft.refuse(f"model.{key}", "give a value, or pick a named shape such as model=tiny")
         return
     _fill_defaults(draft)
+    implementation.refuse_unread_keys(draft, typed)
     if draft.model.moe is not None:
-        fill_balancing(draft, typed_experts or MoeOptions())
+        fill_balancing(draft, typed.moe or MoeOptions())
 
 
 def _saved_config_without_source(draft: Draft) -> dict[str, Any] | None:
@@ -130,12 +133,15 @@ def _inherit_from_run(draft: Draft, run: str) -> None:
 
 
 def _inherit_from_huggingface(draft: Draft, path: str) -> None:
+    has_shape = all(getattr(draft.model, key) is not None for key in REQUIRED_KEYS)
+    if implementation.takes_transformers_layers(draft, has_shape):
+        return
     try:
         shape = read_shape(path)
     except UserError as error:
         message = str(error).removeprefix("model.path: ").rstrip(".")
-        if any(getattr(draft.model, key) is None for key in REQUIRED_KEYS):
-            draft.refuse("model.path", message)
+        if not has_shape:
+            draft.refuse("model.path", message + implementation.advice_on(path))
             raise UndecidedError("model") from error
         # The shape is given, so a plan can be made for a machine that has the folder.
         draft.warnings.append(f"model.path: {message}.")

@@ -84,7 +84,8 @@ def check_tuning(draft: Draft) -> None:
             "is only a shape. For a pretrained model, give its hub id or folder as model.path."
         )
     also_train = finetune.lora.also_train if finetune.lora else None
-    if "router" in (also_train or ()) and draft.known("model.num_layers") and model.moe is None:
+    is_dense = model.moe is None and not model.is_on_transformers
+    if "router" in (also_train or ()) and draft.known("model.num_layers") and is_dense:
         draft.refuse("finetune.lora.also_train", "the model has no experts, and so no router")
 
 

@@ -70,7 +70,8 @@ def _as_first_started(config: Config, start: Manifest) -> Config:
 
 def _with_weights(config: Config, path: str) -> Config:
     is_run = holds_run_weights(Path(path))
-    kept = config.model.model_dump(include={"spec", "spec_fields", "rounding", "apply_adapter"})
+    shared = {"spec", "spec_fields", "rounding", "apply_adapter"}
+    kept = config.model.model_dump(include={*shared, "implementation", "trust_remote_code"})
     # LoRA stays, so that the reference takes no more memory. New adapters add nothing.
     changes = {
         "model": {"name": "hf", "path": None if is_run else path, **kept},

@@ -18,7 +18,7 @@ from launcher.store.manifest import WEIGHT_SECTIONS, find_checkpoint
 from launcher.store.tensors import CheckpointReader
 from launcher.weights.huggingface.entries import model_files
 from launcher.weights.huggingface.naming import mtp_depth
-from launcher.weights.huggingface.reading import HuggingFaceWeights
+from launcher.weights.huggingface.reading import PretrainedWeights, open_pretrained
 from launcher.weights.origin import Origin
 from launcher.weights.rounding import holds_small_changes
 from launcher.weights.seeded import draw
@@ -33,7 +33,7 @@ class FirstWeights:
     def __init__(self, origin: Origin, checkpoint: CheckpointReader | None = None) -> None:
         self.origin, self._described = origin, origin.description.tensors
         self.digests: dict[str, str] = {}
-        self._trained: RunWeights | HuggingFaceWeights | None = None
+        self._trained: RunWeights | PretrainedWeights | None = None
         if origin.source.kind == "run":
             reader = checkpoint or CheckpointReader(*find_checkpoint(Path(origin.source.path)))
             self._trained = RunWeights(
@@ -43,7 +43,7 @@ class FirstWeights:
                 origin.earlier_model_path,
             )
         elif origin.source.kind == "huggingface":
-            self._trained = HuggingFaceWeights(origin.model, origin.description)
+            self._trained = open_pretrained(origin.model, origin.description)
 
     @property
     def rounds_without_bias(self) -> bool:
@@ -172,7 +172,10 @@ def read_saved(reader: CheckpointReader, section: str, tensor: TensorSpec) -> Te
 
 def saved_key(reader: CheckpointReader, section: str, tensor: TensorSpec) -> str:
     """The tensor's key in a checkpoint that has it, in the right shape."""
-    key = f"{WEIGHT_SECTIONS['raw'] if tensor.is_buffer else section}/{tensor.name}"
+    key = f"{section}/{tensor.name}"
+    if key not in reader:
+        # Buffers have no moving average, nor have the parameters that no gradient reaches.
+        key = f"{WEIGHT_SECTIONS['raw']}/{tensor.name}"
     if key not in reader:
         raise UserError(f"model: {reader.folder} has no {key}.")
     if (stored := reader.manifest.shapes[key]) != list(tensor.shape):

@@ -19,6 +19,7 @@ def can_share_prompts(config: Config) -> bool:
     """Whether attention over whole samples is all that sees more than one token of a row."""
     model, moe, scaling = config.model, config.model.moe, config.model.rope_scaling
     has_own_layers = model.spec is not None or plugin_of(model.family) is not None
+    has_own_layers |= model.is_on_transformers
     # Balancing counts tokens, and must count the same ones in every layout.
     balances = moe and (moe.aux_loss_coeff or moe.sequence_aux_loss_coeff or moe.balancing_bias)
     has_pairs = config.finetune.row_kind == "pairs"

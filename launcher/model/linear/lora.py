@@ -45,7 +45,7 @@ def add_adapters(
             for mark, usual in ("allreduce", True), ("sequence_parallel", False):
                 vars(parameter)[mark] = getattr(layer.weight, mark, usual)
             layer.register_parameter(factor, parameter)
-        layer.register_forward_hook(partial(_add_adapter_output, options, dithers))
+        layer.register_forward_hook(partial(with_adapter_output, options, dithers))
 
 
 def prepare_for_recomputation(model_chunk: Any) -> None:
@@ -76,7 +76,7 @@ class _SumGradient(torch.autograd.Function):
         return gradient, None
 
 
-def _add_adapter_output(
+def with_adapter_output(
     options: LoraOptions,
     dithers: bool,
     layer: Any,

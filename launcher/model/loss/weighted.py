@@ -30,7 +30,8 @@ class WeightedLosses:
     def __call__(self, chunk: Gpt, hidden: Tensor, batch: MicroBatch) -> Tensor:
         """The same as `chunk.token_losses`."""
         weight = chunk.output_weight
-        if not torch.is_grad_enabled() or (weight.requires_grad and not self.may_hold_logits):
+        is_plain = chunk.output_layer is None or not torch.is_grad_enabled()
+        if is_plain or (weight.requires_grad and not self.may_hold_logits):
             return chunk.token_losses(hidden, batch)
         labelled = hidden.flatten(0, 1).index_select(0, batch.labelled)
         if weight.requires_grad:

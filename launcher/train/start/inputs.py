@@ -110,9 +110,9 @@ def check_weights_folder(config: Config) -> list[str]:
 def fetch_weights(origin: Origin | None) -> None:
     """Download a Hugging Face model's weights, and check their names, shapes and types."""
     if origin is not None:
-        from launcher.weights.huggingface.reading import HuggingFaceWeights
+        from launcher.weights.huggingface.reading import open_pretrained
 
-        HuggingFaceWeights(origin.model, origin.description)
+        open_pretrained(origin.model, origin.description)
 
 
 def weights_fingerprint(origin: Origin) -> str:

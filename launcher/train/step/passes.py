@@ -20,6 +20,7 @@ from launcher.model.linear import fp8
 from launcher.train.objectives import choose_scorer
 from launcher.train.objectives.base import Score
 from launcher.train.state.local_model import LocalModel
+from launcher.train.step.added_loss import AddedLoss
 from launcher.train.step.balancing import Balancing
 from launcher.train.step.mtp_loss import MtpLoss
 from launcher.train.step.totals import Adder, Totals, on_device
@@ -38,10 +39,14 @@ class Passes:
         self.adder = Adder(state.rank, self.scorer, parallel.context)
         moe, mtp, scaling = config.model.moe, config.model.mtp, config.model.rope_scaling
         self.balancing = None if moe is None else Balancing(state, moe)
-        self.mtp_loss = MtpLoss(mtp, state.rank) if mtp and mtp.num_layers else None
+        self.side_loss: MtpLoss | AddedLoss | None = None
+        if mtp and mtp.num_layers:
+            self.side_loss = MtpLoss(mtp, state.rank)
+        elif config.model.is_on_transformers and state.chunks[0].runner.adds_loss:
+            self.side_loss = AddedLoss(state.rank)
         self.arranger = Arranger(
             self.device,
-            drops_padding=bool(config.finetune.variable_seq_lengths),
+            drops_padding=config.finetune.variable_seq_lengths or config.model.is_on_transformers,
             marks_padding=moe is not None,
             marks_samples=bool(
                 (moe and moe.sample_loss_weight) or (scaling and scaling.type == "longrope")
@@ -60,10 +65,12 @@ class Passes:
         self.loss_scale = 1.0
         state.chunks[0].config.grad_scale_func = lambda loss: loss * self.loss_scale
         self._is_training = True
-        self._looks_for_unreached = config.may_have_users_layers
+        self._looks_for_unreached = (
+            config.may_have_users_layers and not config.model.is_on_transformers
+        )
         # Now, so that no kernel's trial runs in the middle of a step.
         kernels_for(self.device, state.dtype)
-        if config.train.compiles_on(self.device.type):
+        if config.train.compiles_on(self.device.type) and not config.model.is_on_transformers:
             # Not at the top, because torch's compiler takes seconds to import.
             from launcher.model.compiling.chunk import CompiledLayers
 
@@ -87,9 +94,9 @@ class Passes:
         self.state.replicas.zero_gradients()
         if self.balancing is not None:
             self.balancing.begin_step(micro_batches)
-        if self.mtp_loss is not None:
+        if self.side_loss is not None:
             labels = self._global_count(sum(len(batch.labels) for batch in micro_batches))
-            self.mtp_loss.begin_step(divisor, labels)
+            self.side_loss.begin_step(divisor, labels)
         # Megatron averages gradients over the ranks, and we want their sum.
         loss_weight = self.batch_group.size() / divisor
         scores = self._run(micro_batches, loss_weight)
@@ -97,8 +104,8 @@ class Passes:
             self._looks_for_unreached = False
             warn_of_unreached_parameters(self.state, step)
         figures = {} if self.balancing is None else self.balancing.end_step()
-        if self.mtp_loss is not None:
-            figures |= self.mtp_loss.end_step()
+        if self.side_loss is not None:
+            figures |= self.side_loss.end_step()
         return self._totals(scores, micro_batches, divisor, flags(), figures)
 
     def evaluate(self, batches: Sequence[Batch]) -> Totals:
@@ -128,7 +135,7 @@ class Passes:
 
     def _divisor(self, micro_batches: Sequence[MicroBatch], step: int) -> Tensor:
         """The loss's count over the global batch, as well as it can be known before backward."""
-        if not self.scorer.knows_count and (self.balancing or self.mtp_loss):
+        if not self.scorer.knows_count and (self.balancing or self.side_loss):
             # Their losses have counts of their own, so a correction after backward would skew them.
             self._reseed(step)
             exact_count = self._forward_only(micro_batches).count
@@ -200,8 +207,8 @@ class Passes:
             gradient_scale = loss_weight * self.loss_scale
             score = self.scorer.score(model.module, hidden, batch, gradient_scale)
             total = score.loss.total
-            if self.mtp_loss is not None:
-                total = total + self.mtp_loss.total(
+            if self.side_loss is not None:
+                total = total + self.side_loss.total(
                     model.module, ahead, batch.ahead, gradient_scale
                 )
             return total * (loss_weight[0] * micro_batch_count), one, score.detached()

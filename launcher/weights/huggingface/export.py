@@ -111,6 +111,12 @@ def write_weights(
 
     Buffers stay in fp32. Returns how many layers of multi-token prediction the files hold.
     """
+    if model.is_on_transformers:
+        from launcher.weights.huggingface.transformers_layers import filled_model, write_model
+
+        built = filled_model(model, rounding_to(dtype, weights), dtype)
+        write_model(folder, model, built, shard_bytes)
+        return 0
     naming = _naming(model, base)
     if naming.held_mtp_layers < model.num_mtp_layers:
         log.warning(

@@ -10,7 +10,8 @@ from launcher.families.describing import describe
 from launcher.families.family import Json
 from launcher.options.model import ModelOptions
 from launcher.weights.huggingface.base import Base
-from launcher.weights.huggingface.export import Weights, stored_tensors
+from launcher.weights.huggingface.export import Weights, rounding_to, stored_tensors
+from launcher.weights.huggingface.transformers_layers import filled_model
 
 
 def load_in_transformers(
@@ -18,6 +19,10 @@ def load_in_transformers(
 ) -> Any:
     """As from an export with these `settings`, but for the language model alone."""
     config, generation = settings
+    if model.is_on_transformers:
+        built = filled_model(model, rounding_to(dtype, weights), dtype)
+        built.generation_config = transformers.GenerationConfig.from_dict(generation)
+        return built
     model_type = config["model_type"]
     if model_type not in transformers.CONFIG_MAPPING:
         raise UserError(

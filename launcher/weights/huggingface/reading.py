@@ -5,11 +5,11 @@ Fetching the files and checking their headers needs no torch.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from launcher.errors import UserError, first_few
 from launcher.families.config_json import language_config, read_config, read_shape
@@ -32,6 +32,25 @@ from launcher.weights.huggingface.naming import WRAPPED_PREFIX, Naming, mtp_dept
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+class PretrainedWeights(Protocol):
+    """The tensors of `model.path` by the names of the model's description."""
+
+    vocab_size: int
+
+    @property
+    def names(self) -> Collection[str]: ...
+
+    def read(self, tensor: TensorSpec) -> Tensor: ...
+
+
+def open_pretrained(model: ModelOptions, description: Description) -> PretrainedWeights:
+    if not model.is_on_transformers:
+        return HuggingFaceWeights(model, description)
+    from launcher.weights.huggingface.transformers_layers import ConvertedWeights
+
+    return ConvertedWeights(model, description)
 
 
 class HuggingFaceWeights:

@@ -132,7 +132,8 @@ def settings_of(
         # transformers takes one layer for granted, and also saves the count under its own name.
         shape |= dict.fromkeys({names.count_key, *config.keys() & {"num_mtp_layers"}}, mtp_layers)
     # transformers 4 reads the second name.
-    config |= shape | dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
+    shape |= dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
+    config |= shape
     config = _with_multimodal_rope(config, base.config)
 
     ids = {key: getattr(tokenizer, key) for key in TOKEN_KEYS}
@@ -142,7 +143,7 @@ def settings_of(
         config, generation = config | ids, generation | ids
 
     def is_in_vocabulary(token: int | None) -> bool:
-        return token is not None and token < shape["vocab_size"]
+        return token is not None and token < (model.vocab_size or 0)
 
     # torch refuses an embedding whose padding row lies beyond it.
     for settings, key in product((config, generation), TOKEN_KEYS):
@@ -157,7 +158,8 @@ def settings_of(
         config = _wrapped(config, base.wrapper_config, has_base_tokenizer)
     elif type_alone := choose_family(model).type_alone:
         config["model_type"] = type_alone
-    return config, generation
+    # On transformers' layers any key may bear on what the model computes, even a token's id.
+    return shape if model.is_on_transformers else config, generation
 
 
 def _without_stale_keys(settings: Json) -> Json:

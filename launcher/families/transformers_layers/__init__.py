@@ -1,0 +1,1 @@
+"""A model on transformers' own layers: building and describing it. This imports torch."""

@@ -1,0 +1,1 @@
+"""A model of transformers inside our loop, on its own layers. Nothing here names a model."""
