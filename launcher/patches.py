@@ -145,6 +145,13 @@ PATCHES = (
         condition=lambda config, device: config.train.compiles_on(device),
     ),
     Patch(
+        name="no_spans_in_compiled_layers",
+        reason="From 0.20 a layer tells its number to telemetry, so each would be compiled anew.",
+        targets=("megatron.core.transformer.transformer_layer:_otel_managed_span",),
+        replacement="launcher.engine.replacements:no_span",
+        condition=lambda config, device: config.train.compiles_on(device) and not is_before("0.20"),
+    ),
+    Patch(
         name="router_without_transformer_engine",
         reason="Megatron 0.16's router reads a name that exists only with Transformer Engine.",
         targets=("megatron.core.transformer.moe.router:router_gating_linear",),

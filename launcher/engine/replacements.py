@@ -1,6 +1,7 @@
 """Replacements for single Megatron functions."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -29,3 +30,7 @@ def unless_compiling(make_viewless: Callable[..., Tensor]) -> Callable[..., Tens
         return inp if torch.compiler.is_compiling() else make_viewless(inp, *arguments, **options)
 
     return viewless
+
+
+def no_span(original: Any) -> Callable[..., Any]:
+    return lambda *arguments, **attributes: nullcontext()

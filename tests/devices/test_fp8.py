@@ -22,11 +22,12 @@ WIDTHS = st.sampled_from([16, 48])
 def three_matmuls(hidden, weight, upstream):
     weight.main_grad = torch.zeros(weight.shape)
     with AsOnCuda():
-        matmuls = Matmuls(weight)
-        inputs, gradients = matmuls.input_factor(hidden, None), matmuls.gradient_factor(upstream)
+        inputs = Scaled(*Matmuls.input_factor(hidden, None))
+        gradients = Matmuls.gradient_factor(upstream)
         for _ in range(2):
-            matmuls.add_weight_gradient(matmuls.weight.main_grad, gradients, inputs)
-        return matmuls.output(inputs), matmuls.input_gradient(gradients), weight.main_grad / 2
+            Matmuls.add_weight_gradient(weight.main_grad, gradients, inputs)
+        of_inputs = Matmuls.input_gradient(gradients, Matmuls.weight_factor(weight))
+        return Matmuls.output(inputs, weight), of_inputs, weight.main_grad / 2
 
 
 @pytest.mark.slow

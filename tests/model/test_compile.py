@@ -113,7 +113,7 @@ def test_a_layer_is_one_graph_and_trains_as_plain_torch(both, case):
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(name, marks=pytest.mark.both_releases if index < 2 else ())
+        pytest.param(name, marks=pytest.mark.both_releases if index in (0, 1, 6) else ())
         for index, name in enumerate(TRACED_ONLY)
     ],
 )
@@ -129,7 +129,9 @@ def test_fifty_steps_of_varying_length_compile_nothing_more(both):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [f"{EXPERTS} {VARYING}", LAYOUTS["sharded"]])
+@pytest.mark.parametrize(
+    "settings", [f"{EXPERTS} {VARYING} {LAYOUTS['sequence']}", LAYOUTS["sharded"]]
+)
 def test_fp8_is_traced_whole(both, settings):
     # The plain layer's norms and gates round once, and the traced one's after each operator.
     assert both(f"{settings} train.precision=fp8", tolerance=5e-2) == (2, [])

@@ -64,11 +64,15 @@ def linear_results(device: torch.device, tokens: int, inputs: int, outputs: int)
     own_hidden = Scaled(*matmuls.input_factor(hidden.to(device), None))
     own_upstream = Scaled(*matmuls.gradient_factor(upstream.to(device)))
     matmuls.add_weight_gradient(own.main_grad, own_upstream, own_hidden)
+    transposed = fp8.transposed_weight(own)
     hidden, weight = rounded(hidden), rounded(weight)
     upstream = rounded(upstream, torch.float8_e5m2)
     return {
         f"{tokens} x {inputs} x {outputs}": (matmuls.output(own_hidden, own), hidden @ weight.t()),
-        "its input's gradient": (matmuls.input_gradient(own_upstream, own), upstream @ weight),
+        "its input's gradient": (
+            matmuls.input_gradient(own_upstream, transposed),
+            upstream @ weight,
+        ),
         "its weight's": (own.main_grad, upstream.t() @ hidden),
     }
 

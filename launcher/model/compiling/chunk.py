@@ -69,6 +69,8 @@ def _why_not_compiled(layer: Any, device: torch.device) -> str:
 
 
 def _reason(error: Exception) -> str:
+    if isinstance(error, FailOnRecompileLimitHit):
+        return "their shapes have reached the limit on the number of graphs"
     # The first line of torch's own error only says that its back end failed.
     return f"{first_line(getattr(error, 'inner_exception', error)):.200}"
 

@@ -20,9 +20,6 @@ from launcher.model.linear.weight_gradient import WeightUse
 INDUCTOR_OPTIONS = {
     # Dropout draws what plain torch draws.
     "fallback_random": True,
-    # A matmul runs while a collective that it does not need is under way.
-    "reorder_for_compute_comm_overlap": True,
-    "reorder_for_compute_comm_overlap_passes": ["sink_waits", "raise_comms"],
 }
 # Inductor would otherwise leave them out in silence.
 CUDA_GRAPH_OPTIONS = {"triton.cudagraphs": True, "triton.cudagraph_or_error": True}
@@ -85,9 +82,6 @@ class CompiledLayer:
         ]
         # Compiled, attention keeps only its inputs and its output, so there is nothing to gain.
         self.recompute_cores(False)
-        for parameter in self.trained:
-            # A CUDA graph writes only to tensors that never move.
-            torch._dynamo.mark_static_address(parameter.main_grad, guard=False)
 
     def recompute_cores(self, does: bool) -> None:
         for attention in self._recomputing:
@@ -106,6 +100,12 @@ class CompiledLayer:
         if hidden.requires_grad != torch.is_grad_enabled():
             hidden = hidden.detach().requires_grad_(torch.is_grad_enabled())
         _mark_what_varies(hidden, options, self.length_varies)
+        for parameter in self.trained:
+            # The same memory with a new version counter. The buffer's own counts all gradients'
+            # changes, and autograd would take a later one for damage to what this call has saved.
+            parameter.main_grad = parameter.main_grad.data
+            if records_cuda_graphs:  # they write only to tensors that never move
+                torch._dynamo.mark_static_address(parameter.main_grad, guard=False)
         fp8.quantise_ahead(self.fp8_weights, torch.is_grad_enabled())
         output, loss = _compiled(records_cuda_graphs)(self.layer, hidden, options)
         return output if loss is None else MoEAuxLossAutoScaler.apply(output, loss)

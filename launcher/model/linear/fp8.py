@@ -88,8 +88,12 @@ class Matmuls:
         return fp8.matmul(hidden, quantised_weight(weight), is_forward=True)
 
     @staticmethod
-    def input_gradient(upstream: Scaled, weight: Tensor) -> Tensor:
-        return fp8.matmul(upstream, transposed_weight(weight))
+    def weight_factor(weight: Tensor) -> tuple[Tensor, Tensor]:
+        return transposed_weight(weight)
+
+    @staticmethod
+    def input_gradient(upstream: Scaled, weight: Scaled) -> Tensor:
+        return fp8.matmul(upstream, weight)
 
     @staticmethod
     def add_weight_gradient(total: Tensor, upstream: Scaled, hidden: Scaled) -> None:

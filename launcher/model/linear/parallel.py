@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
 
 from launcher.devices.kernels.first_order import first_order
 from launcher.devices.kernels.fp8 import fp8_kernels_for
 from launcher.devices.kernels.fp8_values import Scaled
+from launcher.devices.kernels.traced import closed_operator
 from launcher.errors import UserError
 from launcher.model.linear import fp8
 from launcher.model.linear.weight_gradient import WeightUse, use_of
@@ -42,8 +43,13 @@ class _Matmuls:
         return kernels_of(weight).matmul(hidden.values, weight.t())
 
     @staticmethod
-    def input_gradient(upstream: Scaled, weight: Tensor) -> Tensor:
-        return kernels_of(weight).matmul(upstream.values, weight)
+    def weight_factor(weight: Tensor) -> tuple[Tensor, Any]:
+        """The weight as `input_gradient` takes it."""
+        return weight, None
+
+    @staticmethod
+    def input_gradient(upstream: Scaled, weight: Scaled) -> Tensor:
+        return kernels_of(weight.values).matmul(upstream.values, weight.values)
 
     @staticmethod
     def add_weight_gradient(total: Tensor, upstream: Scaled, hidden: Scaled) -> None:
@@ -73,31 +79,74 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, scale), weight, group = context.saved_tensors, context.use.weight, context.group
-        matmuls, gathering, reducing = _matmuls_for(weight), None, None
-        total = context.use.destination()
-        # The compiler moves the waits itself.
-        overlaps = not torch.compiler.is_compiling()
-        if context.is_shard and total is not None:
-            hidden, gathering = _gather_positions(hidden, group, overlaps)
-        shape = (*upstream.shape[:-1], weight.shape[1])
-        factor = Scaled(*matmuls.gradient_factor(upstream.flatten(0, -2)))
-        hidden_gradient = matmuls.input_gradient(factor, weight).view(shape)
-        if context.is_shard:
-            whole = hidden_gradient
-            hidden_gradient = whole.new_empty(len(whole) // group.size(), *shape[1:])
-            reducing = dist.reduce_scatter_tensor(
-                hidden_gradient, whole, group=group, async_op=overlaps
-            )
-        elif group is not None:
-            reducing = dist.all_reduce(hidden_gradient, group=group, async_op=overlaps)
-        if overlaps and gathering is not None:
-            gathering.wait()
-        if total is not None and len(upstream):  # an expert can be sent no tokens
-            matmuls.add_weight_gradient(total, factor, Scaled(hidden.flatten(0, -2), scale))
-        if overlaps and reducing is not None:
-            reducing.wait()
-        return context.use.finish(), None, hidden_gradient, None, None
+        weight, group, matmuls = context.use.weight, context.group, _matmuls_for(context.use.weight)
+        factors = (
+            *matmuls.gradient_factor(upstream.flatten(0, -2)),
+            *context.saved_tensors,
+            *matmuls.weight_factor(weight),
+        )
+        total, rows = context.use.destination(), upstream.shape[1:-1]
+        if torch.compiler.is_compiling() and group is not None:
+            assert group is parallel_state.get_tensor_model_parallel_group()
+            # Inductor fails on an argument that is written to, but None.
+            total = upstream.new_empty(0) if total is None else total
+            gradient = _shared_input_gradients(total, context.is_shard, weight.shape[1], *factors)
+        else:
+            gradient = _gradients(total, group, context.is_shard, *factors)
+        positions = len(upstream) // (group.size() if context.is_shard else 1)
+        return (
+            context.use.finish(),
+            None,
+            gradient.view(positions, *rows, weight.shape[1]),
+            None,
+            None,
+        )
+
+
+def _gradients(total: Tensor | None, group: Any, is_shard: bool, *factors: Any) -> Tensor:
+    """Adds the weight's to `total`, and gives the input's. Each collective overlaps a matmul."""
+    upstream, (hidden, scale), weight = Scaled(*factors[:2]), factors[2:4], Scaled(*factors[4:])
+    matmuls: Any = _Matmuls if weight.scale is None else fp8.Matmuls
+    gathering = reducing = None
+    if is_shard and total is not None:
+        hidden, gathering = _gather_positions(hidden, group, async_op=True)
+    gradient = matmuls.input_gradient(upstream, weight)
+    if is_shard:
+        whole, gradient = (
+            gradient,
+            gradient.new_empty(len(gradient) // group.size(), gradient.shape[1]),
+        )
+        reducing = dist.reduce_scatter_tensor(gradient, whole, group=group, async_op=True)
+    elif group is not None:
+        reducing = dist.all_reduce(gradient, group=group, async_op=True)
+    if gathering is not None:
+        gathering.wait()
+    if total is not None and len(upstream.values):  # an expert can be sent no tokens
+        matmuls.add_weight_gradient(total, upstream, Scaled(hidden.flatten(0, -2), scale))
+    if reducing is not None:
+        reducing.wait()
+    return gradient
+
+
+def _over_tensor_ranks(total: Tensor, is_shard: bool, width: int, *factors: Any) -> Tensor:
+    group = parallel_state.get_tensor_model_parallel_group()
+    return _gradients(total if total.numel() else None, group, is_shard, *factors)
+
+
+def _empty_gradient(total: Any, is_shard: bool, width: int, upstream: Tensor, *rest: Any) -> Tensor:
+    ranks = parallel_state.get_tensor_model_parallel_world_size() if is_shard else 1
+    dtype = upstream.dtype if rest[0] is None else torch.bfloat16
+    return upstream.new_empty(upstream.shape[0] // ranks, width, dtype=dtype)
+
+
+# Left open, the compiler would keep the gathered input for backward, and wait for each collective.
+_shared_input_gradients = closed_operator(
+    "shared_input_gradients(Tensor(a!) total, bool is_shard, int width, Tensor upstream, "
+    "Tensor? upstream_scale, Tensor? hidden, Tensor? hidden_scale, Tensor weight, "
+    "Tensor? weight_scale) -> Tensor",
+    _over_tensor_ranks,
+    _empty_gradient,
+)
 
 
 def not_a_view(output: Tensor) -> Tensor:
