@@ -43,9 +43,18 @@ def read_shape(path_or_id: str) -> Json:
 def language_config(config: Json) -> Json:
     """The config.json of the language model alone, under its family's `model_type`."""
     name = config.get("model_type")
-    for family in () if isinstance(name, str) and name in FAMILIES else FAMILIES.values():
-        if family.wrapper is not None and name == family.wrapper.model_type:
-            return family.wrapper.text_config(config, family.model_type)
+    if isinstance(name, str) and name in FAMILIES:
+        return config
+    wrapped = [
+        (family.wrapper, family.model_type)
+        for family in FAMILIES.values()
+        if family.wrapper is not None and name == family.wrapper.model_type
+    ]
+    if wrapped:
+        # One wrapper may hold the models of several families.
+        wrapper, text_type = max(wrapped, key=lambda each: each[0].names_its_text(config))
+        return wrapper.text_config(config, text_type)
+    for family in FAMILIES.values():
         if name in family.other_model_types:
             return config | {"model_type": family.model_type}
     return config
@@ -128,6 +137,7 @@ def config_from_shape(model: ModelOptions) -> Json:
     if "activation" in family.variable_keys:
         names = (theirs for theirs, ours in family.activations.items() if ours == model.activation)
         config[family.keys["activation"][0]] = next(names)
-    if model.position_embedding == "rope":
+    # A family without scaling may take a null `rope_scaling` for its `rope_parameters`.
+    if model.position_embedding == "rope" and family.rope_methods:
         config |= write_rope(model)
     return config | family.write_config(model)

@@ -1,11 +1,13 @@
 """DeepSeek-V2 and V3: latent attention, and experts behind a few dense layers."""
 
+from typing import ClassVar
+
 from launcher.errors import UserError
 from launcher.families.deepseek_experts import BIASED_SIGMOID_ROUTER, WithDeepSeekExperts
 from launcher.families.family import Json
 from launcher.families.layer_lists import count_in
 from launcher.families.llama import LlamaLike
-from launcher.families.mtp_names import AFTER_THE_LAYERS
+from launcher.families.mtp_names import AFTER_THE_LAYERS, MtpNames
 from launcher.families.registry import register_family
 from launcher.options.model import ModelOptions
 
@@ -104,8 +106,8 @@ class DeepSeekV2(DeepSeek):
 class DeepSeekV3(DeepSeek):
     model_type = "deepseek_v3"
     architecture = "DeepseekV3ForCausalLM"
-    other_model_types = ("kimi_k2",)
-    mtp = AFTER_THE_LAYERS
+    other_model_types: ClassVar[tuple[str, ...]] = ("kimi_k2",)
+    mtp: ClassVar[MtpNames | None] = AFTER_THE_LAYERS
     keys = {
         **DeepSeek.keys,
         "num_layers": ("num_hidden_layers", 61),

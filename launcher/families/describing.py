@@ -10,16 +10,18 @@ from launcher.families.description import EMBEDDING, OUTPUT, Description, Layer
 from launcher.families.family import Family
 from launcher.families.registry import FAMILIES, family_named
 from launcher.families.standard import StandardBlocks
-from launcher.families.tensors import Normal, Role, Split, TensorSpec
+from launcher.families.tensors import BY_VOCABULARY, Normal, Role, TensorSpec
 from launcher.options.finetune import LoraOptions
 from launcher.options.model import ModelOptions
 
-BY_VOCABULARY = Split(0, is_vocabulary=True)
+
+def _family_of(model: ModelOptions) -> Family:
+    return Family() if model.family is None else family_named(model.family)
 
 
 def describe_layers(blocks: StandardBlocks, lora: LoraOptions | None = None) -> tuple[Layer, ...]:
     """Unlike the whole model, they can be described before the vocabulary is known."""
-    family = Family() if blocks.model.family is None else family_named(blocks.model.family)
+    family = _family_of(blocks.model)
     distinct: dict[object, Layer] = {}
     layers = (family.layer(blocks, number) for number in range(blocks.model.num_layers))
     return tuple(distinct.setdefault(tuple(each.items()), Layer(each, lora)) for each in layers)
@@ -55,6 +57,8 @@ def _describe(
     if model.position_embedding == "learned" and model.max_positions is not None:
         name, shape = "embedding.position_embeddings.weight", (model.max_positions, table[1])
         before.append(TensorSpec(name, shape, Role.EMBEDDING, drawn))
+    if (after_embedding := _family_of(model).after_embedding(blocks)) is not None:
+        before += [tensor.under("after_embedding") for tensor in after_embedding.tensors()]
     after = [tensor.under("decoder.final_layernorm") for tensor in blocks.norm().tensors()]
     if not is_tied:
         after.append(TensorSpec(OUTPUT, table, Role.OUTPUT, Normal(model.init_std), BY_VOCABULARY))
@@ -67,4 +71,5 @@ def _describe(
         after_layers=tuple(after),
         lora=lora,
         mtp_layers=(Layer(blocks.mtp_layer(layers[-1].blocks), lora),) * model.num_mtp_layers,
+        after_embedding=after_embedding,
     )

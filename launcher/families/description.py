@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from launcher.families.blocks import Block
+from launcher.errors import UserError
+from launcher.families.blocks.base import Block, Handover
 from launcher.families.tensors import Role, TensorSpec, adapters_of
 from launcher.options.finetune import LoraOptions
 
@@ -79,6 +80,26 @@ class Description:
     lora: LoraOptions | None
     # Those of multi-token prediction. They follow the final norm, and run in training alone.
     mtp_layers: tuple[Layer, ...] = ()
+    # It makes handovers of the tokens and their embedding. Its tensors are in `before_layers`.
+    after_embedding: Block | None = None
+
+    @cached_property
+    def handovers(self) -> list[tuple[Handover, ...]]:
+        """Those that are under way before each layer, and after the last."""
+        under_way: list[tuple[Handover, ...]] = [()]
+        for layer in reversed(self.layers):
+            needed = under_way[0]
+            for block in reversed(list(layer.blocks.values())):
+                passing = (each for each in needed if each not in block.offers())
+                needed = tuple(dict.fromkeys((*block.takes(), *passing)))
+            under_way.insert(0, needed)
+        at_start = self.after_embedding.offers() if self.after_embedding else ()
+        missing = [each for each in under_way[0] if each not in at_start]
+        for block in (block for layer in self.mtp_layers for block in layer.blocks.values()):
+            missing += block.takes()
+        if missing:
+            raise UserError(f"model: a layer takes the {missing[0].name}, which none hands it")
+        return under_way
 
     @cached_property
     def tensors(self) -> dict[str, TensorSpec]:

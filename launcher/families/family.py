@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any, ClassVar
 
 from launcher.errors import UserError
+from launcher.families.blocks import Block
 from launcher.families.description import LAYERS, Blocks
 from launcher.families.mtp_names import MtpNames
 from launcher.families.standard import StandardBlocks
@@ -74,6 +75,14 @@ class Family:
     def layer(self, blocks: StandardBlocks, number: int) -> Blocks:
         """The blocks of the layer with this number, from 0."""
         return blocks.layer(number)
+
+    def after_embedding(self, blocks: StandardBlocks) -> Block | None:
+        """A block that offers the layers more of the tokens than their embedding."""
+        return None
+
+    def ignores(self, name: str, model: ModelOptions) -> bool:
+        """Whether transformers passes over a tensor of this name in the files."""
+        return name.endswith(self.ignored_names)
 
     def respelled(self, config: Json) -> Json:
         """A config.json with its keys in the one form that the tables and `read_config` know."""

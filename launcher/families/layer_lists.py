@@ -77,3 +77,8 @@ def read_dense_layers(config: Json, shape: Json) -> Json:
 def write_dense_layers(model: ModelOptions) -> Json:
     dense = sorted(set(model.moe.dense_layers)) if model.moe else []
     return {"decoder_sparse_step": 1, "mlp_only_layers": dense}
+
+
+def layers_that_share_a_choice(layers: int, period: int, offset: int) -> list[int]:
+    """The first `offset` layers have an indexer, and after them the last of every `period`."""
+    return [number for number in range(layers) if max(number - offset + 1, 0) % period]

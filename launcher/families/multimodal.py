@@ -8,6 +8,14 @@ from launcher.families.qwen3_moe import Qwen3Moe
 from launcher.families.registry import register_family
 from launcher.families.wrapper import Wrapper, in_either_place
 
+MISTRAL3 = Wrapper(
+    "mistral3",
+    "Mistral3ForConditionalGeneration",
+    in_either_place("vision_tower.", "multi_modal_projector."),
+    text_types=("mistral",),
+    # Inside a wrapper, transformers gives every layer the same window.
+    required={"layer_types": None},
+)
 QWEN3_VL_KEYS = {
     "max_positions": ("max_position_embeddings", 128000),
     "rope_theta": ("rope_theta", 5e5),
@@ -53,14 +61,7 @@ class Qwen3VlMoeText(Qwen3Moe):
 class Mistral3Text(Mistral):
     model_type = "mistral3_text"
     architecture, type_alone = Mistral.architecture, Mistral.model_type
-    wrapper = Wrapper(
-        "mistral3",
-        "Mistral3ForConditionalGeneration",
-        in_either_place("vision_tower.", "multi_modal_projector."),
-        text_types=("mistral",),
-        # Inside a wrapper, transformers gives every layer the same window.
-        required={"layer_types": None},
-    )
+    wrapper = MISTRAL3
 
 
 @register_family

@@ -61,7 +61,7 @@ def misfits(model: ModelOptions, family: Family) -> list[str]:
         if _has_section_of(model, ours) and value_of(model, ours) != value
     ]
     if (scaling := model.rope_scaling) and scaling.type not in family.rope_methods:
-        methods = " or ".join(family.rope_methods)
+        methods = " or ".join(family.rope_methods) or "none"
         reasons.append(f"model.rope_scaling.type={scaling.type} (needs {methods})")
     if model.activation not in family.activations.values():
         choices = " or ".join(dict.fromkeys(family.activations.values()))

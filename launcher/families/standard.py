@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from launcher.families.blocks.attention import AttentionBlock, AttentionCore
@@ -14,6 +14,7 @@ from launcher.families.blocks.mlp import MlpBlock
 from launcher.families.blocks.norm import NormBlock
 from launcher.families.blocks.projection import ProjectionBlock
 from launcher.families.blocks.rope import Rope, yarn_temperature
+from launcher.families.blocks.sparse_attention import SparseAttentionBlock
 from launcher.options.blocks import MoeOptions
 from launcher.options.model import ModelOptions
 
@@ -85,7 +86,10 @@ class StandardBlocks:
         if (latent := model.latent_attention) is not None:
             sizes = model.hidden_size, model.num_heads, model.head_size
             stds = model.init_std, self.output_std
-            return LatentAttentionBlock(*sizes, latent, self.norm(), *stds, core, rope)
+            parts = (*sizes, latent, self.norm(), *stds, core, rope)
+            if model.indexer is None:
+                return LatentAttentionBlock(*parts)
+            return SparseAttentionBlock(*parts, indexer=model.indexer)
         return AttentionBlock(
             model.hidden_size,
             model.num_heads,
@@ -99,6 +103,7 @@ class StandardBlocks:
             output_std=self.output_std,
             has_gate=model.attention_gate,
             core=core,
+            query_growth=model.query_growth,
         )
 
     def mlp(self, inner_size: int | None = None) -> MlpBlock:
@@ -127,9 +132,15 @@ class StandardBlocks:
     def layer(self, number: int) -> dict[str, Block]:
         """The layer with this number. With no further keys it is Llama's."""
         model, moe = self.model, self.model.moe
+        attention = self.attention(model.layer_type(number), model.has_rope(number))
+        if (
+            isinstance(attention, SparseAttentionBlock)
+            and number in attention.indexer.shared_layers
+        ):
+            attention = replace(attention, shares_choice=True)
         blocks = {
             "input_layernorm": self.norm(),
-            "self_attention": self.attention(model.layer_type(number), model.has_rope(number)),
+            "self_attention": attention,
             "post_attention_layernorm": self.norm() if model.post_norms else None,
             "pre_mlp_layernorm": self.norm(),
             "mlp": self.mlp() if moe is None or number in moe.dense_layers else self.mixture(moe),
@@ -141,6 +152,8 @@ class StandardBlocks:
         """A layer of multi-token prediction, around the blocks of an ordinary one."""
         hidden, norm = self.model.hidden_size, self.norm()
         projection = ProjectionBlock(2 * hidden, hidden, self.model.init_std)
+        if isinstance(attention := inner.get("self_attention"), SparseAttentionBlock):
+            inner = {**inner, "self_attention": replace(attention, shares_choice=False)}
         return {
             "enorm": norm,
             "hnorm": norm,

@@ -80,6 +80,9 @@ class Split(NamedTuple):
         return full_size // ranks
 
 
+BY_VOCABULARY = Split(0, is_vocabulary=True)
+
+
 class Fusion(NamedTuple):
     """How one tensor's rows hold several matrices: for each group, so many rows of each."""
 

@@ -38,13 +38,18 @@ class Wrapper:
     # The names of its class in the publisher's own code.
     other_architectures: tuple[str, ...] = ()
 
+    def names_its_text(self, config: dict[str, Any]) -> bool:
+        """Whether the language model is of one of `text_types`."""
+        text = config.get("text_config")
+        return isinstance(text, dict) and text.get("model_type") in self.text_types
+
     def text_config(self, config: dict[str, Any], text_type: str) -> dict[str, Any]:
         """The config.json that the language model would have on its own."""
         require_architecture(config, self.architecture, *self.other_architectures)
         if not isinstance(text := config.get("text_config"), dict):
             raise UserError("text_config is missing, or is not an object")
-        own_type = text.get("model_type")
-        wanted_type = own_type if own_type in self.text_types else (*self.text_types, text_type)[0]
+        usual_type = (*self.text_types, text_type)[0]
+        wanted_type = text["model_type"] if self.names_its_text(config) else usual_type
         for key, value in {"model_type": wanted_type, **self.required}.items():
             if text.get(key) not in (value, None):
                 raise UserError(f"text_config.{key}={text[key]!r} is not supported, only {value!r}")

@@ -25,7 +25,7 @@ LOOP_KEYS = (
     *("step", "loss", "lr", "grad_norm", "loss_scale", "skipped", "spike", "global_batch_size"),
     *("tokens", *MEASURED_KEYS),
     *("balancing_loss", "sequence_balancing_loss", "expert_load_max", "expert_load_min"),
-    *("mtp_loss", "added_loss"),
+    *("mtp_loss", "added_loss", "indexer_loss"),
 )
 HELD_OUT_PREFIXES = ("val_", "test_", "initial_val_")
 

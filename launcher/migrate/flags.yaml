@@ -68,6 +68,14 @@ Model:
       mla-mm-split mla-fa-without-pad mla-fa-divide-qk mla-up-proj-tp-overlap enable-mla-absorb
       padded-base-length= mtp-mem-efficient-logits no-enable-linear-qkv rmsnorm-weight-in-fp32
     unneeded: they compute the same in another way
+  - flags: >-
+      enable-dsa-indexer index-n-heads=int index-head-dim=int index-topk=int indexer-loss-coeff=float
+      index-topk-freq=int index-skip-topk-offset=int index-topk-pattern=text apply-rope-no-in-complex
+    rule: model.indexer
+    note: As in MindSpeed-LLM, a fine-tune trains the indexer too, unless it is by LoRA
+  - flags: use-sparse-flash-attn no-use-sparse-c8-indexer init-norm-weight-in-fp32
+    unneeded: they compute the same sparse attention in another way
+  - {flags: index-share-for-mtp-iteration, unneeded: MindSpeed-LLM does not read it}
   - {flags: sliding-window=int, key: model.sliding_window}
   - flags: window-size=text window-attn-skip-freq=text interleave-sliding-window=int
     rule: model.sliding_window model.layer_types
@@ -101,11 +109,11 @@ Model:
   - {flags: rotary-interleaved, key: megatron.rotary_interleaved, value: true}
   - flags: spec=list
     rule: model
-    note: Megatron's GPT specs, and MindSpeed-LLM's for Qwen3, Qwen3-Next, DeepSeek, Gemma 2 and Bailing, are built in. Port any other to `model.spec`
+    note: Megatron's GPT specs, and MindSpeed-LLM's for Qwen3, Qwen3-Next, DeepSeek, Gemma 2, MiniMax and Bailing, are built in. Port any other to `model.spec`
   - flags: use-mcore-models use-legacy-models transformer-impl= no-position-embedding skip-bias-add ai-framework=
     unneeded: there is one megatron-core model for every device
   - flags: >-
-      enable-mla-scale-* enable-dsa-indexer enable-mhc kv-compress mtp-spec= is-hybrid-model
+      enable-mla-scale-* enable-mhc kv-compress mtp-spec= is-hybrid-model
       hybrid-*-pattern hybrid-*-ratio qk-l2-norm cla-share-factor= share-kvstates
       heterogeneous-layers-config-* mtp-use-repeated-layer enable-mhc-connections use-moba-attn
       export-qk-l2-norm
@@ -225,7 +233,7 @@ Data:
       num-dataset-builder-threads= no-data-sharding dataloader-fast-cache-load no-pin-memory
     unneeded: the launcher tokenises, caches and loads the data its own way
   - {flags: test-data-path=, unsupported: the test part comes from `dataset.split` only, harmless: true}
-  - {flags: eod-mask-loss, unsupported: the end-of-document token is trained. `train.loss` can mask it}
+  - {flags: eod-mask-loss, rule: dataset.eod_mask_loss, note: "It goes by where documents end, and not by the token"}
   - {flags: data-args-path= per-split-data-args-path=, unsupported: list the files in `dataset.path`}
   - flags: fim-* max-samples= interleave-probs= mix-strategy= split-sentences hf-datasets-params=
     unsupported: prepare the data this way beforehand

@@ -25,7 +25,7 @@ def build_chunks(config: Config, device: torch.device, dtype: torch.dtype) -> li
 
         return [TransformersChunk(config, device, dtype)]
     transformer_config = build_transformer_config(config, device, dtype)
-    layers, interleaved = config.description.layers, config.parallel.interleaved_chunks
+    layers, interleaved = config.description.all_layers, config.parallel.interleaved_chunks
     spec_of = {
         layer: chosen_layer_spec(config.model.spec, transformer_config, layer)
         for layer in dict.fromkeys(layers)

@@ -27,9 +27,11 @@ from launcher.model.attention.rope import RopeAngles
 from launcher.model.inputs.micro_batch import MicroBatch
 from launcher.model.layers.additions import complete_layer
 from launcher.model.layers.embedding import WordEmbedding
+from launcher.model.layers.handovers import Carrier, StageCrossing, joined
 from launcher.model.layers.mtp import MultiTokenPrediction
 from launcher.model.layers.norms import Norm
 from launcher.model.loss.output_layer import OutputLayer
+from launcher.model.spec import block_spec
 from launcher.schema import Config
 
 MTP_EMBEDDING = "predictor.embedding.weight"
@@ -53,6 +55,7 @@ class Gpt(LanguageModule):
         self.pre_process = parallel_state.is_pipeline_first_stage(False, chunk)
         self.post_process = parallel_state.is_pipeline_last_stage(False, chunk)
         self.exchanges_heads = run.parallel.exchanges_heads
+        self.crossing, self.first_handovers = StageCrossing(run), description.handovers[0]
         self.embedding_scale = model.hidden_size**0.5 if model.scale_embeddings else 1.0
         # The local names under which a later stage holds the first stage's embedding again.
         self.embedding_copies = {OUTPUT} if model.tie_embeddings else set()
@@ -60,12 +63,15 @@ class Gpt(LanguageModule):
         self.rope = StandardBlocks(model, run.megatron).rope()
         attentions = AttentionBlock | LatentAttentionBlock
         ropes = [block.rope for block in description.blocks() if isinstance(block, attentions)]
+        ropes += [
+            each.query_rope for each in description.blocks() if isinstance(each, AttentionBlock)
+        ]
         self.ropes = {rope: RopeAngles(rope, device) for rope in (self.rope, *ropes) if rope}
 
         # In the order that a token meets them, which the gradient buffers follow.
         if self.pre_process:
             self._add_embedding(run)
-        self._add_decoder(specs, description.layers)
+        self._add_decoder(specs, run)
         if self.post_process:
             self._add_output_layer(run, device)
         if description.mtp_layers and (self.pre_process or self.post_process):
@@ -91,9 +97,13 @@ class Gpt(LanguageModule):
         self.embedding.word_embeddings = WordEmbedding(
             megatrons.weight, self.config, self.embedding_scale, megatrons.reduce_scatter_embeddings
         )
+        self.after_embedding: Any = None
+        if (block := run.description.after_embedding) is not None:
+            self.after_embedding = build_module(block_spec(self.config, block), config=self.config)
 
-    def _add_decoder(self, specs: list[Any], described: Sequence[Layer]) -> None:
+    def _add_decoder(self, specs: list[Any], run: Config) -> None:
         config, first = self.config, get_transformer_layer_offset(self.config, self.vp_stage)
+        self.first_layer, description = first, run.description
         own = slice(first, first + get_num_layers_to_build(config, self.vp_stage))
         self.decoder = TransformerBlock(
             config,
@@ -103,8 +113,10 @@ class Gpt(LanguageModule):
             pg_collection=self.pg_collection,
             vp_stage=self.vp_stage,
         )
-        for module, layer in zip(self.decoder.layers, described[own], strict=True):
-            complete_layer(module, layer, config, self.rope)
+        for number, module in enumerate(self.decoder.layers, start=first):
+            complete_layer(module, description.layers[number], config, self.rope)
+            if any(description.handovers):
+                module.carrier = Carrier(module, number, run)
 
     def _add_output_layer(self, run: Config, device: torch.device) -> None:
         description, weight = run.description, None
@@ -150,7 +162,8 @@ class Gpt(LanguageModule):
 
     def set_input_tensor(self, received: Tensor | list[Tensor | None] | None) -> None:
         """Megatron's schedule hands over what the stage before has sent."""
-        self.decoder.set_input_tensor(received[0] if isinstance(received, list) else received)
+        hidden = received[0] if isinstance(received, list) else received
+        self.decoder.set_input_tensor(self.crossing.as_received(hidden, self.first_layer))
 
     def forward(self, batch: MicroBatch) -> Tensor:
         """Hidden states. The last stage gives them for all positions, on every tensor rank.
@@ -162,10 +175,10 @@ class Gpt(LanguageModule):
         if self.compiled_layers is not None:
             shape = self._own_positions(batch.input_ids, dim=1).shape[::-1]
             self.compiled_layers.begin_pass(shape, options | self._padding(batch))
-        hidden = self.embedding(batch.input_ids, batch.position_ids) if self.pre_process else None
+        hidden = self._embedded(batch) if self.pre_process else None
         hidden = self.decoder(hidden, attention_mask=None, **options, **self._padding(batch))
         if not self.post_process:
-            return phase.end_forward(hidden)
+            return phase.end_forward(self.crossing.to_send(hidden))
         outputs = [self._on_every_tensor_rank(hidden)]
         for depth, ahead in enumerate(batch.ahead):
             hidden = self.predictor(
@@ -176,11 +189,16 @@ class Gpt(LanguageModule):
         self.output_layer()
         return phase.end_forward(torch.cat(outputs) if batch.ahead else outputs[0])
 
+    def _embedded(self, batch: MicroBatch) -> Tensor:
+        hidden = self.embedding(batch.input_ids, batch.position_ids)
+        if self.after_embedding is None:
+            return hidden
+        return joined(hidden, self.first_handovers, self.after_embedding(batch.input_ids, hidden))
+
     def _layer_options(self, batch: MicroBatch) -> dict[str, Any]:
         layout = RowLayout(segments=batch.segments, natural_order=batch.natural_order)
-        if self.exchanges_heads:
-            layout.rank_order = batch.rank_order
-        elif batch.natural_order is not None:
+        layout.rank_order, layout.is_padding = batch.rank_order, batch.is_padding
+        if batch.natural_order is not None and not self.exchanges_heads:
             lengths = batch.segments.lengths if batch.segments else [len(batch.natural_order)]
             place = self.pg_collection.cp.rank(), self.pg_collection.cp.size()
             layout.spans = spans.of_context_rank(lengths, batch.natural_order, *place)
@@ -190,7 +208,7 @@ class Gpt(LanguageModule):
         options: dict[str, Any] = {"packed_seq_params": layout}
         for rope, of_rope in self.ropes.items():
             angles = of_rope.angles(batch)
-            layout.ropes.by_key[rope.key] = of_rope.tables(angles)
+            layout.ropes.by_key[rope.key] = of_rope.tables(angles, batch.position_ids)
             if rope == self.rope:
                 # The form that Megatron's own attention takes.
                 options["rotary_pos_emb"] = (

@@ -84,10 +84,12 @@ def dense_mlp_spec(config: Any, block: MlpBlock | None = None) -> Any:
     )
 
 
-def mixture_spec(config: Any, block: ExpertsBlock | None = None) -> Any:
+def mixture_spec(
+    config: Any, block: ExpertsBlock | None = None, mixture: Any = Mixture, router: Any = Router
+) -> Any:
     mlp = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
-    router = partial(Router, routing=None if block is None else block.routing)
-    return experts_spec(Mixture, SequentialMLP, mlp, router, block=block, mlp=mlp)
+    router = partial(router, routing=None if block is None else block.routing)
+    return experts_spec(mixture, SequentialMLP, mlp, router, block=block, mlp=mlp)
 
 
 def block_spec(config: Any, block: Block) -> Any:

@@ -50,6 +50,8 @@ def _keys_left(module: Any, layer: Layer, config: Config) -> Iterator[str]:
             yield "parallel.context_algorithm"
         if lacks(Attention) and model.rope_theta and attention.rope is None:
             yield "model.rope_layers"
+        if attention.query_growth and not any(getattr(part, "query_rope", None) for part in parts):
+            yield "model.query_growth"
         if lacks(Attention) and model.sliding_rope_theta:
             yield "model.sliding_rope_theta"
         if (

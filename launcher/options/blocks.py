@@ -4,7 +4,16 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from launcher.options.base import AnyCase, Count, Index, Items, NonNegative, Positive, Section
+from launcher.options.base import (
+    AnyCase,
+    Count,
+    Fraction,
+    Index,
+    Items,
+    NonNegative,
+    Positive,
+    Section,
+)
 from launcher.options.traits import UNSET, Filled, Formerly, IfAbsent
 
 BIAS_UPDATE_RATE = 0.001
@@ -134,6 +143,46 @@ class DeltaNetOptions(Section):
     )
     value_head_size: Filled[Count] = Field(UNSET, description="Of a value head. null: the same.")
     conv_size: Count = Field(4, description="Tokens that the causal convolution spans.")
+
+
+class IndexerOptions(Section):
+    """Makes latent attention sparse: a query sees only the keys that an indexer scores highest."""
+
+    top_k: Count = Field(2048, description="Keys that a query sees.")
+    num_heads: Count = Field(64, description="The indexer's query heads. They share one key.")
+    head_size: Count = Field(128, description="Width of one of its heads.")
+    rope_interleaved: bool = Field(
+        False, description="Its rope turns neighbouring pairs, and not the two halves."
+    )
+    shared_layers: Items[Index] = Field(
+        (), description="Layers, from 0, that have no indexer and take the last one's choice."
+    )
+    loss_weight: Filled[NonNegative] = Field(
+        UNSET,
+        description="Weight of its own loss. 0 freezes it. null: 1, and 0 in a fine-tune.",
+    )
+
+
+class Gemma4Options(Section):
+    """What only `model.family=gemma4_text` has."""
+
+    full_head_size: Count | None = Field(
+        None, description="Width of a head in `full` layers. null: `model.head_size`."
+    )
+    full_num_query_groups: Count | None = Field(
+        None, description="Key heads in `full` layers. null: `model.num_query_groups`."
+    )
+    full_rope_share: Fraction = Field(
+        0.25, description="Share of a head's pairs that rope turns in `full` layers: the fastest."
+    )
+    keys_are_values: bool = Field(False, description="`full` layers have no matrix for values.")
+    shared_layers: Index = Field(
+        0, description="How many of the last layers take an earlier one's keys and values."
+    )
+    double_wide_mlp: bool = Field(False, description="Those layers' MLPs are twice as wide.")
+    layer_embedding_size: Index = Field(
+        0, description="Width of a further embedding that each layer has. 0: none."
+    )
 
 
 class MtpOptions(Section):

@@ -235,6 +235,9 @@ class DatasetOptions(Section):
     reset_position_ids: Annotated[Filled[bool], KEEPS_TOKENS, Follows("dataset.neat_pack")] = Field(
         UNSET, description="Positions restart with each document. null: on under `neat_pack`."
     )
+    eod_mask_loss: Annotated[bool, KEEPS_TOKENS, IfAbsent(False)] = Field(
+        False, description="In text, do not train the token that follows a document's end."
+    )
     return_document_ids: Annotated[bool, FREE_ON_RESUME] = Field(
         False, description="Record which documents each step trained on."
     )

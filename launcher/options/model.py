@@ -19,6 +19,8 @@ from launcher.options.base import (
 from launcher.options.blocks import (
     TINY_MLP_FORMERLY,
     DeltaNetOptions,
+    Gemma4Options,
+    IndexerOptions,
     LatentAttentionOptions,
     MoeOptions,
     MtpOptions,
@@ -158,6 +160,11 @@ class ModelOptions(Section):
     sliding_rope_theta: Annotated[Positive | None, ADJUSTABLE] = Field(
         None, description="Gives `sliding` layers an unscaled rope of their own, with this base."
     )
+    query_growth: Annotated[Positive | None, ADJUSTABLE] = Field(
+        None,
+        description="Queries are multiplied by 1 + this x log(1 + position // "
+        "`rope_scaling.original_max_positions`). Default: none.",
+    )
     bias: Annotated[Filled[bool], Fallback(False)] = Field(
         UNSET, description="Biases in all linear layers. Default: false."
     )
@@ -178,6 +185,10 @@ class ModelOptions(Section):
         UNSET, description="A learned sigmoid multiplies the heads' output. Default: false."
     )
     latent_attention: LatentAttentionOptions | None = Field(None, description="Default: none.")
+    indexer: Annotated[IndexerOptions | None, ADJUSTABLE] = Field(
+        None, description="Default: none, so attention is dense."
+    )
+    gemma4: Gemma4Options | None = Field(None, description="Default: none.")
     delta_net: DeltaNetOptions | None = Field(
         None, description="Default: none, or the attention's sizes if there are `linear` layers."
     )

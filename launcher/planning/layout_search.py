@@ -176,8 +176,7 @@ def _splits(config: Config) -> Iterator[dict[str, Any]]:
             count for count in tensors if not unfit_widths(config.description.blocks(), count)
         ]
     experts = _divisors(model.moe.num_experts) if model.moe else [1]
-    # The delta net needs whole rows.
-    contexts = [1] if model.delta_net else _divisors(math.gcd(ranks, config.dataset.seq_length))
+    contexts = _divisors(math.gcd(ranks, config.dataset.seq_length))
     for tensor, pipeline, context, expert in product(tensors, _divisors(ranks), contexts, experts):
         if pipeline > layers or ranks % (tensor * pipeline * math.lcm(context, expert)):
             continue

@@ -203,11 +203,14 @@ def _passing(
     tokens = config.train.micro_batch_size * config.tokens_in_row / parallel.context
     keeping = keeping_for(config, device, value_bytes)
     activations = workspace = 0.0
+    # A recomputed layer keeps them as a part of its input. This is the mean over the layers.
+    handovers = config.description.handovers
+    handed_on = sum(each.width for before in handovers for each in before) // len(handovers)
     for layer, times in layers.items():
         by_part = layer_activations(config, layer, keeping)
         whole_layer = kept = sum(by_part.values())
         if config.train.recompute == "full":
-            kept = keeping.stream_width(hidden) * value_bytes
+            kept = keeping.stream_width(hidden + handed_on) * value_bytes
         elif config.train.recompute == "selective":
             kept -= by_part["attention core"]
         activations += tokens * kept * times * _micro_batches_in_flight(config, stage)

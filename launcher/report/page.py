@@ -25,6 +25,7 @@ COLOURS = 10  # as many as page.css defines
 # Key, title, and whether the axis starts at zero.
 MODEL_CHARTS = {
     "Multi-token prediction": [("mtp_loss", "loss")],
+    "Indexer": [("indexer_loss", "loss")],
     "Balancing losses": [("balancing_loss", "by batch"), ("sequence_balancing_loss", "by sample")],
     "Experts' load": [("expert_load_max", "busiest"), ("expert_load_min", "idlest")],
 }

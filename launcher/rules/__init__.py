@@ -21,6 +21,8 @@ RULES = (
     shape.check_shape,
     shape.check_layer_types,
     shape.check_latent_attention,
+    shape.check_indexer,
+    shape.check_gemma4,
     shape.check_experts,
     shape.check_rope,
     model.check_blocks,

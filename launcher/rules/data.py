@@ -86,6 +86,8 @@ def check_sources(draft: Draft) -> None:
 
 
 def fill_packing(draft: Draft) -> None:
+    if draft.dataset.eod_mask_loss and draft.known("finetune.is_instruction_dataset"):
+        draft.refuse("dataset.eod_mask_loss", "it is for text. No conversation trains past its end")
     for name, key in draft.keys().items():
         if (follows := key.trait(Follows)) and follows.cause == "dataset.neat_pack":
             if draft.dataset.neat_pack:

@@ -71,18 +71,23 @@ def check_model_split(draft: Draft) -> None:
             f"Use {_nearest_divisors(moe.num_experts, parallel.expert)}",
         )
     blocks = described_blocks(draft)
-    if parallel.context > 1 and any(isinstance(block, DeltaNetBlock) for block in blocks):
-        draft.refuse(
-            "parallel.context",
-            "the delta net (`linear` in model.layer_types) needs whole rows. "
-            "Use parallel.tensor with parallel.sequence, or train.recompute",
-        )
-    sizes = {key: size for block in blocks for key, size in block.split_sizes().items()}
-    if uneven := [f"{key} ({size})" for key, size in sizes.items() if size % parallel.tensor]:
+    for heads in {each.num_key_heads for each in blocks if isinstance(each, DeltaNetBlock)}:
+        own_heads, left_over = divmod(heads, parallel.tensor)
+        if not left_over and own_heads % parallel.context:
+            draft.refuse(
+                "parallel.context",
+                f"the delta net shares out its key heads, and {parallel.context} does not divide "
+                f"the {own_heads} of a tensor rank (model.delta_net.num_key_heads). "
+                f"Use {_nearest_divisors(own_heads, parallel.context)}",
+            )
+    # Layers may differ in the size that a key stands for.
+    sizes = dict.fromkeys(each for block in blocks for each in block.split_sizes().items())
+    if uneven := [f"{key} ({size})" for key, size in sizes if size % parallel.tensor]:
+        common = math.gcd(*(size for _, size in sizes))
         draft.refuse(
             "parallel.tensor",
             f"{parallel.tensor} does not divide {', '.join(uneven)}. "
-            f"Use {_nearest_divisors(math.gcd(*sizes.values()), parallel.tensor)}",
+            f"Use {_nearest_divisors(common, parallel.tensor)}",
         )
 
 

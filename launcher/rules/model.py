@@ -83,6 +83,9 @@ def fill_shape(draft: Draft) -> None:
     implementation.refuse_unread_keys(draft, typed)
     if draft.model.moe is not None:
         fill_balancing(draft, typed.moe or MoeOptions())
+    if draft.model.indexer is not None and (not typed.indexer or typed.indexer.loss_weight is None):
+        # By the kind of this run, and not of the one that its weights come from.
+        draft.set("model.indexer.loss_weight", float(draft.finetune.name == "none"))
 
 
 def _saved_config_without_source(draft: Draft) -> dict[str, Any] | None:

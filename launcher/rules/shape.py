@@ -1,5 +1,6 @@
 """Checks that the model's shape can be built, and that each of its keys has an effect."""
 
+from launcher.families.registry import FAMILIES
 from launcher.options.blocks import BIAS_UPDATE_RATE, MoeOptions, RopeScaling
 from launcher.rules.draft import Draft
 
@@ -63,6 +64,54 @@ def check_latent_attention(draft: Draft) -> None:
         draft.refuse("model.latent_attention.rope_head_size", message)
 
 
+def check_indexer(draft: Draft) -> None:
+    model = draft.model
+    if (indexer := model.indexer) is None:
+        return
+    if model.latent_attention is None:
+        draft.refuse("model.indexer", "it needs model.latent_attention")
+    elif indexer.head_size < (turned := draft.known("model.latent_attention.rope_head_size")):
+        draft.refuse("model.indexer.head_size", f"rope turns {turned} of its values")
+    for key in ("sliding_window", "attention_soft_cap", "attention_sinks", "attention_dropout"):
+        if getattr(model, key):
+            draft.refuse(f"model.{key}", "sparse attention (model.indexer) has none")
+    layers, shared = draft.known("model.num_layers"), indexer.shared_layers
+    attending = [number for number in range(layers) if model.layer_type(number) != "linear"]
+    if not attending:
+        draft.refuse("model.indexer", "it needs a full layer in model.layer_types")
+    elif not set(shared) <= set(attending[1:]):
+        message = f"they are full layers up to {layers - 1}, and the first needs its own indexer"
+        draft.refuse("model.indexer.shared_layers", message)
+    if indexer.loss_weight and draft.finetune.trains_adapters:
+        draft.refuse("model.indexer.loss_weight", "LoRA leaves the indexer frozen. Set it to 0")
+    if draft.parallel.exchanges_heads:
+        draft.refuse("parallel.context_algorithm", "sparse attention needs all_gather")
+
+
+def check_gemma4(draft: Draft) -> None:
+    model = draft.model
+    if (options := model.gemma4) is None:
+        return
+    family = FAMILIES.get(model.family or "")
+    if family is None or not any(key.startswith("gemma4.") for key in family.variable_keys):
+        draft.refuse("model.gemma4", "it needs model.family=gemma4_text")
+        return
+    for key in ("latent_attention", "delta_net", "attention_gate"):
+        if getattr(model, key):
+            draft.refuse(f"model.{key}", "Gemma 4's attention has none")
+    if groups := options.full_num_query_groups:
+        draft.require_multiple("model.num_heads", groups, "model.gemma4.full_num_query_groups")
+    if (options.full_head_size or 0) % 2:
+        draft.refuse("model.gemma4.full_head_size", "rope turns pairs, so it must be even")
+    types = [model.layer_type(number) for number in range(draft.known("model.num_layers"))]
+    if alone := set(types) - set(types[: max(0, len(types) - options.shared_layers)]):
+        draft.refuse("model.gemma4.shared_layers", f"no {min(alone)} layer is left to share keys")
+    if options.double_wide_mlp and not options.shared_layers:
+        draft.warnings.append("model.gemma4.double_wide_mlp has no effect without shared_layers.")
+    if model.num_mtp_layers and (options.shared_layers or options.layer_embedding_size):
+        draft.refuse("model.mtp", "its layers can neither share keys nor have embeddings")
+
+
 def check_experts(draft: Draft) -> None:
     if (moe := draft.model.moe) is None:
         return
@@ -103,6 +152,13 @@ def _check_groups(draft: Draft, moe: MoeOptions, group_size: int) -> None:
 
 def check_rope(draft: Draft) -> None:
     model = draft.model
+    if model.query_growth is not None:
+        is_plain = not (model.latent_attention or model.sliding_rope_theta or model.rope_layers)
+        if not (model.rope_scaling and model.rope_fraction == 1 and is_plain):
+            message = (
+                "it needs model.rope_scaling, for whole heads of plain attention in all layers"
+            )
+            draft.refuse("model.query_growth", message)
     if draft.known("model.position_embedding") != "rope":
         for key in (
             "rope_theta",

@@ -1,6 +1,7 @@
 """A run's first weights, one tensor at a time: from a seed, from Hugging Face or from a run."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -158,7 +159,9 @@ class RunWeights:
 
     def read(self, tensor: TensorSpec) -> Tensor:
         if self._adapted is None or self._is_saved(tensor):
-            return read_saved(self._reader, self._section, tensor)
+            # What that run had as a buffer, such as a frozen indexer, need not be one in this.
+            was_buffer = f"{self._section}/{tensor.name}" not in self._reader
+            return read_saved(self._reader, self._section, replace(tensor, is_buffer=was_buffer))
         values, lora = self.read_base(tensor), self._adapted[1]
         down, up = (f"{self._section}/{name}" for name in adapter_names(tensor.name))
         if down not in self._reader:

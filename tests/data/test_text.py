@@ -41,6 +41,13 @@ def test_documents_are_isolated_by_position_not_by_token_id(bench):
     assert row["position_ids"] == [0, 1, 2, 3, 0, 1] and "segment_ids" not in row
 
 
+@pytest.mark.parametrize(("length", "labels"), [(5, [B, END, -100, D, E]), (3, [B, END, -100])])
+def test_eod_mask_loss_leaves_out_what_follows_a_documents_end(bench, length, labels):
+    options = {"sft": False, "seq_length": length, "no_shuffle": True, "eod_mask_loss": True}
+    (row,) = rows_of(bench.open(bench.write("ab\ncdef\n", "a.txt"), **options), 1)
+    assert row["labels"] == labels and "segment_ids" not in row
+
+
 def test_each_epoch_is_shuffled_anew_whatever_the_runs_length(bench):
     path = bench.write("".join(f"document {number}\n" for number in range(30)), "a.txt")
     short, long = (bench.open(path, steps=steps, **TEXT) for steps in (5, 5000))

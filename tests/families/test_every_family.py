@@ -17,7 +17,6 @@ from tests.weights.huggingface.models import (
     LATER,
     load_model,
     logits_of,
-    make_config,
     read_tensors,
     sample_ids,
     save_model,
@@ -40,6 +39,7 @@ LAYOUTS = {
     "pipeline": ["parallel.pipeline=2"],
     "expert": ["parallel.expert=2"],
     "context": ["parallel.context=2"],
+    "all_to_all": ["parallel.context=2", "parallel.context_algorithm=all_to_all"],
     "data": [
         *("parallel.nproc=2", "parallel.distributed_optimizer=true"),
         *("parallel.overlap_grad_reduce=true", "parallel.overlap_param_gather=true"),
@@ -60,13 +60,17 @@ COVERING = {
     "gemma3_text": ["sequence", "pipeline"],
     "gpt_oss": ["tensor", "packed_context", "expert"],
     "phi3": ["packed_context", "tensor"],
-    "qwen3_next": ["tensor", "neat_pack"],
-    "qwen3_5_text": ["tensor"],
+    "qwen3_next": ["tensor", "neat_pack", "packed_context"],
+    "qwen3_5_text": ["tensor", "all_to_all"],
     "qwen3_5_moe_text": ["pipeline"],
     "smollm3": ["tensor", "pipeline"],
     "olmo3": ["tensor", "sequence", "packed_context", "recompute"],
     "olmo3_biases": ["tensor", "data"],
     "minimax_m2": ["tensor"],
+    "deepseek_v32": ["context"],
+    "glm_moe_dsa": ["tensor", "pipeline", "packed_context"],
+    "gemma4_text": ["tensor", "sequence", "pipeline", "recompute"],
+    "gemma4_experts": ["tensor"],
 }
 
 
@@ -79,8 +83,7 @@ def can_run(variant, layout):
         return has_experts(variant)
     if layout == "sequence":  # experts imply it
         return not has_experts(variant)
-    is_linear = "linear_attention" in (getattr(make_config(variant), "layer_types", None) or ())
-    return not (is_linear and "context" in layout)
+    return not (layout == "all_to_all" and "index_topk" in LATER[variant][1])
 
 
 def cases():
@@ -130,6 +133,8 @@ def test_the_gradients_are_those_of_transformers(tmp_path, train, variant, layou
 
     trained = dict(load_model(export(tmp_path / "run", tmp_path / "out")).named_parameters())
     for name, parameter in model.named_parameters():
+        if ".indexer." in name:  # transformers gives it no gradient, and a fine-tune freezes it
+            parameter.grad = torch.zeros_like(parameter)
         # 1e-4, and less for a tensor whose gradient is small.
         tolerance = 1e-4 * parameter.grad.abs().max().clamp(0.01, 1).item()
         gradient = parameter - trained[name]

@@ -102,6 +102,26 @@ CARRIED = [
         f"{PLAIN} --context-parallel-size 2 --context-parallel-algo ulysses_cp_algo",
         {"parallel.context_algorithm": "all_to_all"},
     ),
+    (
+        f"{LATENT} --enable-dsa-indexer --index-topk 16 --index-n-heads 4 --index-topk-freq 4 "
+        "--index-skip-topk-offset 3 --apply-rope-no-in-complex --use-sparse-flash-attn",
+        {
+            "model.indexer.top_k": 16,
+            "model.indexer.num_heads": 4,
+            "model.indexer.shared_layers": [3, 4, 5, 7],
+            "model.indexer.rope_interleaved": True,
+            "model.indexer.loss_weight": 1.0,
+        },
+    ),
+    (
+        f"{LATENT} --enable-dsa-indexer --index-topk-pattern CSCSCCSS --noop-layers 2,3",
+        {"model.indexer.shared_layers": [1, 4, 5]},
+    ),
+    (
+        f"{EXPERTS} --qk-layernorm {SPECS}minimax_spec layer_spec",
+        {"model.family": "minimax_m2", "model.qk_norm": False},
+    ),
+    ("--eod-mask-loss", {"dataset.eod_mask_loss": True}),
     ("--swap-optimizer", {"optimizer.offload": True}),
     ("--profile --profile-step-start 4 --profile-step-end 6", {"logging.profile": [5, 6]}),
 ]

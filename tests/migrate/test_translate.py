@@ -20,6 +20,7 @@ from launcher.migrate import manual, table
 from launcher.migrate.render import render_account, render_yaml
 from launcher.migrate.translate import translate
 from launcher.options.values import get_key
+from launcher.reference import json_schema
 from launcher.rules.megatron.allowed import ALLOWED
 from tests.migrate.flags import ROPE, SFT, SHAPE, script
 
@@ -456,9 +457,7 @@ def test_the_table_names_each_flag_once_with_one_fate():
 
 
 def test_every_key_in_the_table_exists():
-
-    reference = json.loads((manual_path().parent / "config.schema.json").read_text())
-    known = set(re.findall(r'"(\w+)": \{', json.dumps(reference)))
+    known = set(re.findall(r'"(\w+)": \{', json.dumps(json_schema())))
     for key in (key for row in table.rows() for key in (row.key or row.rule or "").split()):
         section, *names = key.split(".")
         assert set(names) <= (set(ALLOWED) if section == "megatron" else known), key

@@ -11,7 +11,18 @@ from launcher.errors import UserError
 from tests.support import users_layers
 from tests.support.configs import metrics, saved_tensors, small_config
 from tests.support.ranks import run_training
-from tests.train.test_npu import CHAT, DEEPSEEK, EXPERTS, GEMMA, GPT_OSS, LAYOUTS, PACKED, PAIRS
+from tests.train.test_npu import (
+    CHAT,
+    DEEPSEEK,
+    EXPERTS,
+    GEMMA,
+    GEMMA4,
+    GPT_OSS,
+    LAYOUTS,
+    PACKED,
+    PAIRS,
+    SPARSE,
+)
 
 pytestmark = pytest.mark.engine
 
@@ -39,6 +50,10 @@ TRACED_ONLY = {
     "pairs": f"{PAIRS} finetune.no_pad_to_seq_lengths=true",
     "deepseek": f"{DEEPSEEK} {CHAT} model.head_size=64 {LAYOUTS['sequence']}",
     "gemma": GEMMA,
+    "gemma 4": f"{EXPERTS} model.family=gemma4_text model.qk_norm=true "
+    "model.gemma4.keys_are_values=true model.gemma4.full_head_size=32",
+    "growing queries": "model.query_growth=0.5 model.rope_scaling.type=yarn "
+    "model.rope_scaling.original_max_positions=8",
     "gpt-oss": GPT_OSS.replace("optimizer.eps=1e-6", "model.head_size=64"),
     "z-loss": f"{EXPERTS} megatron.moe_z_loss_coeff=0.1 train.loss_scale=64",
     "tensor, expert": f"{EXPERTS} {LAYOUTS['sequence']} parallel.expert=2 parallel.nproc=4",
@@ -120,6 +135,15 @@ def test_a_layer_is_one_graph_and_trains_as_plain_torch(both, case):
 def test_every_layout_and_block_is_traced_whole(both, case):
     graphs, warnings = both(TRACED_ONLY[case])
     assert graphs >= 2 and warnings == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "reason"), [(SPARSE, "sparse attention"), (GEMMA4, "hand on")]
+)
+def test_a_layer_that_is_not_compiled_says_why(both, settings, reason):
+    graphs, warnings = both(f"{settings} model.num_query_groups=4")
+    assert graphs == 0 and warnings and all(reason in each for each in warnings)
 
 
 @pytest.mark.slow

@@ -68,9 +68,9 @@ def test_the_plan_knows_the_kernels_sizes():
     assert (delta_net.CHUNK, delta_net.SPAN) == (delta_rule.CHUNK, delta_rule.SPAN)
 
 
-def test_context_parallelism_is_refused(tmp_path):
-    with pytest.raises(UserError, match=r"parallel\.context: the delta net .* needs whole rows"):
-        config_with(tmp_path, "parallel.context=2")
+def test_context_ranks_must_divide_a_tensor_ranks_key_heads(tmp_path):
+    with pytest.raises(UserError, match=r"parallel\.context: .* 2 does not divide the 1 of a"):
+        config_with(tmp_path, "parallel.context=2 parallel.tensor=2")
 
 
 def test_tensor_ranks_must_divide_the_key_heads(tmp_path):

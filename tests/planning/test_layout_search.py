@@ -71,11 +71,10 @@ def test_stages_interleave_where_few_micro_batches_leave_them_idle():
     assert four_stages(8, "finetune.variable_seq_lengths=true") == 1
 
 
-def test_only_a_delta_net_gets_no_context_parallelism():
+def test_a_delta_net_gets_the_context_ranks_that_divide_its_key_heads():
     overrides = cluster("qwen3_next_80b_a3b", 1, 8, "model.num_layers=4")
-    attention = [*overrides, "model.layer_types=[full]", "model.delta_net=null"]
-    assert {each.config.parallel.context for each in layouts_in_80_gib(overrides)} == {1}
-    assert max(each.config.parallel.context for each in layouts_in_80_gib(attention)) > 1
+    found = layouts_in_80_gib([*overrides, "model.delta_net.num_key_heads=2"])
+    assert {each.config.parallel.context for each in found} == {1, 2}
 
 
 @pytest.mark.slow

@@ -10,6 +10,8 @@ from tests.support.configs import small_config
 
 EXPERTS = "model.moe.num_experts=8"
 LATENT = "model.latent_attention.key_value_rank=8"
+SPARSE = f"{LATENT} model.indexer.top_k=8"
+GEMMA4 = "model.family=gemma4_text model.qk_norm=true"
 SIGMOID = f"{EXPERTS} model.moe.score_function=sigmoid"
 YARN = "model.rope_scaling.type=yarn"
 
@@ -25,6 +27,7 @@ YARN = "model.rope_scaling.type=yarn"
         "model.delta_net.conv_size=2 model.delta_net=",
         "model.layer_types=linear model.delta_net.num_value_heads=6",
         "model.activation_limit=3",
+        "model.query_growth=0.1",
         "model.rope_scaling.beta_fast=16",
         "model.rope_scaling.type=yarn model.rope_scaling.short_factors=[1]",
         "model.rope_scaling.type=yarn model.rope_scaling.beta_fast=0.5",
@@ -36,6 +39,21 @@ YARN = "model.rope_scaling.type=yarn"
         f"{LATENT} model.latent_attention.rope_head_size=3",
         f"{LATENT} megatron.softmax_scale=1.0",
         "model.latent_attention.query_rank=8 model.latent_attention.key_value_rank=",
+        "model.indexer.top_k=8 model.indexer=",
+        f"{SPARSE} model.indexer.head_size=4",
+        f"{SPARSE} model.indexer.shared_layers=[0]",
+        f"{SPARSE} model.indexer.shared_layers=[4]",
+        f"{SPARSE} model.sliding_window=8",
+        f"{SPARSE} model.attention_dropout=0.1",
+        f"{SPARSE} finetune.name=lora model.indexer.loss_weight=1",
+        f"{SPARSE} parallel.context=2 parallel.context_algorithm=all_to_all",
+        "model.gemma4.shared_layers=1 model.gemma4=",
+        f"{GEMMA4} model.gemma4.shared_layers=4",
+        f"{GEMMA4} model.gemma4.full_head_size=7",
+        f"{GEMMA4} model.gemma4.shared_layers=1 model.mtp.num_layers=1 model.mtp=",
+        f"{GEMMA4} model.gemma4.full_num_query_groups=1 model.layer_types=[full,sliding] "
+        "model.sliding_window=8 parallel.tensor=2",
+        "dataset.eod_mask_loss=true finetune.name=sft dataset.eod_mask_loss=",
         "model.moe.top_k=2 model.moe.num_experts=",
         f"{EXPERTS} model.moe.dense_layers=[4]",
         f"{EXPERTS} model.moe.dense_layers=[0,1,2,3]",

@@ -44,6 +44,14 @@ GEMMA = (
     "model.scale_embeddings=true model.attention_soft_cap=5 model.logit_soft_cap=5 "
     "model.attention_gate=true"
 )
+SPARSE = (
+    "model.num_query_groups=4 model.latent_attention.key_value_rank=16 model.indexer.top_k=8 "
+    "model.indexer.head_size=32 model.indexer.shared_layers=[1] model.indexer.loss_weight=1"
+)
+GEMMA4 = (
+    f"{EXPERTS} model.family=gemma4_text model.qk_norm=true model.gemma4.shared_layers=1 "
+    "model.gemma4.layer_embedding_size=8 model.gemma4.keys_are_values=true"
+)
 GPT_OSS = (
     f"{EXPERTS} model.bias=true model.attention_sinks=true model.activation=clamped_swiglu "
     "model.sliding_window=8 model.layer_types=[sliding,full] optimizer.eps=1e-6 "
@@ -103,6 +111,9 @@ CASES = {
     ),
     "delta net": (f"{PACKED} model.layer_types=[linear,full]", LAYOUTS["sequence"]),
     "delta net, overlapped": (f"{PACKED} model.layer_types=[linear,full]", LAYOUTS["sharded"]),
+    "delta net, context": (f"{PACKED} model.layer_types=[linear,full]", LAYOUTS["context"]),
+    "sparse attention": (f"{SPARSE} {PACKED}", LAYOUTS["context"]),
+    "gemma 4": (GEMMA4, LAYOUTS["pipeline"]),
     "own loss": (f"{CHAT} train.loss={__name__}:with_logit_penalty", "parallel.context=2"),
     "dpo": (PAIRS, "parallel.pipeline=2"),
     "dpo, overlapped": (PAIRS, LAYOUTS["sharded"]),

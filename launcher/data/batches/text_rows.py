@@ -22,7 +22,7 @@ class TextRows:
     ) -> None:
         self.spans = spans
         self.first_id = first_id
-        self.isolated = request.dataset.reset_attention_mask
+        self.masks_ends = request.dataset.reset_attention_mask or request.dataset.eod_mask_loss
         self.count = -(-max(int(spans.lengths.sum()) - 1, 0) // request.seq_length)
         self.was_cut = spans.starts + spans.lengths < tokens.lengths[spans.documents]
         self.shuffle = shuffle
@@ -51,7 +51,7 @@ class TextRows:
         if len(spans) > 1:
             # What follows a cut is not what followed in the text.
             last_inputs = np.cumsum(lengths[:-1]) - 1
-            labels[last_inputs if self.isolated else last_inputs[self.was_cut[spans[:-1]]]] = (
+            labels[last_inputs if self.masks_ends else last_inputs[self.was_cut[spans[:-1]]]] = (
                 IGNORED
             )
         lengths[-1] -= 1

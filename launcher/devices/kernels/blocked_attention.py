@@ -80,6 +80,22 @@ def blocked_attention(
     return _BlockedAttention.apply(query, key, value, sinks, scoring, method)
 
 
+def chosen_attention(
+    scoring: Scoring, chosen: Tensor, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    """A query sees only the keys that `chosen` numbers, as [query, row, count]."""
+    method = usual_method(query.device)
+    return _BlockedAttention.apply(query, key, value, None, scoring, method, chosen)
+
+
+@torch.no_grad()
+def chosen_weights(
+    scoring: Scoring, chosen: Tensor, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    """The weight that `chosen_attention` gives each of `chosen`, as a sum over the heads."""
+    return _Blocks(query, key, value, None, scoring, usual_method(query.device), chosen).of_chosen()
+
+
 def blocked_output(*arguments: Any) -> Tensor:
     """`blocked_attention` without dropout, for a caller that does its own differentiating."""
     return _Blocks(*arguments, usual_method(arguments[0].device)).output()  # type: ignore[call-arg]
@@ -111,7 +127,7 @@ class _BlockedAttention(torch.autograd.Function):
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         blocks, state = _Blocks(*context.saved_tensors, *context.settings), context.random_state
         with nullcontext() if state is None else _drawing_again(state, blocks.device):
-            return *blocks.gradients(upstream), None, None
+            return *blocks.gradients(upstream), *(None for _ in context.settings)
 
 
 class _Cap(NamedTuple):
@@ -161,7 +177,9 @@ class _Blocks:
         sinks: Tensor | None,
         scoring: Scoring,
         method: Method,
+        chosen: Tensor | None = None,
     ) -> None:
+        self.chosen = chosen
         self.query, self.key, self.value, self.sinks = query, key, value, sinks
         self.scoring, self.method, self.device = scoring, method, query.device
         self.rows, self.groups = key.shape[1:3]
@@ -181,6 +199,22 @@ class _Blocks:
             place = by_group[block.groups, block.positions]
             place.copy_(self.method.matmul(self._dropped(block), block.values).view(place.shape))
         return output
+
+    def of_chosen(self) -> Tensor:
+        assert self.chosen is not None
+        total = self.query.new_zeros(self.chosen.shape, dtype=self.wide)
+        for block in self._each():
+            by_query = block.weights.unflatten(1, (-1, self.heads_in_group)).sum(2)
+            for row, own in self._rows_of(block.groups):
+                chosen = self.chosen[block.positions, row].long()
+                total[block.positions, row] += by_query[own].sum(0).gather(1, chosen)
+        return total
+
+    def _rows_of(self, groups: slice) -> Iterator[tuple[int, slice]]:
+        """Each row that a block's groups are from, and which of them are."""
+        for row in range(groups.start // self.groups, (groups.stop - 1) // self.groups + 1):
+            first = row * self.groups - groups.start
+            yield row, slice(max(first, 0), first + self.groups)
 
     def gradients(self, upstream: Tensor) -> tuple[Tensor | None, ...]:
         matmul, scale, groups = self.method.matmul, self.scoring.scale, self.rows * self.groups
@@ -258,12 +292,19 @@ class _Blocks:
                     scores, capped = self.fused.forward(*wide, self.heads_in_group, window), None
                 else:
                     own_sinks = None if sinks is None else sinks[some]
-                    scores, capped = self._weights(*wide, own_sinks, seen.start - oldest)
+                    cut_off = seen.start - oldest
+                    scores, capped = self._weights(*wide, own_sinks, some, positions, cut_off)
                 factors = queries, keys[:, seen], values[:, seen]
                 yield _Block(some, positions, seen, *factors, scores, self._draw(scores), capped)
 
     def _weights(
-        self, queries: Tensor, keys: Tensor, sinks: Tensor | None, keys_cut_off: int
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        sinks: Tensor | None,
+        groups: slice,
+        positions: slice,
+        keys_cut_off: int,
     ) -> tuple[Tensor, Tensor | None]:
         """With the output of any soft cap's function."""
         scores, capped = self.method.matmul(queries, keys.mT), None
@@ -272,6 +313,10 @@ class _Blocks:
             scores = capped * self.cap.outer
         by_query = scores.unflatten(1, (-1, self.heads_in_group))
         self._hide_(by_query, keys_cut_off)
+        if self.chosen is not None:
+            for row, own in self._rows_of(groups):
+                hidden = torch.full_like(by_query[0, :, 0], -torch.inf)
+                by_query[own] += hidden.scatter_(1, self.chosen[positions, row].long(), 0)[:, None]
         _softmax_(by_query, sinks)
         return scores, capped
 

@@ -87,13 +87,24 @@ class AttentionBlock(Block):
     core: AttentionCore = PLAIN_CORE
     # For all query heads as one vector, and all key heads as another. Its width does not matter.
     all_heads_norm: NormBlock | None = None
+    # As `model.query_growth`.
+    query_growth: float | None = None
+
+    @property
+    def query_rope(self) -> Rope | None:
+        return self.rope and replace(self.rope, growth=self.query_growth or self.rope.growth)
+
+    @property
+    def fusion(self) -> Fusion:
+        """Each group's queries, gates, key and value lie together, so a rank gets whole groups."""
+        size, groups = self.head_size, self.num_query_groups
+        return Fusion(
+            (*[self.num_heads * size // groups] * (1 + self.has_gate), size, size), groups
+        )
 
     def tensors(self) -> Iterator[TensorSpec]:
         hidden, size, groups = self.hidden_size, self.head_size, self.num_query_groups
-        queries = self.num_heads * size
-        # Megatron keeps each group's queries, gates, key and value together, so a rank gets whole
-        # groups.
-        fusion = Fusion((*[queries // groups] * (1 + self.has_gate), size, size), groups)
+        queries, fusion = self.num_heads * size, self.fusion
         shape = (groups * sum(fusion.rows), hidden)
         yield from linear("linear_qkv", shape, Split(0), self.std, self.has_qkv_bias, fusion)
         if self.head_norm is not None:

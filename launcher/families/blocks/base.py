@@ -22,6 +22,19 @@ class Copies(NamedTuple):
     active: int
 
 
+class Handover(NamedTuple):
+    """Values for each token that a block hands on to later layers, beside the residual stream."""
+
+    name: str
+    width: int
+    # A tensor rank has a part of the width, for all positions. Otherwise it is like the stream.
+    is_split: bool = False
+
+    def local_width(self, parallel: ParallelOptions) -> int:
+        """For each of a rank's positions of the stream."""
+        return self.width // (parallel.tensor if self.is_split and not parallel.sequence else 1)
+
+
 @dataclass(frozen=True)
 class Keeping:
     """What decides how much a block keeps for backward: the layout, the types and the kernels."""
@@ -69,6 +82,13 @@ class Block(ABC):
     def experts(self) -> Copies | None:
         """Those that `parallel.expert` shares out."""
         return None
+
+    def takes(self) -> tuple[Handover, ...]:
+        """Each comes from the last block before it that offers it."""
+        return ()
+
+    def offers(self) -> tuple[Handover, ...]:
+        return ()
 
     def split_sizes(self) -> dict[str, int]:
         """The sizes that `parallel.tensor` must divide, by the key that sets each."""

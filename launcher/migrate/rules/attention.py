@@ -1,8 +1,11 @@
 """Rules for the kinds of attention: latent, windows and the delta net."""
 
 import re
+from functools import partial
 from operator import add
+from typing import Any
 
+from launcher.families.layer_lists import layers_that_share_a_choice
 from launcher.migrate.draft import Migration, Missing, computed
 from launcher.migrate.layer_patterns import chosen_layers, layer_count, shortest_period
 from launcher.migrate.rules.model import spec_name
@@ -19,6 +22,14 @@ _DELTA_NET_SIZES = {
     "linear-key-head-dim": ("key_head_size", 128),
     "linear-value-head-dim": ("value_head_size", 128),
 }
+# Each flag's key under `model.indexer`. The defaults are ours.
+_INDEXER_SIZES = {
+    "index-n-heads": "num_heads",
+    "index-head-dim": "head_size",
+    "index-topk": "top_k",
+}
+_SHARING = ("index-topk-pattern", "index-topk-freq", "index-skip-topk-offset")
+_INDEXER_LOSS, _INDEXER_ROPE = "indexer-loss-coeff", "apply-rope-no-in-complex"
 _CONVOLUTION = ("linear-conv-kernel-dim", "mamba-d-conv")
 _UNREAD_BY_THE_DELTA_NET = ("mamba-expand", "mamba-chunk-size")
 
@@ -46,6 +57,44 @@ def fill_latent_attention(draft: Migration) -> None:
     if not has_norms:
         reason = "our latents are always normalised, as under --qk-layernorm"
         draft.account("unsupported", reason, *_LATENT_SWITCHES)
+
+
+def fill_indexer(draft: Migration) -> None:
+    flags = (*_INDEXER_SIZES, *_SHARING, _INDEXER_LOSS, _INDEXER_ROPE)
+    if not draft.flag("enable-dsa-indexer"):
+        draft.account("unneeded", "it did nothing without --enable-dsa-indexer", *flags)
+        return
+    for flag, key in _INDEXER_SIZES.items():
+        draft.carry(f"model.indexer.{key}", flag)
+    is_lora = "finetune.lora.targets" in draft.values
+    weight = 0.0 if is_lora else draft.flag(_INDEXER_LOSS, default=1.0)
+    draft.set("model.indexer.loss_weight", weight, "enable-dsa-indexer", _INDEXER_LOSS)
+    if draft.flag(_INDEXER_ROPE):
+        draft.set("model.indexer.rope_interleaved", True, _INDEXER_ROPE)
+    draft.account("unneeded", "every layer has an indexer", *_SHARING)
+    if shared := computed(partial(_sharing_layers, draft), *_sharing_values(draft)):
+        draft.set("model.indexer.shared_layers", shared, *_SHARING)
+
+
+def _sharing_values(draft: Migration) -> list[Any]:
+    """Nothing depends on the number of layers if the script shares no choice."""
+    layers = layer_count(draft) if any(flag in draft.flags for flag in _SHARING) else 0
+    defaults = zip(_SHARING, (None, 1, 2), strict=True)
+    return [layers, *(draft.flag(flag, default=default) for flag, default in defaults)]
+
+
+def _sharing_layers(
+    draft: Migration, layers: int, pattern: str | None, period: int, offset: int
+) -> list[int]:
+    if pattern is None:
+        return layers_that_share_a_choice(layers, max(period, 1), max(offset, 1))
+    letters = re.findall("[CFS]", pattern.upper())
+    if len(letters) != layers:
+        draft.account(
+            "unsupported", f"it needs a C or an S for each of {layers} layers", _SHARING[0]
+        )
+        return []
+    return [number for number, letter in enumerate(letters) if letter == "S"]
 
 
 def fill_scores(draft: Migration) -> None:

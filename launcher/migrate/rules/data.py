@@ -179,6 +179,16 @@ def fill_document_ends(draft: Migration) -> None:
         draft.stand_ins[key] = True
 
 
+def fill_end_mask(draft: Migration) -> None:
+    if not draft.flag("eod-mask-loss"):
+        return
+    is_tuned = draft.groups["finetune"] != "none"
+    if not draft.values.get("finetune.is_instruction_dataset", is_tuned):
+        draft.set("dataset.eod_mask_loss", True, "eod-mask-loss")
+    else:
+        draft.account("unneeded", "a conversation's labels say what is trained", "eod-mask-loss")
+
+
 def fill_tokenizer(draft: Migration) -> None:
     kind = draft.flag(
         "tokenizer-type", default="GPT2BPETokenizer" if draft.flag("vocab-file") else None

@@ -130,8 +130,9 @@ def drop_noop_layers(draft: Migration) -> None:
     kept = [layer for layer in range(layers) if layer not in empty]
     draft.set("model.num_layers", len(kept), "noop-layers")
     draft.comments["model.num_layers"] = f"without the {len(empty)} empty one(s)"
-    if isinstance(dense := values.get("model.moe.dense_layers"), list):
-        values["model.moe.dense_layers"] = [new for new, old in enumerate(kept) if old in dense]
+    for key in ("model.moe.dense_layers", "model.indexer.shared_layers"):
+        if isinstance(listed := values.get(key), list):
+            values[key] = [new for new, old in enumerate(kept) if old in listed]
     if isinstance(types := values.get("model.layer_types"), list):
         values["model.layer_types"] = shortest_period([types[old % len(types)] for old in kept])
     _share_out(draft, layers, kept)

@@ -10,7 +10,14 @@ _SHAPE_FLAGS = {
 _MEGATRON_SPECS = ("megatron.core.models.gpt.gpt_layer_specs", "local")
 _MINDSPEED_SPECS = "mindspeed_llm.tasks.models.spec."
 # Those of MindSpeed-LLM's specs whose layers the other rules build from the flags.
-_BUILT_IN_SPECS = ("qwen3_spec", "bailing_spec", "deepseek_spec", "gemma2_spec", "qwen3_next_spec")
+_BUILT_IN_SPECS = (
+    "qwen3_spec",
+    "bailing_spec",
+    "deepseek_spec",
+    "gemma2_spec",
+    "qwen3_next_spec",
+    "minimax_spec",
+)
 _CLAMPING = ("quick-geglu", "glu-linear-offset", "activation-func-clamp-value")
 
 
@@ -76,6 +83,9 @@ def check_spec(draft: Migration) -> None:
     else:
         advice = "port it to a function that returns a layer spec, and name that in model.spec"
         draft.account("unsupported", advice, "spec")
+    if name == "minimax_spec" and draft.flag("qk-layernorm"):
+        draft.drop("this spec norms all heads as one", "model.qk_norm.")
+        draft.set("model.family", "minimax_m2", "spec", "qk-layernorm")
     if name == "gemma2_spec" and draft.flag("post-norm"):
         draft.set("model.post_norms", True, "post-norm")
     else:

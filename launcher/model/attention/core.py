@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from launcher.devices.kernels import traced
@@ -65,11 +65,8 @@ class CoreAttention(nn.Module):
         sinks, segments = self.softmax_offset, layout.segments
         if layout.spans is not None:
             return self._attend_to_spans(query, key, value, layout, dropout)
-        if layout.natural_order is None:
+        if (exchange := HeadExchange.of(layout)) is None:
             return self._run_kernel(query, key, value, sinks, segments, dropout)
-        assert layout.rank_order is not None
-        group = parallel_state.get_context_parallel_group()
-        exchange = HeadExchange(group, layout.natural_order, layout.rank_order)
         query, key, value = exchange.to_whole_rows(query, key, value)
         own_sinks = None if sinks is None else exchange.own_heads(sinks)
         output = self._run_kernel(query, key, value, own_sinks, segments, dropout)
@@ -109,12 +106,8 @@ class CoreAttention(nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, dropout: float
     ) -> Tensor:
         assert layout.spans is not None
-        (segments, places), sinks = layout.spans, self.softmax_offset
-        both, sizes = torch.cat([key, value], dim=3), [key.shape[3], value.shape[3]]
-        if layout.natural_order is not None:
-            group = parallel_state.get_context_parallel_group()
-            both = tensor_parallel.gather_from_sequence_parallel_region(both, group=group)
-        key, value = both.index_select(0, places).split(sizes, dim=3)
+        segments, sinks = layout.spans.segments, self.softmax_offset
+        key, value = layout.seen([key, value])
         if torch.compiler.is_compiling():
             return self._run_kernel(query, key, value, sinks, segments, dropout)
         outputs, most_keys = [], max(segments.key_lengths or segments.lengths)

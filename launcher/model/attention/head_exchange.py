@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
 from torch import Tensor
 
 from launcher.devices.kernels.first_order import first_order
+from launcher.model.attention import RowLayout
 
 
 class HeadExchange(NamedTuple):
@@ -21,13 +23,26 @@ class HeadExchange(NamedTuple):
     natural_order: Tensor
     rank_order: Tensor
 
+    @classmethod
+    def of(cls, layout: RowLayout) -> "HeadExchange | None":
+        """None without context parallelism."""
+        if layout.natural_order is None:
+            return None
+        assert layout.rank_order is not None
+        group = parallel_state.get_context_parallel_group()
+        return cls(group, layout.natural_order, layout.rank_order)
+
     def to_whole_rows(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """This rank's heads of all three, in one collective."""
         ranks, groups = self.group.size(), key.shape[2]
         # Ranks whose queries share a key head each get a copy of it.
         if (copies := math.lcm(groups, ranks) // groups) > 1:
             key, value = (part.repeat_interleave(copies, dim=2) for part in (key, value))
-        parts = query, key, value
+        return self.whole_rows_of(query, key, value)
+
+    def whole_rows_of(self, *parts: Tensor) -> list[Tensor]:
+        """The ranks divide each one's heads."""
+        ranks = self.group.size()
         by_rank = [part.unflatten(2, (ranks, -1)).flatten(3).movedim(2, 0) for part in parts]
         whole = _Exchange.apply(torch.cat(by_rank, dim=3), self, True)
         received = whole.split([each.shape[3] for each in by_rank], dim=2)

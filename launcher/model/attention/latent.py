@@ -51,7 +51,8 @@ class LatentAttention(nn.Module):
         self, hidden: Tensor, attention_mask: Any, *, packed_seq_params: RowLayout, **unused: Any
     ) -> Any:
         plain_size, latent = self.block.plain_head_size, self.block.latent
-        query = self._queries(hidden).unflatten(2, (-1, self.block.head_size))
+        query, query_latent = self._queries(hidden)
+        query = query.unflatten(2, (-1, self.block.head_size))
         plain_query, turned_query = query.split([plain_size, latent.rope_head_size], dim=3)
         plain_key, turned_key, value = self._keys_and_values(hidden)
         if self.block.rope is not None:
@@ -60,20 +61,23 @@ class LatentAttention(nn.Module):
             turned_key = rotated(turned_key, rope, latent.rope_interleaved)
         query = torch.cat([plain_query, turned_query], dim=3)
         key = torch.cat([plain_key, turned_key.expand_as(turned_query)], dim=3)
-        attend = partial(
-            self.core_attention, attention_mask=None, packed_seq_params=packed_seq_params
-        )
+        attend = self.core_for(hidden, query_latent, packed_seq_params)
         if self.recomputes_core and self.training:
             return self.linear_proj(tensor_parallel.checkpoint(attend, False, query, key, value))
         return self.linear_proj(attend(query, key, value))
 
-    def _queries(self, hidden: Tensor) -> Tensor:
+    def core_for(
+        self, hidden: Tensor, query_latent: Tensor, layout: RowLayout
+    ) -> Callable[..., Tensor]:
+        """From the queries, keys and values to the heads' output."""
+        return partial(self.core_attention, attention_mask=None, packed_seq_params=layout)
+
+    def _queries(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """With what they are made from."""
         if self.block.latent.query_rank is None:
-            queries, _ = self.linear_q_proj(hidden)
-        else:
-            narrow, _ = self.linear_q_down_proj(hidden)
-            queries, _ = self.linear_q_up_proj(self.q_layernorm(narrow))
-        return queries
+            return self.linear_q_proj(hidden)[0], hidden
+        narrow = self.q_layernorm(self.linear_q_down_proj(hidden)[0])
+        return self.linear_q_up_proj(narrow)[0], narrow
 
     def _keys_and_values(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The keys' plain part, the one part that is still to be turned, and the values."""

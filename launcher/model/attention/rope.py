@@ -15,9 +15,11 @@ class RopeAngles:
 
     def __init__(self, rope: Rope, device: torch.device) -> None:
         width, theta, scaling = rope.width, rope.theta, rope.scaling
-        self.scaling = scaling
+        self.scaling, self.growth = scaling, rope.growth
         # Radians per position, for each pair of values that is turned.
         plain = 1.0 / theta ** (torch.arange(0, width, 2).float() / width)
+        if rope.turned_pairs is not None:
+            plain[rope.turned_pairs :] = 0
         self.frequencies = _stretched(plain, theta, scaling).to(device)
         self.long_frequencies = None
         if scaling is not None and scaling.long_factors is not None:
@@ -34,8 +36,12 @@ class RopeAngles:
             frequencies = torch.where(by_token, self.long_frequencies, frequencies)
         return batch.position_ids.t().contiguous()[:, :, None, None] * frequencies
 
-    def tables(self, angles: Tensor) -> tuple[Tensor, Tensor]:
+    def tables(self, angles: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         cos, sin = angles.cos(), angles.sin()
+        if self.growth and self.scaling:
+            passed = position_ids.t()[:, :, None, None] // self.scaling.original_max_positions
+            factor = 1 + self.growth * passed.float().log1p()
+            cos, sin = cos * factor, sin * factor
         return (cos, sin) if self.amplitude == 1 else (cos * self.amplitude, sin * self.amplitude)
 
 

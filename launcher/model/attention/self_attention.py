@@ -9,6 +9,7 @@ from torch import Tensor
 
 from launcher.families.blocks import AttentionBlock
 from launcher.families.blocks.rope import Rope
+from launcher.model.attention import RowLayout
 from launcher.model.block_config import config_for
 from launcher.model.layers.norms import AllHeadsNorm, Norm
 from launcher.model.transformer_config import kernels_of
@@ -26,6 +27,8 @@ class Attention(SelfAttention):
 
     # Without a block, it gets its layer's once that is built.
     rope: Rope | None = None
+    # The queries', if theirs is another.
+    query_rope: Rope | None = None
 
     def __init__(self, config: Any, submodules: Any, *arguments: Any, **options: Any) -> None:
         block = getattr(submodules, "block", None)
@@ -35,6 +38,8 @@ class Attention(SelfAttention):
         if block is None:
             return
         self.rope = block.rope
+        if block.query_growth:
+            self.query_rope = block.query_rope
         if block.has_output_bias and not block.has_qkv_bias:  # Megatron builds both or neither
             self.linear_qkv.bias = None
         if (norm := block.all_heads_norm) is not None:
@@ -48,16 +53,14 @@ class Attention(SelfAttention):
 
     def forward(self, hidden_states: Tensor, attention_mask: Any, **options: Any) -> Any:
         config, layout = self.config, options["packed_seq_params"]
-        query, key, value, *gate = self.get_query_key_value_tensors(
-            hidden_states, output_gate=config.attention_output_gate
-        )
+        query, key, value, *gate = self.heads(hidden_states, layout)
         if self.q_norm is not None and self.k_norm is not None:
             query, key = self.q_norm(query), self.k_norm(key)
         skips_rope = config.no_rope_freq and config.no_rope_freq[self.layer_number - 1]
         if self.rope is not None and not skips_rope:
-            rope = layout.ropes[self.rope]
-            query = rotated(query, rope, config.rotary_interleaved)
-            key = rotated(key, rope, config.rotary_interleaved)
+            of_queries = layout.ropes[self.rope if self.query_rope is None else self.query_rope]
+            query = rotated(query, of_queries, config.rotary_interleaved)
+            key = rotated(key, layout.ropes[self.rope], config.rotary_interleaved)
             if not (gate or config.qk_layernorm or config.context_parallel_size > 1):
                 # Nothing else keeps the QKV output for backward, but a view would hold all of it.
                 value = value.contiguous()
@@ -69,6 +72,12 @@ class Attention(SelfAttention):
         if gate:
             output = output * gate[0].sigmoid().flatten(2)
         return self.linear_proj(output)
+
+    def heads(self, hidden: Tensor, layout: RowLayout) -> tuple[Tensor, ...]:
+        """The queries, keys, values and any gates, with each head's own norm."""
+        return self.get_query_key_value_tensors(
+            hidden, output_gate=self.config.attention_output_gate
+        )
 
 
 def rotated(heads: Tensor, rope: tuple[Tensor, Tensor], is_interleaved: bool) -> Tensor:

@@ -15,9 +15,11 @@ from launcher.devices.kernels import kernels_for, portable
 from launcher.errors import first_few, first_line
 from launcher.model.attention.core import CoreAttention
 from launcher.model.attention.delta_net import DeltaNet
+from launcher.model.attention.sparse import SparseAttention
 from launcher.model.compiling import trial
 from launcher.model.compiling.layer import CompiledLayer
 from launcher.model.experts.mixture import Mixture
+from launcher.model.layers.handovers import Carrier
 from launcher.out_of_memory import exhausted_memory
 from launcher.schema import Config
 
@@ -59,6 +61,10 @@ def _why_not_compiled(layer: Any, device: torch.device) -> str:
     for module in layer.modules():
         if isinstance(module, DeltaNet):
             return "the delta net has kernels of its own"
+        if isinstance(module, SparseAttention):
+            return "sparse attention works through blocks of queries"
+        if isinstance(module, Carrier):
+            return "the layers hand on more than the residual stream"
         if isinstance(module, CoreAttention) and module.dropout:
             return "compiled attention has no dropout"
         if isinstance(module, CoreAttention) and module.soft_cap and has_kernel_for_caps:

@@ -28,6 +28,7 @@ def can_share_prompts(config: Config) -> bool:
         or has_own_layers
         or balances
         or "linear" in model.layer_pattern
+        or model.indexer is not None
         # It turns the prompt by the length of the whole sample.
         or (scaling is not None and scaling.type == "longrope")
     )

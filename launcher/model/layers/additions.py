@@ -15,6 +15,8 @@ from launcher.model.spec import MEGATRONS_SLOTS, block_spec
 
 # The slot of each norm, and that of the block whose output it takes.
 POST_NORMS = {"post_attention_layernorm": "self_attention", "post_mlp_layernorm": "mlp"}
+# Their blocks take the layer's output and the `RowLayout`, and give a new output.
+AFTER_THE_LAYER = ("embedding_gate", "output_scale")
 
 
 def complete_layer(module: Any, layer: Layer, config: Any, model_rope: Rope | None) -> None:
@@ -30,6 +32,8 @@ def complete_layer(module: Any, layer: Layer, config: Any, model_rope: Rope | No
         module.add_module(slot, added)
         if slot in POST_NORMS:
             module.get_submodule(POST_NORMS[slot]).register_forward_hook(partial(_normalise, added))
+        elif slot in AFTER_THE_LAYER:
+            module.register_forward_hook(partial(_follow, added), with_kwargs=True)
     for attention in module.modules():
         if isinstance(attention, Attention) and attention.block is None:
             attention.rope = getattr(layer.blocks.get("self_attention"), "rope", model_rope)
@@ -43,6 +47,12 @@ def _normalise(
 ) -> tuple[Tensor, None]:
     output, bias = outputs
     return norm(output if bias is None else output + bias), None
+
+
+def _follow(
+    block: nn.Module, layer: nn.Module, arguments: Any, options: dict[str, Any], outputs: Any
+) -> Any:
+    return block(outputs[0], options["packed_seq_params"]), *outputs[1:]
 
 
 def _hand_samples_to_router(module: Any, arguments: Any, options: dict[str, Any]) -> None:

@@ -15,6 +15,7 @@ from launcher.devices.kernels import kernels_for
 from launcher.model.gpt import Gpt
 from launcher.model.inputs.micro_batch import Arranger, MicroBatch
 from launcher.model.inputs.shared_prompts import arrange_pairs, can_share_prompts
+from launcher.model.layers.handovers import StageCrossing
 from launcher.model.layers.random_streams import seed_streams
 from launcher.model.linear import fp8
 from launcher.train.objectives import choose_scorer
@@ -22,6 +23,7 @@ from launcher.train.objectives.base import Score
 from launcher.train.state.local_model import LocalModel
 from launcher.train.step.added_loss import AddedLoss
 from launcher.train.step.balancing import Balancing
+from launcher.train.step.indexer_loss import IndexerLoss
 from launcher.train.step.mtp_loss import MtpLoss
 from launcher.train.step.totals import Adder, Totals, on_device
 from launcher.train.step.unreached import warn_of_unreached_parameters
@@ -44,10 +46,13 @@ class Passes:
             self.side_loss = MtpLoss(mtp, state.rank)
         elif config.model.is_on_transformers and state.chunks[0].runner.adds_loss:
             self.side_loss = AddedLoss(state.rank)
+        weight = config.model.indexer and config.model.indexer.loss_weight
+        self.indexer_loss = IndexerLoss(state, weight) if weight else None
+        self.rows_sent_for_one = StageCrossing(config).rows_for_one if parallel.pipeline > 1 else 1
         self.arranger = Arranger(
             self.device,
             drops_padding=config.finetune.variable_seq_lengths or config.model.is_on_transformers,
-            marks_padding=moe is not None,
+            marks_padding=moe is not None or self.indexer_loss is not None,
             marks_samples=bool(
                 (moe and moe.sample_loss_weight) or (scaling and scaling.type == "longrope")
             ),
@@ -97,6 +102,10 @@ class Passes:
         if self.side_loss is not None:
             labels = self._global_count(sum(len(batch.labels) for batch in micro_batches))
             self.side_loss.begin_step(divisor, labels)
+        if self.indexer_loss is not None:
+            tokens = sum(int(batch.batch["lengths"].sum()) for batch in micro_batches)
+            count = self._global_count(tokens / self.arranger.context_ranks)
+            self.indexer_loss.begin_step(loss_scale * self.batch_group.size() / count)
         # Megatron averages gradients over the ranks, and we want their sum.
         loss_weight = self.batch_group.size() / divisor
         scores = self._run(micro_batches, loss_weight)
@@ -106,6 +115,8 @@ class Passes:
         figures = {} if self.balancing is None else self.balancing.end_step()
         if self.side_loss is not None:
             figures |= self.side_loss.end_step()
+        if self.indexer_loss is not None:
+            figures |= self.indexer_loss.end_step()
         return self._totals(scores, micro_batches, divisor, flags(), figures)
 
     def evaluate(self, batches: Sequence[Batch]) -> Totals:
@@ -135,7 +146,7 @@ class Passes:
 
     def _divisor(self, micro_batches: Sequence[MicroBatch], step: int) -> Tensor:
         """The loss's count over the global batch, as well as it can be known before backward."""
-        if not self.scorer.knows_count and (self.balancing or self.side_loss):
+        if not self.scorer.knows_count and (self.balancing or self.side_loss or self.indexer_loss):
             # Their losses have counts of their own, so a correction after backward would skew them.
             self._reseed(step)
             exact_count = self._forward_only(micro_batches).count
@@ -183,7 +194,7 @@ class Passes:
                 model=models,
                 num_microbatches=len(micro_batches),
                 seq_length=width * self.arranger.context_ranks,
-                micro_batch_size=rows,
+                micro_batch_size=rows * self.rows_sent_for_one,
                 **options,
             )
 

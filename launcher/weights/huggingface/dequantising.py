@@ -75,6 +75,32 @@ class Mxfp4:
         return values.mul_(scales.unsqueeze(-1)).flatten(-2).mT
 
 
+@dataclass(frozen=True)
+class Int4Groups:
+    """Kimi's experts. An int32 holds eight inputs' values plus 8, low bits first."""
+
+    packed: SafetensorsEntry
+    scales: SafetensorsEntry
+    group_size: int
+    dtype = "F32"
+
+    def __post_init__(self) -> None:
+        _check(self.packed, self.packed.shape, ("I32",))
+        _check(self.scales, (*self.shape[:-1], self.shape[-1] // self.group_size), FLOAT_TYPES)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.packed.shape[:-1], 8 * self.packed.shape[-1]
+
+    def read(self, expert: int | None = None) -> Tensor:
+        import torch
+
+        shifts = torch.arange(0, 32, 4, dtype=torch.int32)
+        values = ((self.packed.read(expert)[..., None] >> shifts & 15) - 8).flatten(-2).float()
+        by_group = values.unflatten(-1, (-1, self.group_size))
+        return by_group.mul_(self.scales.read(expert).float()[..., None]).flatten(-2)
+
+
 def dequantised(
     stored: Mapping[str, SafetensorsEntry], quantisation: Quantisation | None
 ) -> dict[str, StoredTensor]:
@@ -95,6 +121,12 @@ def dequantised(
             if entry.dtype == "F8_E4M3" and len(entry.shape) >= 2:
                 scales = take_scales(entry, f"{key}_scale_inv")
                 result[key] = Fp8Blocks(entry, scales, quantisation.block)
+        elif quantisation.method == "int4":
+            if (name := key.removesuffix("_packed")) != key and len(entry.shape) >= 2:
+                scales = take_scales(entry, f"{name}_scale")
+                result[name] = Int4Groups(entry, scales, quantisation.block[1])
+                del result[key]
+                result.pop(f"{name}_shape", None)
         elif (name := key.removesuffix("_blocks")) not in stored and len(entry.shape) == 4:
             result[name] = Mxfp4(entry, take_scales(entry, f"{name}_scales"))
             del result[key]

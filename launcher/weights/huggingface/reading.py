@@ -70,9 +70,7 @@ class HuggingFaceWeights:
             self.vocab_size = min(self.vocab_size, read_shape(path)["vocab_size"])
         files, adapter_file = model_files(model)
         stored = dequantised(read_headers(files), quantisation)
-        stored = {
-            key: each for key, each in stored.items() if not key.endswith(family.ignored_names)
-        }
+        stored = {key: each for key, each in stored.items() if not family.ignores(key, model)}
         self.naming = naming = Naming.of_files(family, model, stored)
 
         # The keys of each layer of multi-token prediction. Those that the files lack start anew.

@@ -101,6 +101,25 @@ DELTA_NET = {
     "full_attention_interval": 2,
 }
 SHARED_EXPERT = {**EXPERTS, "shared_expert_intermediate_size": 20}
+# With many heads, no two keys have the same score of 0.
+INDEXER = {"q_lora_rank": 14, "index_topk": 9, "index_n_heads": 24, "index_head_dim": 12}
+GEMMA4 = {
+    "head_dim": 6,
+    "global_head_dim": 16,
+    "sliding_window": 9,
+    "final_logit_softcapping": 4.0,
+    "pad_token_id": None,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "hidden_size_per_layer_input": 0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 40.0},
+        "full_attention": {
+            "rope_type": "proportional",
+            "rope_theta": 500.0,
+            "partial_rotary_factor": 0.4,
+        },
+    },
+}
 LATER = {
     "deepseek_v2": (
         "deepseek_v2",
@@ -199,6 +218,53 @@ LATER = {
         "minimax_m2",
         {"num_local_experts": 6, "num_experts_per_tok": 3, "head_dim": 8, "rotary_dim": 4},
     ),
+    "deepseek_v32": ("deepseek_v32", {**LATENT, **GROUPED_EXPERTS, **INDEXER}),
+    "glm_moe_dsa": (
+        "glm_moe_dsa",
+        {
+            **LATENT,
+            **GROUPED_EXPERTS,
+            **INDEXER,
+            "num_hidden_layers": 4,
+            "index_topk_pattern": "FSSF",
+        },
+    ),
+    "gemma4_experts": (
+        "gemma4_text",
+        {
+            **GEMMA4,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 2,
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 24,
+        },
+    ),
+    "gemma4_text": (
+        "gemma4_text",
+        {
+            **GEMMA4,
+            "num_hidden_layers": 4,
+            "layer_types": 2 * GEMMA4["layer_types"],
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 10,
+            "vocab_size_per_layer_input": VOCABULARY,
+        },
+    ),
+    "ministral3": (
+        "ministral3",
+        {
+            "head_dim": 16,
+            "pad_token_id": None,
+            "rope_parameters": {
+                **YARN,
+                "original_max_position_embeddings": 24,
+                "llama_4_scaling_beta": 0.3,
+            },
+        },
+    ),
     "mistral_window": ("mistral", {"sliding_window": 9, "head_dim": 16, "rope_scaling": YARN}),
     "qwen2_window": ("qwen2", {**WINDOW, "max_window_layers": 1, "head_dim": 6}),
     "qwen3_yarn": ("qwen3", {"head_dim": 16, "rope_scaling": {**YARN, "attention_factor": 1.4}}),
@@ -232,13 +298,15 @@ def make_model(variant, **changes):
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         values = torch.randn(parameter.shape, generator=generator)
-        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        is_gain = parameter.ndim == 1 and name.endswith(("weight", "scale"))
         parameter.data = 1 + 0.3 * values if is_gain else 0.2 * values
         if name.endswith("A_log"):  # from heads that remember a whole row, to ones that forget
             parameter.data += torch.linspace(-5, 2, len(values))
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.2, generator=generator)
     return model.eval()
 
 

@@ -29,6 +29,8 @@ WRAPPERS = {
     "qwen3_vl": ("qwen3_yarn", QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
     "qwen3_vl_moe": ("qwen3_moe", QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
     "mistral3": ("mistral_window", SIGLIP),
+    "mistral3/ministral3": ("ministral3", SIGLIP),
+    "gemma4": ("gemma4_text", {"num_hidden_layers": 1, "position_embedding_size": 4}),
     "kimi_k25": ("deepseek_v3", {"num_hidden_layers": 1, "num_attention_heads": 2}),
 }
 MULTIMODAL_ROPE = {"mrope_section": [1, 0, 1], "mrope_interleaved": True}
@@ -56,7 +58,10 @@ def config_of(folder):
 def save_wrapper(folder, model_type, has_older_names=False):
     """Under the modules' own names, with experts stacked, or as the model was published."""
     variant, tower = WRAPPERS[model_type]
+    model_type = model_type.partition("/")[0]
     changes = {"final_logit_softcapping": None} if model_type == "gemma3" else {}
+    if model_type == "gemma4":
+        changes = {"pad_token_id": 0}
     if model_type.startswith("qwen3_5"):
         changes = LAST_LAYER_FULL
     text = make_config(variant, **changes).to_dict()

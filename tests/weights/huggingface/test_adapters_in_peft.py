@@ -35,7 +35,7 @@ pytestmark = pytest.mark.slow
 LORA = ("finetune.name=lora", "train.steps=1", "train.global_batch_size=2", "optimizer.lr=3e-2")
 TARGETS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
 ONE_OF_EACH_FAMILY = {family: variant for variant, (family, _) in VARIANTS.items()}.values()
-ONLY_MULTIMODAL = ("qwen3_vl", "qwen3_vl_moe", "mistral3", "kimi_k25")
+ONLY_MULTIMODAL = ("qwen3_vl", "qwen3_vl_moe", "mistral3", "mistral3/ministral3", "kimi_k25")
 CASES = [
     ("qwen3_moe", "linear_fc1"),
     ("mixtral", "linear_qkv,linear_fc1"),
@@ -52,7 +52,9 @@ CASES = [
     ("glm4_moe_lite", "linear_qkv,linear_fc1"),
     ("qwen3_vl_moe", "linear_qkv,linear_fc1"),
     ("kimi_k25", "linear_qkv,linear_fc1"),
-    ("mistral3", "linear_qkv,linear_fc1"),
+    ("gemma4", "linear_qkv,linear_fc1"),
+    ("gemma4_experts", "linear_qkv,linear_fc1"),
+    ("glm_moe_dsa", "linear_qkv,linear_fc1"),
 ]
 if os.environ.get("WHOLE_MATRIX"):
     SETS = [",".join(each) for size in range(1, 5) for each in combinations(TARGETS, size)]

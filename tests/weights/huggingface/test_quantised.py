@@ -127,6 +127,36 @@ def test_mxfp4_blocks_without_their_scales_are_named(tmp_path):
         read_all(tmp_path)
 
 
+def test_int4_reads_as_compressed_tensors_packs_it(tmp_path):
+    save_model(tmp_path, "qwen3", head_dim=2)
+    # What compressed-tensors' pack_to_int32 makes of the numbers from -8 to 7.
+    packed = torch.tensor([1985229328, -19088744], dtype=torch.int32).repeat(32, 1)
+    scales = torch.rand(32, 2).bfloat16()
+    parts = {"packed": packed, "scale": scales, "shape": torch.tensor([32, 16])}
+    stored = {name: each for name, each in read_tensors(tmp_path).items() if name != WEIGHT}
+    rewrite(tmp_path, lambda _: stored | {f"{WEIGHT}_{key}": each for key, each in parts.items()})
+    weights = {
+        "num_bits": 4,
+        "type": "int",
+        "symmetric": True,
+        "strategy": "group",
+        "group_size": 8,
+    }
+    settings = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    edit_config(
+        tmp_path, quantization_config=settings | {"config_groups": {"a": {"weights": weights}}}
+    )
+    ours = read_all(tmp_path)["decoder.layers.0.self_attention.linear_proj.weight"]
+    assert torch.equal(ours, torch.arange(-8, 8) * scales.float().repeat_interleave(8, dim=1))
+
+    weights["symmetric"] = False
+    edit_config(
+        tmp_path, quantization_config=settings | {"config_groups": {"a": {"weights": weights}}}
+    )
+    with pytest.raises(UserError, match="symmetric"):
+        read_all(tmp_path)
+
+
 def test_mxfp4_reads_as_transformers_dequantises_it(tmp_path):
     restored = save_mxfp4(tmp_path)
     ours = read_all(tmp_path)

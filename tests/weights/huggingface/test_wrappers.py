@@ -70,10 +70,12 @@ def test_the_language_model_trains_and_the_rest_is_carried(
         ("qwen3_vl_moe", True, "qwen3_moe"),
         ("qwen3_vl_moe", False, "qwen3_moe"),
         ("mistral3", True, "mistral"),
+        ("mistral3/ministral3", True, "ministral3"),
+        ("gemma4", False, "gemma4_text"),
         ("kimi_k25", True, "deepseek_v3"),
     ],
 )
-def test_a_language_model_with_the_layers_of_another_family(
+def test_a_language_model_is_exported_with_its_wrapper_or_alone(
     tmp_path, one_rank, model_type, is_as_published, type_alone
 ):
     base, run, ids = tmp_path / "base", tmp_path / "run", sample_ids()
@@ -121,6 +123,18 @@ def test_a_later_run_carries_too_and_without_the_base_the_export_is_text_alone(
     assert read_tensors(export(second, tmp_path / "found", "--base", str(moved))).keys() == names
     with pytest.raises(UserError, match=r"--base: .*no such folder"):
         export(second, tmp_path / "found", "--overwrite", "--base", str(tmp_path / "mistyped"))
+
+
+def test_gemma_4s_unused_keys_and_values_are_passed_over(tmp_path):
+    """Its last two layers share those of the first two."""
+    save_wrapper(tmp_path, "gemma4")
+    before = read_all(tmp_path)
+    name = "model.language_model.layers.{}.self_attn.v_norm.weight"
+    rewrite(tmp_path, lambda tensors: tensors | {name.format(2): torch.ones(2)})
+    assert read_all(tmp_path).keys() == before.keys()
+    rewrite(tmp_path, lambda tensors: tensors | {name.format(1): torch.ones(2)})
+    with pytest.raises(UserError, match=r"no place for: .*layers\.1\."):
+        read_all(tmp_path)
 
 
 def test_only_the_declared_tensors_are_carried(tmp_path):
