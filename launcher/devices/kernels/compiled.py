@@ -1,4 +1,4 @@
-"""Gated activations, rope and cross-entropy through torch.compile.
+"""Gated activations, rope, cross-entropy and the experts' gradients through torch.compile.
 
 Training compiles other graphs than a trial does, so any call can fail. Each backward is therefore a
 compiled function of its own, and not a graph that autograd would compile out of our reach.
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.devices.kernels import portable
+from launcher.devices.kernels import grouped, portable
 from launcher.devices.kernels.fallback import with_fallback
 from launcher.devices.kernels.first_order import first_order
 from launcher.devices.kernels.rotation import Rotation
@@ -111,6 +111,13 @@ def clamped_swiglu() -> Callable[..., Tensor]:
 
 def rotate() -> Callable[..., Tensor]:
     return partial(Rotation.apply, with_compiler(portable.rotate), with_compiler(_rotate_back))
+
+
+def add_grouped_matmul() -> Callable[..., Any]:
+    # Not `with_compiler`: with a size that may vary, the compiler loads the totals one by one.
+    plain = grouped.add_unless_empty
+    add = with_fallback("compiled sum of experts' gradients", compiled_whole(plain), plain)
+    return partial(grouped.add_grouped_matmul, add=add)
 
 
 def softmax_loss_() -> Callable[..., Tensor]:

@@ -144,6 +144,11 @@ def _flash_variant(operation: str, name: str, build: Callable[[], Kernel]) -> Ca
 CANDIDATES = (
     Candidate("add_matmul", "Apex weight gradients", _apex_add_matmul),
     Candidate("add_matmul", "16-bit matmuls into fp32 gradients", _mixed_add_matmul),
+    Candidate(
+        "add_grouped_matmul",
+        "compiled sum of experts' gradients",
+        _with_triton(compiled.add_grouped_matmul),
+    ),
     Candidate("sum_of_rows", "fused return from experts", lambda dtype: sum_of_rows_in_one_pass),
     Candidate("rms_norm", "Apex RMSNorm", _apex_rms_norm),
     Candidate("swiglu", "Transformer Engine SwiGLU", _transformer_engine_swiglu),

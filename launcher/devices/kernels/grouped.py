@@ -20,16 +20,23 @@ def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     return output.contiguous()
 
 
-def add_grouped_matmul(totals: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
-    """totals[group] += left[its rows].T @ right[its rows], where `totals` is fp32."""
-    products = functional.grouped_mm(_aligned(left).t(), _aligned(right), offs=ends)
-    add_unless_empty(totals, products, ends)
-
-
 def add_unless_empty(totals: Tensor, products: Tensor, ends: Tensor) -> None:
     """Some devices leave an empty group's product unwritten."""
-    is_empty = ends == functional.pad(ends[:-1], (1, 0))
-    totals.add_(products.masked_fill_(is_empty[:, None, None], 0))
+    is_empty = (ends == functional.pad(ends[:-1], (1, 0)))[:, None, None]
+    # Compiled, a change in place would be written back to `products`.
+    mask = products.masked_fill if torch.compiler.is_compiling() else products.masked_fill_
+    totals.add_(mask(is_empty, 0))
+
+
+def add_grouped_matmul(
+    totals: Tensor,
+    left: Tensor,
+    right: Tensor,
+    ends: Tensor,
+    add: Callable[..., None] = add_unless_empty,
+) -> None:
+    """totals[group] += left[its rows].T @ right[its rows], where `totals` is fp32."""
+    add(totals, functional.grouped_mm(_aligned(left).t(), _aligned(right), offs=ends), ends)
 
 
 def _filled_groups(ends: Tensor) -> list[tuple[int, slice]]:

@@ -5,7 +5,7 @@ Queries, keys and values are [position, row, head, head size], as in Megatron.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, partial, reduce
 from itertools import accumulate
 
 import torch
@@ -21,6 +21,7 @@ from launcher.devices.kernels.grouped import sum_of_rows as sum_of_rows
 # gpt-oss's gate is x * sigmoid(GATE_SLOPE * x).
 GATE_SLOPE = 1.702
 LOWEST_LOGIT = torch.finfo(torch.float32).min
+SOFTMAX_PIECE = 1024
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,8 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def softmax_loss_(logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
     """Each row's cross-entropy. Given `weights`, `logits` becomes their weighted sum's gradient."""
+    if torch.compiler.is_compiling():
+        return _softmax_loss_to_compile_(logits, labels, weights)
     log_probabilities = torch.log_softmax(logits, dim=1, dtype=torch.float32)
     return loss_from_log_softmax_(log_probabilities, labels, weights, logits)
 
@@ -106,22 +109,46 @@ def loss_from_log_softmax_(
 ) -> Tensor:
     losses = -log_probabilities.gather(1, labels[:, None]).squeeze(1)
     if weights is not None:
-        probabilities, of_labels = log_probabilities.exp_(), torch.expm1(-losses)[:, None]
-        if torch.compiler.is_compiling():
-            # A scatter would make the compiler write all the probabilities out in fp32.
-            is_label = torch.arange(gradient.shape[1], device=labels.device) == labels[:, None]
-            probabilities = torch.where(is_label, of_labels, probabilities)
-        else:
-            probabilities.scatter_(1, labels[:, None], of_labels)
+        probabilities = log_probabilities.exp_()
+        probabilities.scatter_(1, labels[:, None], torch.expm1(-losses)[:, None])
         torch.mul(probabilities, weights[:, None], out=gradient)
     return losses
 
 
+def _softmax_loss_to_compile_(logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+    """A scatter, or a gather of probabilities, would have them all written out in fp32."""
+    largest, log_sum = _statistics_by_pieces(logits)
+    losses = largest - logits.gather(1, labels[:, None]) + log_sum
+    if weights is not None:
+        is_label = torch.arange(logits.shape[1], device=labels.device) == labels[:, None]
+        slopes = torch.where(is_label, torch.expm1(-losses), (logits - largest - log_sum).exp())
+        logits.copy_(slopes * weights[:, None])
+    return losses.squeeze(1)
+
+
+def _statistics_by_pieces(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """[row, 1]: the largest logit, and the log of the sum of exp(logit - largest).
+
+    A piece stays in registers. A whole row would be read in loads of half the size.
+    """
+    whole = logits.shape[1] - logits.shape[1] % SOFTMAX_PIECE
+    parts = [logits[:, :whole].unflatten(1, (-1, SOFTMAX_PIECE))] if whole else []
+    parts += [logits[:, None, whole:]] if whole < logits.shape[1] else []
+    by_piece = [_largest_and_sum(part) for part in parts]
+    largest = reduce(torch.maximum, [own.amax(1, keepdim=True) for own, _ in by_piece])
+    totals = [(sums * (own - largest).exp()).sum(1, keepdim=True) for own, sums in by_piece]
+    return largest, reduce(torch.add, totals).log()
+
+
 def softmax_statistics(logits: Tensor) -> Tensor:
     """[2, rows] in fp32: each row's largest logit, and its sum of exp(logit - largest)."""
-    # A rank's share of the vocabulary can be all padding, which is minus infinity.
-    largest = logits.amax(dim=1).float().clamp(min=LOWEST_LOGIT)
-    return torch.stack([largest, (logits - largest[:, None]).exp_().sum(dim=1)])
+    return torch.stack(_largest_and_sum(logits))
+
+
+def _largest_and_sum(logits: Tensor) -> tuple[Tensor, Tensor]:
+    # A share of the vocabulary can be all padding, which is minus infinity.
+    largest = logits.amax(dim=-1).float().clamp(min=LOWEST_LOGIT)
+    return largest, (logits - largest[..., None]).exp_().sum(dim=-1)
 
 
 def softmax_gradient_(logits: Tensor, largest: Tensor, factors: Tensor) -> None:

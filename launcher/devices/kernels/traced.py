@@ -198,4 +198,10 @@ def attention(
     return _attention_forward(*heads, sinks, bounds, *settings)[0]
 
 
-KERNELS = Kernels(add_matmul=add_matmul)
+def _sum_of_rows(rows: Tensor, places: Tensor) -> Tensor:
+    """Term by term. Over a short dimension, the compiler's `sum` would load single values."""
+    first, *others = (rows[column].float() for column in places.unbind(1))
+    return sum(others, first).to(rows.dtype)
+
+
+KERNELS = Kernels(add_matmul=add_matmul, sum_of_rows=_sum_of_rows)

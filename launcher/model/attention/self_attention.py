@@ -10,6 +10,7 @@ from torch import Tensor
 from launcher.families.blocks import AttentionBlock
 from launcher.families.blocks.rope import Rope
 from launcher.model.attention import RowLayout
+from launcher.model.attention.normed_heads import NormedAndTurned
 from launcher.model.block_config import config_for
 from launcher.model.layers.norms import AllHeadsNorm, Norm
 from launcher.model.transformer_config import kernels_of
@@ -53,17 +54,12 @@ class Attention(SelfAttention):
 
     def forward(self, hidden_states: Tensor, attention_mask: Any, **options: Any) -> Any:
         config, layout = self.config, options["packed_seq_params"]
-        query, key, value, *gate = self.heads(hidden_states, layout)
-        if self.q_norm is not None and self.k_norm is not None:
-            query, key = self.q_norm(query), self.k_norm(key)
         skips_rope = config.no_rope_freq and config.no_rope_freq[self.layer_number - 1]
-        if self.rope is not None and not skips_rope:
-            of_queries = layout.ropes[self.rope if self.query_rope is None else self.query_rope]
-            query = rotated(query, of_queries, config.rotary_interleaved)
-            key = rotated(key, layout.ropes[self.rope], config.rotary_interleaved)
-            if not (gate or config.qk_layernorm or config.context_parallel_size > 1):
-                # Nothing else keeps the QKV output for backward, but a view would hold all of it.
-                value = value.contiguous()
+        rope = None if self.rope is None or skips_rope else layout.ropes[self.rope]
+        if torch.compiler.is_compiling() and rope is not None and self._fits_one_formula(rope):
+            query, key, value, *gate = self._heads_by_one_formula(hidden_states, rope)
+        else:
+            query, key, value, *gate = self._turned_heads(hidden_states, layout, rope)
         recomputes = self.recomputes_core and self.training
         attend = self._checkpointed_attention_forward if recomputes else self.core_attention
         output = attend(
@@ -78,6 +74,42 @@ class Attention(SelfAttention):
         return self.get_query_key_value_tensors(
             hidden, output_gate=self.config.attention_output_gate
         )
+
+    def _turned_heads(
+        self, hidden: Tensor, layout: RowLayout, rope: tuple[Tensor, Tensor] | None
+    ) -> list[Tensor]:
+        config = self.config
+        query, key, value, *gate = self.heads(hidden, layout)
+        if self.q_norm is not None and self.k_norm is not None:
+            query, key = self.q_norm(query), self.k_norm(key)
+        if rope is not None:
+            of_queries = rope if self.query_rope is None else layout.ropes[self.query_rope]
+            query = rotated(query, of_queries, config.rotary_interleaved)
+            key = rotated(key, rope, config.rotary_interleaved)
+            if not (gate or config.qk_layernorm or config.context_parallel_size > 1):
+                # Nothing else keeps the QKV output for backward, but a view would hold all of it.
+                value = value.contiguous()
+        return [query, key, value, *gate]
+
+    def _fits_one_formula(self, rope: tuple[Tensor, Tensor]) -> bool:
+        """Whether `NormedAndTurned` computes what `_turned_heads` does."""
+        config, norms = self.config, (self.q_layernorm, self.k_layernorm)
+        return (
+            type(self) is Attention
+            and not (config.attention_output_gate or config.rotary_interleaved)
+            and self.q_norm is None
+            and self.query_rope is None
+            and 2 * rope[0].shape[-1] == self.hidden_size_per_attention_head
+            and all(type(norm) is Norm and norm.is_plain_rms_norm for norm in norms)
+            and self.q_layernorm.epsilon == self.k_layernorm.epsilon
+        )
+
+    def _heads_by_one_formula(self, hidden: Tensor, rope: tuple[Tensor, Tensor]) -> list[Tensor]:
+        by_group, _ = self.get_query_key_value_tensors(hidden, split_qkv=False)
+        heads = by_group.unflatten(3, (-1, self.hidden_size_per_attention_head))
+        gains = self.q_layernorm.gain(), self.k_layernorm.gain()
+        query, key = NormedAndTurned.apply(heads, *gains, *rope, self.q_layernorm.epsilon)
+        return [query, key, heads[..., -1, :]]
 
 
 def rotated(heads: Tensor, rope: tuple[Tensor, Tensor], is_interleaved: bool) -> Tensor:

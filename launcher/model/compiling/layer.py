@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+import torch._inductor
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor, nn
 
@@ -20,7 +21,12 @@ from launcher.model.linear.weight_gradient import WeightUse
 INDUCTOR_OPTIONS = {
     # Dropout draws what plain torch draws.
     "fallback_random": True,
+    # On a GPU, kernels that do not depend on each other share a launch.
+    "combo_kernels": True,
 }
+# It would compile a layer again whenever the number of tokens crosses one of its thresholds.
+if "triton.mix_order_reduction" in torch._inductor.list_options():
+    INDUCTOR_OPTIONS["triton.mix_order_reduction"] = False
 # Inductor would otherwise leave them out in silence.
 CUDA_GRAPH_OPTIONS = {"triton.cudagraphs": True, "triton.cudagraph_or_error": True}
 

@@ -31,6 +31,23 @@ class Sorting(NamedTuple):
         rows_of_token = torch.empty_like(order).scatter_(0, order, rows).view_as(experts)
         return cls(order // experts.shape[1], rows_of_token)
 
+    @classmethod
+    def by_counting(cls, experts: Tensor, num_experts: int) -> tuple["Sorting", Tensor]:
+        """As `by`, with each expert's rows. Compiled, it is a few kernels, and a GPU's sort many.
+
+        No token may have an expert twice.
+        """
+        numbers = torch.arange(num_experts, device=experts.device)
+        # [expert, token]: the expert's rows up to this token.
+        so_far = (experts == numbers[:, None, None]).any(2).cumsum(1, dtype=torch.int32)
+        counts = so_far[:, -1].long()
+        before = counts.cumsum(0) - counts
+        rows_of_token = before[experts] + so_far.t().gather(1, experts) - 1
+        tokens = torch.arange(len(experts), device=experts.device)[:, None].expand_as(experts)
+        token_of_row = experts.new_empty(experts.numel())
+        token_of_row[rows_of_token] = tokens
+        return cls(token_of_row, rows_of_token), counts
+
     def spread(self, tokens: Tensor) -> Tensor:
         return _LinearMap.apply(tokens, self._spread, self._collect)
 
@@ -78,11 +95,13 @@ class Dispatcher(MoEAlltoAllTokenDispatcher):
         self.hidden_shape, self.weights_dtype = hidden.shape, weights.dtype
         # If a router chose fewer for a token, the others that it gets here have no weight.
         was_chosen, experts = is_chosen.float().topk(self._choices(is_chosen), sorted=False)
-        self.own_sorting = Sorting.by(experts)
-        chosen = experts.flatten()
-        self._exchange_counts(
-            chosen.new_zeros(self.num_experts).scatter_add_(0, chosen, torch.ones_like(chosen))
-        )
+        if torch.compiler.is_compiling():
+            self.own_sorting, counts = Sorting.by_counting(experts, self.num_experts)
+        else:
+            self.own_sorting, chosen = Sorting.by(experts), experts.flatten()
+            ones = torch.ones_like(chosen)
+            counts = chosen.new_zeros(self.num_experts).scatter_add_(0, chosen, ones)
+        self._exchange_counts(counts)
         rows = self.own_sorting.spread(hidden.flatten(0, -2))
         weights = weights.gather(1, experts)
         if not self.chooses_top_k:

@@ -56,6 +56,12 @@ class Norm(nn.Module):
             return kernels_of(weight).rms_norm(hidden, weight, self.epsilon)
         return torch.layer_norm(hidden, weight.shape, weight, bias, self.epsilon)
 
+    @property
+    def is_plain_rms_norm(self) -> bool:
+        """Whether `gain()` and `epsilon` are all that there is to it."""
+        has_hooks = self._forward_pre_hooks or self._forward_hooks
+        return self.bias is None and self.sums_gradients_over is None and not has_hooks
+
     def gain(self) -> Tensor:
         weight = accumulating(self.weight)
         return weight + 1 if self.is_zero_centered else weight
