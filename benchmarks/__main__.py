@@ -27,7 +27,7 @@ NAMES = (
     "prepare",
 )
 # These run only when they are named.
-FOR_GPUS = ("gpu",)
+FOR_GPUS = ("gpu", "kernels")
 
 
 def _rounded(value: float) -> str:
