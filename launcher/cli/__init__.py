@@ -3,6 +3,7 @@
 COMMANDS = (
     "resume",
     "plan",
+    "verify",
     "prepare",
     "preview",
     "eval",

@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from contextlib import redirect_stdout
+from typing import Any
 
 from launcher.errors import UserError
 
@@ -33,6 +34,8 @@ def main(arguments: list[str]) -> int:
 def _prove(overrides: list[str], only: list[str], as_json: bool) -> int:
     from launcher.cli.compose import validate
     from launcher.cli.hydra.request import Request
+    from launcher.doctor.checks import choose_checks
+    from launcher.doctor.machine import Machine
     from launcher.doctor.report import examine
     from launcher.doctor.settings import Settings, refuse_other_keys
 
@@ -42,7 +45,15 @@ def _prove(overrides: list[str], only: list[str], as_json: bool) -> int:
         values, problems = request.values()
         if not problems:
             refuse_other_keys(request.given_keys)
-        report = examine(Settings.of(validate(values, problems), request.given_keys), only)
+        settings = Settings.of(validate(values, problems), request.given_keys)
+        checks = choose_checks(settings, only)
+        with Machine(settings) as machine:
+            report = examine(machine, checks)
+    return conclude(report, as_json)
+
+
+def conclude(report: dict[str, Any], as_json: bool) -> int:
+    """The exit status."""
     if as_json:
         print(json.dumps(report, indent=2))
     return 1 if any(check["status"] == "failed" for check in report["checks"]) else 0

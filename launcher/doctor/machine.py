@@ -6,6 +6,7 @@ import tempfile
 import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack
+from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any, Self
 
@@ -148,6 +149,17 @@ class Machine:
     def _request(
         self, probe: str, keys: Mapping[str, Any], arguments: Any, as_rank: bool = True
     ) -> Values:
+        """`probe` is "module:function", with the module relative to the package of probes."""
+        module = resolve_name(probe if probe[0] == "." else f".{probe}", "launcher.doctor.probes")
+        return {
+            "probe": module,
+            "values": self.values_with(keys),
+            "arguments": list(arguments),
+            "as_rank": as_rank,
+            "plain_torch": False,
+        }
+
+    def values_with(self, keys: Mapping[str, Any]) -> Values:
         settings = self.settings
         common = {
             "train.device": self.device,
@@ -157,13 +169,7 @@ class Machine:
             "parallel.timeout_minutes": 2 * settings.timeout_minutes,
         }
         changes = SMALL_RUN | common | settings.passed_on | dict(keys)
-        return {
-            "probe": f"launcher.doctor.probes.{probe}",
-            "values": with_keys({"optimizer": settings.optimizer}, changes),
-            "arguments": list(arguments),
-            "as_rank": as_rank,
-            "plain_torch": False,
-        }
+        return with_keys({"optimizer": settings.optimizer}, changes)
 
     def _new_pool(self, ranks: int) -> RankPool:
         values = {"env": self.settings.passed_on["env"], "parallel": {"nproc": ranks}}

@@ -7,20 +7,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from launcher.doctor.checks import START, choose_checks, run_check, start
+from launcher.doctor.checks import START, run_check, start
 from launcher.doctor.installation import package_versions
 from launcher.doctor.machine import Machine
 from launcher.doctor.results import Result
-from launcher.doctor.settings import Settings
 from launcher.hiding import without_secrets
 from launcher.units import duration_text
 
 FORMAT_VERSION = 1
 
 
-def examine(settings: Settings, only: Sequence[str] = ()) -> dict[str, Any]:
-    """The report on this machine. `only` names checks, or groups of them."""
-    checks, began = choose_checks(settings, only), time.monotonic()
+def examine(machine: Machine, checks: Mapping[str, Any]) -> dict[str, Any]:
+    """The report of these checks, on a machine that has been entered."""
+    began = time.monotonic()
     width = max(map(len, [START, *checks]))
     entries: list[dict[str, Any]] = []
     last_ended = began
@@ -37,14 +36,13 @@ def examine(settings: Settings, only: Sequence[str] = ()) -> dict[str, Any]:
         if rest:
             print(textwrap.indent(rest, " " * 9), flush=True)
 
-    with Machine(settings) as machine:
-        started = start(machine)
-        record(START, started)
-        for name, check in checks.items():
-            if started.status == "failed":
-                record(name, Result("skipped", f"no rank runs here: see {START}"))
-            else:
-                record(name, run_check(check, machine))
+    started = start(machine)
+    record(START, started)
+    for name, check in checks.items():
+        if started.status == "failed":
+            record(name, Result("skipped", f"no rank runs here: see {START}"))
+        else:
+            record(name, run_check(check, machine))
     seconds = time.monotonic() - began
     print(f"\n{_summary(entries, seconds)}")
     return {
@@ -54,7 +52,7 @@ def examine(settings: Settings, only: Sequence[str] = ()) -> dict[str, Any]:
         "sizes": "full" if machine.is_full_size else "reduced",
         "devices": machine.devices,
         "versions": package_versions() | machine.device_versions,
-        "overrides": settings.given,
+        "overrides": machine.settings.given,
         "kernels": machine.kernels,
         "checks": entries,
         "seconds": round(seconds, 1),

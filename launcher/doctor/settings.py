@@ -54,7 +54,7 @@ class Settings:
     def of(cls, config: Config, given_keys: Sequence[str]) -> Self:
         if (placement := find_placement()) is not None:
             raise UserError(
-                f"doctor --train starts its own ranks on one node, but {placement.started_by} "
+                f"this command starts its own ranks on one node, but {placement.started_by} "
                 "started it as one task of a job. Run it once, as a plain command"
             )
         values, parallel = config.model_dump(mode="json"), config.parallel

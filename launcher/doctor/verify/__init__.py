@@ -1,0 +1,1 @@
+"""`verify`: the checks of one config, on its own model and first rows."""

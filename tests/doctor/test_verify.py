@@ -1,0 +1,96 @@
+"""`verify` passes what is right, and names the layer of what is not."""
+
+import json
+
+import pytest
+
+from launcher import Config
+from launcher.doctor.verify import cutting
+from launcher.errors import UserError
+from tests.launch.commands import launch
+from tests.weights.huggingface.models import save_model
+
+SHORT = "dataset.seq_length=128"
+
+
+def verified(folder, *arguments, status=0, **details):
+    report = json.loads(
+        launch(folder, "verify", "--json", *arguments, status=status, **details).stdout
+    )
+    by_status = {"passed": {}, "failed": {}, "skipped": {}}
+    for check in report["checks"]:
+        by_status[check["status"]][check["name"]] = check["detail"]
+    return report, by_status
+
+
+@pytest.mark.slow
+def test_a_fine_tune_of_a_deep_model_passes_on_its_first_layers(tmp_path):
+    save_model(tmp_path / "model", "llama", num_hidden_layers=5)
+    before = sorted(tmp_path.glob("[!.]*/**/*"))
+    report, checks = verified(
+        tmp_path,
+        *("model=hf", "model.path=model", "finetune=lora", SHORT, "train.precision=bf16"),
+        *("parallel.tensor=4", "parallel.sequence=true", "run_dir=run", "model.dropout=0.1"),
+    )
+    assert checks["skipped"].keys() == {"compile"} and len(checks["passed"]) == 7
+    assert "reading model.path itself" in checks["passed"]["transformers"]
+    assert checks["passed"]["layout/tensor"].startswith("2 ranks")
+    assert report["layers"] == 2 and "2 of 5 layers" in report["cut"] and "dropout" in report["cut"]
+    assert sorted(tmp_path.glob("[!.]*/**/*")) == before and not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["rope", "dropped key"])
+def test_a_plugin_that_misreads_the_model_fails_at_its_first_layer(tmp_path, fault):
+    save_model(tmp_path / "model", "llama")
+    arguments = "model=hf", "model.path=model", "plugins=[tests.doctor.faulty_family]", SHORT
+    _, checks = verified(tmp_path, *arguments, status=1, variables={"FAULT": fault})
+    assert "The first output that differs is layer 0's" in checks["failed"]["transformers"]
+
+
+@pytest.mark.slow
+def test_a_gradient_that_is_not_summed_over_the_tensor_ranks_is_named(tmp_path):
+    layout = "parallel.tensor=2", "parallel.sequence=true"
+    _, checks = verified(tmp_path, "model.spec=tests.doctor.unsummed_norm:spec", *layout, status=1)
+    assert (
+        "layer 1, at decoder.layers.1.pre_mlp_layernorm.weight" in checks["failed"]["layout/tensor"]
+    )
+    assert "model.spec" in checks["skipped"]["transformers"]
+
+
+@pytest.mark.parametrize(
+    ("model", "parallel", "layers"),
+    [
+        ({}, {}, 2),
+        ({"layer_types": ["linear", "linear", "linear", "full"]}, {}, 4),
+        ({"moe": {"num_experts": 4, "dense_layers": [0, 1, 7]}}, {}, 3),
+        ({}, {"pipeline": 2, "virtual_pipeline": 2}, 4),
+    ],
+)
+def test_each_kind_of_layer_is_kept_and_the_cut_config_is_valid(model, parallel, layers):
+    typed = {"model": {"num_layers": 8, **model}, "parallel": parallel}
+    config = Config(**typed)
+    assert cutting.layers_to_keep(config, None) == layers
+    cut = Config(**cutting.one_rank_values(config, typed, layers, None))
+    # Their blocks differ in the spread of new weights, which follows the depth.
+    assert [list(map(type, each.blocks.values())) for each in cut.description.layers] == [
+        list(map(type, each.blocks.values())) for each in config.description.layers[:layers]
+    ]
+    with pytest.raises(UserError, match=r"--layers: give a number from \d to 8"):
+        cutting.layers_to_keep(config, 9)
+
+
+def test_each_kind_of_parallelism_gets_the_fewest_ranks():
+    parallel = {
+        "tensor": 4,
+        "pipeline": 4,
+        "expert": 4,
+        "nproc": 8,
+        "nnodes": 8,
+        "master_addr": "a",
+    }
+    config = Config(model={"moe": {"num_experts": 8}}, parallel=parallel)
+    ranks = {
+        name: keys["parallel.nproc"] for name, keys in cutting.layouts(config.parallel, 2).items()
+    }
+    assert ranks == {"data": 2, "tensor": 2, "pipeline": 2, "expert": 2, "together": 8}
