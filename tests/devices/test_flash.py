@@ -9,10 +9,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from launcher.devices.kernels import choose, cuda
+from launcher.devices.kernels import choose, cuda, flash, portable, traced
 from launcher.devices.kernels.fallback import without_fallbacks
 from launcher.devices.kernels.trial import ATTENTION_VARIANTS
-from tests.support.attention import CPU, assert_close_in_16_bits, cases
+from tests.support.attention import CPU, assert_close_in_16_bits, cases, whole_matrix
 
 CANDIDATES = [each for each in cuda.CANDIDATES if each.operation in ATTENTION_VARIANTS]
 
@@ -99,3 +99,35 @@ def test_each_variant_matches_the_whole_matrix(arguments):
         assert_close_in_16_bits(getattr(kernels, operation), arguments, share=5e-2)
     longest = max(segments.lengths) if segments else len(query)
     assert bool(calls) == (longest > 1 and (sinks is None or not scoring.soft_cap))
+
+
+@pytest.mark.parametrize("has_flash", [True, False])
+@settings(max_examples=20)
+@given(arguments=cases(sizes=(8, 16)))
+def test_a_compiled_layers_operator_matches_the_whole_matrix(has_flash, arguments):
+    def operator(query, key, value, sinks, scoring, segments):
+        bounds = None if segments is None else segments.host_bounds
+        options = scoring.scale, scoring.window, scoring.soft_cap
+        return torch.ops.launcher.attention(query, key, value, sinks, bounds, *options)[0]
+
+    query, _, _, _, scoring, segments = arguments
+    with flash_on_cpu() as calls, pytest.MonkeyPatch.context() as patch:
+        kernels = choose(CANDIDATES * has_flash, CPU, torch.bfloat16, with_trial=False)
+        patch.setattr(traced, "kernels_for", lambda device, dtype: kernels)
+        assert_close_in_16_bits(operator, arguments, share=5e-2)
+    longest = max(segments.lengths) if segments else len(query)
+    assert bool(calls) == (has_flash and longest > 1 and not scoring.soft_cap)
+
+
+def test_segments_with_more_keys_than_queries_in_several_rows():
+    torch.manual_seed(0)
+    segments, scoring = portable.Segments((3, 5), CPU, (6, 11)), portable.Scoring(0.3, window=7)
+    heads = [
+        torch.randn(length, 2, count, 8).bfloat16() for length, count in ((8, 4), (17, 2), (17, 2))
+    ]
+    with flash_on_cpu() as calls:
+        found = flash.with_windows_and_sinks()(*heads, None, scoring, segments)
+    parts = segments.split(*(each.float() for each in heads))
+    expected = torch.cat([whole_matrix(*each, None, scoring, None) for each in parts])
+    torch.testing.assert_close(found.float(), expected, atol=3e-2, rtol=0)
+    assert calls == ["torch"]

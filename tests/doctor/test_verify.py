@@ -25,7 +25,7 @@ def verified(folder, *arguments, status=0, **details):
 
 @pytest.mark.slow
 def test_a_fine_tune_of_a_deep_model_passes_on_its_first_layers(tmp_path):
-    save_model(tmp_path / "model", "llama", num_hidden_layers=5)
+    save_model(tmp_path / "model", "llama3", num_hidden_layers=5)
     before = sorted(tmp_path.glob("[!.]*/**/*"))
     report, checks = verified(
         tmp_path,
@@ -42,7 +42,7 @@ def test_a_fine_tune_of_a_deep_model_passes_on_its_first_layers(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["rope", "dropped key"])
 def test_a_plugin_that_misreads_the_model_fails_at_its_first_layer(tmp_path, fault):
-    save_model(tmp_path / "model", "llama")
+    save_model(tmp_path / "model", "llama3")
     arguments = "model=hf", "model.path=model", "plugins=[tests.doctor.faulty_family]", SHORT
     _, checks = verified(tmp_path, *arguments, status=1, variables={"FAULT": fault})
     assert "The first output that differs is layer 0's" in checks["failed"]["transformers"]

@@ -198,7 +198,25 @@ def _has_few_graphs(patch, rank):
     patch.setattr(layer, "_token_dimensions", lambda *arguments: ())
 
 
+def _cannot_record(patch, rank):
+    from launcher.model.compiling import chunk
+
+    def backend(graph, inputs):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    def compile_(function, options, **more):
+        return real(
+            function, backend=backend if "triton.cudagraphs" in options else "aot_eager", **more
+        )
+
+    patch.undo()
+    real = torch.compile
+    patch.setattr(torch, "compile", compile_)
+    patch.setattr(chunk, "_may_record_cuda_graphs", lambda config, device: True)
+
+
 FAULTS = {
+    "record": _cannot_record,
     "lost": _loses_weight_gradients,
     "rope": _turns_backwards,
     "compiler": _has_no_compiler,
@@ -224,6 +242,12 @@ FAULTS = {
 def test_a_layer_that_cannot_be_compiled_runs_plain_with_one_line(both, fault, settings, why):
     _, (line,) = both(settings, fault=fault)
     assert line.startswith("Running layers 0, 1 uncompiled: ") and why in line
+
+
+@pytest.mark.slow
+def test_layers_stay_compiled_when_a_cuda_graph_cannot_be_recorded(both):
+    graphs, (line,) = both("", fault="record")
+    assert graphs >= 2 and line.startswith("Running layers 0, 1 without CUDA graphs: operation")
 
 
 @pytest.mark.slow

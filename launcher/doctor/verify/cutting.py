@@ -36,6 +36,9 @@ def layers_to_keep(config: Config, asked: int | None) -> int:
     """By default the fewest that hold each kind of layer, and that two stages can share."""
     layers, parallel = config.description.layers, config.parallel
     fewest = 2 * min(parallel.virtual_pipeline, 2) if parallel.pipeline > 1 else 1
+    if (gemma := config.model.gemma4) and (gemma.shared_layers or gemma.layer_embedding_size):
+        # Its shared keys are counted from the last layer, and one table has a part for each.
+        fewest = config.model.num_layers
     if asked is not None:
         if not fewest <= asked <= config.model.num_layers:
             raise UserError(f"--layers: give a number from {fewest} to {config.model.num_layers}")
@@ -77,8 +80,9 @@ def one_rank_values(config: Config, typed: Values, layers: int, folder: str | No
         model["num_layers"] = layers
         for pattern in ("layer_types", "rope_layers"):
             model[pattern] = model[pattern] and model[pattern][:layers]
-        if model["moe"]:
-            model["moe"]["dense_layers"] = [n for n in model["moe"]["dense_layers"] if n < layers]
+        for section, key in ("moe", "dense_layers"), ("indexer", "shared_layers"):
+            if model[section]:
+                model[section][key] = [number for number in model[section][key] if number < layers]
         if config.checkpoint.init_from is not None:
             later = "|".join(map(str, range(layers, config.model.num_layers)))
             unused = [*(config.checkpoint.allow_unused or ()), rf"^{LAYERS}\.({later})\."]
