@@ -9,7 +9,13 @@ from launcher.checkpoint.run_folder import run_folder_of
 from launcher.cli.arguments import number_argument
 from launcher.cli.saved_run import find_model
 from launcher.errors import UserError
-from launcher.store.manifest import WEIGHT_SECTIONS, Manifest
+from launcher.store.manifest import (
+    WEIGHT_SECTIONS,
+    Manifest,
+    checkpoint_folders,
+    find_checkpoint,
+    step_in_name,
+)
 from launcher.weights.huggingface.entries import ADAPTER_BASE
 from launcher.weights.origin import Origin
 
@@ -20,6 +26,14 @@ def main(arguments: list[str]) -> int:
     add("run", type=_path, metavar="RUN_DIR", help="a run, or one of its checkpoint folders")
     add("output", type=_path, metavar="OUT_DIR")
     add("--weights", choices=WEIGHT_SECTIONS, default="raw")
+    is_count = number_argument(int, "a whole number above 0", lambda value: value > 0)
+    add(
+        "--average",
+        type=is_count,
+        default=1,
+        metavar="N",
+        help="the mean of the last N checkpoints",
+    )
     add("--adapter", action="store_true", help="a LoRA run as a PEFT adapter, not merged")
     add(
         "--dtype",
@@ -41,11 +55,14 @@ def main(arguments: list[str]) -> int:
         options.run, options.weights, options.base, options.ignore_spec
     )
     _check_request(options, checkpoint, manifest)
+    earlier = _earlier_checkpoints(options, checkpoint, manifest)
     from launcher.cli.exporting import export_model
 
-    export_model(options, checkpoint, manifest)
+    export_model(options, [*earlier, (checkpoint, manifest)])
     what = f"{options.weights} {'adapter' if options.adapter else 'weights'}"
-    print(f"Wrote the {what} of step {manifest.step} to {options.output}")
+    steps = ", ".join([*(str(each.step) for _, each in earlier), str(manifest.step)])
+    which = f"mean {what} of steps" if earlier else f"{what} of step"
+    print(f"Wrote the {which} {steps} to {options.output}")
     return 0
 
 
@@ -53,6 +70,29 @@ def _path(text: str) -> Path:
     if not text.strip():
         raise argparse.ArgumentTypeError("the path is empty")
     return Path(text).expanduser()
+
+
+def _earlier_checkpoints(
+    options: argparse.Namespace, checkpoint: Path, manifest: Manifest
+) -> list[tuple[Path, Manifest]]:
+    """Those that --average adds, oldest first."""
+    if options.average == 1:
+        return []
+    if options.adapter:
+        raise UserError(
+            "--average: the mean of adapters is no adapter of that rank. Export it merged"
+        )
+    folders = checkpoint_folders(run_folder_of(checkpoint))
+    before = [each for each in folders if (step_in_name(each) or 0) < manifest.step]
+    if len(before) < options.average - 1:
+        raise UserError(
+            f"--average: the run has only {len(before) + 1} checkpoint(s) up to step "
+            f"{manifest.step}. checkpoint.keep says how many a run keeps"
+        )
+    earlier = [find_checkpoint(each) for each in reversed(before[: options.average - 1])]
+    for folder, other in earlier:
+        other.section_of(options.weights, "--weights", folder)
+    return earlier
 
 
 def _check_request(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -> None:

@@ -7,10 +7,12 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from launcher.cli.saved_model import SavedModel, has_base_tokenizer
 from launcher.devices.precision import DTYPES
 from launcher.errors import UserError
+from launcher.families.tensors import TensorSpec
 from launcher.options.finetune import LoraOptions
 from launcher.store.manifest import WEIGHT_SECTIONS, Manifest
 from launcher.weights.huggingface import adapter, export, settings, tokenizer_files, writing
@@ -21,14 +23,28 @@ from launcher.weights.source import RunWeights, read_saved
 log = logging.getLogger(__name__)
 
 
-def export_model(options: argparse.Namespace, checkpoint: Path, manifest: Manifest) -> None:
-    """`options` are the command's."""
-    saved = SavedModel(checkpoint, manifest, options.weights, options.base)
+def export_model(options: argparse.Namespace, checkpoints: list[tuple[Path, Manifest]]) -> None:
+    """`options` are the command's. All but the weights, which are averaged, is the last one's."""
+    *earlier, saved = (SavedModel(*each, options.weights, options.base) for each in checkpoints)
+    shapes = [
+        {n: t.shape for n, t in each.description.tensors.items()} for each in (*earlier, saved)
+    ]
+    if any(each != shapes[-1] for each in shapes):
+        raise UserError("--average: the model's tensors changed between these checkpoints")
     with writing.new_folder(options.output, options.overwrite) as folder:
         if options.adapter and (lora := saved.finetune.lora):
             _write_adapter(folder, saved, lora, options)
         else:
-            _write_model(folder, saved, saved.open_weights().read, options)
+            readers = [each.open_weights().read for each in (*earlier, saved)]
+            _write_model(folder, saved, partial(_mean, readers), options)
+
+
+def _mean(readers: list[export.Weights], tensor: TensorSpec) -> Tensor:
+    """As the last one plus the mean difference, so that a frozen tensor keeps its bits."""
+    last = readers[-1](tensor)
+    if len(readers) == 1:
+        return last
+    return last.float() + sum(read(tensor).float() - last for read in readers[:-1]) / len(readers)
 
 
 def _write_model(

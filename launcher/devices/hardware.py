@@ -2,6 +2,7 @@
 
 import logging
 import os
+import platform
 import resource
 from importlib import import_module
 from typing import NamedTuple
@@ -76,6 +77,12 @@ def find_device(requested: str, local_index: int = 0, local_ranks: int = 1) -> t
         if has_driver(kind):
             log.warning("This machine has a driver for %s, but %s.", kind.upper(), why_none)
     return torch.device("cpu")
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return str(torch.get_device_module(device).get_device_properties(device.index).name)
 
 
 def has_bf16(device: torch.device) -> bool:

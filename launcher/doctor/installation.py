@@ -1,31 +1,12 @@
 """What is installed: versions, devices, the fast paths that are on, and why the others are off."""
 
 import os
-import platform
 from collections.abc import Callable, Iterator
-from importlib import metadata
 
+from launcher.checkpoint.provenance import OPTIONAL, REQUIRED, package_versions
 from launcher.units import bytes_text
 
 Rows = Iterator[tuple[str, str]]
-
-REQUIRED = (
-    "torch",
-    "megatron-core",
-    "hydra-core",
-    "omegaconf",
-    "pydantic",
-    "transformers",
-    "numba",
-)
-OPTIONAL = {
-    "transformer-engine": "kernels on CUDA",
-    "triton": "kernels on CUDA",
-    "torch-npu": "train.device=npu; the npu extra",
-    "hydra-submitit-launcher": "Slurm; the slurm extra",
-    "tensorboard": "logging.tensorboard; the tensorboard extra",
-    "wandb": "logging.wandb; the wandb extra",
-}
 
 
 def print_installation() -> bool:
@@ -55,27 +36,11 @@ def _print_section(title: str, rows: Callable[[], Rows]) -> bool:
     return works
 
 
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
-
-
-def package_versions() -> dict[str, str | None]:
-    """None for a package that is not installed."""
-    return {
-        "launcher": _version("megatron-launcher") or "a checkout",
-        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
-        **{package: _version(package) for package in (*REQUIRED, *OPTIONAL)},
-    }
-
-
 def _versions() -> Rows:
-    for package, version in package_versions().items():
+    for package, version in (versions := package_versions()).items():
         use = OPTIONAL.get(package)
         yield package, version or (f"not installed (for {use})" if use else "missing")
-    if missing := [package for package in REQUIRED if _version(package) is None]:
+    if missing := [package for package in REQUIRED if versions[package] is None]:
         raise ModuleNotFoundError(f"install {', '.join(missing)}")
 
 

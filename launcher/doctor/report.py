@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from launcher.checkpoint.provenance import package_versions
 from launcher.doctor.checks import START, run_check, start
-from launcher.doctor.installation import package_versions
 from launcher.doctor.machine import Machine
 from launcher.doctor.results import Result
 from launcher.hiding import without_secrets

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from launcher.checkpoint.provenance import own_command
 from launcher.errors import ConfigError, StoppedError, TrainingError, UserError, first_line
 from launcher.files.atomic import write_atomically
 from launcher.out_of_memory import exhausted_memory
@@ -38,6 +39,7 @@ class Job:
     log_level: int = 20
     # Whether data and weights are prepared before any rank starts.
     has_preflight: bool = False
+    command: list[str] = field(default_factory=own_command)
 
     @classmethod
     def of(cls, config: Config, **details: Any) -> Self:

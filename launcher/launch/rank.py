@@ -80,7 +80,7 @@ def _train(job: Job, config: Config, rank: Any, stop: StopRequest) -> dict[str, 
                 log.info("%s", message)
             begin_training(config)
 
-        summary = train(config, rank, stop, on_start=on_start)
+        summary = train(config, rank, stop, on_start=on_start, command=job.command)
         if rank.index == 0:
             _say_how_it_ended(summary, str(config.run_dir))
         return {**summary, "run_dir": config.run_dir}

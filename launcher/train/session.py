@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -12,8 +13,9 @@ from megatron.core import parallel_state
 
 from launcher.checkpoint.finding import newest_whole_checkpoint, open_checkpoint, set_aside
 from launcher.checkpoint.holding import hold
+from launcher.checkpoint.provenance import record_start
 from launcher.data.batches.loader import Data, open_corpus
-from launcher.devices.hardware import processor_has_bf16
+from launcher.devices.hardware import device_name, processor_has_bf16
 from launcher.engine.rank import Rank
 from launcher.errors import UserError
 from launcher.planning.plan import peak_lr, tokenizer_origin, weights_origin
@@ -66,6 +68,7 @@ def train(
     rank: Rank,
     stop: StopRequest,
     on_start: Callable[[int, int, float], None] | None = None,
+    command: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Rank 0 calls `on_start(steps_done, total_steps, steps_per_epoch)` after the last check,
     before anything in the run's folder changes.
@@ -103,12 +106,16 @@ def train(
         holding = partial(_hold_other_runs_weights, config, model, reference)
         on_first_rank(config, rank, stop, holding)
 
+        devices = Counter(rank.gather_json(device_name(rank.device)))
+
         def begin() -> Monitor:
             if on_start is not None:
                 on_start(progress.step, data.total_steps, data.steps_per_epoch)
             run_dir.mkdir(parents=True, exist_ok=True)
             set_aside(damaged)
             note_saved_step(run_dir, progress.step)
+            facts = {"command": list(command), "devices": devices, "data_digests": digests}
+            record_start(run_dir, progress.step, facts)
             data.tokenizer.save(run_dir / "tokenizer")
             steps = {"first_step": progress.step, "total_steps": data.total_steps}
             monitor = Monitor(config, run_dir, facts=_facts(loop), **steps)

@@ -1,14 +1,13 @@
 """What the devices are, and which kernels they were given."""
 
 import os
-import platform
 from typing import Any
 
 import psutil
 import torch
 
 from launcher.devices import guess_device
-from launcher.devices.hardware import GPUS_BY_TASK, find_device, has_bf16, why_no_fp8
+from launcher.devices.hardware import GPUS_BY_TASK, device_name, find_device, has_bf16, why_no_fp8
 from launcher.devices.kernels import kernels_for
 from launcher.devices.kernels.fp8 import fp8_kernels_for
 from launcher.devices.precision import compute_dtype, precision_on
@@ -44,8 +43,7 @@ def describe(config: Config, ranks: int) -> dict[str, Any]:
 
 def devices_of(kind: str) -> list[dict[str, Any]]:
     if kind == "cpu":
-        instructions = torch.backends.cpu.get_cpu_capability()
-        name = f"{usable_cores()} cores, {platform.machine()} {instructions}"
+        name = f"{usable_cores()} cores, {device_name(torch.device(kind))}"
         return [{"name": name, "memory_bytes": psutil.virtual_memory().total}]
     module = torch.get_device_module(kind)
     found = map(module.get_device_properties, range(module.device_count()))
