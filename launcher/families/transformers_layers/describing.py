@@ -94,6 +94,8 @@ def layers_of(built: Any) -> dict[str, nn.Module]:
             yield from child if isinstance(child, nn.ModuleList) else inside(child)
 
     found = set(inside(built.get_decoder())) or set(inside(built))
+    # A list may also hold single norms or projections.
+    found = {module for module in found if next(module.children(), None) is not None}
     return {name: module for name, module in built.named_modules() if module in found}
 
 

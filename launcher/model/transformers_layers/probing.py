@@ -8,12 +8,11 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import CheckpointError
+from torch.utils.checkpoint import checkpoint
 
 from launcher.devices.kernels.blocked_attention import random_state
 from launcher.errors import UserError, first_few
@@ -22,7 +21,8 @@ from launcher.families.transformers_layers.describing import layers_of
 from launcher.model.transformers_layers.running import PlainHead, Runner, replaced_forward
 from launcher.out_of_memory import exhausted_memory
 
-SHORT_ROW = 24
+# The sample is of no round length, so that the next one starts in the middle of any block.
+SHORT_ROW, SHORT_SAMPLE = 24, 7
 # Relative errors, by bytes of a value: between passes of one shape, and between any two.
 SAME_SHAPE_TOLERANCE, ANY_SHAPE_TOLERANCE = {4: 1e-5, 2: 1e-3}, {4: 1e-4, 2: 4e-2}
 # A soft cap leaves the first as it is, and the second at the cap.
@@ -155,35 +155,39 @@ class Prober:
 
     @torch.no_grad()
     def choose_packing(self) -> None:
-        """A short row comes first: in a long one, a model might index beyond a table."""
-        lengths = self.ids.shape[1], self.seq_length
-        if not self.runner.adds_loss and all(map(self._keeps_samples_apart, lengths)):
-            self.runner.row_length = self.seq_length
-
-    def _keeps_samples_apart(self, length: int) -> bool:
-        """Whether a sample at the end of a row of this length is as if it were alone."""
-        if (size := min(length // 2, SHORT_ROW // 3)) < 2:
-            return False
-        sample = self._tokens(size)
-        rows = [[self._tokens(length - size), sample]]
-        if length <= SHORT_ROW:
-            # After another sample, which shows the faintest leak. And at other positions, as a
-            # model may look at those of the first row alone.
-            rows += [[self._tokens(length - size), sample], [sample, self._tokens(length - size)]]
+        """Short rows come first: in a long one, a model might index beyond a table."""
+        if self.runner.adds_loss or self.seq_length < SHORT_ROW:
+            return
         try:
-            found = list(self.runner.packed(rows))
+            can_pack = self._packs_short_rows() and self._packs_a_whole_row()
         except Exception as error:  # Each model has its own way of not taking positions.
             if exhausted_memory(error):
                 raise
-            return False
-        own = [each for each, ids in zip(found, chain(*rows), strict=True) if ids is sample]
-        alone = self.runner.outputs(sample[None])[0]
-        return all(
-            _errors(each, alone).max() <= ANY_SHAPE_TOLERANCE[self.value_bytes] for each in own
-        ) and all(
-            _errors(each, own[0]).max() <= SAME_SHAPE_TOLERANCE[self.value_bytes]
-            for each in own[1:2]
-        )
+            return
+        self.runner.row_length = self.seq_length if can_pack else 0
+
+    def _packs_short_rows(self) -> bool:
+        """Two rows that differ only before a sample show the faintest leak into it.
+
+        The third has other positions, as a model may look at those of the first row alone.
+        """
+        sample = self._tokens(SHORT_SAMPLE)
+        one, other = (self._tokens(SHORT_ROW - SHORT_SAMPLE) for _ in range(2))
+        found = list(self.runner.packed([[one, sample], [other, sample], [sample, one]]))
+        is_sealed = _errors(found[1], found[3]).max() <= SAME_SHAPE_TOLERANCE[self.value_bytes]
+        return bool(is_sealed) and all(self._is_as_alone(found[at], sample) for at in (1, 4))
+
+    def _packs_a_whole_row(self) -> bool:
+        """Windows, chunks and scaled ropes act only on long samples, or beside them."""
+        lengths = SHORT_SAMPLE, self.seq_length - 2 * SHORT_SAMPLE, SHORT_SAMPLE
+        row = list(map(self._tokens, lengths))
+        return all(map(self._is_as_alone, list(self.runner.packed([row]))[1:], row[1:]))
+
+    def _is_as_alone(self, found: Tensor, sample: Tensor) -> bool:
+        errors = _errors(found, self.runner.outputs(sample[None])[0])
+        # In 16 bits, rounding sends a few tokens of a long sample to other experts.
+        worst = errors.quantile(1 if self.value_bytes == 4 else 0.95)
+        return bool(worst <= ANY_SHAPE_TOLERANCE[self.value_bytes])
 
     def uses(self) -> tuple[Counter[Tensor], Counter[Tensor]]:
         """How often a whole row uses each parameter, and calls the layer of each linear weight."""
@@ -238,13 +242,14 @@ class Prober:
         """Refuses layers that compute something else when they run a second time."""
         expected = self._embedding_gradient()
         for layer in layers_of(self.model).values():
-            checkpoint = torch.utils.checkpoint.checkpoint
             vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
         try:
-            error = _errors(self._embedding_gradient(), expected)
-        except (CheckpointError, IndexError, KeyError):
-            error = torch.tensor(torch.inf)
-        if error > SAME_SHAPE_TOLERANCE[self.value_bytes] * 10:
+            difference = float(_errors(self._embedding_gradient(), expected))
+        except (IndexError, KeyError, RuntimeError) as error:
+            if exhausted_memory(error):
+                raise
+            difference = torch.inf
+        if difference > SAME_SHAPE_TOLERANCE[self.value_bytes] * 10:
             reason = "has layers that keep state between calls, so they cannot run twice"
             raise self.refusal(f"{reason}. Set it to none", "train.recompute")
 
