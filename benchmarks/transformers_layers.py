@@ -21,7 +21,7 @@ BATCHINGS = ("one row at a time", "padded", "padding-free")
 
 
 @contextmanager
-def plain_loop(device: str, sections: dict[str, Any], batching: str) -> Iterator[Step]:
+def plain_loop(device: str, sections: dict[str, Any], batching: str, keeps_freed_memory: bool) -> Iterator[Step]:
     """On the tokens and labels that we train on. Weights are fp32, and bf16 means autocast."""
     import torch
     from transformers import AutoModelForCausalLM
@@ -31,7 +31,8 @@ def plain_loop(device: str, sections: dict[str, Any], batching: str) -> Iterator
     from launcher.data.request import DataRequest
     from launcher.engine.on_cpu import keep_freed_memory
 
-    keep_freed_memory()
+    if keeps_freed_memory:
+        keep_freed_memory()
     model = AutoModelForCausalLM.from_pretrained(sft.MODEL, dtype=torch.float32).to(device).train()
     update = torch_update(model)
     whole_steps = sections | {"train": sections["train"] | {"micro_batch_size": sft.BATCH}}
@@ -67,15 +68,15 @@ def plain_loop(device: str, sections: dict[str, Any], batching: str) -> Iterator
 
 
 def cases(device: str) -> Iterator[Result]:
-    """Speed against each way of batching, and memory against the same."""
+    """Keeping freed memory makes the peer faster and larger, so it does that only when timed."""
     rows = sft.sample_rows(ROUNDS)
     with sft.our_sections(rows, sft.micro_batch(device)) as sections:
         sections["model"]["implementation"] = "transformers"
-        peers: dict[str, Any] = {each: (plain_loop, sections, each) for each in BATCHINGS}
+        peers: dict[str, Any] = {each: (plain_loop, sections, each, True) for each in BATCHINGS}
         costs = race(device, {"ours": (ours, sections), **peers}, ROUNDS)
         our_peak = peak_gigabytes(device, (ours, sections), ROUNDS + 1)
-        for batching, peer in peers.items():
+        for batching in BATCHINGS:
             name, case = f"a plain loop, {batching}", "SFT on transformers' layers"
             yield compare(f"{case}, real tokens/s", name, costs["ours"], costs[batching], 1.0)
-            peak = peak_gigabytes(device, peer, ROUNDS + 1)
+            peak = peak_gigabytes(device, (plain_loop, sections, batching, False), ROUNDS + 1)
             yield compare_memory(f"{case}, peak memory", name, our_peak, peak, None)

@@ -270,6 +270,13 @@ def test_weights_that_do_not_fit_are_refused(tmp_path, train, config_of, change,
 
 
 @pytest.mark.slow
+def test_auto_keeps_the_layers_that_a_run_began_on(tmp_path, train, config_of):
+    save_small_model(tmp_path / "base", "llama")
+    train(config_of("train.stop_after_steps=1"))
+    assert train(config_of("model.implementation=auto"))["step"] == 3
+
+
+@pytest.mark.slow
 def test_an_encoder_is_refused(tmp_path, train, config_of):
     save_small_model(tmp_path / "base", "bert", is_decoder=False)
     with pytest.raises(UserError, match="lets a token see the later ones"):

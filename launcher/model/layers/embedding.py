@@ -25,6 +25,14 @@ class _Lookup(torch.autograd.Function):
         return context.use.finish(), None, None
 
 
+def rows_on_cpu(weight: Tensor, ids: Tensor) -> Tensor:
+    """Backward touches only the rows that were used.
+
+    On other devices index_add_ adds in no fixed order, which would break exact resuming.
+    """
+    return WeightUse(weight).apply(_Lookup, ids)
+
+
 class WordEmbedding(nn.Module):
     """Takes the place of Megatron's, which writes through a mask.
 
@@ -47,9 +55,7 @@ class WordEmbedding(nn.Module):
 
     def _look_up(self, ids: Tensor) -> Tensor:
         if self.group.size() == 1:
-            # On CPU, backward then touches only the rows that were used. Elsewhere index_add_
-            # adds in no fixed order, which would break exact resuming.
-            return WeightUse(self.weight).apply(_Lookup, ids) if ids.is_cpu else self._rows(ids)
+            return rows_on_cpu(self.weight, ids) if ids.is_cpu else self._rows(ids)
         own_ids = ids - self.group.rank() * len(self.weight)
         is_elsewhere = (own_ids < 0) | (own_ids >= len(self.weight))
         rows = self._rows(own_ids.masked_fill(is_elsewhere, 0))

@@ -24,6 +24,7 @@ from launcher.families.transformers_layers.building import (
     stored_tensors_of,
 )
 from launcher.model.inputs.micro_batch import MicroBatch
+from launcher.model.layers.embedding import rows_on_cpu
 from launcher.model.linear.lora import with_adapter_output
 from launcher.model.linear.parallel import ReplicatedLinear
 from launcher.model.loss.output_layer import OutputLayer
@@ -60,6 +61,10 @@ class TransformersChunk(MegatronModule):
         for layer in self.model.modules():
             if type(layer) is nn.Linear:
                 vars(layer)["forward"] = partial(_linear, layer)
+        table = self.model.get_input_embeddings()
+        is_plain = type(table) is nn.Embedding and not (table.max_norm or table.scale_grad_by_freq)
+        if is_plain and device.type == "cpu":
+            vars(table)["forward"] = partial(_embedded, table)
         self.output_layer = None
         if (head := self.runner.head) is not None:
             group = parallel_state.get_tensor_model_parallel_group()
@@ -184,6 +189,13 @@ def _linear(layer: Any, hidden: Tensor) -> Tensor:
     output, _ = ReplicatedLinear.forward(layer, hidden if hidden.ndim > 1 else hidden[None])
     output = output if layer.bias is None else output + layer.bias
     return output if hidden.ndim > 1 else output[0]
+
+
+def _embedded(table: nn.Embedding, ids: Tensor) -> Tensor:
+    rows = rows_on_cpu(table.weight, ids)
+    if table.padding_idx is None:
+        return rows
+    return rows.where((ids != table.padding_idx)[..., None], rows.detach())
 
 
 def _with_adapter(options: Any, dithers: bool, layer: Any, inputs: Any, output: Tensor) -> Tensor:
