@@ -279,3 +279,14 @@ def test_a_change_of_the_trained_tensors_is_sent_to_a_new_run(reference, change)
     config = lora_config(run, base, *SGD, change, "checkpoint.allow_changes=[finetune]")
     with pytest.raises(UserError, match=r"tensors cannot change.*init_from"), open_run(config):
         pass
+
+
+@pytest.mark.engine
+def test_the_adapters_of_layers_that_are_not_split_learn(tmp_path, train):
+    """With both factors at zero, neither would ever get a gradient."""
+    latent = ("model.latent_attention.key_value_rank=16", "model.latent_attention.query_rank=24")
+    short = ("dataset.seq_length=128", "train.steps=2", "model.num_layers=1")
+    train(small_config(tmp_path, "finetune.name=lora", *latent, *short))
+    saved = saved_tensors(tmp_path)
+    assert saved["model/decoder.layers.0.self_attention.linear_kv_down_proj.lora_b"].any()
+    assert all(values.any() for values in saved.values())

@@ -164,7 +164,7 @@ class LocalModel:
         shared = []
         for entry in entries:
             is_ours = first.knows(entry.name) or isinstance(entry.module, PARALLEL_LINEAR)
-            if is_ours or self.config.model.is_on_transformers or entry.tensor.split is not None:
+            if is_ours or entry.tensor.role is Role.ADAPTER or entry.tensor.split is not None:
                 shared.append(entry)
                 continue
             # A user's own layer initialises itself, under a seed that no layout changes.
