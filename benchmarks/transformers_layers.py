@@ -21,7 +21,9 @@ BATCHINGS = ("one row at a time", "padded", "padding-free")
 
 
 @contextmanager
-def plain_loop(device: str, sections: dict[str, Any], batching: str, keeps_freed_memory: bool) -> Iterator[Step]:
+def plain_loop(
+    device: str, sections: dict[str, Any], batching: str, keeps_freed_memory: bool
+) -> Iterator[Step]:
     """On the tokens and labels that we train on. Weights are fp32, and bf16 means autocast."""
     import torch
     from transformers import AutoModelForCausalLM

@@ -81,6 +81,12 @@ def test_their_keys_are_refused_for_a_shape(keys):
         Config(model=keys)
 
 
+def test_a_cpu_takes_one_conversation_at_a_time_by_default(config_of):
+    for device, rows in ("cpu", 1), ("cuda", 4):
+        config = config_of("cohere", f"train.device={device}", "train.micro_batch_size=null")
+        assert config.train.micro_batch_size == rows
+
+
 def test_the_plan_counts_what_transformers_builds(config_of, tmp_path, capsys):
     config = config_of("olmoe", "parallel.nproc=2")
     with torch.device("meta"):
