@@ -359,10 +359,19 @@ def test_a_buffer_that_always_changes_is_refused(tmp_path, train, config_of):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["granite", "lfm2"])
-def test_the_stand_in_npu_trains_as_the_cpu(tmp_path, train, train_on_npu, config_of, model_type):
+@pytest.mark.parametrize(
+    ("model_type", "keys", "tolerance"),
+    [
+        ("granite", [], 1e-4),
+        ("lfm2", ["optimizer.offload=true"], 1e-4),
+        ("phi", ["train.precision=fp16", "train.initial_loss_scale=128"], 1e-2),
+    ],
+)
+def test_the_stand_in_npu_trains_as_the_cpu(
+    tmp_path, train, train_on_npu, config_of, model_type, keys, tolerance
+):
     save_small_model(tmp_path / "base", model_type)
     shared = "train.precision=fp32", "dataset.neat_pack=true", *SHARDED
     train(config_of(*shared, name="cpu"))
-    train_on_npu(config_of(*shared, "train.device=npu"))
-    assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "cpu"), abs=1e-4)
+    train_on_npu(config_of(*shared, *keys, "train.device=npu"))
+    assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "cpu"), abs=tolerance)
