@@ -155,6 +155,8 @@ def _type_text(node: Schema) -> str:
         text = " or ".join(_type_text(form) for form in node["anyOf"] if form.get("type") != "null")
     elif "enum" in node or "const" in node:
         text = ", ".join(map(_code, node.get("enum") or [node["const"]]))
+    elif "prefixItems" in node:
+        text = f"[{', '.join(map(_type_text, node['prefixItems']))}]"
     elif kind == "array":
         text = f"list of {_type_text(node['items'])}"
     elif kind == "object":

@@ -170,6 +170,7 @@ def _for_other_data(values: Values, given: list[str]) -> Values:
     changes = {
         "dataset.val_path": None,
         "dataset.weights": None,
+        "dataset.weight_schedule": None,
         "dataset.subset": None,
         "dataset.parts": {name: parts[name] for name in parts if f"dataset.parts.{name}" in given},
         # Every model is scored on the same tokens of a file, whenever it was trained.

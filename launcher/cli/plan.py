@@ -38,11 +38,12 @@ from launcher.planning.plan import (
 )
 from launcher.planning.stages import stage_layers
 from launcher.schema import PLANNED
-from launcher.train.start.inputs import cached_length, check_weights_folder
-from launcher.train.start.length_warnings import doubts_about_length
+from launcher.train.start.inputs import cached_data, check_weights_folder
+from launcher.train.start.length_warnings import doubts_about_length, doubts_about_repeats
 from launcher.units import bytes_text, count_text, duration_text
 
 LAYOUTS_SHOWN = 10
+SOURCES_SHOWN = 20
 LABEL_WIDTH = 11
 PART_LABELS = {"ema": "EMA", "fp8_weights": "FP8 weights"}
 
@@ -105,19 +106,25 @@ def main(arguments: list[str]) -> int:
     plan = make_plan(config, device)
     speed = estimate_speed(plan, options.accelerator, options.mfu, options.tokens_per_s)
     warnings = [*plan.warnings, *check_weights_folder(config), *check_branch_if_here(config)]
-    if (length := cached_length(config)) is not None:
-        warnings += doubts_about_length(config, *length)
+    total_steps, sources = config.train.planned_steps(config.dataset.seq_length), None
+    if (data := cached_data(config)) is not None:
+        total_steps = data.total_steps
+        sources = data.course.usage(max(total_steps, data.course.start.step), estimate=True)
+        warnings += doubts_about_length(config, total_steps, data.steps_per_epoch)
+        warnings += doubts_about_repeats(config, sources)
     plan = replace(plan, warnings=warnings)
-    total_steps = config.train.steps if length is None else length[0]
     layouts = None
     if options.device_memory:
         layouts = fitting_layouts(
             with_vocabulary(config), plan.device, plan.precision, options.device_memory
         )
     if options.json:
-        print(json.dumps(_as_json(plan, total_steps, speed, layouts), indent=2))
+        print(
+            json.dumps(_as_json(plan, total_steps, speed, layouts) | {"sources": sources}, indent=2)
+        )
     else:
         _print_plan(plan, total_steps, options)
+        _say("Sources", *_source_lines(plan, sources))
         _say("Time", *_time_lines(plan, total_steps, speed, options))
         if layouts is not None:
             _print_layouts(plan, layouts, options.device_memory)
@@ -285,6 +292,17 @@ def _print_plan(plan: Plan, total_steps: int | None, options: argparse.Namespace
             f"{bytes_text(config.parallel.nproc * on_host)} for a node. Offloaded and pinned:",
             *_part_lines(plan.memory.offloaded),
         )
+
+
+def _source_lines(plan: Plan, sources: list[dict[str, Any]] | None) -> list[str]:
+    if sources is None:
+        is_blend = len(plan.config.dataset.paths) > 1
+        return ["their tokens and epochs are known once `preview` has cached the data"] * is_blend
+    lines = [
+        f"{each['name']}: {count_text(each['tokens'])} tokens, {each['epochs']:,.2f} epochs"
+        for each in sources[:SOURCES_SHOWN]
+    ]
+    return lines + [f"--json lists {len(sources) - len(lines)} more"] * (len(sources) > len(lines))
 
 
 def _range_text(ends: Interval, text: Callable[[float], str]) -> str:

@@ -75,6 +75,8 @@ def _keeping(kept: set[str], request: DataRequest) -> list[str]:
         overrides.append(
             f"dataset.weights={_as_list([f'{w:.15g}' for e, w in pairs if e in kept])}"
         )
+    if options.weight_schedule and not kept.issuperset(options.paths):
+        overrides.append("dataset.weight_schedule=null")
     return overrides
 
 

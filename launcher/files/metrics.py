@@ -23,7 +23,7 @@ MEASURED_KEYS = (
 # What the loop writes about a step. An objective's metrics stand beside them.
 LOOP_KEYS = (
     *("step", "loss", "lr", "grad_norm", "loss_scale", "skipped", "spike", "global_batch_size"),
-    *("tokens", *MEASURED_KEYS),
+    *("passed_over", "tokens", *MEASURED_KEYS),
     *("balancing_loss", "sequence_balancing_loss", "expert_load_max", "expert_load_min"),
     *("mtp_loss", "added_loss", "indexer_loss"),
 )

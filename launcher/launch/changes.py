@@ -91,6 +91,20 @@ def _refuse_other_past(manifest: Manifest, saved: Values, config: Config) -> Non
     )
 
 
+def _skips_same_past(manifest: Manifest, saved: Values, config: Config) -> bool:
+    """Steps that are still to come may be listed freely. One that was trained cannot be."""
+    old, new = (
+        {step for step in steps or () if step <= manifest.step}
+        for steps in (saved["train"]["skip_steps"], config.train.skip_steps)
+    )
+    if late := sorted(new - old):
+        raise UserError(
+            f"train.skip_steps: the checkpoint of step {manifest.step} has trained step {late[0]} "
+            "already. To pass over it, branch from an earlier checkpoint"
+        )
+    return old == new
+
+
 def refuse_changes(
     manifest: Manifest, config: Config, folder: Path, is_branch: bool = False
 ) -> None:
@@ -102,6 +116,8 @@ def refuse_changes(
         )
     saved, allowed = StoredConfig.of(manifest.config).values, config.checkpoint.allow_changes
     changes = learning_changes(saved, config.model_dump(mode="json"))
+    if "train.skip_steps" in changes and _skips_same_past(manifest, saved, config):
+        allowed = (*allowed, "train.skip_steps")
     unasked = [key for key in changes if not is_under(key, allowed)]
     moved = moved_inputs(config, unasked, manifest.progress)
     moved += _moved_weights(manifest, config, unasked)

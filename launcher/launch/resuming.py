@@ -290,6 +290,9 @@ def _warn_of_passed_stop(config: Config, manifest: Manifest) -> None:
 def _is_longer(config: Config, manifest: Manifest) -> bool:
     if config.train.steps is not None:
         return config.train.steps > manifest.step
+    if config.train.tokens is not None:
+        position = manifest.progress.get("data_position")
+        return position is None or config.train.tokens > position["counted_tokens"]
     # Only the data can tell how many steps that many epochs are.
     saved_epochs = get_key(manifest.config, "train.epochs")
     return saved_epochs is None or config.train.epochs > saved_epochs
@@ -302,7 +305,7 @@ def _say_finished(config: Config, folder: Path, summary: dict[str, Any]) -> dict
     if checkpoint_folders(folder):
         hold_for_finished_run(resumed_manifest(folder), folder / "checkpoints")
     log.info(
-        "%s is already finished, at step %s. To train on, raise train.steps or train.epochs.",
+        "%s is already finished, at step %s. To train on, raise train.steps, epochs or tokens.",
         folder,
         summary.get("step"),
     )

@@ -346,7 +346,7 @@ Length, batch and precision:
       input-layernorm-in-fp32 disable-bf16-reduced-precision-matmul
     unneeded: softmax, norms, the loss and gradient sums are in fp32
   - {flags: min-loss-scale= loss-scale-window= hysteresis=, unsupported: the dynamic loss scale follows its own rule, harmless: true}
-  - {flags: no-check-for-nan-in-loss-and-grad check-for-* rerun-mode=, unsupported: a loss that is not finite always stops the run, harmless: true}
+  - {flags: no-check-for-nan-in-loss-and-grad check-for-* rerun-mode=, unsupported: a loss that is not finite stops the run unless train.skip_spikes is set, harmless: true}
   - flags: rampup-batch-size=list step-batch-size-schedule=list
     rule: train.batch_schedule
     note: Each size starts at the step at which Megatron would take it

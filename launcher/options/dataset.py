@@ -1,9 +1,11 @@
 """Where the data is, and how it becomes rows of tokens."""
 
 import codecs
+from bisect import bisect_right
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from launcher.errors import did_you_mean
 from launcher.options.base import (
@@ -17,6 +19,7 @@ from launcher.options.base import (
     Section,
 )
 from launcher.options.hub_path import PIN, HubPath, is_hub_path
+from launcher.options.stages import rising_stages
 from launcher.options.traits import (
     CHANGES_TOKENS,
     CONVERSATIONS_ONLY,
@@ -117,6 +120,7 @@ Names = Annotated[
 ]
 RowFormat = Literal["auto", "text", "alpaca", "sharegpt", "messages"]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
+WeightStage = Annotated[tuple[Count, Items[NonNegative]], BeforeValidator(tuple)]
 SplitWeights = Annotated[Items[NonNegative], BeforeValidator(_split_weights)]
 
 
@@ -133,6 +137,11 @@ class DatasetOptions(Section):
     )
     weights: Annotated[Items[Positive] | None, DATA_SOURCE, KEEPS_TOKENS] = Field(
         None, description="Sampling weight of each entry of `path`. null: by size."
+    )
+    weight_schedule: Annotated[Items[WeightStage] | None, DATA_SOURCE, KEEPS_TOKENS] = Field(
+        None,
+        description="[[from_step, [weights]], ...], from step 1, in place of `weights`. "
+        "A weight of 0 rests a source.",
     )
     val_path: Annotated[Paths, DATA_SOURCE, CHANGES_TOKENS] = Field(
         None, description="Validation data, in place of a part of `path`."
@@ -257,6 +266,20 @@ class DatasetOptions(Section):
     @property
     def val_paths(self) -> tuple[str, ...]:
         return (self.val_path,) if isinstance(self.val_path, str) else self.val_path or ()
+
+    def weights_at(self, step: int) -> tuple[float, ...] | None:
+        if (stages := self.weight_schedule) is None:
+            return self.weights
+        return stages[bisect_right(stages, step, key=lambda stage: stage[0]) - 1][1]
+
+    @field_validator("weight_schedule", mode="wrap")
+    @classmethod
+    def _stages_have_weights(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
+        stages = rising_stages(given, validate, "[weights]")
+        for step, weights in stages or ():
+            if not any(weights):
+                raise ValueError(f"from step {step} no source has a weight above 0")
+        return stages
 
     @model_validator(mode="after")
     def _check_split(self) -> Self:

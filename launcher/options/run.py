@@ -1,7 +1,8 @@
 """The sections that steer a run: its length, layout, checkpoints and logging."""
 
+import math
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -20,6 +21,7 @@ from launcher.options.base import (
     Section,
 )
 from launcher.options.batch_sizes import BatchSizes
+from launcher.options.stages import is_pair, rising_stages
 from launcher.options.traits import (
     ADDRESS,
     FREE_ON_RESUME,
@@ -37,18 +39,17 @@ from launcher.options.traits import (
 )
 
 
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) == 2
-
-
 class TrainOptions(Section):
     """Length, batch, device and evaluation."""
 
     steps: Annotated[Count | None, RUN_LENGTH] = Field(
-        None, description="Updates to run. Give this or `epochs`."
+        None, description="Updates to run. Give this, `epochs` or `tokens`."
     )
     epochs: Annotated[Positive | None, RUN_LENGTH] = Field(
         None, description="Passes over the data."
+    )
+    tokens: Annotated[Count | None, RUN_LENGTH] = Field(
+        None, description="Tokens of text to train on, such as 1e12, rounded up to a whole step."
     )
     micro_batch_size: Annotated[Filled[Count], FREE_ON_RESUME, REFILLABLE] = Field(
         UNSET, description="Rows in one forward pass. null: chosen to divide the global batch."
@@ -64,7 +65,10 @@ class TrainOptions(Section):
     skip_spikes: Annotated[Number | None, TRAINING_ONLY] = Field(
         None,
         description="Leave out an update whose gradient norm is over this many times the recent "
-        "median. null: spikes are only reported.",
+        "median, or whose loss or gradient is not finite. null: spikes are only reported.",
+    )
+    skip_steps: Annotated[Items[Count] | None, TRAINING_ONLY] = Field(
+        None, description="Steps whose batch is passed over, with no forward pass and no update."
     )
     seed: Index = Field(1234, description="Seeds the weights, the data order and dropout.")
     device: Annotated[Literal["auto", "cpu", "cuda", "npu"], AnyCase, FREE_ON_RESUME] = Field(
@@ -111,16 +115,7 @@ class TrainOptions(Section):
     @field_validator("batch_schedule", mode="wrap")
     @classmethod
     def _stages_are_rising_pairs(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
-        are_pairs = isinstance(given, list | tuple) and all(map(_is_pair, given))
-        if given is not None and not (given and are_pairs):
-            raise ValueError("write it as [[from_step, global_batch_size], ...], or null")
-        stages = validate(given)
-        steps = [first_step for first_step, _ in stages or ()]
-        if steps and steps[0] != 1:
-            raise ValueError(f"it must begin at step 1, not {steps[0]}")
-        if any(earlier >= later for earlier, later in pairwise(steps)):
-            raise ValueError(f"its steps must rise, but are {steps}")
-        return stages
+        return rising_stages(given, validate, "global_batch_size")
 
     @field_validator("skip_spikes", mode="wrap")
     @classmethod
@@ -135,6 +130,12 @@ class TrainOptions(Section):
     def most_evaluated_rows(self) -> int:
         """Of each source."""
         return self.eval_rows or self.eval_batches * self.global_batch_size
+
+    def planned_steps(self, seq_length: int) -> int | None:
+        """Of a run that never changes. None for a length in epochs, which needs the data."""
+        if self.tokens is None:
+            return self.steps
+        return math.ceil(self.batch_sizes.steps_for(Fraction(self.tokens, seq_length)))
 
     def compiles_on(self, device: str) -> bool:
         return device == "cuda" if self.compile == "auto" else self.compile
@@ -285,7 +286,7 @@ class LoggingOptions(Section):
     @field_validator("profile", mode="before")
     @classmethod
     def _profile_is_a_pair(cls, steps: object) -> object:
-        if steps is not None and not _is_pair(steps):
+        if steps is not None and not is_pair(steps):
             raise ValueError("it is [first_step,last_step], such as [5,7]")
         return steps
 

@@ -174,6 +174,9 @@ def _run_content(run: Run) -> dict[str, Any]:
         "figures": [(label, text) for label, text in figures if text],
         "charts": _charts(groups, [run]),
         "table": None,
+        "sources": [
+            (name, count_text(tokens), f"{epochs:,.2f}") for name, tokens, epochs in run.sources
+        ],
         "settings": _by_section(run.settings),
     }
 
@@ -230,6 +233,7 @@ def _sweep_content(runs: list[Run]) -> dict[str, Any]:
         "warnings": [f"Job {run.name}: {text}" for run in runs for text in run.warnings],
         "subtitle": f"Sweep · {finished} of {len(runs)} jobs finished · ranked by {ranking}",
         "figures": [],
+        "sources": [],
         "charts": _charts(groups, runs),
         "table": {"keys": keys, "labels": [label for _, label, _ in columns], "rows": rows},
         "settings": _by_section(shared),

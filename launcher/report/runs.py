@@ -54,6 +54,17 @@ class Run:
         )
 
     @property
+    def sources(self) -> list[tuple[str, float, float]]:
+        """Each one's name, and the tokens and epochs that were read of it."""
+        try:
+            return [
+                (without_secrets(str(each["name"])), float(each["tokens"]), float(each["epochs"]))
+                for each in self.summary["sources"]
+            ]
+        except (KeyError, TypeError, ValueError):
+            return []
+
+    @property
     def step(self) -> int:
         return int(self.number("step") or _last_step(self.curves))
 

@@ -30,6 +30,7 @@ RULES = (
     objective.check_preference,
     objective.check_objective,
     data.check_sources,
+    data.check_weight_schedule,
     data.fill_packing,
     data.fill_variable_lengths,
     data.fill_seq_length,

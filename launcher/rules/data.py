@@ -85,6 +85,24 @@ def check_sources(draft: Draft) -> None:
         draft.refuse("dataset.split", "dataset.val_path is given, so the second weight must be 0")
 
 
+def check_weight_schedule(draft: Draft) -> None:
+    dataset, key = draft.dataset, "dataset.weight_schedule"
+    if dataset.weight_schedule is None:
+        return
+    if dataset.weights is not None:
+        draft.refuse(key, "dataset.weights is given too. Set one of them to null")
+    if len(dataset.paths) < 2:
+        draft.refuse(key, "it needs two or more entries in dataset.path")
+    for step, weights in dataset.weight_schedule:
+        if len(weights) != len(dataset.paths):
+            draft.refuse(
+                key, f"{len(weights)} weights from step {step}, for {len(dataset.paths)} paths"
+            )
+    for other in ("dataset.padded_samples", "finetune.full_shuffle_instruction_dataset"):
+        if draft.get(other):
+            draft.refuse(key, f"it conflicts with {other}, which keeps no position for a source")
+
+
 def fill_packing(draft: Draft) -> None:
     if draft.dataset.eod_mask_loss and draft.known("finetune.is_instruction_dataset"):
         draft.refuse("dataset.eod_mask_loss", "it is for text. No conversation trains past its end")

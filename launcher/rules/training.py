@@ -19,8 +19,9 @@ def fill_branch_length(draft: Draft) -> None:
         return
     if (start := step_in_name(Path(checkpoint.branch_from or ""))) is None:
         draft.refuse(key, "it needs checkpoint.branch_from=RUN_DIR/checkpoints/step_N")
-    elif train.epochs is not None:
-        draft.refuse(key, "train.epochs is given too. Set one of them to null")
+    elif train.epochs is not None or train.tokens is not None:
+        other = "train.tokens" if train.epochs is None else "train.epochs"
+        draft.refuse(key, f"{other} is given too. Set one of them to null")
     elif train.steps not in (None, end := start + checkpoint.branch_steps):
         draft.refuse(key, f"it ends the run at step {end}, but train.steps is {train.steps}")
     else:
@@ -28,10 +29,15 @@ def fill_branch_length(draft: Draft) -> None:
 
 
 def fill_length(draft: Draft) -> None:
-    train = draft.train
-    if train.steps is not None and train.epochs is not None:
-        draft.refuse("train.epochs", "train.steps is given too. Set one of them to null")
-    if train.steps is not None or train.epochs is not None:
+    lengths = ("train.steps", "train.epochs", "train.tokens")
+    given = [key for key in lengths if draft.get(key) is not None]
+    if len(given) > 1:
+        draft.refuse(given[1], f"{given[0]} is given too. Set one of them to null")
+    if "train.tokens" in given and draft.known("finetune.is_instruction_dataset"):
+        draft.refuse(
+            "train.tokens", "it is for text, whose rows are full. Give train.epochs or train.steps"
+        )
+    if given:
         return
     if draft.is_tiny and not draft.known("finetune.is_instruction_dataset"):
         draft.set("train.steps", DEMO_STEPS)

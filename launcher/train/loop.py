@@ -18,7 +18,7 @@ from launcher.train.monitor.documents import DocumentLog
 from launcher.train.monitor.phases import PhaseClock
 from launcher.train.monitor.profiling import Profiler
 from launcher.train.monitor.record import Monitor
-from launcher.train.monitor.spike_log import SpikeLog
+from launcher.train.monitor.spike_log import SpikeLog, name_documents
 from launcher.train.monitor.throughput import peak_teraflops
 from launcher.train.ranks.roll_call import RollCall
 from launcher.train.ranks.stopping import StopRequest
@@ -39,6 +39,14 @@ INITIAL_LOSS_SCALE = 2.0**16
 
 class DivergedError(TrainingError):
     """Numbers that are not finite, or keep spiking, have ended the run on all ranks at one step."""
+
+
+class NotFiniteError(DivergedError):
+    """A step's loss or gradient is not finite, and nothing allows the run to skip it."""
+
+    def __init__(self, spike: Spike) -> None:
+        super().__init__(spike)
+        self.spike = spike
 
 
 class Loop:
@@ -107,25 +115,27 @@ class Loop:
 
         is_stopping = False
         while progress.step < last_step and not is_stopping:
-            step, first_sample = progress.step + 1, progress.samples
+            step = progress.step + 1
             self.profiler.write()
             self.profiler.before_step(step)
             started = time.perf_counter()
             with self.clock.phase("data"):
                 batches = next(stream)
-            totals, line = self.train_step(step, batches, flags)
+            if step in (options.skip_steps or ()):
+                raised, line = self._pass_over(step, flags)
+            else:
+                raised, line = self._train_and_judge(step, batches, flags, started, spike_log)
             roll_call.note_step()
-            line |= self.advance(totals, time.perf_counter() - started)
-            if (spike := self._find_spike(line)) is not None and spike_log is not None:
-                spike_log.record(spike, range(first_sample, progress.samples))
+            if self._changes_what_is_usual(step):
+                progress.forget_usual_steps()
             progress.skipped_steps += line.get("skipped", False)
-            is_asked_to_stop, is_any_rank_writing = totals.flags
+            is_asked_to_stop, is_any_rank_writing = raised
             is_stopping = is_asked_to_stop or step == options.stop_after_steps
             self.profiler.after_step(step, is_last=is_stopping or step == last_step)
 
             if step == last_step or _is_multiple(step, self.eval_every):
                 line |= self.evaluate(step, with_test=step == last_step)
-            if documents is not None:
+            if documents is not None and "passed_over" not in line:
                 documents.record(step, batches)
             if monitor is not None:
                 monitor.record(line)
@@ -136,7 +146,7 @@ class Loop:
                 raise self._too_many_skips()
             if not is_any_rank_writing:
                 self.saver.publish()
-            if math.isfinite(totals.loss):
+            if line["loss"] is not None:
                 self._prune()
             if step == last_step or is_stopping or self._is_checkpoint_due(step):
                 if monitor is not None:
@@ -154,16 +164,65 @@ class Loop:
         options = self.config.checkpoint
         return _is_multiple(step, options.every) or options.keeps_for_good(step)
 
-    def _find_spike(self, line: dict[str, Any]) -> Spike | None:
-        """Marks the line too. An overflow is the loss scale's business."""
-        step, spike = line["step"], None
-        if line["grad_norm"] is not None:
-            spike = self.spikes.judge(step, line["loss"], line["grad_norm"])
+    def _train_and_judge(
+        self,
+        step: int,
+        batches: Sequence[Batch],
+        flags: Callable[[], Sequence[bool]],
+        started: float,
+        spike_log: SpikeLog | None,
+    ) -> tuple[Sequence[bool], dict[str, Any]]:
+        """Trains the step and records its spike. Gives the flags of all ranks, and its line."""
+        samples = range(self.progress.samples, self.progress.samples + self.batch_sizes.at(step))
+        try:
+            totals, line = self.train_step(step, batches, flags)
+        except NotFiniteError as error:
+            if spike_log is not None:
+                spike_log.record(error.spike, samples, warn=False)
+            raise self._stopped_by(error.spike, samples) from None
+        line |= self.advance(totals, time.perf_counter() - started)
+        if (spike := self._find_spike(line, totals.loss)) is not None and spike_log is not None:
+            spike_log.record(spike, samples)
+        return totals.flags, line
+
+    def _pass_over(
+        self, step: int, flags: Callable[[], Sequence[bool]]
+    ) -> tuple[Sequence[bool], dict[str, Any]]:
+        """The model never sees the batch, which may be one that ends a forward pass."""
+        self._count_step()
+        self.progress.passed_steps += 1
+        line = {"step": step, "loss": None, "lr": self.learning_rate(step - 1), "grad_norm": None}
+        by_flag = zip(*self.state.rank.gather_json(list(flags())), strict=True)
+        return list(map(any, by_flag)), line | {"skipped": True, "passed_over": True}
+
+    def _find_spike(self, line: dict[str, Any], loss: float) -> Spike | None:
+        """Marks the line too."""
+        step, norm = line["step"], line["grad_norm"]
+        if norm is None:
+            # An overflow is the loss scale's business, but one of the loss may be the data's fault.
+            return None if math.isfinite(loss) else Spike.not_finite(step, loss, math.nan, True)
+        if math.isfinite(norm):
+            spike = self.spikes.judge(step, loss, norm)
+        else:
+            spike = self.spikes.skip_not_finite(step, loss, norm)
+            line |= {"loss": loss if math.isfinite(loss) else None, "grad_norm": None}
         if spike is not None:
             line |= {"spike": True, "skipped": True} if spike.skipped else {"spike": True}
-        if self.batch_sizes.at(step + 1) < self.batch_sizes.at(step):
-            self.progress.forget_usual_steps()  # a smaller batch is noisier
         return spike
+
+    def _changes_what_is_usual(self, step: int) -> bool:
+        """After this step. A smaller batch is noisier, and other weights give another loss."""
+        sizes, weights = self.batch_sizes.at, self.config.dataset.weights_at
+        return sizes(step + 1) < sizes(step) or weights(step + 1) != weights(step)
+
+    def _stopped_by(self, spike: Spike, samples: range) -> DivergedError:
+        steps = ",".join(map(str, sorted([*(self.config.train.skip_steps or ()), spike.step])))
+        return DivergedError(
+            f"{spike} {name_documents(self.data, self.data.documents_of(samples))} Stopped, and "
+            f"kept the earlier checkpoints. To pass over this batch, resume with "
+            f"'train.skip_steps=[{steps}]'. If its data is sound, a lower optimizer.lr or "
+            "optimizer.clip_grad may help."
+        )
 
     def _too_many_skips(self) -> DivergedError:
         return DivergedError(
@@ -175,6 +234,10 @@ class Loop:
         )
 
     def _nothing_learned(self) -> DivergedError:
+        if self.progress.passed_steps + self.progress.skipped_spikes == self.progress.step:
+            return DivergedError(
+                "every step was skipped, by train.skip_steps or as a spike, so nothing was learned."
+            )
         initial = self.config.train.initial_loss_scale
         is_dynamic = self.scaler is not None and self.scaler.dynamic
         if self.progress.steps_without_loss or (is_dynamic and initial and initial <= 128):
@@ -197,8 +260,6 @@ class Loop:
         with self.clock.phase("passes"):
             totals = self.passes.train(batches, step, loss_scale, flags)
         rate = self.learning_rate(step - 1)
-        if not math.isfinite(totals.loss) and self.config.train.precision != "fp16":
-            raise _not_finite(step, "the loss", totals.loss)
         self.updater.set_batch_size(self.batch_sizes.at(step))
         with self.clock.phase("update"):
             norm = self._update(totals, step, rate, loss_scale)
@@ -208,7 +269,9 @@ class Loop:
             line["global_batch_size"] = self.batch_sizes.at(step)
         line |= totals.metrics
         line |= {key: value for key, value in totals.figures.items() if math.isfinite(value)}
-        if self.scaler is not None:
+        # No loss scale has a part in the forward pass, so only fp16's may pass for an overflow.
+        is_for_scaler = math.isfinite(totals.loss) or self.config.train.precision == "fp16"
+        if self.scaler is not None and is_for_scaler:
             line["loss_scale"] = loss_scale
             overflowed = not math.isfinite(norm)
             if overflowed:
@@ -221,8 +284,8 @@ class Loop:
                 self.progress.step = step
                 self.progress.skipped_steps += 1
                 raise DivergedError(f"step {step}: {error}") from error
-        elif not math.isfinite(norm):
-            raise _not_finite(step, "the gradient's norm", norm)
+        elif not math.isfinite(norm) and self.config.train.skip_spikes is None:
+            raise NotFiniteError(Spike.not_finite(step, totals.loss, norm, skipped=False))
         return totals, line
 
     def _update(self, totals: Totals, step: int, rate: float, loss_scale: float) -> float:
@@ -242,8 +305,7 @@ class Loop:
     def advance(self, totals: Totals, seconds: float) -> dict[str, float]:
         """Count a finished step in the progress. Gives its speed and its memory."""
         progress = self.progress
-        progress.step += 1
-        progress.samples += self.batch_sizes.at(progress.step)
+        self._count_step()
         progress.tokens += totals.tokens
         progress.seconds += seconds
         if math.isfinite(totals.loss):
@@ -257,6 +319,10 @@ class Loop:
             teraflops_per_rank = flops_per_second / self.state.rank.world_size / 1e12
             speed |= {"tflops": teraflops_per_rank, "mfu": teraflops_per_rank / self.peak_teraflops}
         return speed | self.clock.latest_seconds() | {"peak_memory_bytes": totals.peak_memory_bytes}
+
+    def _count_step(self) -> None:
+        self.progress.step += 1
+        self.progress.samples += self.batch_sizes.at(self.progress.step)
 
     def evaluate(self, step: int, with_test: bool) -> dict[str, float]:
         """The held-out losses and metrics, of the raw weights and of the EMA's."""
@@ -284,6 +350,7 @@ class Loop:
 
     def save(self) -> None:
         self.progress.frozen_digests = self.state.frozen_digests
+        self.progress.data_position = asdict(self.data.course.bookmark(self.progress.step))
         self.progress.updates = self.updater.update_count
         self.progress.loss_scaler = None if self.scaler is None else self.scaler.state_dict()
         self.saver.save(self.progress.step, self.data.total_steps, asdict(self.progress))

@@ -41,6 +41,7 @@ from launcher.train.monitor.record import Monitor
 from launcher.train.ranks.stopping import StopRequest
 from launcher.train.ranks.waiting import on_first_rank, patiently
 from launcher.train.start.capacity import warn_if_too_large
+from launcher.train.start.data_position import saved_position
 from launcher.train.start.inputs import (
     data_request,
     fetch_weights,
@@ -84,11 +85,14 @@ def train(
         require_vocabulary(config)
         warn_if_too_large(config, rank)
         data = stack.enter_context(closing(open_rank_data(config, rank, stop)))
-        warn(doubts_about_length(config, data.total_steps, data.steps_per_epoch))
         checkpoint, damaged = newest_whole_checkpoint(checkpoint_folders(run_dir), rank)
         digests = on_first_rank(config, rank, stop, partial(input_digests, data.request))
-        progress = starting_point(config, data, digests, checkpoint)
         start = None if checkpoint is None else checkpoint.manifest
+        position = None
+        if start is not None:
+            position = on_first_rank(config, rank, stop, partial(saved_position, start, data))
+        progress = starting_point(config, data, digests, checkpoint, position)
+        warn(doubts_about_length(config, data.total_steps, data.steps_per_epoch))
         _fetch_on_each_node(config, rank, start, stop)
         inspect_first = partial(warn_of_untrained_stop_tokens, config, data)
         reference = Reference(config, rank, data, start, stop)

@@ -100,6 +100,7 @@ CASES = {
         "train.global_batch_size=null train.batch_schedule=[[1,4],[3,8]] train.skip_spikes=10",
         SHARDED,
     ),
+    "a step that is passed over": ("train.skip_steps=[2]", SHARDED),
     "a group's final rate": ('optimizer.groups=[{"match":"embed","final_lr":0.001}]', SHARDED),
     "packed": (PACKED, ""),
     "packed, context": (PACKED, "parallel.context=2"),

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
+from launcher.data.batches.cuts import Cut, RowKey
 from launcher.data.request import DataRequest
 
 IGNORED = -100
@@ -31,10 +32,18 @@ class Rows(Protocol):
 
     # The id of the source's first document.
     first_id: int
+    # What its rows are made of: tokens of text, or samples.
+    units: int
+    tokens: int
+    # The tokens that fill a row. 0 where each sample is a row.
+    row_length: int
 
     def __len__(self) -> int: ...
 
-    def row(self, epoch: int, index: int) -> list[Row]:
+    def cut(self, row_length: int) -> Cut:
+        """A whole epoch, in rows of that length."""
+
+    def row(self, epoch: int, key: RowKey) -> list[Row]:
         """One for each side: a batch holds a pair as two rows of tokens."""
 
 

@@ -1,5 +1,6 @@
 """One epoch of pretraining text, through Megatron's GPTDataset. Only ranks import this module."""
 
+from functools import cached_property
 from types import SimpleNamespace
 
 import numpy as np
@@ -64,3 +65,16 @@ class EpochDataset(GPTDataset):
         lengths[-1] = self.sample_index[index + 1, 1] + 1
         lengths[0] -= self.sample_index[index, 1]
         return tokens[: lengths.sum()], spans, lengths
+
+    def read_range(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The same for the inputs from `start` to before `end`, wherever rows begin."""
+        first, last = np.searchsorted(self._edges, [start, end], side="right") - 1
+        spans, edges = self.indices[first : last + 1], self._edges[first : last + 2]
+        taken = edges.clip(start, end + 1)
+        offsets, lengths = (taken - edges)[:-1].tolist(), np.diff(taken)
+        pieces = map(self.dataset.get, spans, offsets, lengths)
+        return np.concatenate(list(pieces), dtype=np.int64), spans, lengths
+
+    @cached_property
+    def _edges(self) -> np.ndarray:
+        return np.append(0, np.cumsum(self.dataset.spans.lengths[self.indices]))

@@ -5,7 +5,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from launcher.data.batches.collate import Arrays, Rows, collate, filler_like
+from launcher.data.batches.course import Course
+from launcher.data.batches.cuts import RowKey
 from launcher.data.batches.order import Order
+from launcher.data.batches.positions import Bookmark, Extent
 from launcher.data.batches.sample_rows import SampleRows
 from launcher.data.batches.split import evenly_spaced, split_samples, split_tokens
 from launcher.data.batches.text_rows import TextRows
@@ -92,14 +95,37 @@ class Data:
             first_id += source.row_count
         self.training = list(self.parts["train"].values())
         self.order = Order([len(rows) for rows in self.training], request)
-        self.total_steps = self.order.total_steps
+        self.course = Course(self.order, self.training, self._extents(), request)
         self.steps_per_epoch = self.order.epoch_size / request.train.global_batch_size
         trained = [source for source in sources if source.part == "train"]
         groups = trained, sources[len(trained) :]
         self.fingerprint = digest([[source.fingerprint for source in group] for group in groups])
         self.description = self._describe(trained)
-        count = request.dataset.workers
+        self._fork_workers()
+
+    @property
+    def total_steps(self) -> int:
+        return self.course.total_steps
+
+    def go_on_from(self, bookmark: Bookmark) -> None:
+        """Takes up the data where a checkpoint left it."""
+        self.course = Course(self.order, self.training, self.course.extents, self.request, bookmark)
+        # The workers know only the course that they were forked with.
+        self.close()
+        self._fork_workers()
+
+    def _fork_workers(self) -> None:
+        count = self.request.dataset.workers
         self.workers = Workers(self._load_step, count) if count else None
+
+    def _extents(self) -> list[Extent]:
+        kind, extents = self.request.kind, []
+        paths = self.request.dataset.paths or ("demo",)
+        for (name, rows), path in zip(self.parts["train"].items(), paths, strict=False):
+            content, place = digest([kind, self.source_of[rows].fingerprint]), digest([kind, path])
+            sizes = rows.units, rows.tokens, len(rows), rows.row_length
+            extents.append(Extent(name, content, place, *sizes))
+        return extents
 
     def _add(self, source: Source, weights: Sequence[float], first_id: int) -> None:
         parts: dict[str, Rows]
@@ -146,13 +172,15 @@ class Data:
 
     def _samples_of_steps(self, first_sample: int) -> Iterator[range]:
         sizes, start = self.request.train.batch_sizes, first_sample
+        # Not 0 if a resume has changed the batch.
+        shift = self.course.samples_after(0)
         while True:
-            yield range(start, start := start + sizes.after_rows(start))
+            yield range(start, start := start + sizes.after_rows(start - shift))
 
     def documents_of(self, samples: range) -> list[RowDocuments]:
         """What these places in the order of training hold, over all ranks."""
         names, found = list(self.parts["train"]), []
-        for source, epoch, index in map(self.order.locate, samples):
+        for source, epoch, index in map(self.course.locate, samples):
             rows = self.training[source]
             ids = rows.row(epoch, index)[0].document_ids
             found.append(RowDocuments(names[source], ids.tolist(), (ids - rows.first_id).tolist()))
@@ -169,11 +197,15 @@ class Data:
         return [RowAddress(part, source, index) for index in evenly_spaced(count, size).tolist()]
 
     def trained_rows(self) -> Iterator[RowAddress]:
-        """Each row that the whole run trains on, in the order in which it first does."""
+        """Each row that the run trains on after its last change, in the order of first use."""
         names, unseen = list(self.parts["train"]), self.order.rows
         is_seen = [bytearray(len(rows)) for rows in self.training]
-        for sample in range(self.request.train.batch_sizes.rows_in(self.total_steps)):
-            source, _, index = self.order.locate(sample)
+        course = self.course
+        for sample in range(
+            course.start.stage.first_sample, course.samples_after(self.total_steps)
+        ):
+            source, _, index = course.locate(sample)
+            assert isinstance(index, int), "rows that a frozen model scores are not packed"
             if not is_seen[source][index]:
                 is_seen[source][index], unseen = True, unseen - 1
                 yield RowAddress("train", names[source], index)
@@ -207,16 +239,16 @@ class Data:
             places = list(map(self._locate, task[start : start + size]))
             fillers = [(self._locate(task[0])[0], 0, 0) for _ in range(size - len(places))]
             with self._unchanged(part for part, _, _ in places + fillers):
-                rows = [row for part, *at in places for row in part.row(*at)]
+                rows = [row for part, epoch, key in places for row in part.row(epoch, key)]
                 rows += [filler_like(row) for part, *at in fillers for row in part.row(*at)]
                 batches.append(collate(rows, request, self.pad_id))
         return batches
 
-    def _locate(self, row: int | RowAddress) -> tuple[Rows, int, int]:
+    def _locate(self, row: int | RowAddress) -> tuple[Rows, int, RowKey]:
         """The rows that hold it, its epoch and its index. A number is a place in training."""
         if isinstance(row, RowAddress):
             return self.parts[row.part][row.source], 0, row.index_in_part
-        source, epoch, index = self.order.locate(row)
+        source, epoch, index = self.course.locate(row)
         return self.training[source], epoch, index
 
     @contextmanager

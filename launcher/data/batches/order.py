@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from launcher.data.batches.cuts import RowKey
 from launcher.data.request import DataRequest
 
 # Each use of the seed has a stream of its own.
@@ -22,7 +23,7 @@ FEISTEL_ROUNDS = 8
 class Place(NamedTuple):
     source: int
     epoch: int
-    row: int
+    row: RowKey
 
 
 def permutation(size: int, seed: int, *stream: int) -> np.ndarray:
@@ -59,23 +60,44 @@ class Blend:
     """
 
     def __init__(self, weights: Sequence[float]) -> None:
-        self.sums = [Fraction(0), *accumulate(Fraction(str(weight)) for weight in weights)]
+        exact = [Fraction(str(weight)) for weight in weights]
+        scale = math.lcm(*(weight.denominator for weight in exact))
+        self.sums = [0, *accumulate(int(weight * scale) for weight in exact)]
 
     def locate(self, place: int) -> tuple[int, int]:
         """The source, and how many places it had before this one."""
         low, high = 0, len(self.sums) - 1
         while high - low > 1:
             middle = (low + high) // 2
-            share = (self.sums[middle] - self.sums[low]) / (self.sums[high] - self.sums[low])
-            taken = math.floor(place * share + Fraction(1, 2))
-            if math.floor((place + 1) * share + Fraction(1, 2)) > taken:
+            taken = self._in_first_half(place, low, high)
+            if self._in_first_half(place + 1, low, high) > taken:
                 high, place = middle, taken
             else:
                 low, place = middle, place - taken
         return low, place
 
+    def counts(self, places: int) -> list[int]:
+        """How many of the first `places` each source has."""
+
+        def deal(places: int, low: int, high: int) -> list[int]:
+            if high - low == 1 or not places:
+                return [places] * (high - low)
+            middle, taken = (low + high) // 2, self._in_first_half(places, low, high)
+            return deal(taken, low, middle) + deal(places - taken, middle, high)
+
+        return deal(places, 0, len(self.sums) - 1)
+
+    def _in_first_half(self, places: int, low: int, high: int) -> int:
+        half, whole = (
+            self.sums[(low + high) // 2] - self.sums[low],
+            self.sums[high] - self.sums[low],
+        )
+        return (2 * places * half + whole) // (2 * whole)
+
 
 class Order:
+    """The order of a run that never changes. `Course` follows one that does."""
+
     def __init__(self, sizes: Sequence[int], request: DataRequest) -> None:
         self.sizes = sizes
         self.offsets = [0, *accumulate(sizes)]
@@ -91,9 +113,10 @@ class Order:
             epochs = Fraction(str(train.epochs))
             self.total_steps = math.ceil(batch_sizes.steps_for(epochs * self.epoch_size))
         else:
-            assert train.steps is not None, "validation fills train.steps or train.epochs"
-            self.total_steps = train.steps
-            epochs = Fraction(batch_sizes.rows_in(train.steps), self.epoch_size)
+            steps = train.planned_steps(request.seq_length)
+            assert steps is not None, "validation fills one of the lengths"
+            self.total_steps = steps
+            epochs = Fraction(batch_sizes.rows_in(steps), self.epoch_size)
         self.run_size = math.ceil(epochs) * self.epoch_size
         self.seed = train.seed
         self.has_run_table = self.run_size <= (request.dataset.shuffle_table_rows or math.inf)

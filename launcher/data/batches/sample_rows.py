@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from launcher.data.batches.collate import IGNORED, Row
-from launcher.data.batches.packing import pack
+from launcher.data.batches.cuts import RowKey, SampleCut, TokenRanges
 from launcher.data.request import DataRequest
 from launcher.data.source import Source
 
@@ -16,22 +16,28 @@ class SampleRows:
     ) -> None:
         self.source = source
         self.first_id, self.sides = first_id, len(request.sides)
-        # Row i holds samples[edges[i] : edges[i + 1]], where a pair counts as one.
-        self.samples, self.edges = samples, np.arange(len(samples) + 1)
-        if request.dataset.pack and len(samples):
-            rows = pack(source.tokens.lengths[samples].tolist(), request.seq_length)
-            self.samples = samples[np.concatenate(rows)]
-            self.edges = np.cumsum([0, *map(len, rows)])
+        # A pair counts as one sample.
+        self.samples, self.units = samples, len(samples)
+        lengths = source.tokens.lengths.reshape(-1, self.sides)[samples].sum(axis=1)
+        self.tokens = int(lengths.sum())
+        self.row_length = request.seq_length if request.dataset.pack else 0
+        self.whole = SampleCut(lengths, np.arange(len(samples)), self.row_length)
 
     def __len__(self) -> int:
-        return len(self.edges) - 1
+        return len(self.whole)
+
+    def cut(self, row_length: int) -> SampleCut:
+        if row_length == self.row_length:
+            return self.whole
+        return SampleCut(self.whole.lengths, np.arange(self.units), row_length)
 
     def row_id(self, index: int) -> int:
         """Of a row that is not packed: its number among the rows of all sources."""
         return self.first_id + int(self.samples[index])
 
-    def row(self, epoch: int, index: int) -> list[Row]:
-        numbers = self.samples[self.edges[index] : self.edges[index + 1]]
+    def row(self, epoch: int, key: RowKey) -> list[Row]:
+        assert not isinstance(key, TokenRanges)
+        numbers = self.samples[key if isinstance(key, np.ndarray) else self.whole.members_of(key)]
         return [self._side(numbers, side) for side in range(self.sides)]
 
     def _side(self, numbers: np.ndarray, side: int) -> Row:

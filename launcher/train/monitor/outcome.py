@@ -45,7 +45,7 @@ def collecting_warnings(messages: list[str]) -> Iterator[None]:
 
 def doubts_about_result(config: Config, progress: Progress) -> Iterator[str]:
     """Why a run that reached its last step may not have worked."""
-    overflows = progress.skipped_steps - progress.skipped_spikes
+    overflows = progress.skipped_steps - progress.skipped_spikes - progress.passed_steps
     if progress.skipped_spikes > USUAL_SKIPPED_SHARE * progress.step:
         yield (
             f"{progress.skipped_spikes} of {progress.step} updates were skipped as spikes, so the "
@@ -94,6 +94,7 @@ def summarize(loop: Loop, warnings: list[str], signal: int | None = None) -> dic
         "device": loop.state.rank.device.type,
         "weights": weights_origin(loop.config),
         "tokenizer": tokenizer_origin(loop.config),
+        "sources": loop.data.course.usage(progress.step),
         "data_fingerprint": progress.data_fingerprint,
         "data_digests": progress.data_digests,
         "warnings": list(dict.fromkeys(warnings)),

@@ -2,13 +2,15 @@
 
 import json
 import logging
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
-from launcher.data.batches.loader import Data
+from launcher.data.batches.loader import Data, RowDocuments
 from launcher.files.metrics import SPIKES_NAME, drop_lines_after
 from launcher.train.step.spikes import Spike
 
@@ -27,32 +29,38 @@ class SpikeLog:
         self._warned_steps: deque[int] = deque(maxlen=MOST_WARNINGS)
         drop_lines_after(self.path, steps_done)
 
-    def record(self, spike: Spike, samples: range) -> None:
+    def record(self, spike: Spike, samples: range, warn: bool = True) -> None:
         """`samples` are the step's places in the order of training."""
         rows = self.data.documents_of(samples)
-        numbers: dict[str, set[int]] = defaultdict(set)
-        for row in rows:
-            numbers[row.source].update(row.numbers)
-        by_source = {name: sorted(found) for name, found in numbers.items()}
-        line = asdict(spike) | {"document_ids": [row.ids for row in rows], "sources": by_source}
+        line: dict[str, Any] = asdict(spike) | {"document_ids": [row.ids for row in rows]}
+        line["sources"] = _by_source(rows)
+        line |= {key: None for key in ("loss", "grad_norm") if not math.isfinite(line[key])}
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
 
-        if self._has_warned_enough(spike.step):
+        if not warn or self._has_warned_enough(spike.step):
             return
         self._warned_steps.append(spike.step)
-        shown = [f"{name}: {_as_ranges(found)}" for name, found in by_source.items()]
-        if len(shown) > SOURCES_SHOWN:
-            shown[SOURCES_SHOWN:] = [f"and those of {len(shown) - SOURCES_SHOWN} more source(s)"]
         pause = " For a while, more spikes go only there." * self._has_warned_enough(spike.step + 1)
-        log.warning(
-            "%s Its %s, counted from 0, are %s. See %s.%s",
-            *(spike, self.data.document_noun, "; ".join(shown), SPIKES_NAME, pause),
-        )
+        log.warning("%s %s%s", spike, name_documents(self.data, rows), pause)
 
     def _has_warned_enough(self, step: int) -> bool:
         warned = self._warned_steps
         return len(warned) == MOST_WARNINGS and step - warned[0] < WITHIN_STEPS
+
+
+def name_documents(data: Data, rows: Iterable[RowDocuments]) -> str:
+    shown = [f"{name}: {_as_ranges(found)}" for name, found in _by_source(rows).items()]
+    if len(shown) > SOURCES_SHOWN:
+        shown[SOURCES_SHOWN:] = [f"and those of {len(shown) - SOURCES_SHOWN} more source(s)"]
+    return f"Its {data.document_noun}, counted from 0, are {'; '.join(shown)}. See {SPIKES_NAME}."
+
+
+def _by_source(rows: Iterable[RowDocuments]) -> dict[str, list[int]]:
+    numbers: dict[str, set[int]] = defaultdict(set)
+    for row in rows:
+        numbers[row.source].update(row.numbers)
+    return {name: sorted(found) for name, found in numbers.items()}
 
 
 def _as_ranges(numbers: Iterable[int]) -> str:

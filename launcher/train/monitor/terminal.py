@@ -76,7 +76,9 @@ class ProgressDisplay:
             parts.append(f"lr {line['lr']:.2e}")
         if detailed and line.get("grad_norm") is not None:
             parts.append(f"grad_norm {line['grad_norm']:.3f}")
-        if line.get("skipped"):
+        if line.get("passed_over"):
+            parts.append("skipped (train.skip_steps)")
+        elif line.get("skipped"):
             parts.append(f"skipped ({'spike' if line.get('spike') else 'overflow'})")
         if line.get("tokens_per_s") is not None:
             parts.append(f"{count_text(line['tokens_per_s'])} tokens/s")

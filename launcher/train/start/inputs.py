@@ -21,6 +21,7 @@ from launcher.store.manifest import (
 from launcher.weights.origin import Origin
 
 if TYPE_CHECKING:
+    from launcher.data.batches.loader import Data
     from launcher.data.request import DataRequest
 
 SAMPLED_BLOCKS, BLOCK_BYTES = 256, 4096
@@ -71,24 +72,28 @@ def build_data_cache(config: Config, trains: bool = True) -> None:
     open_corpus(data_request(config, trains=trains), warn=False)
 
 
-def cached_length(config: Config) -> tuple[int, float] | None:
-    """The run's steps, and those of an epoch, if finding them needs no tokenising or long read."""
-    # Even the imports would slow `plan` down, so they are kept for when the count is of use.
-    if config.train.steps is not None or config.dataset.name == "demo":
+def cached_data(config: Config) -> "Data | None":
+    """The run's data at its start, if opening it needs no tokenising or long read."""
+    # Even the imports would slow `plan` down, so they are kept for when the data is of use.
+    if config.dataset.name == "demo":
         return None
     if config.model.vocab_size is None or any(missing_paths(config)):
         return None
     from launcher.data.batches.loader import open_data
+    from launcher.data.batches.positions import Bookmark
     from launcher.data.storage.cache import NotCachedError, looking_only
+    from launcher.train.start.data_position import saved_position
 
     request = data_request(config, workers=0)
     try:
         with looking_only():
             data = open_data(request, build=False)
+            if (start := starting_manifest(config)) and start.progress.get("samples"):
+                data.go_on_from(Bookmark.from_json(saved_position(start, data)))
     except (NotCachedError, UserError):
         # Faults in the data are for the run to report: it may see other files than this machine.
         return None
-    return data.total_steps, data.steps_per_epoch
+    return data
 
 
 def check_weights_folder(config: Config) -> list[str]:

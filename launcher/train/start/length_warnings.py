@@ -1,14 +1,17 @@
 """Warnings about a run's length, which only its data can tell. `plan` and the run give them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
+from launcher.errors import first_few
 from launcher.optim.schedules import schedule_of
 from launcher.schema import Config
 
 # A default fine-tune of fewer steps leaves the answers as they were.
 FEWEST_TUNING_STEPS = 20
 ADVISED_TUNING_STEPS = 100
+MOST_EPOCHS = 4
 
 
 def doubts_about_length(config: Config, total_steps: int, steps_per_epoch: float) -> Iterator[str]:
@@ -35,7 +38,31 @@ def doubts_about_length(config: Config, total_steps: int, steps_per_epoch: float
             f"train.batch_schedule: the run ends at step {total_steps}, so it never reaches the "
             f"batch of step {unreached[0]}."
         )
+    if unreached := [
+        step for step, _ in config.dataset.weight_schedule or () if step > total_steps
+    ]:
+        yield (
+            f"dataset.weight_schedule: the run ends at step {total_steps}, so it never reaches the "
+            f"weights of step {unreached[0]}."
+        )
+    if unreached := [step for step in config.train.skip_steps or () if step > total_steps]:
+        yield f"train.skip_steps: the run ends at step {total_steps}, before {min(unreached)}."
     yield from _doubts_about_profile(config, total_steps)
+
+
+def doubts_about_repeats(config: Config, sources: Iterable[Mapping[str, Any]]) -> Iterator[str]:
+    """`sources` has each one's name and epochs at the run's end."""
+    if config.train.epochs and not config.dataset.weights_at(1):
+        return  # Each source is read as often as was asked for.
+    if often := [
+        f"{each['name']} ({each['epochs']:,.1f} epochs)"
+        for each in sources
+        if each["epochs"] > MOST_EPOCHS
+    ]:
+        yield (
+            f"dataset: the run reads {first_few(often)} more than {MOST_EPOCHS} times, and a model "
+            "learns little from further repeats. Add data, lower a weight, or shorten the run."
+        )
 
 
 def _doubts_about_profile(config: Config, total_steps: int) -> Iterator[str]:

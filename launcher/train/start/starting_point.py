@@ -3,10 +3,12 @@
 import logging
 import math
 from dataclasses import replace
+from typing import Any
 
 from launcher.checkpoint.migration import StoredConfig
 from launcher.data.batches.loader import Data
 from launcher.data.batches.order import Order
+from launcher.data.batches.positions import Bookmark
 from launcher.data.tokenizing.notes import LABELS_VERSION
 from launcher.errors import UserError
 from launcher.families.registry import plugin_of
@@ -30,10 +32,15 @@ log = logging.getLogger(__name__)
 
 
 def starting_point(
-    config: Config, data: Data, digests: dict[str, str], checkpoint: CheckpointReader | None
+    config: Config,
+    data: Data,
+    digests: dict[str, str],
+    checkpoint: CheckpointReader | None,
+    position: dict[str, Any] | None,
 ) -> Progress:
+    """Moves `data` to `position`, which is the checkpoint's `saved_position`."""
     plugin = plugin_of(config.model.family)
-    if checkpoint is None:
+    if checkpoint is None or position is None:
         return Progress(
             data.fingerprint,
             data_digests=digests,
@@ -55,10 +62,13 @@ def starting_point(
             )
         consent = ",".join([*allowed, *keys])
         raise UserError(f"{why}. Add 'checkpoint.allow_changes=[{consent}]' to go on with it.")
+    data.go_on_from(Bookmark.from_json(position))
     if progress.step >= data.total_steps:
         _refuse_idle_start(config, data, progress, saved)
     if has_other_data or _changes_what_is_usual(config, saved, progress.step):
         progress.forget_usual_steps()
+    for doubt in data.course.doubts:
+        log.warning("%s", doubt)
     if not has_other_data:
         _warn_of_another_order(data, saved)
     progress.data_fingerprint, progress.data_digests = data.fingerprint, digests
@@ -72,7 +82,7 @@ def starting_point(
 
 def _warn_of_another_order(data: Data, saved: Values) -> None:
     """Under two options the order depends on the batch or the length, which a resume may change."""
-    keys = ("global_batch_size", "batch_schedule", "steps", "epochs")
+    keys = ("global_batch_size", "batch_schedule", "steps", "epochs", "tokens")
     now = data.order
     train = data.request.train.model_copy(update={key: saved["train"][key] for key in keys})
     before = Order(now.sizes, replace(data.request, train=train))
@@ -90,8 +100,11 @@ def _refuse_idle_start(config: Config, data: Data, progress: Progress, saved: Va
     step, sizes = progress.step, config.train.batch_sizes
     rows_done, epoch_size = sizes.rows_in(step), data.order.epoch_size
     longer = f"train.steps={math.ceil(sizes.steps_for(rows_done + epoch_size))}"
-    if config.train.steps is None:
-        longer = f"train.epochs={rows_done // epoch_size + 1}"
+    if config.train.epochs is not None:
+        longer = f"train.epochs={data.course.start.counted_rows // epoch_size + 1}"
+    if config.train.tokens is not None:
+        tokens = data.course.start.counted_tokens + epoch_size * config.dataset.seq_length
+        longer = f"train.tokens={tokens}"
     if progress.data_fingerprint != data.fingerprint:
         raise UserError(
             f"dataset: with this data the run has {data.total_steps} step(s), and it is already at "

@@ -14,9 +14,13 @@ class Progress:
     data_fingerprint: str
     step: int = 0
     samples: int = 0
+    # Where each source stands. See `launcher.data.batches.positions.Bookmark`.
+    data_position: dict[str, Any] | None = None
     updates: int = 0
-    # Steps that overflowed or were left out as spikes, and how many of the latest had no loss.
+    # Steps that overflowed, were left out as spikes, or were passed over by train.skip_steps.
     skipped_steps: int = 0
+    passed_steps: int = 0
+    # How many of the latest steps had no finite loss.
     steps_without_loss: int = 0
     loss_scaler: dict[str, Any] | None = None
     # Under LoRA, a checksum of each base weight.

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
+from typing import Self
 
 from launcher.train.state.progress import Progress
 
@@ -27,8 +28,16 @@ class Spike:
     median_grad_norm: float | None
     skipped: bool
 
+    @classmethod
+    def not_finite(cls, step: int, loss: float, norm: float, skipped: bool) -> Self:
+        return cls(step, loss, norm, None, None, skipped)
+
     def __str__(self) -> str:
         findings = []
+        if not math.isfinite(self.loss):
+            findings.append(f"the loss is {self.loss}")
+        elif not math.isfinite(self.grad_norm):
+            findings.append(f"the gradient's norm is {self.grad_norm}")
         if self.median_loss is not None:
             findings.append(f"the loss spiked to {self.loss:.4g}, from {self.median_loss:.4g}")
         if self.median_grad_norm is not None:
@@ -64,8 +73,7 @@ class SpikeDetector:
             usual_norm = None
         usual_loss = self._loss_before_spike(loss)
         if skipped:
-            progress.skipped_spikes += 1
-            progress.spike_skips_in_a_row += 1
+            self._count_skip()
         else:
             progress.spike_skips_in_a_row = 0
             progress.usual_losses = [*progress.usual_losses, loss][-HISTORY_STEPS:]
@@ -74,6 +82,16 @@ class SpikeDetector:
             return None
         progress.spikes += 1
         return Spike(step, loss, norm, usual_loss, usual_norm, skipped)
+
+    def skip_not_finite(self, step: int, loss: float, norm: float) -> Spike:
+        """It needs no history to judge by."""
+        self.progress.spikes += 1
+        self._count_skip()
+        return Spike.not_finite(step, loss, norm, skipped=True)
+
+    def _count_skip(self) -> None:
+        self.progress.skipped_spikes += 1
+        self.progress.spike_skips_in_a_row += 1
 
     def _median_norm(self) -> float | None:
         # A batch without labels, or a hinge that is met, has no gradient to compare with.
