@@ -128,11 +128,11 @@ def count_layer(sections: dict[str, Any]) -> CountedLayer:
     return counted[0]
 
 
-def _tally(calls: list[Call], parts_of: Callable[[Call], set[str]]) -> Tally:
+def _tally(calls: list[Call], parts_of: Callable[[Call], set[str]], large_from: int) -> Tally:
     built = []
     for call in (call for call in calls if call.kernel is not None):
         # A kernel that visits far fewer places than a tensor has only looks some values up.
-        sizes = range(LARGE, 8 * call.kernel.places)
+        sizes = range(large_from, 8 * call.kernel.places)
         large = [name for name, tensor in call.tensors.items() if tensor.numel() in sizes]
         choices = [
             BuiltKernel(
@@ -161,7 +161,7 @@ def tally_layer(sections: dict[str, Any]) -> Tally:
         }
         return {part for part, is_in_it in found.items() if is_in_it}
 
-    return _tally(calls, parts_of)
+    return _tally(calls, parts_of, LARGE)
 
 
 def tally_loss(vocab_size: int) -> Tally:
@@ -173,4 +173,5 @@ def tally_loss(vocab_size: int) -> Tally:
         loss = kernels_for(logits.device, logits.dtype).softmax_loss_
         with Counter() as counter:
             loss(logits, labels, weights)
-    return _tally(counter.calls, lambda call: {"the loss"})
+    # Beside the logits it reads only statistics, a five-hundredth of their size.
+    return _tally(counter.calls, lambda call: {"the loss"}, large_from=logits.numel())
