@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def export_model(options: argparse.Namespace, checkpoints: list[tuple[Path, Mani
             _write_model(folder, saved, partial(_mean, readers), options)
 
 
-def _mean(readers: list[export.Weights], tensor: TensorSpec) -> Tensor:
+def _mean(readers: Sequence[export.Weights], tensor: TensorSpec) -> Tensor:
     """As the last one plus the mean difference, so that a frozen tensor keeps its bits."""
     last = readers[-1](tensor)
     if len(readers) == 1:
