@@ -230,7 +230,16 @@ class HugeText:
         return TokenCut(self.tokens, row_length)
 
 
-def test_a_position_after_a_trillion_tokens_of_500_sources_is_found_at_once(bench):
+def test_large_sources_without_weights_take_turns_and_an_epoch_has_each_row_once(open_text):
+    data = open_text([1, 2, 3], seq_length=4)
+    course = Course(data.order, data.training, data.course.extents, data.request, None, 10)
+    places = [course.locate(sample) for sample in range(data.order.rows)]
+    assert course.start.stage.kind == "turns"
+    assert sorted(places) == sorted(map(data.order.locate, range(data.order.rows)))
+
+
+@pytest.mark.parametrize("weights", [None, [1 + number % 7 for number in range(500)]])
+def test_a_position_after_a_trillion_tokens_of_500_sources_is_found_at_once(bench, weights):
     rows, batch = -(-HugeText.tokens // 4096), 1024
     names = [str(number) for number in range(500)]
     extents = [Extent(n, n, n, HugeText.tokens, HugeText.tokens, rows, 4096) for n in names]
@@ -241,7 +250,7 @@ def test_a_position_after_a_trillion_tokens_of_500_sources_is_found_at_once(benc
         return Course(Order([rows] * 500, request), [HugeText()] * 500, extents, request, mark)
 
     started, step = time.process_time(), 10**12 // (4096 * batch) + 1
-    mark = course([1 + number % 7 for number in range(500)]).bookmark(step)
+    mark = course(weights).bookmark(step)
     branch = course([1 + number % 3 for number in range(500)], mark)
     places = [branch.locate(mark.samples + row) for row in range(8)]
     assert time.process_time() - started < 5 and len(set(places)) == 8

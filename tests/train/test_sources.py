@@ -6,7 +6,12 @@ from dataclasses import replace
 import pytest
 
 from launcher.cli import plan
-from launcher.store.manifest import read_manifest, write_manifest
+from launcher.data.batches.course import Course
+from launcher.data.batches.loader import open_data
+from launcher.data.batches.positions import Bookmark
+from launcher.data.request import DataRequest
+from launcher.store.manifest import Manifest, read_manifest, write_manifest
+from launcher.train.start.data_position import saved_position
 from tests.support.configs import losses, metrics, small_config
 
 pytestmark = pytest.mark.engine
@@ -36,6 +41,18 @@ def forget_position(checkpoint):
     manifest = read_manifest(checkpoint)
     progress = {key: value for key, value in manifest.progress.items() if key != "data_position"}
     write_manifest(checkpoint, replace(manifest, progress=progress))
+
+
+def test_a_stored_run_keeps_its_joint_shuffle_at_any_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(Course.__init__, "__defaults__", (None, 10))
+    config = config_for(tmp_path, "run")
+    data = open_data(DataRequest.from_config(config))
+    stored_order = list(map(data.order.locate, range(8, 40)))
+    assert list(map(data.course.locate, range(8, 40))) != stored_order
+    progress = {"samples": 8, "data_fingerprint": data.fingerprint}
+    manifest = Manifest(2, 10, config.model_dump(mode="json"), progress, {}, {})
+    data.go_on_from(Bookmark.from_json(saved_position(manifest, data)))
+    assert list(map(data.course.locate, range(8, 40))) == stored_order
 
 
 def test_a_schedule_is_planned_trained_and_reported(train, tmp_path, capsys):

@@ -17,6 +17,8 @@ from launcher.data.request import DataRequest
 from launcher.errors import first_few
 
 Weights = tuple[float, ...] | None
+# Shuffling more rows together would delay every start by seconds, so their sources take turns.
+MOST_JOINT_ROWS = 1 << 25
 
 
 class Course:
@@ -33,11 +35,14 @@ class Course:
         extents: Sequence[Extent],
         request: DataRequest,
         start: Bookmark | None = None,
+        most_joint_rows: float = MOST_JOINT_ROWS,
     ) -> None:
         self.order, self.extents, self.request = order, extents, request
         self.unread = Unread(training)
         self.seed = None if request.dataset.no_shuffle else request.train.seed
         self.batch_sizes = request.train.batch_sizes
+        is_large_blend = len(extents) > 1 and order.rows > most_joint_rows
+        self._can_be_joint = self.seed is None or not is_large_blend
         self.doubts: list[str] = []
         if start is None:
             self.start = Bookmark(0, 0, 0, 0, self._first_stage(self._weights_at(1)))
@@ -124,7 +129,8 @@ class Course:
             Position.at_start(extent, number, self.seed)
             for number, extent in enumerate(self.extents)
         ]
-        if weights is None:
+        is_joint = weights is None and self._can_be_joint
+        if is_joint:
             *offsets, rows = [0, *accumulate(extent.rows for extent in self.extents)]
             positions = [
                 replace(each, readings=(replace(each.readings[0], joint_rows=rows, offset=offset),))
@@ -132,7 +138,7 @@ class Course:
             ]
         if self.order.full_shuffle or self.request.dataset.padded_samples:
             return Stage("fixed", 0, weights, tuple(positions))
-        return Stage("joint" if weights is None else "turns", 0, weights, tuple(positions))
+        return Stage("joint" if is_joint else "turns", 0, weights, tuple(positions))
 
     def _carried_over(self, mark: Bookmark) -> Bookmark:
         """The same place, in a stage of today's sources and settings."""

@@ -75,13 +75,17 @@ class TokenCut:
         def find_ranges() -> tuple[np.ndarray, np.ndarray]:
             starts, edges = self._ranges
             turns = (np.flatnonzero(is_read[1:] != is_read[:-1]) + 1) * self.row_length
-            bounds = np.union1d(edges, turns)
+            # Both are sorted, so this merges them far sooner than np.union1d does.
+            bounds = np.sort(np.append(edges, turns), kind="stable")
+            bounds = bounds[np.diff(bounds, prepend=-1) > 0]
             is_kept = ~is_read[bounds[:-1] // self.row_length]
             firsts, lengths = bounds[:-1][is_kept], np.diff(bounds)[is_kept]
             owners = np.searchsorted(edges, firsts, "right") - 1
             return starts[owners] + firsts - edges[owners], np.append(0, np.cumsum(lengths))
 
-        return TokenCut(int(self.row_tokens() @ ~is_read), row_length, find_ranges)
+        unread = (len(self) - int(np.count_nonzero(is_read))) * self.row_length
+        padding = 0 if is_read[-1] else -self.tokens % self.row_length
+        return TokenCut(unread - padding, row_length, find_ranges)
 
 
 class SampleCut:

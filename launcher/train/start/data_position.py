@@ -1,11 +1,13 @@
 """Where a checkpoint's run stands in its data. No torch."""
 
 import logging
+import math
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
 from launcher.checkpoint.migration import StoredConfig
+from launcher.data.batches.course import Course
 from launcher.data.batches.loader import Data, open_corpus
 from launcher.data.storage.cache import NotCachedError
 from launcher.errors import UserError
@@ -20,7 +22,9 @@ def saved_position(manifest: Manifest, data: Data) -> dict[str, Any]:
     """A `Bookmark` as JSON. A checkpoint without one read its data in its config's first order."""
     if (position := manifest.progress.get("data_position")) is not None:
         return dict(position)
-    course = _data_of(manifest, data).course
+    old = _data_of(manifest, data)
+    # Its release shuffled sources without weights together, however large they were.
+    course = Course(old.order, old.training, old.course.extents, old.request, None, math.inf)
     return asdict(replace(course.bookmark(manifest.step), samples=manifest.progress["samples"]))
 
 
