@@ -6,9 +6,11 @@ import pytest
 
 from launcher import Config
 from launcher.doctor.verify import cutting
+from launcher.doctor.verify.judging import judge
 from launcher.errors import UserError
 from tests.launch.commands import launch
 from tests.weights.huggingface.models import save_model
+from tests.weights.huggingface.runs import pretrained_config
 
 SHORT = "dataset.seq_length=128"
 
@@ -56,6 +58,28 @@ def test_a_gradient_that_is_not_summed_over_the_tensor_ranks_is_named(tmp_path):
         "layer 1, at decoder.layers.1.pre_mlp_layernorm.weight" in checks["failed"]["layout/tensor"]
     )
     assert "model.spec" in checks["skipped"]["transformers"]
+
+
+def both_steps(config, rank):
+    from launcher.doctor.verify.models import against_transformers
+
+    return against_transformers(config, rank, config.model.path)
+
+
+@pytest.mark.slow
+@pytest.mark.engine
+@pytest.mark.parametrize("implementation", ["megatron", "transformers"])
+def test_a_padding_token_in_the_data_and_handed_values_are_no_difference(
+    tmp_path, one_rank, implementation
+):
+    """Gemma 4 has two tables with a padding row, and hands values on beside the residual stream."""
+    save_model(tmp_path, "gemma4_text", pad_token_id=1)
+    config = pretrained_config(None, tmp_path, f"model.implementation={implementation}")
+    ((found, expected),) = one_rank.call(both_steps, config)
+    assert judge("", [found], expected, "fp32", is_mixture=False).status == "passed"
+    assert len(found["layers"]) == (4 if implementation == "megatron" else 0)
+    for number, outputs in found["layers"].items():
+        assert sorted(outputs) == pytest.approx(sorted(expected["layers"][number]), abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -65,8 +65,6 @@ def _theirs(model: Any, batches: list[Batch]) -> dict[str, Any]:
     def record(number: int, output: Any) -> None:
         traces.add(number, (output if isinstance(output, Tensor) else output[0])[0])
 
-    # transformers does not train the padding token's row, and Megatron does.
-    model.get_input_embeddings().padding_idx = None
     for name, layer in model.named_modules():
         if (found := LAYER.search(f"{name}.")) and found.end() > len(name) and "vis" not in name:
             layer.register_forward_hook(lambda _, __, output, n=int(found[1]): record(n, output))
@@ -132,6 +130,11 @@ def against_transformers(config: Config, rank: Rank, folder: str | None) -> list
         model.set_attn_implementation("eager")
     else:
         model = _from_folder(config, folder, rank.device)
+    if not config.model.is_on_transformers:
+        # transformers does not train the padding token's row of any table, and our layers do.
+        for table in model.modules():
+            if isinstance(table, torch.nn.Embedding):
+                table.padding_idx = None
     expected, theirs = _theirs(model, batches), _by_plain_name(model)
     for name, ours in _by_plain_name(_in_transformers(state, of_gradients=True)).items():
         if (gradient := theirs[name].grad) is not None:

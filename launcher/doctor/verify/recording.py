@@ -36,7 +36,9 @@ class LayerTraces:
             batch, source = current[0].batch, current[0].source
             is_real = torch.arange(batch["input_ids"].shape[1]) < batch["lengths"][:, None]
             is_own = (is_real.take(source) & (source >= 0)).t()
-            self.add(number, outputs[0].cpu()[is_own.chunk(ranks)[own] if is_split else is_own])
+            # What a layer hands to later ones lies in further columns.
+            stream = outputs[0][..., : chunk.config.hidden_size]
+            self.add(number, stream.cpu()[is_own.chunk(ranks)[own] if is_split else is_own])
 
         # transformers' own layers have no numbers of ours.
         for number, layer in getattr(chunk, "numbered_layers", tuple)():
