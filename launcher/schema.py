@@ -134,6 +134,20 @@ class Config(Section):
         config._warnings = (*self._warnings, *warnings)
         return config
 
+    def on_device(self, device: str) -> Self:
+        """With the defaults that depend on the device, which `train.device=auto` leaves open."""
+        takes_one_row = (
+            device == "cpu"
+            and self.model.is_on_transformers
+            and self.finetune.is_instruction_dataset
+            and "train.micro_batch_size" in self.implied
+        )
+        if not takes_one_row:
+            return self
+        # There a shared row is slower than its samples one by one, and keeps more.
+        train = self.train.model_copy(update={"micro_batch_size": 1})
+        return self.model_copy(update={"train": train})
+
     @property
     def warnings(self) -> tuple[str, ...]:
         """What the rules changed or could not check."""

@@ -57,6 +57,7 @@ def run_rank(job: Job, stop: StopRequest, fail: Callable[[Failure], NoReturn]) -
                 return _train(job, config, rank, stop)
             from launcher.train.session import evaluate
 
+            config = config.on_device(rank.device.type)
             return evaluate(config, rank, Path(job.checkpoint), weights=job.weights)
         except (Exception, SystemExit) as error:
             fail(Failure.of(error, name, advise))
@@ -80,7 +81,9 @@ def _train(job: Job, config: Config, rank: Any, stop: StopRequest) -> dict[str, 
                 log.info("%s", message)
             begin_training(config)
 
-        summary = train(config, rank, stop, on_start=on_start, command=job.command)
+        # config.yaml stays the same on every device, so that a sweep knows its job again.
+        fitted = config.on_device(rank.device.type)
+        summary = train(fitted, rank, stop, on_start=on_start, command=job.command)
         if rank.index == 0:
             _say_how_it_ended(summary, str(config.run_dir))
         return {**summary, "run_dir": config.run_dir}

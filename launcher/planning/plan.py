@@ -51,6 +51,7 @@ def with_vocabulary(config: Config) -> Config:
 
 
 def make_plan(config: Config, device: str) -> Plan:
+    config = config.on_device(device)
     sized = with_vocabulary(config)
     train = config.train
     precision = train.precision

@@ -160,9 +160,6 @@ def check_transformers_layers(draft: Draft) -> None:
             "dataset.reset_position_ids",
             f"{ON_ITS_LAYERS}, it must equal dataset.reset_attention_mask",
         )
-    if draft.train.device == "cpu" and draft.known("finetune.is_instruction_dataset"):
-        # There a shared row is slower than its samples one by one, and keeps more.
-        draft.fill("train.micro_batch_size", 1)
     if (lora := draft.finetune.lora) is not None:
         _check_adapters(draft, lora)
 

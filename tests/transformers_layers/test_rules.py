@@ -11,7 +11,8 @@ from launcher.__main__ import main
 from launcher.errors import ConfigError
 from launcher.planning.layout_search import fitting_layouts
 from launcher.planning.plan import make_plan
-from tests.transformers_layers.small_models import small_config_of
+from tests.launch.commands import launch
+from tests.transformers_layers.small_models import save_small_model, small_config_of
 from tests.weights.huggingface.models import edit_config
 from tests.weights.huggingface.runs import pretrained_config
 
@@ -82,9 +83,17 @@ def test_their_keys_are_refused_for_a_shape(keys):
 
 
 def test_a_cpu_takes_one_conversation_at_a_time_by_default(config_of):
-    for device, rows in ("cpu", 1), ("cuda", 4):
-        config = config_of("cohere", f"train.device={device}", "train.micro_batch_size=null")
-        assert config.train.micro_batch_size == rows
+    for device, typed, rows in ("cpu", "null", 1), ("cuda", "null", 4), ("cpu", 4, 4):
+        config = config_of("cohere", "train.device=auto", f"train.micro_batch_size={typed}")
+        assert make_plan(config, device).config.train.micro_batch_size == rows
+
+
+@pytest.mark.slow
+def test_a_run_that_finds_only_a_cpu_takes_one_conversation_at_a_time(tmp_path):
+    save_small_model(tmp_path / "base", "cohere")
+    arguments = "model=hf", "model.path=base", "finetune=sft", "dataset.seq_length=128"
+    ended = launch(tmp_path, *arguments, "train.steps=1", variables={"CUDA_VISIBLE_DEVICES": ""})
+    assert "of 8 rows, 1 at a time" in ended.output
 
 
 def test_the_plan_counts_what_transformers_builds(config_of, tmp_path, capsys):

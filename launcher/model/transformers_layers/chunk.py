@@ -114,7 +114,7 @@ class TransformersChunk(MegatronModule):
     def _say_how(self, run: Config) -> None:
         notes = [
             "Its layers are not compiled, so train.compile is off." * (run.train.compile == "auto"),
-            "It runs in its evaluation mode, so without dropout and with fixed buffers."
+            "It trains in its evaluation mode: any dropout in config.json is off, and buffers stay."
             * (not self.is_in_training_mode),
             "It takes its samples singly, as packing them would change its results."
             * (not self.runner.row_length),
