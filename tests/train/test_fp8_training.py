@@ -38,7 +38,7 @@ def train_as_on_cuda(config, rank, keeps_weights=True):
 
     with hoppers_kernels(), AsOnCuda() as seen, pytest.MonkeyPatch.context() as patch:
         if not keeps_weights:
-            patch.setattr(fp8, "_kept", lambda key, make: make())
+            patch.setattr(fp8, "_kept", lambda weight, name, make: make())
         run_training(config, rank)
     return seen.in_fp8, seen.wider, seen.casts
 
