@@ -13,7 +13,7 @@ else
 RUN := $(VENV)/bin/python
 RUNTIME := $(VENV)/.installed
 TOOLS := $(VENV)/.installed-$(EXTRAS)
-OLD_TRANSFORMERS := $(VENV)/transformers4
+SIDE_INSTALLS := $(VENV)/transformers4 $(VENV)/trackers
 endif
 INSTALL := $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable
 # A worker starts on a stretch of neighbouring tests, so few fixtures are made twice.
@@ -34,10 +34,10 @@ tools: $(TOOLS)
 test: $(TOOLS)
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: $(TOOLS) $(OLD_TRANSFORMERS)
+test-slow: $(TOOLS) $(SIDE_INSTALLS)
 	$(PYTEST) -m slow $(ARGS)
 
-test-all: $(TOOLS) $(OLD_TRANSFORMERS)
+test-all: $(TOOLS) $(SIDE_INSTALLS)
 	$(PYTEST) $(ARGS)
 
 test-engine: $(TOOLS)
@@ -65,6 +65,11 @@ $(VENV)/bin/python:
 $(VENV)/transformers4: | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ \
 	    transformers==4.57.1 "huggingface-hub>=0.34,<1" "tokenizers>=0.22,<0.23"
+
+# Apart, because SwanLab needs an older protobuf than constraints.txt has.
+$(VENV)/trackers: | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet --no-warn-conflicts --target $@ \
+	    mlflow-skinny==3.19.0 swanlab==0.10.8
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(VENV)/bin/python
 	$(INSTALL) .

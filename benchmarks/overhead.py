@@ -38,9 +38,9 @@ def _shares(device: str, sections: dict[str, Any]) -> list[float]:
             return call
 
         class MarkingMonitor(Monitor):
-            def record(self, line: dict[str, Any]) -> None:
+            def record(self, line: dict[str, Any], stands_out: bool = False) -> None:
                 marks.append((time.perf_counter(), inside[0]))
-                super().record(line)
+                super().record(line, stands_out)
 
         loop.passes._run, loop.updater.step = timed(loop.passes._run), timed(loop.updater.step)
         loop.state.replicas.zero_gradients = timed(loop.state.replicas.zero_gradients)

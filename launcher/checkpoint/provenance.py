@@ -32,6 +32,8 @@ OPTIONAL = {
     "hydra-submitit-launcher": "Slurm; the slurm extra",
     "tensorboard": "logging.tensorboard; the tensorboard extra",
     "wandb": "logging.wandb; the wandb extra",
+    "mlflow": "logging.mlflow; the mlflow extra",
+    "swanlab": "logging.swanlab; the swanlab extra",
 }
 # Those whose release can change what a run computes.
 COMPUTING = (

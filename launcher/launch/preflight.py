@@ -12,6 +12,7 @@ from launcher.options.traits import NOT_AN_INPUT
 from launcher.planning.plan import missing_paths
 from launcher.schema import Config, keys_with
 from launcher.store.manifest import checkpoint_folders, step_in_name
+from launcher.train.callbacks.loading import callback_class
 from launcher.train.start.inputs import (
     build_data_cache,
     fetch_reference,
@@ -49,6 +50,8 @@ def prepare_inputs(config: Config, evaluated: str | None = None) -> None:
     """Build the data cache and fetch the weights. `evaluated` is the checkpoint of `eval`."""
     config = with_absolute_paths(config)
     require_vocabulary(config)
+    for reference in config.train.callbacks if evaluated is None else ():
+        callback_class(reference)
     start = starting_manifest(config, evaluated)
     model = pretrained_model(config, start)
     # A mistyped path should not show only after a download of an hour.

@@ -117,7 +117,9 @@ class Updater:
         if len({slot.name for slot in slots}) < len(slots):
             raise ValueError("two slots have the same name")
         self.slots, self.options, self.update_count = slots, options, 0
-        self._rank = rank = rank or Rank.alone(slots[0].grad.device)
+        # Of each parameter in `rules`, as the latest `step` found them.
+        self.gradient_norms: np.ndarray | None = None
+        self.rank = rank = rank or Rank.alone(slots[0].grad.device)
         parameters = all_parameters or [slot.parameter for slot in slots]
         self.rules = {parameter.name: rule_of(options, parameter) for parameter in parameters}
         self._algorithms = {
@@ -200,6 +202,7 @@ class Updater:
         whole matrices' `grad` is gone. `group_rates` has the rate of each group with a `final_lr`.
         """
         sums = self.sums().cpu().numpy()
+        self.gradient_norms = np.sqrt(sums[:, 0]) * abs(grad_scale)
         norm = gradient_norm(sums, grad_scale)
         if math.isfinite(norm) and norm <= norm_limit:
             self.apply(sums, norm, lr, grad_scale, group_rates)
@@ -207,12 +210,12 @@ class Updater:
 
     def sums(self) -> Tensor:
         """The first half of `step`: each whole parameter's Kernel.sums, still on the device."""
-        device = self._rank.device
+        device = self.rank.device
         sums = torch.zeros(len(self.rules), 3, dtype=sum_type(device), device=device)
         if self._kernels:
             local = [kernel.sums(treatment.layer_adapted) for kernel, treatment in self._kernels]
             sums.index_copy_(0, self._rows, torch.cat(local).mul_(self._counted))
-        self._rank.sum_over_ranks(sums)
+        self.rank.sum_over_ranks(sums)
         return sums
 
     def apply(

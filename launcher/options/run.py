@@ -111,6 +111,16 @@ class TrainOptions(Section):
     loss: FunctionReference | None = Field(
         None, description="package.module:function that returns a loss sum and a count."
     )
+    callbacks: Annotated[Items[FunctionReference], FREE_ON_RESUME, TRAINING_ONLY] = Field(
+        (), description="package.module:Class of each `launcher.Callback` to call."
+    )
+
+    @field_validator("callbacks")
+    @classmethod
+    def _each_is_named_once(cls, references: tuple[str, ...]) -> tuple[str, ...]:
+        if len(set(references)) < len(references):
+            raise ValueError("a class is named twice. For a second one, make a subclass")
+        return references
 
     @field_validator("batch_schedule", mode="wrap")
     @classmethod
@@ -228,7 +238,12 @@ class CheckpointOptions(Section):
     """Saving, resuming, and starting from another run."""
 
     every: Annotated[Index, INCIDENTAL] = Field(
-        500, description="Steps between checkpoints. 0: the last only."
+        500, description="Steps between checkpoints. 0: none by the step, but for the last."
+    )
+    every_minutes: Annotated[Positive | None, INCIDENTAL] = Field(
+        30.0,
+        description="Also save when this long has passed since the last checkpoint. Such a "
+        "checkpoint is pruned once there is a newer one. null: never.",
     )
     keep: Annotated[Count | None, INCIDENTAL] = Field(
         2, description="Newest checkpoints to keep. null: all."
@@ -276,6 +291,11 @@ class LoggingOptions(Section):
     log_throughput: bool = Field(False, description="Also record TFLOP/s and MFU.")
     tensorboard: bool = Field(False, description="Write events to run_dir/tensorboard.")
     wandb: bool = Field(False, description="Log to Weights & Biases.")
+    mlflow: bool = Field(False, description="Log to MLflow.")
+    swanlab: bool = Field(False, description="Log to SwanLab.")
+    layer_stats: Count | None = Field(
+        None, description="Steps between records of each layer's weight, gradient and update norm."
+    )
     profile: Annotated[Items[Count], Field(min_length=2, max_length=2)] | None = Field(
         None, description="[first_step, last_step]: write traces of them to run_dir/profile."
     )
@@ -297,6 +317,11 @@ class LoggingOptions(Section):
         if self.profile is None and self.profile_ranks is not None:
             raise ValueError("profile_ranks: it needs logging.profile=[first_step,last_step]")
         return self
+
+    @property
+    def trackers(self) -> list[str]:
+        """Those that are on. Each key is also the name of its package."""
+        return [key for key in ("tensorboard", "wandb", "mlflow", "swanlab") if getattr(self, key)]
 
     def profiled_ranks(self, world_size: int) -> Sequence[int]:
         return range(world_size) if self.profile_ranks == "all" else self.profile_ranks or (0,)

@@ -115,9 +115,13 @@ def _absent_here(config: Config) -> Iterator[str]:
     for key, path in missing_paths(config):
         if not any(path in warning for warning in config.warnings):
             yield f"{key}: {path} is not on this machine."
-    for package in ("tensorboard", "wandb"):
-        if getattr(config.logging, package) and find_spec(package) is None:
+    for package in config.logging.trackers:
+        if find_spec(package) is None:
             yield f"logging.{package}: it needs pip install {package}."
+    for reference in config.train.callbacks:
+        # Only the top package is looked for, because importing one may import torch.
+        if find_spec(package := reference.partition(":")[0].partition(".")[0]) is None:
+            yield f"train.callbacks: there is no module {package} on this machine."
 
 
 def missing_paths(config: Config) -> Iterator[tuple[str, str]]:

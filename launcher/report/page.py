@@ -15,6 +15,7 @@ from launcher.files.atomic import write_atomically
 from launcher.files.metrics import is_metric_name
 from launcher.report import charts
 from launcher.report.charts import Chart, Line, make_chart
+from launcher.report.layers import layer_rows
 from launcher.report.ranking import ranked
 from launcher.report.runs import Curve, Run, differing_keys, read_run, read_sweep
 from launcher.units import count_text, duration_text
@@ -126,6 +127,16 @@ def _metric_names(runs: list[Run]) -> list[str]:
     return list(dict.fromkeys(key for run in runs for key in run.curves if is_metric_name(key)))
 
 
+def _logged_groups(run: Run) -> dict[str, list[tuple[str, str]]]:
+    """What callbacks have logged as GROUP/NAME."""
+    groups = defaultdict(list)
+    for key in run.curves:
+        group, slash, name = key.partition("/")
+        if slash and is_metric_name(group) and group not in ("weight_norm", "update_norm"):
+            groups[group].append((key, name))
+    return groups
+
+
 def _run_content(run: Run) -> dict[str, Any]:
     def lines(*choices: tuple[str, str]) -> list[Line]:
         return [
@@ -146,6 +157,7 @@ def _run_content(run: Run) -> dict[str, Any]:
     sources = [(key, key.partition("/")[2]) for key in run.curves if key.startswith("val_loss/")]
     groups = [("Loss", forms("loss"), False), ("Validation loss by source", lines(*sources), False)]
     groups += [(name, forms(name), False) for name in _metric_names([run])]
+    groups += [(title, lines(*keys), False) for title, keys in _logged_groups(run).items()]
     groups += [(title, lines(*keys), False) for title, keys in MODEL_CHARTS.items()]
     groups += [(title, lines((key, key)), from_zero) for key, title, from_zero in PLAIN_CHARTS]
     groups += [("Seconds in a step", lines(*PHASES), True)]
@@ -174,6 +186,7 @@ def _run_content(run: Run) -> dict[str, Any]:
         "figures": [(label, text) for label, text in figures if text],
         "charts": _charts(groups, [run]),
         "table": None,
+        "layers": layer_rows(run),
         "sources": [
             (name, count_text(tokens), f"{epochs:,.2f}") for name, tokens, epochs in run.sources
         ],
@@ -234,6 +247,7 @@ def _sweep_content(runs: list[Run]) -> dict[str, Any]:
         "subtitle": f"Sweep · {finished} of {len(runs)} jobs finished · ranked by {ranking}",
         "figures": [],
         "sources": [],
+        "layers": [],
         "charts": _charts(groups, runs),
         "table": {"keys": keys, "labels": [label for _, label, _ in columns], "rows": rows},
         "settings": _by_section(shared),

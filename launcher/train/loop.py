@@ -8,26 +8,39 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from launcher.data.batches.loader import Batch, Data
 from launcher.errors import TrainingError
-from launcher.files.metrics import SPIKES_NAME
 from launcher.optim import LossScaler
 from launcher.optim.schedules import group_schedules_of, schedule_of
 from launcher.planning.flops import flops_per_token
+from launcher.train.callbacks.base import TensorKind, Training
+from launcher.train.callbacks.calling import CallbackError, Callbacks
+from launcher.train.divergence import (
+    DivergedError,
+    NotFiniteError,
+    bad_batch,
+    not_finite,
+    nothing_learned,
+    too_many_skips,
+)
 from launcher.train.monitor.documents import DocumentLog
+from launcher.train.monitor.layer_stats import LayerStats
 from launcher.train.monitor.phases import PhaseClock
 from launcher.train.monitor.profiling import Profiler
-from launcher.train.monitor.record import Monitor
-from launcher.train.monitor.spike_log import SpikeLog, name_documents
+from launcher.train.monitor.record import Monitor, as_json, is_recorded
+from launcher.train.monitor.spike_log import SpikeLog
 from launcher.train.monitor.throughput import peak_teraflops
 from launcher.train.ranks.roll_call import RollCall
 from launcher.train.ranks.stopping import StopRequest
 from launcher.train.state.local_model import LocalModel
 from launcher.train.state.progress import Progress
 from launcher.train.state.saving import Saver
+from launcher.train.state.whole_tensors import whole_tensor
 from launcher.train.step.evaluation import measure
 from launcher.train.step.passes import Passes
-from launcher.train.step.spikes import MOST_SKIPS_IN_A_ROW, Spike, SpikeDetector
+from launcher.train.step.spikes import Spike, SpikeDetector
 from launcher.train.step.totals import Totals
 
 # The summary's training loss is the mean of this many steps.
@@ -35,18 +48,6 @@ RECENT_STEPS = 10
 EVALUATIONS_PER_RUN = 5
 FEWEST_STEPS_BETWEEN_EVALUATIONS = 10
 INITIAL_LOSS_SCALE = 2.0**16
-
-
-class DivergedError(TrainingError):
-    """Numbers that are not finite, or keep spiking, have ended the run on all ranks at one step."""
-
-
-class NotFiniteError(DivergedError):
-    """A step's loss or gradient is not finite, and nothing allows the run to skip it."""
-
-    def __init__(self, spike: Spike) -> None:
-        super().__init__(spike)
-        self.spike = spike
 
 
 class Loop:
@@ -78,24 +79,39 @@ class Loop:
         if config.logging.log_throughput:
             self.flops_per_token = flops_per_token(config)
             self.peak_teraflops = peak_teraflops(state.rank.device, config.train.precision)
+        self.layer_stats = None
+        if config.logging.layer_stats is not None:
+            self.layer_stats = LayerStats(self.updater, config.logging.layer_stats)
+        training = Training(config, run_dir, data.total_steps, progress.step)
+        training.names, training.trained_names = tuple(state.full_shapes), tuple(state.trained)
+        self.callbacks = Callbacks(training, state.rank, self._whole_tensor)
+        # What turns the gradient in the buffers into that of the step's mean loss.
+        self._to_mean_gradient = 1.0
+        self._saved_at = time.monotonic()
+        # The checkpoint that was begun last, until the callbacks have heard of it.
+        self._unannounced: Path | None = None
 
     def run(self, stop: StopRequest, monitor: Monitor | None) -> None:
         """Train to the last step, or until asked to stop. Only rank 0 has a `monitor`."""
         rank = self.state.rank
         self.profiler.warn_of_passed_steps(self.progress.step, self.config.checkpoint.branch_from)
-        try:
-            roll_call = RollCall(rank, self.config.parallel.timeout_minutes * 60)
-            with closing(roll_call), closing(self.profiler):
-                self._run_steps(stop, monitor, roll_call)
-        except Exception as error:
-            # A checkpoint that is being written is sound, but it takes all ranks to publish it.
-            if isinstance(error, DivergedError) or rank.world_size == 1:
-                with suppress(TrainingError):
-                    self.saver.publish()
-            raise
-        self.saver.publish()
-        self._prune()
-        self.profiler.write()
+        self.callbacks.training.furthest_step = 0 if monitor is None else monitor.furthest_step
+        with closing(self.callbacks):
+            try:
+                self.callbacks.start(self.progress.callbacks)
+                roll_call = RollCall(rank, self.config.parallel.timeout_minutes * 60)
+                with closing(roll_call), closing(self.profiler):
+                    self._run_steps(stop, monitor, roll_call)
+            except Exception as error:
+                # A checkpoint that is being written is sound, but it takes all ranks to publish it.
+                if isinstance(error, DivergedError | CallbackError) or rank.world_size == 1:
+                    with suppress(TrainingError):
+                        self.saver.publish()
+                raise
+            self._publish()
+            self._prune()
+            self.profiler.write()
+            self.callbacks.call("on_end")
 
     def _run_steps(self, stop: StopRequest, monitor: Monitor | None, roll_call: RollCall) -> None:
         options, progress, last_step = self.config.train, self.progress, self.data.total_steps
@@ -110,14 +126,16 @@ class Loop:
                 monitor.show_start(progress.evaluations)
 
         # They ride on the step's one collective, so all ranks act on them at the same step.
-        def flags() -> tuple[bool, bool]:
-            return stop.is_due(options.time_limit_minutes), self.saver.is_writing
+        def flags() -> tuple[bool, bool, bool]:
+            is_stop_due = stop.is_due(options.time_limit_minutes)
+            return is_stop_due, self.saver.is_writing, self._is_due_by_clock()
 
         is_stopping = False
         while progress.step < last_step and not is_stopping:
             step = progress.step + 1
             self.profiler.write()
             self.profiler.before_step(step)
+            self.callbacks.begin_step(step)
             started = time.perf_counter()
             with self.clock.phase("data"):
                 batches = next(stream)
@@ -129,31 +147,63 @@ class Loop:
             if self._changes_what_is_usual(step):
                 progress.forget_usual_steps()
             progress.skipped_steps += line.get("skipped", False)
-            is_asked_to_stop, is_any_rank_writing = raised
+            if documents is not None and "passed_over" not in line:
+                documents.record(step, batches)
+            self.callbacks.call("on_step", line=line)
+            is_asked_to_stop, is_any_rank_writing, is_due_by_clock = raised
             is_stopping = is_asked_to_stop or step == options.stop_after_steps
             self.profiler.after_step(step, is_last=is_stopping or step == last_step)
 
             if step == last_step or _is_multiple(step, self.eval_every):
-                line |= self.evaluate(step, with_test=step == last_step)
-            if documents is not None and "passed_over" not in line:
-                documents.record(step, batches)
-            if monitor is not None:
-                monitor.record(line)
+                line |= (evaluated := self.evaluate(step, with_test=step == last_step))
+                if evaluated:
+                    self.callbacks.call("on_evaluation", line=line)
+            self._record(line, monitor)
 
             if step == last_step and progress.skipped_steps == step:
-                raise self._nothing_learned()
+                raise nothing_learned(self.config, progress)
             if self.spikes.has_skipped_too_many:
-                raise self._too_many_skips()
+                raise too_many_skips(progress)
             if not is_any_rank_writing:
-                self.saver.publish()
+                self._publish()
             if line["loss"] is not None:
                 self._prune()
-            if step == last_step or is_stopping or self._is_checkpoint_due(step):
+            asked = self.callbacks.take_requests()
+            is_stopping = is_stopping or "stop" in asked
+            is_due = step == last_step or is_stopping or self._is_checkpoint_due(step)
+            if is_due or "save" in asked or is_due_by_clock:
                 if monitor is not None:
                     monitor.flush()
+                progress.saved_by_clock = not is_due and "save" not in asked
                 self.save()
         if progress.step >= last_step and progress.steps_without_loss > 1:
-            raise _not_finite(progress.step, "the loss", math.nan)
+            raise not_finite(progress.step, "the loss", math.nan)
+
+    def _record(self, line: dict[str, Any], monitor: Monitor | None) -> None:
+        extras = dict(self.callbacks.figures(line))
+        if self.layer_stats is not None:
+            extras |= self.layer_stats.after_update()
+            if "spike" in line:
+                extras |= self.layer_stats.gradient_norms()
+        line |= extras
+        if monitor is not None:
+            monitor.record(line, stands_out=bool(extras))
+        if extras or is_recorded(line, self.config.logging.every, self.data.total_steps):
+            self.callbacks.call("on_record", line=as_json(line))
+
+    def _whole_tensor(self, kind: TensorKind, name: str) -> Tensor:
+        whole = whole_tensor(self.state, self.updater, kind, name)
+        return whole.mul_(self._to_mean_gradient) if kind == "gradient" else whole
+
+    def _is_due_by_clock(self) -> bool:
+        minutes = self.config.checkpoint.every_minutes
+        return minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
+
+    def _publish(self) -> None:
+        self.saver.publish()
+        checkpoint, self._unannounced = self._unannounced, None
+        if checkpoint is not None:
+            self.callbacks.call("on_save", checkpoint)
 
     def _prune(self) -> None:
         # If a series of skips ends the run, the way back is a checkpoint from before it.
@@ -179,7 +229,7 @@ class Loop:
         except NotFiniteError as error:
             if spike_log is not None:
                 spike_log.record(error.spike, samples, warn=False)
-            raise self._stopped_by(error.spike, samples) from None
+            raise bad_batch(error.spike, samples, self.config, self.data) from None
         line |= self.advance(totals, time.perf_counter() - started)
         if (spike := self._find_spike(line, totals.loss)) is not None and spike_log is not None:
             spike_log.record(spike, samples)
@@ -215,43 +265,6 @@ class Loop:
         sizes, weights = self.batch_sizes.at, self.config.dataset.weights_at
         return sizes(step + 1) < sizes(step) or weights(step + 1) != weights(step)
 
-    def _stopped_by(self, spike: Spike, samples: range) -> DivergedError:
-        steps = ",".join(map(str, sorted([*(self.config.train.skip_steps or ()), spike.step])))
-        return DivergedError(
-            f"{spike} {name_documents(self.data, self.data.documents_of(samples))} Stopped, and "
-            f"kept the earlier checkpoints. To pass over this batch, resume with "
-            f"'train.skip_steps=[{steps}]'. If its data is sound, a lower optimizer.lr or "
-            "optimizer.clip_grad may help."
-        )
-
-    def _too_many_skips(self) -> DivergedError:
-        return DivergedError(
-            f"step {self.progress.step}: {MOST_SKIPS_IN_A_ROW} updates in a row were skipped as "
-            "spikes, so the run has stopped learning. Stopped, and kept the earlier checkpoints. "
-            f"{SPIKES_NAME} names their data. If that is sound, branch from an earlier checkpoint "
-            "with a lower optimizer.lr, or resume with train.skip_spikes=null "
-            "'checkpoint.allow_changes=[train.skip_spikes]'."
-        )
-
-    def _nothing_learned(self) -> DivergedError:
-        if self.progress.passed_steps + self.progress.skipped_spikes == self.progress.step:
-            return DivergedError(
-                "every step was skipped, by train.skip_steps or as a spike, so nothing was learned."
-            )
-        initial = self.config.train.initial_loss_scale
-        is_dynamic = self.scaler is not None and self.scaler.dynamic
-        if self.progress.steps_without_loss or (is_dynamic and initial and initial <= 128):
-            cause, advice = "the model's values overflow in fp16", "train.precision=bf16"
-            advice += " train.initial_loss_scale=null" * (initial is not None)
-        elif is_dynamic:
-            cause, advice = "the loss scale started too high", "train.initial_loss_scale=128"
-        else:
-            cause, advice = "train.loss_scale is too high", "train.loss_scale=auto"
-        return DivergedError(
-            f"every step overflowed and was skipped, so nothing was learned: {cause}. "
-            f"Start again in another run_dir with {advice}."
-        )
-
     def train_step(
         self, step: int, batches: Sequence[Batch], flags: Callable[[], Sequence[bool]] = tuple
     ) -> tuple[Totals, dict[str, Any]]:
@@ -261,8 +274,13 @@ class Loop:
             totals = self.passes.train(batches, step, loss_scale, flags)
         rate = self.learning_rate(step - 1)
         self.updater.set_batch_size(self.batch_sizes.at(step))
+        # The buffers hold the gradient of `loss_scale * loss_sum / divisor`.
+        self._to_mean_gradient = totals.divisor / (totals.count or 1) / loss_scale
+        self.callbacks.call("on_gradients", line={"step": step, "loss": totals.loss, "lr": rate})
+        if self.layer_stats is not None:
+            self.layer_stats.before_update(step)
         with self.clock.phase("update"):
-            norm = self._update(totals, step, rate, loss_scale)
+            norm = self._update(totals, step, rate)
 
         line: dict[str, Any] = {"step": step, "loss": totals.loss, "lr": rate, "grad_norm": norm}
         if self.config.train.batch_schedule is not None:
@@ -288,14 +306,12 @@ class Loop:
             raise NotFiniteError(Spike.not_finite(step, totals.loss, norm, skipped=False))
         return totals, line
 
-    def _update(self, totals: Totals, step: int, rate: float, loss_scale: float) -> float:
+    def _update(self, totals: Totals, step: int, rate: float) -> float:
         """Gives the gradient's norm. Nothing changes if that is not finite, or is too high."""
         norm, limit = math.nan, self.spikes.norm_limit
         if math.isfinite(totals.loss):
-            # The buffers hold the gradient of `loss_scale * loss_sum / divisor`.
-            to_mean_gradient = totals.divisor / (totals.count or 1) / loss_scale
             group_rates = {group: own(step - 1) for group, own in self.group_schedules.items()}
-            norm = self.updater.step(rate, to_mean_gradient, limit, group_rates)
+            norm = self.updater.step(rate, self._to_mean_gradient, limit, group_rates)
         if math.isfinite(norm) and norm <= limit and self.passes.balancing is not None:
             self.passes.balancing.update_bias()
         if not self.state.replicas.gathers_in_forward:
@@ -341,7 +357,7 @@ class Loop:
                     means |= measure(self.passes, sources, f"{key}_ema")
         for key, mean in means.items():
             if not math.isfinite(mean):
-                raise _not_finite(step, key, mean)
+                raise not_finite(step, key, mean)
         # What is no longer measured would pass in the summary for a figure of these weights.
         earlier = self.progress.evaluations
         initial = {key: mean for key, mean in earlier.items() if key.startswith("initial_")}
@@ -349,19 +365,18 @@ class Loop:
         return means
 
     def save(self) -> None:
+        self._publish()
+        self.progress.callbacks = self.callbacks.states()
         self.progress.frozen_digests = self.state.frozen_digests
         self.progress.data_position = asdict(self.data.course.bookmark(self.progress.step))
         self.progress.updates = self.updater.update_count
         self.progress.loss_scaler = None if self.scaler is None else self.scaler.state_dict()
         self.saver.save(self.progress.step, self.data.total_steps, asdict(self.progress))
+        self._unannounced = self.saver.root / f"step_{self.progress.step}"
+        if not self.config.checkpoint.async_save:
+            self._publish()
+        self._saved_at = time.monotonic()
 
 
 def _is_multiple(step: int, every: int | None) -> bool:
     return bool(every and step % every == 0)
-
-
-def _not_finite(step: int, what: str, value: float) -> DivergedError:
-    return DivergedError(
-        f"step {step}: {what} is {value}. Stopped, and kept the earlier checkpoints. "
-        "A lower optimizer.lr or optimizer.clip_grad may help."
-    )

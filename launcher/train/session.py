@@ -30,7 +30,8 @@ from launcher.store.manifest import (
     checkpoint_folders,
     note_saved_step,
 )
-from launcher.train.loop import DivergedError, Loop
+from launcher.train.divergence import DivergedError
+from launcher.train.loop import Loop
 from launcher.train.monitor.outcome import (
     collecting_warnings,
     doubts_about_result,

@@ -11,7 +11,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.errors import UserError
 from launcher.schema import Config
 from launcher.train.monitor import terminal as monitor_progress
 from launcher.train.monitor.record import Monitor
@@ -166,70 +165,6 @@ def test_messages_appear_above_the_bar_on_a_terminal(tmp_path):
     assert above == [f"{word} {step}" for step in (1, 2, 3) for word in ("logged", "printed")]
     assert bar.startswith("step 3/3 [") and "loss 1.5000  10 tokens/s" in bar
     assert done == "done"
-
-
-def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    run(tmp_path, 0, 7, tensorboard=True)
-    run(tmp_path, 4, 10, tensorboard=True)
-    losses = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
-    assert [event.step for event in losses] == list(range(1, 11))
-    assert [event.value for event in losses] == pytest.approx([1 / n for n in range(1, 11)])
-
-
-def wandb_records(path):
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    # LevelDB's log format: blocks of 32 KiB, and before each piece a checksum, length and kind.
-    raw, at, pieces = path.read_bytes(), 7, b""
-    while at + 7 <= len(raw):
-        if -at % 32768 < 7:
-            at += -at % 32768
-        size, kind = int.from_bytes(raw[at + 4 : at + 6], "little"), raw[at + 6]
-        pieces += raw[at + 7 : at + 7 + size]
-        at += 7 + size
-        if kind in (1, 4):
-            yield Record.FromString(pieces)
-            pieces = b""
-
-
-def test_wandb_offline_gets_one_run_with_each_step_once(tmp_path, monkeypatch):
-    import wandb
-
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    for name in ("CONFIG", "CACHE", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
-    folder, records = tmp_path / "run", []
-    try:
-        for attempt, (first_step, last_step) in enumerate([(0, 7), (4, 5), (4, 10)]):
-            run(folder, first_step, last_step, wandb=True)
-            (file,) = folder.glob("wandb/offline-run-*/*.wandb")
-            records += wandb_records(file)
-            file.parent.rename(tmp_path / f"attempt-{attempt}")
-    finally:
-        wandb.teardown()
-    rows = [
-        {
-            item.key or item.nested_key[0]: json.loads(item.value_json)
-            for item in record.history.item
-        }
-        for record in records
-        if record.HasField("history")
-    ]
-    assert [(row["_step"], row["loss"]) for row in rows] == [(n, 1 / n) for n in range(1, 11)]
-    runs = [record.run for record in records if record.HasField("run")]
-    assert len({entry.run_id for entry in runs}) == 1
-    assert "adamw" in str(runs[0].config) and "hunter2" not in str(records)
-
-
-@pytest.mark.parametrize("package", ["tensorboard", "wandb"])
-def test_a_missing_tracker_says_what_to_install(tmp_path, monkeypatch, package):
-    for name in {package, *(name for name in sys.modules if name.startswith(f"{package}."))}:
-        monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(UserError, match=rf"logging.{package}: .*pip install {package}"):
-        start(tmp_path, **{package: True})
 
 
 def test_the_terminal_shows_an_objectives_metrics(caplog):

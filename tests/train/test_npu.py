@@ -388,3 +388,19 @@ def test_the_npu_recipe_on_two_ranks_and_a_small_pretrained_model(tmp_path):
     calls, passes = fused_calls(reports), 2 * 2 * 2 * result["step"]
     for name in ("npu_fusion_attention TND", "npu_rms_norm", "npu_swiglu", "npu_rotary_mul"):
         assert calls[name] >= passes, name
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("how", [SHARDED, f"{OFFLOAD} parallel.tensor=2"])
+def test_callbacks_and_layer_stats_read_what_they_do_on_cpu(tmp_path, train, train_on_npu, how):
+    keys = f"{BASE} optimizer.eps=1e-6 logging.layer_stats=2".split()
+    keys += ["train.callbacks=[tests.support.callbacks:Reader]"]
+    train(small_config(tmp_path / "cpu", *keys))
+    train_on_npu(small_config(tmp_path / "npu", *keys, "train.device=npu", *how.split()))
+    read = [torch.load(tmp_path / name / "read.pt") for name in ("npu", "cpu")]
+    torch.testing.assert_close(*read, atol=2e-5, rtol=1e-3)
+    found, expected = (
+        {key: value for key, value in metrics(tmp_path / name)[1].items() if "_norm/" in key}
+        for name in ("npu", "cpu")
+    )
+    assert len(expected) == 3 * 4 and found == pytest.approx(expected, rel=1e-3)

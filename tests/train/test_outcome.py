@@ -129,10 +129,10 @@ def train_until_the_disk_is_full(config, rank):
 
     plain_record = Monitor.record
 
-    def record(monitor, line):
+    def record(monitor, line, stands_out):
         if line["step"] == 3:
             raise OSError(errno.ENOSPC, "No space left on device")
-        plain_record(monitor, line)
+        plain_record(monitor, line, stands_out)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Monitor, "record", record)

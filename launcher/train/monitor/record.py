@@ -1,4 +1,4 @@
-"""Writes each step's line to metrics.jsonl, and hands it to the terminal and the trackers."""
+"""Writes each step's line to metrics.jsonl, and hands it to the terminal."""
 
 import json
 import logging
@@ -11,7 +11,6 @@ from typing import Any
 from launcher.files.metrics import METRICS_NAME, drop_lines_after
 from launcher.schema import Config
 from launcher.train.monitor.terminal import ProgressDisplay
-from launcher.train.monitor.trackers import TensorBoard, WeightsAndBiases
 
 log = logging.getLogger(__name__)
 
@@ -36,30 +35,17 @@ class Monitor:
 
         run_dir.mkdir(parents=True, exist_ok=True)
         path = run_dir / METRICS_NAME
-        furthest_step = drop_lines_after(path, first_step)
-        self._trackers: list[TensorBoard | WeightsAndBiases] = []
+        self.furthest_step = drop_lines_after(path, first_step)
         with ExitStack() as opened:
             self._file = opened.enter_context(path.open("ab"))
-            if config.logging.tensorboard:
-                board = TensorBoard(run_dir, first_step)
-                self._trackers.append(opened.enter_context(closing(board)))
-            if config.logging.wandb:
-                settings = config.model_dump(mode="json")
-                wandb = WeightsAndBiases(run_dir, settings, first_step, furthest_step)
-                self._trackers.append(opened.enter_context(closing(wandb)))
             display = ProgressDisplay(first_step, total_steps, config.train.batch_sizes)
             self._progress = opened.enter_context(closing(display))
             self._opened = opened.pop_all()
 
-    def record(self, line: dict[str, Any]) -> None:
-        step = line["step"]
-        stands_out = "val_loss" in line or "spike" in line
-        if step % self._every == 0 or step == self._total_steps or stands_out:
-            line = {key: _finite_or_none(value) for key, value in line.items()}
-            self._file.write(f"{json.dumps(line)}\n".encode())
+    def record(self, line: dict[str, Any], stands_out: bool = False) -> None:
+        if stands_out or is_recorded(line, self._every, self._total_steps):
+            self._file.write(f"{json.dumps(as_json(line))}\n".encode())
             self._file.flush()
-            for tracker in self._trackers:
-                tracker.record(line)
         self._progress.show(line)
 
     def show_start(self, evaluations: dict[str, float]) -> None:
@@ -70,13 +56,21 @@ class Monitor:
     def flush(self) -> None:
         """Put every line on disk, so that no checkpoint is ahead of the record."""
         os.fsync(self._file.fileno())
-        for tracker in self._trackers:
-            tracker.flush()
 
     def close(self) -> None:
         self._opened.close()
 
 
-def _finite_or_none(value: Any) -> Any:
+def is_recorded(line: dict[str, Any], every: int, total_steps: int) -> bool:
+    """Whether `logging.every` keeps the line."""
+    step = line["step"]
+    stands_out = "val_loss" in line or "spike" in line
+    return bool(step % every == 0 or step == total_steps or stands_out)
+
+
+def as_json(line: dict[str, Any]) -> dict[str, Any]:
     """JSON has no NaN or infinity."""
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in line.items()
+    }

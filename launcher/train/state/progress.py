@@ -46,6 +46,10 @@ class Progress:
     spikes: int = 0
     skipped_spikes: int = 0
     spike_skips_in_a_row: int = 0
+    # The state of each of train.callbacks.
+    callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # Whether checkpoint.every_minutes alone asked for this checkpoint.
+    saved_by_clock: bool = False
 
     def forget_usual_steps(self) -> None:
         """After a change that gives the loss or the gradient's norm another level."""

@@ -11,19 +11,15 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from launcher.checkpoint.branch import branch_step
+from launcher.checkpoint.pruning import surplus_checkpoints
 from launcher.engine.parameters import Box
 from launcher.engine.replicas import data_group_of
 from launcher.errors import TrainingError
 from launcher.files.atomic import flush_to_disk
 from launcher.optim.update import Updater
 from launcher.store.manifest import (
-    DamagedCheckpointError,
     Manifest,
-    checkpoint_folders,
     note_saved_step,
-    read_manifest,
-    step_in_name,
     write_manifest,
 )
 from launcher.store.tensors import CheckpointReader, write_pieces
@@ -99,25 +95,11 @@ class Saver:
 
     def prune(self) -> None:
         """Within a run, call it only once the newest weights have given a finite loss."""
-        if self._has_surplus and self.rank.index == 0 and self.options.keep is not None:
-            for folder in checkpoint_folders(self.root.parent)[self.options.keep :]:
-                if self._is_kept_for_good(folder):
-                    continue
+        if self._has_surplus and self.rank.index == 0:
+            for folder in surplus_checkpoints(self.root.parent, self.options):
                 # Renamed first, so that a kill leaves no half of a published checkpoint.
                 shutil.rmtree(folder.rename(self.root / f".{folder.name}.old"), ignore_errors=True)
         self._has_surplus = False
-
-    def _is_kept_for_good(self, folder: Path) -> bool:
-        """Also by the `keep_every` that it was saved under, which a resume may have changed."""
-        step = step_in_name(folder) or 0
-        if self.options.keeps_for_good(step):
-            return True
-        try:
-            every = read_manifest(folder).config["checkpoint"].get("keep_every")
-        except DamagedCheckpointError:
-            return False
-        # A branch's first checkpoint is its parent's to keep.
-        return bool(every) and step % every == 0 and step != branch_step(self.root.parent)
 
     def close(self) -> None:
         self._writer.shutdown()
