@@ -1,9 +1,11 @@
-"""Which of a run's checkpoints are no longer wanted."""
+"""Which of a run's checkpoints are no longer wanted, and removing them."""
 
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from launcher.checkpoint.branch import branch_step
+from launcher.checkpoint.mirror.index import SaveReason, local_index
 from launcher.options.run import CheckpointOptions
 from launcher.store.manifest import (
     DamagedCheckpointError,
@@ -14,25 +16,51 @@ from launcher.store.manifest import (
 )
 
 
-def surplus_checkpoints(run_dir: Path, options: CheckpointOptions) -> Iterator[Path]:
+def surplus(
+    newest_first: Iterable[tuple[Path, SaveReason]], options: CheckpointOptions
+) -> Iterator[Path]:
     """One that only the clock asked for takes no place among `keep`, and goes once it is not the
     newest. So the steps that a run keeps do not depend on its speed.
     """
     counted = 0
-    for age, folder in enumerate(checkpoint_folders(run_dir)):
-        step = step_in_name(folder) or 0
-        if options.keeps_for_good(step):
+    for age, (folder, reason) in enumerate(newest_first):
+        if options.keeps_for_good(step_in_name(folder) or 0) or reason == "keep_every":
             counted += 1
-            continue
-        manifest = _manifest_of(folder)
-        if manifest is not None and manifest.progress.get("saved_by_clock"):
+        elif reason == "clock":
             if age > 0:
                 yield folder
-            continue
-        counted += 1
-        is_too_old = options.keep is not None and counted > options.keep
-        if is_too_old and not _was_saved_for_good(manifest, run_dir):
-            yield folder
+        else:
+            counted += 1
+            if options.keep is not None and counted > options.keep:
+                yield folder
+
+
+def save_reason(manifest: Manifest | None, run_dir: Path) -> SaveReason:
+    """By the `keep_every` that it was saved under, which a resume may have changed."""
+    if manifest is None:
+        return "step"
+    if manifest.progress.get("saved_by_clock"):
+        return "clock"
+    every = manifest.config["checkpoint"].get("keep_every")
+    # A branch's first checkpoint is its parent's to keep.
+    is_for_good = every and manifest.step % every == 0 and manifest.step != branch_step(run_dir)
+    return "keep_every" if is_for_good else "step"
+
+
+def prune_checkpoints(run_dir: Path, options: CheckpointOptions) -> bool:
+    """True if one had to stay, because the mirror has no copy of it yet."""
+    manifests = {folder: _manifest_of(folder) for folder in checkpoint_folders(run_dir)}
+    reasons = ((folder, save_reason(manifest, run_dir)) for folder, manifest in manifests.items())
+    index, is_any_waiting = local_index(run_dir), False
+    for folder in surplus(reasons, options):
+        if options.mirror is not None and (manifest := manifests[folder]) is not None:
+            name = f"checkpoints/{folder.name}"
+            if not (index and index.url == options.mirror and index.has(name, manifest)):
+                is_any_waiting = True
+                continue
+        # Renamed first, so that a kill leaves no half of a published checkpoint.
+        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")), ignore_errors=True)
+    return is_any_waiting
 
 
 def _manifest_of(folder: Path) -> Manifest | None:
@@ -40,11 +68,3 @@ def _manifest_of(folder: Path) -> Manifest | None:
         return read_manifest(folder)
     except DamagedCheckpointError:
         return None
-
-
-def _was_saved_for_good(manifest: Manifest | None, run_dir: Path) -> bool:
-    """By the `keep_every` that it was saved under, which a resume may have changed."""
-    if manifest is None or not (every := manifest.config["checkpoint"].get("keep_every")):
-        return False
-    # A branch's first checkpoint is its parent's to keep.
-    return manifest.step % every == 0 and manifest.step != branch_step(run_dir)

@@ -2,6 +2,7 @@
 
 Overrides follow RUN_DIR: train.steps=... extends a finished run, and parallel.* changes the layout.
 A change to what is learned must be listed in checkpoint.allow_changes.
+With checkpoint.mirror=URL, a RUN_DIR that is gone is first fetched from there.
 
 With RUN_DIR/checkpoints/step_N and run_dir=NEW it starts a branch: a run of its own that goes on
 from that step, with the optimizer's state and the data position. The parent is left as it is.
@@ -14,6 +15,7 @@ from typing import Any
 
 from launcher.checkpoint.branch import is_branch_of, read_branch_point
 from launcher.checkpoint.migration import StoredConfig
+from launcher.checkpoint.mirror.index import KEY as MIRROR_KEY
 from launcher.checkpoint.run_folder import (
     CONFIG_NAME,
     read_stored_config,
@@ -22,13 +24,15 @@ from launcher.checkpoint.run_folder import (
 )
 from launcher.cli.arguments import command_parser, folder_argument
 from launcher.cli.hydra.overrides import override_key
+from launcher.cli.hydra.request import Request
 from launcher.cli.saved_run import find_plugins_of, override, validate_saved
-from launcher.errors import UserError
+from launcher.errors import ConfigError, UserError
 from launcher.files.megatron_folder import TRAIN_ON, refuse_megatron_checkpoint
 from launcher.launch.changes import learning_changes
+from launcher.launch.mirror_fetch import fetch_run
 from launcher.launch.start import train_from_command
 from launcher.options.traits import ONE_START, Follows
-from launcher.options.values import Values, get_key, with_keys
+from launcher.options.values import Values, get_key, is_under, with_keys
 from launcher.schema import Config, config_keys
 from launcher.store.manifest import MANIFEST_NAME, checkpoint_folders, resumed_manifest
 
@@ -45,7 +49,18 @@ def main(arguments: list[str]) -> int:
     is_checkpoint = (path / MANIFEST_NAME).exists() or (
         path.parent.name == "checkpoints" and not (path / CONFIG_NAME).exists()
     )
+    if not is_checkpoint and not (path / CONFIG_NAME).exists():
+        _fetch_from_mirror(path, overrides)
     return train_from_command((branch_config if is_checkpoint else resumed_config)(path, overrides))
+
+
+def _fetch_from_mirror(run_dir: Path, overrides: list[str]) -> None:
+    if MIRROR_KEY in map(override_key, overrides):
+        own = [line for line in overrides if is_under(override_key(line), [MIRROR_KEY, "env"])]
+        values, problems = Request(own).values()
+        if problems:
+            raise ConfigError(problems)
+        fetch_run(run_dir, values)
 
 
 def resumed_config(run_dir: Path, overrides: list[str]) -> Config:
@@ -83,6 +98,7 @@ def branch_config(checkpoint: Path, overrides: list[str]) -> Config:
     changes |= {
         "checkpoint.branch_from": str(checkpoint),
         "checkpoint.branch_steps": None,
+        MIRROR_KEY: None,
         "train.stop_after_steps": None,
         # With it, the branch would log into its parent's run.
         "env": {
@@ -92,6 +108,9 @@ def branch_config(checkpoint: Path, overrides: list[str]) -> Config:
     config = _overridden(stored, changes, overrides, takes_run_dir=True)
     if config.checkpoint.branch_from != str(checkpoint):
         raise UserError("checkpoint.branch_from: the command's first argument names the checkpoint")
+    if get_key(stored.values, MIRROR_KEY) and MIRROR_KEY not in map(override_key, overrides):
+        lost = f"{MIRROR_KEY}: the parent's is not the branch's. Give it one of its own, or null."
+        return config.with_warnings([lost])
     return config
 
 

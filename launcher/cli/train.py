@@ -12,8 +12,8 @@ from launcher.cli.hydra.request import Request, resolve
 from launcher.cli.hydra.show import show
 from launcher.errors import ConfigError, UserError
 from launcher.launch.cluster import place
-from launcher.options.values import get_key
-from launcher.schema import config_keys
+from launcher.options.values import Values, get_key
+from launcher.schema import Config, config_keys
 
 HYDRA_DEFAULT_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 
@@ -61,6 +61,25 @@ def _files_ask_to_sweep(request: Request) -> bool:
         return False
 
 
+def _validated(values: Values, problems: list[str], variables: dict[str, str]) -> Config:
+    try:
+        return validate(values, list(problems))
+    except ConfigError as error:
+        keys = ("checkpoint.init_from", "model.path")
+        if problems or not any(problem.startswith(keys) for problem in error.problems):
+            raise
+        from launcher.launch.mirror_fetch import fetch_if_first_weights_are_gone
+
+        try:
+            with env_override(variables):
+                is_fetched = fetch_if_first_weights_are_gone(values)
+        except UserError as failure:
+            raise ConfigError([*error.problems, str(failure)]) from None
+        if not is_fetched:
+            raise
+    return validate(values, problems)
+
+
 def _train(request: Request, composed: DictConfig, problems: list[str]) -> int:
     hydra = composed.hydra
     if hydra.job.chdir:
@@ -73,7 +92,8 @@ def _train(request: Request, composed: DictConfig, problems: list[str]) -> int:
         OmegaConf.update(composed, "run_dir", "${hydra:run.dir}", force_add=True)
     values = resolve(composed, request.given_keys, problems)
     given = [name for name, key in config_keys().items() if get_key(values, name) != key.default]
-    config = validate(place(values, given, problems), problems)
+    values = place(values, given, problems)
+    config = _validated(values, problems, dict(hydra.job.env_set))
     if hydra.verbose:
         logging.getLogger("launcher").setLevel(logging.DEBUG)
     from launcher.launch.start import train_from_command

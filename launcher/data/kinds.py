@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 from launcher.data.chat.pairs import answer_fields
+from launcher.data.folders.remote import local_indexed_entry
 from launcher.data.folders.selection import Selection, select_files
 from launcher.data.readers import read_file
 from launcher.data.readers.fields import Columns, Fields
@@ -55,13 +56,17 @@ def advising_on_blends(request: DataRequest) -> Iterator[None]:
 def finetune_for(options: DatasetOptions) -> str:
     """The `finetune` that suits the first row of the data. What else is wrong is said later."""
     if options.name == "indexed":
-        held = indexed_prefixes(next(iter(options.val_paths + options.paths), ""))
+        held = _held(next(iter(options.val_paths + options.paths), ""), options)
         return FINETUNE_OF_KIND[next(iter(held), "text")]
     with suppress(UserError, StopIteration):
         own, given = select_files(options, trains=False)
         kind = _first_kind(next(iter(given + own)), options, conversations=False)
         return FINETUNE_OF_KIND[kind or "text"]
     return "none"
+
+
+def _held(entry: str, options: DatasetOptions) -> dict[RowKind, str]:
+    return indexed_prefixes(local_indexed_entry(entry, options.cache_dir))
 
 
 def _keeping(kept: set[str], request: DataRequest) -> list[str]:
@@ -89,7 +94,7 @@ def _entries_of_other_kind(request: DataRequest) -> set[str]:
     options = request.dataset
     if options.name == "indexed":
         other = "text" if request.conversations else "conversations"
-        held = {entry: indexed_prefixes(entry) for entry in options.paths + options.val_paths}
+        held = {entry: _held(entry, options) for entry in options.paths + options.val_paths}
         return {entry for entry in held if other in held[entry] and request.kind not in held[entry]}
     other_kinds = ("text",) if request.conversations else ("conversations", "pairs")
     own, given = select_files(options, trains=request.trains)

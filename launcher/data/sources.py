@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.data import demo
+from launcher.data.folders.remote import local_indexed_entry
 from launcher.data.folders.selection import select_files
 from launcher.data.kinds import OtherKindError, advising_on_blends
 from launcher.data.readers import for_rows, holds_json, may_be_plain_text
@@ -188,8 +189,8 @@ def _check_vocabulary(
         )
 
 
-def _indexed_prefix(entry: str, request: DataRequest) -> str:
-    held = indexed_prefixes(entry)
+def _indexed_prefix(entry: str, request: DataRequest, may_fetch: bool) -> str:
+    held = indexed_prefixes(local_indexed_entry(entry, request.dataset.cache_dir, may_fetch))
     if request.kind in held:
         return held[request.kind]
     if kind := next(iter(held), None):
@@ -204,7 +205,7 @@ def _indexed_prefix(entry: str, request: DataRequest) -> str:
 def _open_indexed_text(
     name: str, entry: str, request: DataRequest, cache: Cache, tokenizer: Tokenizer
 ) -> Source:
-    tokens = IndexedFile(_indexed_prefix(entry, request))
+    tokens = IndexedFile(_indexed_prefix(entry, request, cache.may_build))
     if len(tokens.values) < 2:
         raise UserError(f"{tokens.data_path}: there is no text in it.")
 
@@ -221,9 +222,9 @@ def _open_indexed_text(
     return Source(name, tokens, digest(content), facts, checksums=checksums)
 
 
-def indexed_files(entry: str, request: DataRequest) -> list[Path]:
+def indexed_files(entry: str, request: DataRequest, may_fetch: bool = True) -> list[Path]:
     """Each .bin and .idx that is read of an entry."""
-    prefix = _indexed_prefix(entry, request)
+    prefix = _indexed_prefix(entry, request, may_fetch)
     if request.conversations:
         return SampleFiles(prefix, request).paths()
     return [Path(f"{prefix}{suffix}") for suffix in (".bin", ".idx")]
@@ -232,7 +233,7 @@ def indexed_files(entry: str, request: DataRequest) -> list[Path]:
 def _open_indexed_samples(
     name: str, entry: str, request: DataRequest, cache: Cache, tokenizer: Tokenizer
 ) -> Source:
-    files = SampleFiles(_indexed_prefix(entry, request), request)
+    files = SampleFiles(_indexed_prefix(entry, request, cache.may_build), request)
     key = [[cache.file_digest(path) for path in files.paths()], *cutting_options(request)]
     key += later_options(request)
     # They show where a cut would split a character or a call.

@@ -106,8 +106,13 @@ def _skips_same_past(manifest: Manifest, saved: Values, config: Config) -> bool:
 
 
 def refuse_changes(
-    manifest: Manifest, config: Config, folder: Path, is_branch: bool = False
+    manifest: Manifest,
+    config: Config,
+    folder: Path,
+    is_branch: bool = False,
+    url: str | None = None,
 ) -> None:
+    """`url` is given for a checkpoint that is still in the mirror."""
     if manifest.progress.get("imported_from"):
         raise UserError(
             f"{folder} holds imported weights, with no optimizer state or data position to go on "
@@ -125,12 +130,13 @@ def refuse_changes(
     if "train.batch_schedule" in changes:
         _refuse_other_past(manifest, saved, config)
     afresh = "leave out checkpoint.branch_from" if is_branch else "pick another run_dir"
+    afresh, place = (afresh, folder) if url is None else ("pick another checkpoint.mirror", url)
     lines = {
         key: f"{key}: {show_value(old)} -> {show_value(new)}" for key, (old, new) in changes.items()
     }
     if fixed := [lines[key] for key in changes if key in FIXED_KEYS]:
         raise UserError(
-            f"{folder} holds a run at step {manifest.step}, whose tensors cannot change: "
+            f"{place} holds a run at step {manifest.step}, whose tensors cannot change: "
             f"{'; '.join(fixed)}. {afresh.capitalize()}. A new run can start from this one's "
             "weights, with checkpoint.init_from."
         )
@@ -138,10 +144,10 @@ def refuse_changes(
         listed = "".join(f"\n  {lines[key]}" for key in refused)
         keys = ",".join([*allowed, *refused])
         raise UserError(
-            f"{folder} holds a run at step {manifest.step}, and this config differs from its "
+            f"{place} holds a run at step {manifest.step}, and this config differs from its "
             f"checkpoint's:{listed}\nTo go on with these changes, add "
             f"'checkpoint.allow_changes=[{keys}]'. To start afresh, {afresh}."
         )
-    if lines:
+    if lines and url is None:
         action = "Branching" if is_branch else "Resuming"
         log.warning("%s with changes: %s.", action, "; ".join(lines.values()))

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from launcher.options.hub_path import is_hub_path
+from launcher.options.store_url import is_store_url
 from launcher.options.traits import PATH_OR_TEXT
 from launcher.options.values import get_key, with_keys
 from launcher.schema import Config, config_keys
@@ -25,7 +26,9 @@ def with_absolute_paths(config: Config) -> Config:
     def absolute(key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [absolute(key, item) for item in value]
-        if is_hub_path(value) or (keys[key].has(PATH_OR_TEXT) and not os.path.exists(value)):
+        if is_hub_path(value) or is_store_url(value):
+            return value
+        if keys[key].has(PATH_OR_TEXT) and not os.path.exists(value):
             return value
         # Dropping "link/.." from a path would change the file that it names.
         return os.path.realpath(value) if ".." in value.split("/") else os.path.abspath(value)

@@ -8,6 +8,7 @@ from pathlib import Path
 from launcher.launch.job import Failure, Job
 from launcher.launch.keys import with_absolute_paths
 from launcher.launch.resuming import check_branch, is_new_branch
+from launcher.options.store_url import is_store_url
 from launcher.options.traits import NOT_AN_INPUT
 from launcher.planning.plan import missing_paths
 from launcher.schema import Config, keys_with
@@ -103,6 +104,8 @@ def _prepare_here(config: Config) -> list[str]:
 
     if moved := [name for name in config.env if name.startswith(("HF_", "XDG_CACHE_HOME"))]:
         return [f"env.{moved[0]}: the job may use other caches than this machine."]
+    if config.env and any(map(is_store_url, config.dataset.paths + config.dataset.val_paths)):
+        return ["env: the job may reach another store than this machine."]
     missing = dict(missing_paths(config))
     reasons = [f"{key}: {path} is not on this machine." for key, path in missing.items()]
     if config.model.vocab_size is None and missing.keys() & {"model.path", "tokenizer.path"}:

@@ -5,18 +5,23 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint import branch, run_folder
 from launcher.checkpoint.holding import hold_for_finished_run
 from launcher.checkpoint.migration import StoredConfig
+from launcher.checkpoint.mirror.index import INDEX_NAME
+from launcher.checkpoint.mirror.restoring import RESTORE_LOCK_NAME
 from launcher.checkpoint.private_variables import PRIVATE_NAME
 from launcher.errors import UserError
 from launcher.files.megatron_folder import TRAIN_ON, refuse_megatron_checkpoint
 from launcher.files.metrics import last_step_in
 from launcher.launch.changes import learning_changes, refuse_changes
 from launcher.launch.messages import LOG_NAME
+from launcher.launch.mirror_start import meet_mirror
+from launcher.launch.mirroring import mirroring
 from launcher.options.hub_path import is_hub_path
 from launcher.options.traits import PATH_OR_TEXT, RUN_LENGTH
 from launcher.options.values import Values, get_key, with_keys
@@ -34,7 +39,7 @@ from launcher.store.manifest import (
 from launcher.train.start.same_data import refuse_other_data
 
 # What a job script or the system may put in a folder before the run starts.
-BYSTANDERS = (".*", "lost+found", "*.out", "*.err", "*.log")
+BYSTANDERS = (".*", "lost+found", "*.out", "*.err", "*.log", INDEX_NAME)
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +60,7 @@ def open_run(config: Config) -> Iterator[OpenRun]:
     """Make or check the run's folder, and keep it locked."""
     is_new = config.run_dir is None or not Path(config.run_dir).exists()
     if config.run_dir is not None:
-        _refuse_lost_checkpoints(Path(config.run_dir))
+        _refuse_lost_disk(Path(config.run_dir))
     _refuse_branch_in_parent(config)
     folder = run_folder.make_folder(config.run_dir)
     config = config.model_copy(update={"run_dir": str(folder)})
@@ -64,27 +69,49 @@ def open_run(config: Config) -> Iterator[OpenRun]:
     if not run_folder.is_run(folder):
         require_unused(folder, "run")
     with (
-        _leaving_no_empty_run(folder, is_new),
+        leaving_no_empty_run(folder, is_new),
         reporting_a_full_disk(folder),
         run_folder.locked(folder / run_folder.LOCK_NAME),
     ):
+        if (url := config.checkpoint.mirror) is not None:
+            meet_mirror(folder, url, config.env, partial(_check_mirrored_run, config))
+        _refuse_lost_checkpoints(folder)
         if is_new_branch(config):
             yield from _start_branch(config, folder)
             return
         config, settled = _settle(config, _stored_in(folder))
         if not run_folder.is_run(folder):
             run_folder.write_config(folder, config)
-        yield OpenRun(config, _check_resume(config, folder), settled)
+        finished = _check_resume(config, folder)
+        with mirroring(config):
+            yield OpenRun(config, finished, settled)
 
 
-def _refuse_lost_checkpoints(folder: Path) -> None:
-    """Starting again would write over the records of the steps that were done."""
+def _check_mirrored_run(config: Config, manifest: Manifest, records: Path) -> None:
+    """As for a run in `run_dir`. `records` is a folder with the mirror's small files."""
+    parent, url = config.checkpoint.branch_from, config.checkpoint.mirror
+    if parent is not None and not branch.is_branch_of(records, Path(parent)):
+        raise UserError(
+            f"checkpoint.mirror: {url} holds a run that is no branch of {parent}. "
+            "Give the branch a mirror of its own"
+        )
+    config, _ = _settle(config, _stored_in(records))
+    # That folder's tokenizer stands in for one that is gone.
+    refuse_changes(manifest, config.model_copy(update={"run_dir": str(records)}), records, url=url)
+
+
+def _refuse_lost_disk(folder: Path) -> None:
     checkpoints = folder / "checkpoints"
     if checkpoints.is_symlink() and not checkpoints.exists():
         raise UserError(
             f"run_dir: {checkpoints} is a link to {os.readlink(checkpoints)}, which is not there. "
             "Mount or restore that, or pick another run_dir"
         )
+
+
+def _refuse_lost_checkpoints(folder: Path) -> None:
+    """Starting again would write over the records of the steps that were done."""
+    checkpoints = folder / "checkpoints"
     if not run_folder.is_run(folder) or checkpoint_folders(folder):
         return
     if run_folder.read_summary(folder).get("status") == "finished":
@@ -156,7 +183,8 @@ def _start_branch(config: Config, folder: Path) -> Iterator[OpenRun]:
         run_folder.write_config(folder, config)
         branch.start_branch(folder, Path(str(config.checkpoint.branch_from)), manifest)
         _warn_of_passed_stop(config, manifest)
-        yield OpenRun(config, None, settled)
+        with mirroring(config):
+            yield OpenRun(config, None, settled)
     except UserError:
         # The ranks save the tokenizer once their own checks have passed.
         if not (folder / "tokenizer").exists():
@@ -228,13 +256,13 @@ def begin_training(config: Config) -> None:
 
 
 @contextmanager
-def _leaving_no_empty_run(folder: Path, is_new: bool) -> Iterator[None]:
+def leaving_no_empty_run(folder: Path, is_new: bool) -> Iterator[None]:
     """A run that was refused before its first step, or found no room, leaves no folder behind."""
     try:
         yield
     except (UserError, FullDiskError):
         ours = {run_folder.CONFIG_NAME, run_folder.IMPLIED_NAME, run_folder.RUN_NAME}
-        ours |= {run_folder.LOCK_NAME, LOG_NAME, PRIVATE_NAME}
+        ours |= {run_folder.LOCK_NAME, LOG_NAME, PRIVATE_NAME, INDEX_NAME, RESTORE_LOCK_NAME}
         with suppress(OSError):
             if is_new and {path.name for path in folder.iterdir()} <= ours:
                 for name in ours:

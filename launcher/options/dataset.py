@@ -20,6 +20,7 @@ from launcher.options.base import (
 )
 from launcher.options.hub_path import PIN, HubPath, is_hub_path
 from launcher.options.stages import rising_stages
+from launcher.options.store_url import checked_store_url, is_store_url
 from launcher.options.traits import (
     CHANGES_TOKENS,
     CONVERSATIONS_ONLY,
@@ -114,7 +115,18 @@ def _valid_addresses(paths: Any) -> Any:
     return paths
 
 
-Paths = Annotated[PathText | Items[PathText] | None, AfterValidator(_valid_addresses)]
+def _valid_urls(paths: Any) -> Any:
+    for path in paths if isinstance(paths, list | tuple) else (paths,):
+        if isinstance(path, str) and is_store_url(path):
+            checked_store_url(path)
+    return paths
+
+
+Paths = Annotated[
+    PathText | Items[PathText] | None,
+    AfterValidator(_valid_addresses),
+    BeforeValidator(_valid_urls),
+]
 Names = Annotated[
     Items[Annotated[str, BeforeValidator(_name_from_number)]], BeforeValidator(_name_from_number)
 ]
@@ -132,8 +144,8 @@ class DatasetOptions(Section):
     )
     path: Annotated[Paths, DATA_SOURCE, CHANGES_TOKENS] = Field(
         None,
-        description="A file, folder, glob or hf://datasets/OWNER/NAME (indexed: a prefix), "
-        "or a list of them.",
+        description="A file, folder or glob (indexed: a prefix), here or at a URL such as s3://, "
+        "or hf://datasets/OWNER/NAME, or a list of them.",
     )
     weights: Annotated[Items[Positive] | None, DATA_SOURCE, KEEPS_TOKENS] = Field(
         None, description="Sampling weight of each entry of `path`. null: by size."

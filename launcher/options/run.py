@@ -22,6 +22,7 @@ from launcher.options.base import (
 )
 from launcher.options.batch_sizes import BatchSizes
 from launcher.options.stages import is_pair, rising_stages
+from launcher.options.store_url import MirrorUrl
 from launcher.options.traits import (
     ADDRESS,
     FREE_ON_RESUME,
@@ -253,6 +254,14 @@ class CheckpointOptions(Section):
     )
     async_save: Annotated[bool, INCIDENTAL] = Field(
         False, description="Write in the background while training goes on."
+    )
+    mirror: Annotated[MirrorUrl | None, INCIDENTAL] = Field(
+        None,
+        description="A URL such as s3://BUCKET/runs/NAME. The run is copied there in the "
+        "background, and resumes from there when `run_dir` lacks its last checkpoint.",
+    )
+    mirror_wait_minutes: Annotated[Positive, INCIDENTAL] = Field(
+        30.0, description="How long a run that has ended waits for its last copy to `mirror`."
     )
     allow_changes: Annotated[Items[str], INCIDENTAL, ONE_START] = Field(
         (), description="Keys or sections that may differ from the checkpoint's on resume."

@@ -10,6 +10,7 @@ from launcher.families.description import Repeated
 from launcher.families.tensors import Role
 from launcher.files.hub import HUB_ID
 from launcher.options.hub_path import is_hub_path
+from launcher.options.store_url import is_store_url
 from launcher.patches import Patch, select_patches
 from launcher.planning.flops import flops_per_token, fp8_flops_per_token
 from launcher.planning.memory import Memory, estimate_memory, micro_batches
@@ -118,6 +119,9 @@ def _absent_here(config: Config) -> Iterator[str]:
     for package in config.logging.trackers:
         if find_spec(package) is None:
             yield f"logging.{package}: it needs pip install {package}."
+    urls = (config.checkpoint.mirror or "", *config.dataset.paths, *config.dataset.val_paths)
+    if any(url.startswith("s3://") for url in urls) and find_spec("s3fs") is None:
+        yield "s3:// needs pip install s3fs."
     for reference in config.train.callbacks:
         # Only the top package is looked for, because importing one may import torch.
         if find_spec(package := reference.partition(":")[0].partition(".")[0]) is None:
@@ -134,7 +138,7 @@ def missing_paths(config: Config) -> Iterator[tuple[str, str]]:
     for key, paths in (("dataset.path", dataset.paths), ("dataset.val_path", dataset.val_paths)):
         for path in paths:
             names = [path + ending for ending in endings]
-            if not is_hub_path(path) and not any(
+            if not (is_hub_path(path) or is_store_url(path)) and not any(
                 os.path.exists(name) or any(glob.iglob(name, recursive=True)) for name in names
             ):
                 yield key, path

@@ -95,10 +95,9 @@ def _saved_config_without_source(draft: Draft) -> dict[str, Any] | None:
         return None
     with suppress(UserError):
         if checkpoint_folders(Path(draft.run_dir)):
-            saved = resumed_manifest(Path(draft.run_dir)).config
-            began = Path(saved["checkpoint"]["init_from"] or saved["model"]["path"] or "")
-            if Path(os.path.abspath(source)) in (began, began.parent.parent):
-                return saved
+            manifest = resumed_manifest(Path(draft.run_dir))
+            if manifest.began_with(source):
+                return manifest.config
     return None
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -68,6 +69,11 @@ class Manifest:
             return None
         own = self.folder and self.folder.parent / role / Path(original).name
         return own if own and own.is_dir() else Path(original)
+
+    def began_with(self, first_weights: str) -> bool:
+        """Whether that path was the run's `checkpoint.init_from`, or else its `model.path`."""
+        began = Path(self.config["checkpoint"]["init_from"] or self.config["model"]["path"] or "")
+        return Path(os.path.abspath(first_weights)) in (began, began.parent.parent)
 
     def names(self, section: str) -> list[str]:
         """Parameter names stored under "model", "ema_model" or "optimizer/STATE_KEY"."""

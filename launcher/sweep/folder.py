@@ -91,13 +91,16 @@ class _JobIndex:
         return self._known[0][1].earlier_defaults(implied) if self._known else {}
 
     def _identity(self, values: Values) -> Values:
-        incidental = keys_with(INCIDENTAL, values)
-        return {
-            key: value
-            for key, value in flatten(values).items()
-            if value is not None
-            and (is_under(key, self._swept_keys) or not is_under(key, incidental))
-        }
+        return job_identity(values, self._swept_keys)
+
+
+def job_identity(values: Values, swept_keys: tuple[str, ...]) -> Values:
+    incidental = keys_with(INCIDENTAL, values)
+    return {
+        key: value
+        for key, value in flatten(values).items()
+        if value is not None and (is_under(key, swept_keys) or not is_under(key, incidental))
+    }
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from launcher.report.ranking import objective
 from launcher.schema import Config
 from launcher.sweep.fairness import refuse_other_start
 from launcher.sweep.folder import SweepFolder
+from launcher.sweep.mirrors import with_own_mirror
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ def run_job(sweep: SweepFolder, number: int, config: Config, in_sweep_process: b
     requeue = _requeue_signal()
     signals = StopSignals(filter(None, {*STOP_SIGNALS, requeue}), sweep.asked_to_stop)
     config = config.model_copy(update={"run_dir": str(sweep.folder_of(number))})
+    config = with_own_mirror(config, sweep.swept_keys)
     summary: dict[str, Any] = {}
     try:
         with signals, _alone(sweep, number):

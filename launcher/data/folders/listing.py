@@ -1,4 +1,4 @@
-"""The files that an entry names, on disk or on the hub, before any of them is read."""
+"""The files that an entry names, on disk, on the hub or in a store, before any of them is read."""
 
 import glob
 import json
@@ -7,13 +7,17 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
+from launcher.data.folders.remote import RemoteData
 from launcher.data.readers.opening import CONTAINER_OF_SUFFIX, container_by_name
 from launcher.errors import UserError, did_you_mean, first_few
 from launcher.files.hub_datasets import HubDataset
+from launcher.options.dataset import DatasetOptions
 from launcher.options.hub_path import HubPath, is_hub_path
+from launcher.options.store_url import is_store_url
 
 # What the hub and the datasets library put beside the data.
 NOT_DATA = re.compile(
@@ -36,7 +40,7 @@ class Listing:
     names: list[str]
     # Those that the entry matches itself, not through their folder. They may have any suffix.
     named: frozenset[str] = frozenset()
-    # Brings files from the hub to `root`.
+    # Brings files from the hub or a store to `root`.
     fetch: Callable[[Sequence[str]], None] = lambda names: None
     # Links to folders, which are not searched: they may lead in a circle.
     links: Sequence[str] = ()
@@ -105,9 +109,11 @@ class Listing:
             raise self.error(f"has a {state} that lists no `_data_files`.") from None
 
 
-def list_entry(entry: str, key: str, pins: Iterable[str] = (), may_fetch: bool = True) -> Listing:
+def list_entry(entry: str, key: str, options: DatasetOptions, may_fetch: bool = True) -> Listing:
     if is_hub_path(entry):
-        return _list_hub(entry, key, pins, may_fetch)
+        return _list_hub(entry, key, options.commits, may_fetch)
+    if is_store_url(entry):
+        return _list_store(entry, key, options.cache_dir, may_fetch)
     if os.path.isdir(entry):
         names, links = _names_under(Path(entry), Path(entry))
         return Listing(entry, key, "folder", Path(entry), names, links=links)
@@ -189,18 +195,42 @@ def _list_hub(entry: str, key: str, pins: Iterable[str], may_fetch: bool) -> Lis
     commit = address.commit_among(pins) or dataset.commit(address.revision)
     inside = address.inside
     listed = dataset.names(commit, _fixed_folder(inside) if WILDCARD.search(inside) else inside)
-    every = [name for name in listed if not _is_hidden(name)]
-    every.sort(key=PurePosixPath)
+    listed = [name for name in listed if not _is_hidden(name)]
+    fetch = partial(dataset.fetch, commit)
+    return _remote_listing(entry, key, inside, listed, dataset.snapshot(commit), fetch)
+
+
+def _list_store(entry: str, key: str, cache_dir: str | None, may_fetch: bool) -> Listing:
+    data = RemoteData(entry, key, cache_dir, may_fetch)
+    inside = data.inside
+    fixed = _fixed_folder(inside) if WILDCARD.search(inside) else inside
+    # The folders that the entry itself names may be hidden.
+    listed = [name for name in data.names_at(fixed) if not _is_hidden(name.removeprefix(fixed))]
+    if not listed:
+        hint = " For the prefix of .bin/.idx files, use dataset=indexed." * ("." not in inside)
+        raise UserError(f"{key}: found no file at {entry}.{hint}")
+    return _remote_listing(entry, key, inside, listed, data.root, data.fetch)
+
+
+def _remote_listing(
+    entry: str,
+    key: str,
+    inside: str,
+    listed: list[str],
+    cached: Path,
+    fetch_all: Callable[[list[str]], None],
+) -> Listing:
+    """`inside` is a file, folder or glob among `listed`, which `fetch_all` brings to `cached`."""
+    every = sorted(listed, key=PurePosixPath)
 
     def listing(kind: Any, folder: str, names: list[str], named: Iterable[str] = ()) -> Listing:
         start = f"{folder}/" if folder else ""
 
         def fetch(wanted: Sequence[str]) -> None:
-            dataset.fetch(commit, [start + name for name in wanted])
+            fetch_all([start + name for name in wanted])
 
         names, named = ([name.removeprefix(start) for name in each] for each in (names, named))
-        root = dataset.snapshot(commit) / folder
-        return Listing(entry, key, kind, root, names, frozenset(named), fetch)
+        return Listing(entry, key, kind, cached / folder, names, frozenset(named), fetch)
 
     under = [name for name in every if name.startswith(f"{inside}/") or not inside]
     if under or not inside:

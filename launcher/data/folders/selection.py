@@ -24,6 +24,7 @@ from launcher.data.folders.split_names import (
 from launcher.errors import UserError, did_you_mean, first_few
 from launcher.options.dataset import EVERY_FILE, DatasetOptions
 from launcher.options.hub_path import is_hub_path
+from launcher.options.store_url import is_store_url
 
 MOST_NAMES_SHOWN = 20
 # From this many on, files are more likely a collection of texts than a data set's splits.
@@ -79,7 +80,7 @@ def select_files(
     """For each entry of `dataset.path`, and of `dataset.val_path`. No data file is fetched yet."""
 
     def selected(entry: str, key: str) -> Selection:
-        return _with_splits(list_entry(entry, key, options.commits, may_fetch), options)
+        return _with_splits(list_entry(entry, key, options, may_fetch), options)
 
     own = [selected(entry, "dataset.path") for entry in options.paths]
     given = [selected(entry, "dataset.val_path") for entry in options.val_paths]
@@ -308,8 +309,8 @@ def _refuse_chance_keywords(selection: Selection, split: str, validated: set[str
 
 
 def _outweigh(names: list[str], others: list[str], listing: Listing) -> bool:
-    """In number or in bytes. The hub's files are not fetched to be weighed."""
-    if len(names) >= len(others) or is_hub_path(listing.entry):
+    """In number or in bytes. Remote files are not fetched to be weighed."""
+    if len(names) >= len(others) or is_hub_path(listing.entry) or is_store_url(listing.entry):
         return len(names) >= len(others)
     ours, theirs = (sum(map(os.path.getsize, map(listing.local, each))) for each in (names, others))
     return ours > theirs

@@ -68,7 +68,9 @@ def _files(request: "DataRequest", may_fetch: bool) -> dict[str, list[Path]]:
     files: dict[str, list[Path]] = {name: [] for name in (*PARTS, "val_path")}
     if options.name == "indexed":
         for name, entries in (("train", options.paths), ("val_path", options.val_paths)):
-            files[name] = [path for entry in entries for path in indexed_files(entry, request)]
+            files[name] = [
+                path for entry in entries for path in indexed_files(entry, request, may_fetch)
+            ]
         return files
     own, given = select_files(options, may_fetch=may_fetch, trains=request.trains)
     files |= {part: [path for each in own for path in each.files(part)] for part in PARTS}

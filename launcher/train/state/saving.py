@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from launcher.checkpoint.pruning import surplus_checkpoints
+from launcher.checkpoint.mirror.index import local_index_version
+from launcher.checkpoint.pruning import prune_checkpoints
 from launcher.engine.parameters import Box
 from launcher.engine.replicas import data_group_of
 from launcher.errors import TrainingError
@@ -52,6 +53,9 @@ class Saver:
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: tuple[Manifest, Future[dict[str, dict[str, Any]]]] | None = None
         self._has_surplus = True
+        # Whether the last pruning had to leave a checkpoint, and what the mirror held by then.
+        self._awaits_copy = False
+        self._copied: tuple[int, int] | None = None
 
     @property
     def is_writing(self) -> bool:
@@ -95,11 +99,12 @@ class Saver:
 
     def prune(self) -> None:
         """Within a run, call it only once the newest weights have given a finite loss."""
-        if self._has_surplus and self.rank.index == 0:
-            for folder in surplus_checkpoints(self.root.parent, self.options):
-                # Renamed first, so that a kill leaves no half of a published checkpoint.
-                shutil.rmtree(folder.rename(self.root / f".{folder.name}.old"), ignore_errors=True)
-        self._has_surplus = False
+        if self.rank.index > 0 or not (self._has_surplus or self._awaits_copy):
+            return
+        copied = local_index_version(self.root.parent)
+        if self._has_surplus or copied != self._copied:
+            self._awaits_copy = prune_checkpoints(self.root.parent, self.options)
+        self._has_surplus, self._copied = False, copied
 
     def close(self) -> None:
         self._writer.shutdown()

@@ -1,0 +1,1 @@
+"""A run's copy in another store: its index, copying to it, and restoring from it. No torch."""
