@@ -42,6 +42,30 @@ def test_a_fine_tune_of_a_deep_model_passes_on_its_first_layers(tmp_path):
 
 
 @pytest.mark.slow
+def test_what_names_the_layers_that_are_cut_does_not_fail_a_right_config(tmp_path):
+    """Gemma 4's config.json has settings by layer, and a reference has all layers."""
+    kinds = ["sliding_attention", "full_attention"] * 2
+    save_model(tmp_path / "model", "gemma4_experts", num_hidden_layers=4, layer_types=kinds)
+    report, checks = verified(
+        tmp_path,
+        *("model=hf", "model.path=model", "finetune=dpo", SHORT),
+        "finetune.preference.reference=model",
+        "optimizer.groups=[{match:'layers.3',lr_scale:0.5}]",
+        "optimizer.exclude_from_weight_decay=['layers.2']",
+    )
+    assert {"transformers", "resume", "export"} <= checks["passed"].keys()
+    assert report["layers"] == 2 and "stand in for finetune.preference.reference" in report["cut"]
+
+
+def test_only_the_groups_of_later_layers_are_cut():
+    """One that matches nothing stays, as the run itself would refuse it."""
+    groups = [{"match": each, "lr_scale": 2} for each in ("layers.3", "layers.[13]", "typo")]
+    typed = {"model": {"num_layers": 4}, "optimizer": {"groups": groups}}
+    cut = Config(**cutting.one_rank_values(Config(**typed), typed, 2, None))
+    assert [each.match for each in cut.optimizer.groups] == ["layers.[13]", "typo"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["rope", "dropped key"])
 def test_a_plugin_that_misreads_the_model_fails_at_its_first_layer(tmp_path, fault):
     save_model(tmp_path / "model", "llama3")

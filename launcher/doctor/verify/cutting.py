@@ -88,6 +88,10 @@ def one_rank_values(config: Config, typed: Values, layers: int, folder: str | No
             unused = [*(config.checkpoint.allow_unused or ()), rf"^{LAYERS}\.({later})\."]
             values["checkpoint"]["allow_unused"] = unused
     values["model"] = model | ({} if folder is None else {"path": folder})
+    if layers < config.model.num_layers:
+        values = with_keys(values, _patterns_for_first_layers(config, layers))
+        if key := replaced_reference(config, layers):
+            values = with_keys(values, {key: None})
     micro_batch = min(config.train.micro_batch_size, MICRO_BATCH)
     return with_keys(
         values,
@@ -98,6 +102,32 @@ def one_rank_values(config: Config, typed: Values, layers: int, folder: str | No
             "dataset.seq_length": config.dataset.seq_length,
         },
     )
+
+
+def _patterns_for_first_layers(config: Config, layers: int) -> Values:
+    """Without the optimizer's patterns that act on later layers alone, which a run would refuse."""
+    options, kept, later = config.optimizer, list[str](), list[str]()
+    for name, tensor in config.description.tensors.items():
+        if tensor.is_trained(config.finetune.lora):
+            is_later = (found := LAYER.search(name)) and int(found[1]) >= layers
+            (later if is_later else kept).append(name)
+    of_kept, of_later = (list(map(options.group_of, names)) for names in (kept, later))
+    groups = [each for each in options.groups if each in of_kept or each not in of_later]
+    keys: Values = {"optimizer.groups": [each.model_dump(mode="json") for each in groups]}
+    for key in options.exclusions():
+        keys[f"optimizer.{key}"] = [
+            pattern
+            for pattern in getattr(options, key)
+            if any(map(re.compile(pattern).search, kept))
+            or not any(map(re.compile(pattern).search, later))
+        ]
+    return keys
+
+
+def replaced_reference(config: Config, layers: int) -> str:
+    """The key of a frozen model that has all layers, and so gives way to the first weights."""
+    frozen = config.finetune.frozen
+    return frozen.key if frozen and frozen.path and layers < config.model.num_layers else ""
 
 
 def without_chance(config: Config) -> Values:

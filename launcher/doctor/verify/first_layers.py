@@ -24,6 +24,8 @@ def _cut_settings(settings: dict[str, Any], depth: int, layers: int) -> None:
             settings[key] = 0
         elif key == "mlp_only_layers":
             settings[key] = [number for number in value or () if number < layers]
+        elif key == "per_layer_config" and isinstance(value, dict):
+            settings[key] = {number: own for number, own in value.items() if int(number) < layers}
         elif isinstance(value, list) and len(value) == depth and "token" not in key:
             settings[key] = value[:layers]
 
