@@ -55,6 +55,7 @@ TRACED_ONLY = {
     "growing queries": "model.query_growth=0.5 model.rope_scaling.type=yarn "
     "model.rope_scaling.original_max_positions=8",
     "gpt-oss": GPT_OSS.replace("optimizer.eps=1e-6", "model.head_size=64"),
+    "a norm of all heads": f"model.family=olmo3 {LAYOUTS['sequence']}",
     "z-loss": f"{EXPERTS} megatron.moe_z_loss_coeff=0.1 train.loss_scale=64",
     "tensor, expert": f"{EXPERTS} {LAYOUTS['sequence']} parallel.expert=2 parallel.nproc=4",
 }
@@ -237,6 +238,8 @@ FAULTS = {
         ("limit", VARYING, "limit"),
         (None, "model.dropout=0.1", "compiled attention has no dropout"),
         (None, f"{EXPERTS} megatron.moe_expert_capacity_factor=1.0", "Megatron's own dispatcher"),
+        (None, f"{EXPERTS} megatron.moe_input_jitter_eps=0.1", "moe_input_jitter_eps"),
+        (None, f"{LORA} {LAYOUTS['tensor']}", "needs parallel.sequence=true"),
     ],
 )
 def test_a_layer_that_cannot_be_compiled_runs_plain_with_one_line(both, fault, settings, why):
@@ -248,6 +251,19 @@ def test_a_layer_that_cannot_be_compiled_runs_plain_with_one_line(both, fault, s
 def test_layers_stay_compiled_when_a_cuda_graph_cannot_be_recorded(both):
     graphs, (line,) = both("", fault="record")
     assert graphs >= 2 and line.startswith("Running layers 0, 1 without CUDA graphs: operation")
+
+
+def may_record(config, rank):
+    from launcher.model.compiling.chunk import _may_record_cuda_graphs
+
+    return _may_record_cuda_graphs(config, torch.device("cuda"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "records"), [("bf16", True), ("fp8", False)])
+def test_weights_that_move_in_each_step_get_no_cuda_graphs(one_rank, precision, records):
+    config = small_config(None, f"train.precision={precision}")
+    assert one_rank.call(may_record, config) == [records]
 
 
 @pytest.mark.slow

@@ -48,14 +48,17 @@ class Kind:
         return f"layer{'s' * (len(self.layers) > 1)} {first_few(map(str, self.layers))}"
 
 
-def _why_not_compiled(layer: Any, device: torch.device) -> str:
-    config = layer.config
+def _why_not_compiled(layer: Any, run: Config, device: torch.device) -> str:
+    config, lora = layer.config, run.finetune.lora
     if device.type == "npu":
         return "torch_npu's kernels cannot be compiled"
     if config.recompute_granularity == "selective" and set(config.recompute_modules) - {
         "core_attn"
     }:
         return "megatron.recompute_modules names more than core_attn"
+    # Each tensor rank would have to change to its own random stream inside the graph.
+    if lora and lora.dropout and run.parallel.tensor > 1 and not run.parallel.sequence:
+        return "finetune.lora.dropout on tensor ranks needs parallel.sequence=true to be compiled"
     capped_attention = kernels_for(device, config.params_dtype).capped_attention
     has_kernel_for_caps = device.type != "cpu" and capped_attention is not portable.capped_attention
     for module in layer.modules():
@@ -71,6 +74,8 @@ def _why_not_compiled(layer: Any, device: torch.device) -> str:
             return "this device's kernel for soft caps is faster"
         if isinstance(module, Mixture) and not module.has_own_parts:
             return "Megatron's own dispatcher or experts cannot be compiled"
+        if isinstance(module, Mixture) and config.moe_input_jitter_eps:
+            return "megatron.moe_input_jitter_eps cannot be compiled"
     return ""
 
 
@@ -90,6 +95,8 @@ def _may_record_cuda_graphs(config: Config, device: torch.device) -> bool:
         and model.moe is None
         and parallel.data_parallel == parallel.world_size
         and config.train.recompute != "full"
+        # FP8's weights are cast anew in each step. torch records a graph for every new address.
+        and config.train.precision != "fp8"
         and not config.may_have_users_layers
     )
 
@@ -111,7 +118,7 @@ class CompiledLayers:
         self.kinds = list(kinds.values())
         for kind in self.kinds:
             kind.records_cuda_graphs = _may_record_cuda_graphs(config, device)
-            if why := _why_not_compiled(kind.first.layer, device):
+            if why := _why_not_compiled(kind.first.layer, config, device):
                 self._leave_plain(kind, why, has_failed=False)
 
     def outcomes(self) -> list[Outcome]:

@@ -3,14 +3,15 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import (
     copy_to_tensor_model_parallel_region,
-    reduce_from_tensor_model_parallel_region,
     set_tensor_model_parallel_attributes,
 )
 from torch import Tensor, nn
 
+from launcher.devices.kernels.first_order import first_order
 from launcher.families.blocks import NormBlock
 from launcher.model.block_config import config_for
 from launcher.model.linear.parallel import replicated_parameter
@@ -101,6 +102,27 @@ class AllHeadsNorm(Norm):
         return (values if self.bias is None else values + self.bias).view(heads.shape)
 
     def _mean(self, own_sum: Tensor) -> Tensor:
-        """Every rank uses it for other heads, so backward sums over the ranks too."""
-        total = reduce_from_tensor_model_parallel_region(own_sum.clone(), self.group)
-        return copy_to_tensor_model_parallel_region(total, self.group) / self.width
+        return _SumOverRanks.apply(own_sum, self.group) / self.width
+
+
+def _summed(own: Tensor, group: Any) -> Tensor:
+    total = own.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+class _SumOverRanks(torch.autograd.Function):
+    """Every rank uses the sum for other heads, so backward sums over the ranks too.
+
+    Megatron's sum changes its input in place, which the compiler refuses here.
+    """
+
+    @staticmethod
+    def forward(context: Any, own: Tensor, group: Any) -> Tensor:
+        context.group = group
+        return _summed(own, group)
+
+    @staticmethod
+    @first_order
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return _summed(upstream, context.group), None
