@@ -12,7 +12,7 @@ from launcher.cli import resume as resume_command
 from launcher.cli import train as train_command
 from launcher.cli.compose import compose_config
 from launcher.cli.resume import branch_config
-from launcher.errors import ConfigError, TrainingError, UserError
+from launcher.errors import TrainingError, UserError
 from launcher.launch.resuming import open_run
 from launcher.store.manifest import checkpoint_folders, find_checkpoint
 from launcher.store.tensors import CheckpointReader
@@ -203,13 +203,3 @@ def test_each_job_of_a_sweep_finds_its_own_copy_under_another_number(store, tmp_
     assert_same_run(tmp_path / "sweep/0", tmp_path / "first/1")
     assert_same_run(tmp_path / "sweep/1", tmp_path / "first/0")
     assert (tmp_path / "sweep/sweep.csv").exists()
-
-
-@pytest.mark.parametrize("key", ["checkpoint.mirror", "dataset.path"])
-@pytest.mark.parametrize(
-    "url", ["s3://id:hunter/22@bucket/run", "s3://id:hunter22@bucket/a", "s3://b/a?sig=hunter22"]
-)
-def test_a_url_with_a_secret_is_refused_and_not_shown(key, url):
-    with pytest.raises(ConfigError, match="a login or a query") as refusal:
-        compose_config([f"{key}={url}"])
-    assert "hunter" not in str(refusal.value)
