@@ -19,8 +19,10 @@ SETTING_NAME = re.compile(
 )
 SECRET_NAME = re.compile(r"TOKEN(?!IZER)|SECRET|PASS|KEY|CREDENTIAL|AUTH(?!OR)", re.IGNORECASE)
 SWITCH = re.compile(r".{0,3}|true|false", re.IGNORECASE)
-# The user and password in a URL. A password may itself hold an @.
-URL_LOGIN = re.compile(r"(?<=://)[^/\s'\"]+@")
+# The user and password in a URL. A password may itself hold an @, and an S3 key a /.
+URL_LOGIN = re.compile(r"(?<=://)(?:[^/\s'\":]+:(?!\d+/)[^\s'\",]+|[^/\s'\"]+)@")
+# As in a signed URL.
+URL_QUERY = re.compile(r"(://[^\s'\"?]*)\?[^\s'\",\]]*=[^\s'\",\]]*")
 # A shorter value turns up in text by chance, and replacing it would garble that.
 SHORTEST_IN_TEXT = 8
 
@@ -54,7 +56,7 @@ def shown_override(line: str) -> str:
     section, _, name = key.lstrip("+~").removeprefix("hydra.job.").partition(".")
     if section in ("env", "env_set") and is_private(name, value.strip("'")):
         return f"{key}={HIDDEN}"
-    return URL_LOGIN.sub("", line)
+    return URL_QUERY.sub(r"\1", URL_LOGIN.sub("", line))
 
 
 def hide_in_text(variables: Mapping[str, Any]) -> None:

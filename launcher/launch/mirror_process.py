@@ -40,7 +40,6 @@ LONGEST_PAUSE_SECONDS = 30.0
 LONGEST_LAST_PAUSE_SECONDS = 5.0
 # A store that stays down is mentioned this often.
 REMINDER_SECONDS = 1800.0
-NICENESS = 10
 
 log = logging.getLogger("launcher.launch.mirror_process")
 
@@ -144,7 +143,6 @@ def main(details: str) -> int:
     for number in (*STOP_SIGNALS, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     watch_parent(parent)
-    os.nice(NICENESS)
     hide_in_text({name: os.environ[name] for name in names})
     log_to_terminal(level)
     with log_to_file(Path(run_dir)):
