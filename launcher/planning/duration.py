@@ -59,6 +59,11 @@ def estimate_speed(
     tokens_at_peak = plan.config.parallel.world_size * peak * 1e12 / plan.flops_per_token
     if tokens_per_s is not None:
         mfu = tokens_per_s / tokens_at_peak
+        if mfu > 1:
+            raise UserError(
+                f"--tokens-per-s: {plan.config.parallel.world_size} x {accelerator} can reach at "
+                f"most {tokens_at_peak:,.0f}. For a speed from another number of ranks, give --mfu"
+            )
     shares = _assumed_mfu(plan, accelerator) if mfu is None else Interval(mfu, mfu)
     speeds = Interval(*(share * tokens_at_peak for share in shares))
     return Speed(speeds, mfu is not None, accelerator, peak, shares)
