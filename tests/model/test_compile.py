@@ -266,6 +266,24 @@ def test_weights_that_move_in_each_step_get_no_cuda_graphs(one_rank, precision, 
     assert one_rank.call(may_record, config) == [records]
 
 
+def unaligned_on_cuda(config, rank):
+    from launcher.model.compiling.chunk import _why_unaligned
+    from launcher.train.state.local_model import LocalModel
+    from launcher.train.step.passes import Passes
+
+    (kind,) = Passes(LocalModel(config, rank)).state.chunks[0].compiled_layers.kinds
+    return bool(_why_unaligned(kind, torch.device("cuda")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("heads", "is_unaligned"), [(4, False), (2, True)])
+def test_gradients_that_a_gpu_could_not_load_widely_are_found(one_rank, heads, is_unaligned):
+    """The layers share a graph, and two sinks put the next layer's gradients off by 8 bytes."""
+    sinks = f"model.attention_sinks=true model.num_heads={heads} model.num_query_groups=2"
+    config = small_config(None, *f"{BASE} {sinks} train.compile=true".split())
+    assert one_rank.call(unaligned_on_cuda, config) == [is_unaligned]
+
+
 @pytest.mark.slow
 def test_only_the_kind_that_cannot_be_compiled_runs_plain(both):
     graphs, (line,) = both("model.layer_types=[linear,full]")

@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 # A wider layer keeps the device busy for longer than the host takes to launch its kernels.
 WIDEST_CUDA_GRAPH = 2048
+# In bytes. Inductor takes it for granted of a GPU's tensor, if the first that it has seen had it.
+ALIGNMENT = 16
 
 
 @dataclass
@@ -79,6 +81,15 @@ def _why_not_compiled(layer: Any, run: Config, device: torch.device) -> str:
     return ""
 
 
+def _why_unaligned(kind: Kind, device: torch.device) -> str:
+    """Megatron leaves no gaps between gradients, unless they are sharded."""
+    gradients = [each.main_grad for own in kind.layers.values() for each in own.trained]
+    starts = [each.storage_offset() * each.itemsize for each in gradients]
+    if device.type == "cuda" and any(start % ALIGNMENT for start in starts):
+        return "their gradients are not aligned, as some tensor's size is not a multiple of 4"
+    return ""
+
+
 def _reason(error: Exception) -> str:
     if isinstance(error, FailOnRecompileLimitHit):
         return "their shapes have reached the limit on the number of graphs"
@@ -118,7 +129,8 @@ class CompiledLayers:
         self.kinds = list(kinds.values())
         for kind in self.kinds:
             kind.records_cuda_graphs = _may_record_cuda_graphs(config, device)
-            if why := _why_not_compiled(kind.first.layer, config, device):
+            why = _why_not_compiled(kind.first.layer, config, device)
+            if why := why or _why_unaligned(kind, device):
                 self._leave_plain(kind, why, has_failed=False)
 
     def outcomes(self) -> list[Outcome]:
