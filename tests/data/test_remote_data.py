@@ -2,7 +2,9 @@
 
 import json
 import logging
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from threading import Thread
 
 import pytest
 
@@ -98,3 +100,17 @@ def test_a_name_in_the_store_cannot_lead_out_of_the_cache(store, corpus, tmp_pat
     store.files.call_s3("put_object", Bucket=bucket, Key=key, Body=b'{"text": "out"}')
     assert content("files", f"{store.url}/corpus") == content("files", "corpus")
     assert not list(tmp_path.rglob("train-out.jsonl"))
+
+
+@pytest.mark.slow
+def test_a_file_is_read_over_http_and_a_web_page_is_refused(corpus):
+    with ThreadingHTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as server:
+        Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        url, path = f"http://127.0.0.1:{server.server_port}", "corpus/train-0.jsonl"
+        try:
+            assert content("files", f"{url}/{path}") == content("files", path)
+            for page in (url, f"{url}/corpus"):
+                with pytest.raises(UserError, match="is a web page"):
+                    content("files", page)
+        finally:
+            server.shutdown()

@@ -59,7 +59,9 @@ class RemoteData:
         """That file, or all files under that folder."""
 
         def ask() -> dict[str, dict[str, Any]]:
-            facts = self._store.info(path) if path else None
+            facts = self._store.info(path) if path or self.url.startswith("http") else None
+            if facts and facts.get("mimetype") == "text/html":
+                raise UserError(f"{self.key}: {self.url} is a web page. Give a file's own address.")
             return {path: facts} if facts and facts["type"] == "file" else self._store.files(path)
 
         return self._listed(["at", path], ask)
