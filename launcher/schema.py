@@ -33,6 +33,7 @@ from launcher.options.optimizer import OPTIMIZERS, OptimizerOptions
 from launcher.options.problems import describe_errors, suggest_key
 from launcher.options.run import CheckpointOptions, LoggingOptions, ParallelOptions, TrainOptions
 from launcher.options.schedule import SCHEDULES, ScheduleOptions
+from launcher.options.sweep import SweepOptions
 from launcher.options.traits import (
     FREE_ON_RESUME,
     INCIDENTAL,
@@ -111,6 +112,13 @@ class Config(Section):
         default_factory=dict, description="Other fields of Megatron's TransformerConfig."
     )
 
+    vars: Annotated[dict[str, JsonValue], INCIDENTAL, NOT_AN_INPUT] = Field(
+        default_factory=dict, description="Your own variables, for ${vars.name} in other keys."
+    )
+    sweep: Annotated[SweepOptions, INCIDENTAL, TRAINING_ONLY, NOT_AN_INPUT] = _section(
+        "How a sweep runs its jobs."
+    )
+
     _warnings: tuple[str, ...] = PrivateAttr(())
     _implied: Values = PrivateAttr(default_factory=dict)
 
@@ -173,7 +181,7 @@ class Config(Section):
 
     def __eq__(self, other: object) -> bool:
         # Warnings and implied keys tell how a config came about, not what it is.
-        return isinstance(other, Config) and vars(self) == vars(other)
+        return isinstance(other, Config) and self.__dict__ == other.__dict__
 
     @model_validator(mode="wrap")
     @classmethod

@@ -94,7 +94,8 @@ def test_every_shipped_config_composes_and_validates_to_itself(choice):
 
 @pytest.mark.parametrize("choice", [choice for choice in CHOICES if "experiment=" in choice])
 def test_a_recipe_takes_another_optimizer_and_length(choice):
-    config = compose_config([choice, "optimizer=lars", "train.steps=3", "dataset.path=x.json"])
+    data = ["dataset.path=x.json"] * (compose_config([choice]).dataset.name != "demo")
+    config = compose_config([choice, "optimizer=lars", "train.steps=3", *data])
     assert (config.optimizer.name, config.train.steps) == ("lars", 3)
     assert config.optimizer.lr != compose_config([choice]).optimizer.lr
 

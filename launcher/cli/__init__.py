@@ -10,6 +10,8 @@ COMMANDS = (
     "generate",
     "export",
     "report",
+    "compare",
+    "fit",
     "migrate",
     "import",
     "doctor",

@@ -100,6 +100,7 @@ def branch_config(checkpoint: Path, overrides: list[str]) -> Config:
         "checkpoint.branch_steps": None,
         MIRROR_KEY: None,
         "train.stop_after_steps": None,
+        "train.stop_after_share": None,
         # With it, the branch would log into its parent's run.
         "env": {
             name: text for name, text in stored.values["env"].items() if name != "WANDB_RUN_ID"
@@ -136,6 +137,7 @@ def _spent(saved: Values, run_dir: Path) -> dict[str, Any]:
         return {}
     manifest = resumed_manifest(run_dir)
     changes: dict[str, Any] = {}
+    changes["train.stop_after_share"] = None
     stop_step = get_key(saved, "train.stop_after_steps")
     if isinstance(stop_step, int) and stop_step <= manifest.step:
         changes["train.stop_after_steps"] = None

@@ -47,7 +47,9 @@ def _is_sweep(composed: DictConfig) -> bool:
     hydra = composed.hydra
     plugins = (OmegaConf.select(hydra, f"{part}._target_") for part in ("launcher", "sweeper"))
     is_plugin = any(str(target).startswith("hydra_plugins.") for target in plugins)
-    return is_plugin or hydra.mode == RunMode.MULTIRUN
+    options = OmegaConf.select(composed, "sweep", throw_on_resolution_failure=False)
+    has_options = isinstance(options, DictConfig) and any(v for _, v in options.items_ex(False))
+    return is_plugin or has_options or hydra.mode == RunMode.MULTIRUN
 
 
 def _files_ask_to_sweep(request: Request) -> bool:

@@ -23,6 +23,7 @@ from launcher.launch.messages import LOG_NAME
 from launcher.launch.mirror_start import meet_mirror
 from launcher.launch.mirroring import mirroring
 from launcher.options.hub_path import is_hub_path
+from launcher.options.sweep import SweepOptions
 from launcher.options.traits import PATH_OR_TEXT, RUN_LENGTH
 from launcher.options.values import Values, get_key, with_keys
 from launcher.report import write_report
@@ -58,6 +59,8 @@ class OpenRun:
 @contextmanager
 def open_run(config: Config) -> Iterator[OpenRun]:
     """Make or check the run's folder, and keep it locked."""
+    if config.sweep != SweepOptions():
+        raise UserError("sweep: its keys are for a sweep, and this is one run. Leave them out")
     is_new = config.run_dir is None or not Path(config.run_dir).exists()
     if config.run_dir is not None:
         _refuse_lost_disk(Path(config.run_dir))

@@ -40,6 +40,11 @@ from launcher.options.traits import (
 )
 
 
+def step_at_share(share: float, total_steps: int, first_step: int) -> int:
+    """Of the steps after `first_step`, where a branch begins."""
+    return first_step + max(1, round(share * (total_steps - first_step)))
+
+
 class TrainOptions(Section):
     """Length, batch, device and evaluation."""
 
@@ -106,6 +111,9 @@ class TrainOptions(Section):
     stop_after_steps: Annotated[Count | None, INCIDENTAL, TRAINING_ONLY] = Field(
         None, description="Save and exit 0 at this step. The schedule is unchanged."
     )
+    stop_after_share: Annotated[
+        Annotated[Positive, Field(lt=1)] | None, INCIDENTAL, TRAINING_ONLY
+    ] = Field(None, description="Evaluate, save and exit 0 after this share of the run's steps.")
     time_limit_minutes: Annotated[Positive | None, INCIDENTAL, TRAINING_ONLY] = Field(
         None, description="Save and exit 0 after this much wall time."
     )

@@ -6,8 +6,8 @@ import numpy as np
 
 from launcher.report.runs import Run
 
-MOST_CELLS = 60
-# A cell has its full colour at this many times the layer's median.
+MOST_CELLS, RECENT_RECORDS = 60, 20
+# A cell has its full colour at this many times the layer's recent median.
 FULL_COLOUR_AT = 10.0
 
 
@@ -20,7 +20,7 @@ class Cell:
 @dataclass(frozen=True)
 class LayerRow:
     name: str
-    # The latest weight, gradient and update norms, and the update's share of the weight.
+    # The median weight, gradient and update norms, and the update's share of the weight.
     figures: list[str]
     peak: float
     cells: list[Cell]
@@ -37,15 +37,20 @@ def layer_rows(run: Run) -> list[LayerRow]:
 
 def _row(run: Run, name: str, steps: np.ndarray) -> LayerRow:
     curve = run.curves[f"grad_norm/{name}"]
-    times = np.full(len(steps), np.inf)
-    times[np.searchsorted(steps, curve.steps)] = curve.values / (np.median(curve.values) or 1.0)
-    cells = []
+    values = np.full(len(steps), np.inf)
+    values[np.searchsorted(steps, curve.steps)] = curve.values
+    cells, peak = [], 1.0
     for part in np.array_split(np.arange(len(steps)), min(MOST_CELLS, len(steps))):
-        worst = part[times[part].argmax()]
-        shade = np.log(np.clip(times[worst], 1, FULL_COLOUR_AT)) / np.log(FULL_COLOUR_AT)
-        cells.append(Cell(round(shade, 2), f"step {steps[worst]:,.0f}: {times[worst]:.3g}x"))
-    norms = [run.number(f"{kind}_norm/{name}") for kind in ("weight", "grad", "update")]
+        # Not the whole run's median, against which the first steps would always stand out.
+        earlier = curve.values[: np.searchsorted(curve.steps, steps[part[0]])][-RECENT_RECORDS:]
+        worst = part[values[part].argmax()]
+        times = values[worst] / (np.median(earlier) or 1.0) if len(earlier) else 1.0
+        shade = np.log(np.clip(times, 1, FULL_COLOUR_AT)) / np.log(FULL_COLOUR_AT)
+        cells.append(Cell(round(shade, 2), f"step {steps[worst]:,.0f}: {times:.3g}x"))
+        peak = max(peak, float(times))
+    curves = [run.curves.get(f"{kind}_norm/{name}") for kind in ("weight", "grad", "update")]
+    norms = [None if each is None else float(np.median(each.values)) for each in curves]
     weight, _, update = norms
     share = update / weight if weight and update is not None else None
     figures = ["" if value is None else f"{value:#.3g}" for value in (*norms, share)]
-    return LayerRow(name, figures, float(times.max()), cells)
+    return LayerRow(name, figures, peak, cells)

@@ -12,34 +12,31 @@ function tipRow(label, value, colour) {
   return row;
 }
 
-function nearest(line, step) {
-  const distances = line.steps.map((other) => Math.abs(other - step));
+function nearest(line, x) {
+  const distances = line.xs.map((other) => Math.abs(other - x));
   const index = distances.indexOf(Math.min(...distances));
-  return { line, step: line.steps[index], value: line.values[index] };
+  return { line, x: line.xs[index], step: line.steps[index], value: line.values[index] };
 }
 
 function showReadings(event, svg, chart) {
   const box = svg.getBoundingClientRect();
   const x = ((event.clientX - box.left) / box.width) * svg.viewBox.baseVal.width;
-  const span = chart.right - chart.left;
-  const wanted = ((x - chart.left) / span) * chart.lastStep;
   const readings = chart.lines
     .filter((line) => !hiddenJobs.has(line.job))
-    .map((line) => nearest(line, wanted))
-    .sort((a, b) => Math.abs(a.step - wanted) - Math.abs(b.step - wanted));
+    .map((line) => nearest(line, x))
+    .sort((a, b) => Math.abs(a.x - x) - Math.abs(b.x - x));
   if (!readings.length) return;
-  const step = readings[0].step;
+  const { step, x: cursor } = readings[0];
   const rows = readings
     .sort((a, b) => a.value - b.value)
     .slice(0, MOST_READINGS)
     .map(({ line, step: own, value }) =>
-      tipRow(own === step ? line.label : `${line.label} (step ${own})`, String(value), line.colour));
-  tip.replaceChildren(tipRow(`step ${step}`, ""), ...rows);
+      tipRow(own === step ? line.label : `${line.label} (${chart.across} ${own})`, String(value), line.colour));
+  tip.replaceChildren(tipRow(`${chart.across} ${step}`, ""), ...rows);
   tip.hidden = false;
   const fitsRight = event.clientX + 32 + tip.offsetWidth < innerWidth;
   tip.style.left = `${Math.max(0, event.clientX + (fitsRight ? 16 : -16 - tip.offsetWidth))}px`;
   tip.style.top = `${Math.min(event.clientY + 12, innerHeight - tip.offsetHeight - 8)}px`;
-  const cursor = chart.left + (step / chart.lastStep) * span;
   svg.querySelector(".cursor").setAttribute("d", `M${cursor} ${chart.top}V${chart.bottom}`);
 }
 

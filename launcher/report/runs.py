@@ -6,7 +6,8 @@ import math
 import re
 from array import array
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,11 @@ import numpy as np
 import yaml
 from pydantic_core import from_json
 
-from launcher.checkpoint.run_folder import SWEEP_NAME, read_record
+from launcher.checkpoint.run_folder import SWEEP_NAME, is_run, is_sweep, read_record
 from launcher.errors import UserError
 from launcher.files.yaml_text import parse_yaml
-from launcher.hiding import hide_in_text, with_hidden_variables, without_secrets
-from launcher.options.values import flatten
+from launcher.hiding import hide_in_text, shown_override, with_hidden_variables, without_secrets
+from launcher.options.values import Values, flatten
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +40,18 @@ class Run:
     summary: dict[str, Any]
     curves: dict[str, Curve]
     error: str
+    # Its values, with the private variables hidden.
+    config: Values
+    # What its sweep has recorded of it.
+    overrides: Sequence[str] = ()
+    is_pruned: bool = False
 
     @property
     def status(self) -> str:
         if self.error:
             return "failed"
+        if self.is_pruned and self.summary.get("status") != "finished":
+            return "pruned"
         return str(self.summary.get("status") or ("unfinished" if self.curves else "no steps"))
 
     @property
@@ -86,22 +94,45 @@ def read_run(folder: Path, error: str | None = None) -> Run:
     # A report is made to be passed around, and the run may have been stored with its secrets.
     if isinstance(config.get("env"), dict):
         hide_in_text(config["env"])
-    values = flatten(with_hidden_variables(config))
+    values = flatten(config := with_hidden_variables(config))
     settings = {key: _setting_text(value) for key, value in values.items()}
     error = error or str(
         summary.get("error", "") if summary else _closing_error(folder / "train.log")
     )
-    return Run(folder.resolve().name, settings, summary, curves, without_secrets(error))
+    return Run(folder.resolve().name, settings, summary, curves, without_secrets(error), config)
 
 
 def read_sweep(folder: Path) -> list[Run]:
     """Every job, also one that was refused before it had a folder."""
     path = folder / SWEEP_NAME
     try:
-        errors = {int(job["number"]): job.get("error") for job in (read_record(path) or {})["jobs"]}
+        jobs = {int(job["number"]): job for job in (read_record(path) or {})["jobs"]}
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path}: it is damaged") from error
-    return [read_run(folder / str(number), errors[number]) for number in sorted(errors)]
+    return [
+        replace(
+            read_run(folder / str(number), job.get("error")),
+            overrides=list(map(shown_override, job.get("overrides", ()))),
+            is_pruned=bool(job.get("is_pruned")),
+        )
+        for number, job in sorted(jobs.items())
+    ]
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """Those runs, and the jobs of those sweeps, each named by its path."""
+    runs = []
+    for folder in {folder.resolve(): folder for folder in folders}.values():
+        try:
+            if is_sweep(folder):
+                runs += [replace(job, name=str(folder / job.name)) for job in read_sweep(folder)]
+            elif is_run(folder):
+                runs.append(replace(read_run(folder), name=str(folder)))
+            else:
+                raise UserError(f"{folder}: not a run or a sweep")
+        except OSError as error:
+            raise UserError(f"{error.filename}: {error.strerror}") from error
+    return runs
 
 
 def _closing_error(path: Path) -> str:

@@ -1,7 +1,7 @@
 """A sweep's folder: which job has which config, and how each one ended."""
 
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from itertools import count
@@ -14,7 +14,7 @@ from launcher.hiding import hide_in_text, shown_override, with_hidden_variables,
 from launcher.launch.resuming import require_unused, with_implied
 from launcher.launch.start import exit_status
 from launcher.options.traits import INCIDENTAL, InRun
-from launcher.options.values import Values, differences, flatten, is_under, with_keys
+from launcher.options.values import Values, flatten, is_under, with_keys
 from launcher.report import write_report
 from launcher.schema import Config, config_keys, keys_with
 
@@ -33,6 +33,8 @@ class SweepJob:
     exit_status: int = 0
     # The start of the sweep that last asked for this job.
     start: str = ""
+    # Whether sweep.halving has left it unfinished.
+    is_pruned: bool = False
 
     def __post_init__(self) -> None:
         # Also as it is read, for a sweep that was stored with its secrets.
@@ -175,7 +177,7 @@ class SweepFolder:
                     jobs.append(job)
                 assert job is not None
                 job.overrides, job.error, job.exit_status = overrides, None, 0
-                job.start = self.start
+                job.start, job.is_pruned = self.start, False
                 folder = self.folder_of(job.number)
                 if config is not None and not run_folder.is_run(folder):
                     folder.mkdir(exist_ok=True)
@@ -191,6 +193,13 @@ class SweepFolder:
             for job in jobs:
                 if job.number == number:
                     job.error, job.exit_status = without_secrets(message), exit_status
+
+    def mark_pruned(self, numbers: Collection[int]) -> None:
+        """Of the jobs of this start, those and no others."""
+        with self._editing() as jobs:
+            for job in jobs:
+                if job.start == self.start:
+                    job.is_pruned = job.number in numbers
 
     def exit_status(self) -> int:
         """That of the jobs of this start: a failure's before a refusal's, and then a signal's."""
@@ -211,9 +220,3 @@ class SweepFolder:
         with suppress(OSError, ValueError):
             return int((self.path / STOP_NAME).read_text())
         return None
-
-
-def differing_keys(jobs: list[SweepJob]) -> list[str]:
-    configs = [StoredConfig.of(job.config).values for job in jobs if job.config]
-    keys = (key for other in configs[1:] for key in differences(configs[0], other, ["run_dir"]))
-    return list(dict.fromkeys(keys))

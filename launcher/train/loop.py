@@ -10,10 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
+from launcher.checkpoint.branch import branch_step
 from launcher.data.batches.loader import Batch, Data
 from launcher.errors import TrainingError
 from launcher.optim import LossScaler
 from launcher.optim.schedules import group_schedules_of, schedule_of
+from launcher.options.run import step_at_share
 from launcher.planning.flops import flops_per_token
 from launcher.train.callbacks.base import TensorKind, Training
 from launcher.train.callbacks.calling import CallbackError, Callbacks
@@ -116,7 +118,9 @@ class Loop:
     def _run_steps(self, stop: StopRequest, monitor: Monitor | None, roll_call: RollCall) -> None:
         options, progress, last_step = self.config.train, self.progress, self.data.total_steps
         stream = self.data.train_steps(progress.samples)
-        documents = None
+        documents = pause_step = None
+        if (share := options.stop_after_share) is not None:
+            pause_step = step_at_share(share, last_step, branch_step(self.run_dir) or 0)
         if self.config.dataset.return_document_ids:
             documents = DocumentLog(self.run_dir, self.state.rank, progress.step)
         spike_log = None if monitor is None else SpikeLog(self.run_dir, self.data, progress.step)
@@ -151,10 +155,10 @@ class Loop:
                 documents.record(step, batches)
             self.callbacks.call("on_step", line=line)
             is_asked_to_stop, is_any_rank_writing, is_due_by_clock = raised
-            is_stopping = is_asked_to_stop or step == options.stop_after_steps
+            is_stopping = is_asked_to_stop or step in (options.stop_after_steps, pause_step)
             self.profiler.after_step(step, is_last=is_stopping or step == last_step)
 
-            if step == last_step or _is_multiple(step, self.eval_every):
+            if step in (last_step, pause_step) or _is_multiple(step, self.eval_every):
                 line |= (evaluated := self.evaluate(step, with_test=step == last_step))
                 if evaluated:
                     self.callbacks.call("on_evaluation", line=line)

@@ -3,7 +3,7 @@ import json
 
 from launcher import Config
 from launcher.sweep.folder import SweepFolder
-from launcher.sweep.table import print_table, ranked_rows, write_csv
+from launcher.sweep.table import print_jobs, ranked_rows, write_csv
 
 
 def job(key, value):
@@ -29,7 +29,7 @@ def test_training_loss_ranks_jobs_without_validation_data_and_says_so(tmp_path, 
     finish(sweep, 2, loss=2.0)
     rows = ranked_rows(sweep)
     assert [(row["rank"], row["train.seed"]) for row in rows] == [(1, 9), (2, 7), (None, 8)]
-    print_table(rows)
+    print_jobs(rows)
     assert "ranked on their training loss" in capsys.readouterr().out
 
 
@@ -49,5 +49,5 @@ def test_users_text_is_neither_a_formula_nor_markup(tmp_path, capsys):
         'a,"b',
     ]
     assert (rows[0]["error"], rows[1]["loss"]) == ("'-2+3", "-1.5")
-    print_table(ranked_rows(sweep))
+    print_jobs(ranked_rows(sweep))
     assert "[/bold]x" in capsys.readouterr().out

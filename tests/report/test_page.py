@@ -28,7 +28,9 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))
-        if tag == "tr":
+        if tag == "table" and dict(attributes).get("id") == "jobs":
+            self.rows = []
+        elif tag == "tr":
             self.rows.append([])
         elif tag in ("td", "th"):
             self.rows[-1].append("")

@@ -179,6 +179,8 @@ class ConfigLoader(ConfigLoaderImpl):
         if isinstance(error, UserError):
             del texts[1]
         lines = [line.strip() for text in texts for line in text.splitlines()]
+        if any("recognition error at: '('" in line for line in lines):
+            lines.append("Inside ${...}, parentheses need quotes: ${calc:'max(1, 2)'}")
         noise = ("object_type", "reference_type", "To append to your")
         return " ".join(line for line in lines if line and not line.startswith(noise))
 

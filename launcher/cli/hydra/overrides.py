@@ -14,6 +14,8 @@ from launcher.hiding import shown_override
 from launcher.launch.keys import path_keys
 
 NUMBER = r"\s*[\d.]+\s*"
+# OmegaConf takes parentheses only in quotes.
+FORMULA = re.compile(r"""\$\{calc:('?)((?:[^{}'"]|\{[^{}'"]*\})*)\1\}""")
 # Commas that separate values: those outside quotes, brackets and interpolations.
 LIST_ITEM = re.compile(r"""(?:^\s*'[^']*'|^\s*"[^"]*"|\$\{[^}]*\}|\[[^\]]*\]|\\.|[^,])*""")
 
@@ -42,6 +44,9 @@ def quote_override(line: str, sweep: bool) -> str:
         raise UserError(_not_an_override(line))
     if key in path_keys() or key.startswith("env."):
         line = f"{left}{equals}{_text_value(value, sweep)}" if equals else line
+    elif formula := FORMULA.fullmatch(value):
+        interpolation = f"${{calc:'{formula[2]}'}}"
+        line = f'{left}="{interpolation}"'
     elif key == "dataset.split" and re.fullmatch(f"{NUMBER},{NUMBER},{NUMBER}", value):
         line = f"{left}=[{value}]"
     elif parse_override(line) is None and not re.match(r"""['"\[{]|\w+\(""", value):

@@ -3,7 +3,7 @@
 import argparse
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import permutations
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,10 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.types import RunMode
-from omegaconf import Container, DictConfig, ListConfig
+from omegaconf import Container, DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from launcher.cli.hydra.calc import calc
 from launcher.cli.hydra.config_files import search_path
 from launcher.cli.hydra.interpolation import limited_interpolation
 from launcher.cli.hydra.loader import ConfigLoader, drop_added_defaults, fill_defaults
@@ -44,6 +45,7 @@ class Request:
             first, self.config_name = str(file.parent), file.name
         version.setbase("1.3")
         setup_globals()
+        OmegaConf.register_new_resolver("calc", calc, replace=True)
         JobRuntime().set("name", "launcher")
         if base is not None:
             if self.flags.config_name is not None:
@@ -122,11 +124,25 @@ def resolve(composed: DictConfig, given_keys: list[str], problems: list[str]) ->
             HydraConfig.instance().set_config(composed)
         values = _plain(composed, "", problems)
     drop_added_defaults(composed, values)
+    problems += _unused_variables(composed, given_keys)
     # A length on the command line replaces the other kind of length in a file.
     for given, other in permutations(keys_with(RUN_LENGTH), 2):
         if given in given_keys and other not in given_keys and get_key(values, given) is not None:
             values = with_keys(values, {other: None})
     return dict(values)
+
+
+def _unused_variables(composed: DictConfig, given_keys: list[str]) -> Iterator[str]:
+    """A variable that no key refers to is a typo, or was given to a run that is already made."""
+    given = [key.split(".")[1] for key in given_keys if key.startswith("vars.")]
+    if not given:
+        return
+    written = repr(OmegaConf.to_container(composed))
+    used = set(re.findall(r"(?:[{:]\s*vars[.\[]|\$\{\.+)(\w+)", written))
+    for name in given:
+        if name not in used:
+            hint = did_you_mean(name, used, "vars.")
+            yield f"vars.{name}: no key refers to ${{vars.{name}}}.{hint}"
 
 
 def _plain(node: Any, prefix: str, problems: list[str] | None = None) -> Any:

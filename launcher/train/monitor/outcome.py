@@ -11,6 +11,7 @@ from typing import Any
 
 from launcher.checkpoint.run_folder import SUMMARY_NAME
 from launcher.files.atomic import write_atomically
+from launcher.planning.flops import flops_per_token
 from launcher.planning.plan import tokenizer_origin, weights_origin
 from launcher.schema import Config
 from launcher.train.loop import Loop
@@ -91,6 +92,8 @@ def summarize(loop: Loop, warnings: list[str], signal: int | None = None) -> dic
         "tokens_per_s": progress.tokens / progress.seconds if progress.seconds else 0.0,
         "seconds": progress.seconds,
         "parameters": loop.state.base_parameter_count,
+        "trained_tokens": progress.tokens,
+        "flops": float(progress.tokens * flops_per_token(loop.config)),
         "device": loop.state.rank.device.type,
         "weights": weights_origin(loop.config),
         "tokenizer": tokenizer_origin(loop.config),

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from launcher.cli.hydra.overrides import quote_override
 from launcher.cli.hydra.request import Request
-from launcher.cli.hydra.sweep.validating import Grid, goes_to_slurm, job_config, job_label
+from launcher.cli.hydra.sweep.validating import Grid, Sweep, goes_to_slurm, job_config, job_label
 from launcher.errors import UserError
 from launcher.launch.messages import log_to_terminal
 from launcher.launch.processes import become_pool_worker
@@ -23,6 +24,7 @@ from launcher.options.values import Values, with_keys
 from launcher.report.ranking import WORST
 from launcher.schema import Config
 from launcher.sweep.folder import SweepFolder
+from launcher.sweep.halving import WHOLE_RUN, Halving
 from launcher.sweep.job import run_job
 from launcher.sweep.table import ranked_rows
 
@@ -53,6 +55,8 @@ class Task:
     # config's values and its implied keys.
     planned: dict[tuple[str, ...], tuple[int, Values, Values]] = field(default_factory=dict)
     sweep_process: tuple[str, int] = field(default_factory=_this_process)
+    # Under sweep.halving, the share of their steps after which the jobs pause.
+    share: float = WHOLE_RUN
 
     def __call__(self, composed: DictConfig) -> float:
         log_to_terminal()
@@ -65,6 +69,8 @@ class Task:
         overrides: Any = OmegaConf.to_container(hydra.overrides.task, resolve=False)
         if (planned := self.planned.get(tuple(overrides))) is not None:
             number, values, implied = planned
+            if self.share < WHOLE_RUN:
+                values = with_keys(values, {"train.stop_after_share": self.share})
             config = Config.restore(values, implied)
         else:
             try:
@@ -79,7 +85,8 @@ class Task:
         return run_job(self.sweep, number, config, here)
 
 
-def launch_jobs(request: Request, master: DictConfig, task: Task, grid: Grid | None) -> None:
+def launch_jobs(request: Request, sweep: Sweep, task: Task) -> None:
+    master = sweep.master
     callbacks = Callbacks(master)
     context = HydraContext(config_loader=request.loader, callbacks=callbacks)
     parts: dict[str, Any] = {"hydra_context": context, "task_function": task, "config": master}
@@ -94,7 +101,7 @@ def launch_jobs(request: Request, master: DictConfig, task: Task, grid: Grid | N
         log.info("The jobs' output goes to %s", folder)
         _close_to_others(Path(folder.partition("%")[0]))
     callbacks.on_multirun_start(config=master, config_name=request.config_name)
-    if grid is None:
+    if not sweep.is_grid:
         typed: Any = OmegaConf.to_container(master.hydra.overrides.task, resolve=False)
         sweeper = Plugins.instance().instantiate_sweeper(**parts)
         _protect_workers(getattr(getattr(sweeper, "sweeper", sweeper), "launcher", None))
@@ -102,11 +109,11 @@ def launch_jobs(request: Request, master: DictConfig, task: Task, grid: Grid | N
     else:
         launcher = Plugins.instance().instantiate_launcher(**parts)
         _protect_workers(launcher)
-        jobs = _plan(task, grid, skip_finished=goes_to_slurm(master))
-        size = master.hydra.sweeper.max_batch_size or len(jobs) or 1
-        for first in range(0, len(jobs), size):
-            for result in launcher.launch(jobs[first : first + size], initial_job_idx=first):
-                _ = result.return_value
+        for jobs in _batches(task, sweep):
+            size = master.hydra.sweeper.max_batch_size or len(jobs) or 1
+            for first in range(0, len(jobs), size):
+                for result in launcher.launch(jobs[first : first + size], initial_job_idx=first):
+                    _ = result.return_value
     callbacks.on_multirun_end(config=master, config_name=request.config_name)
 
 
@@ -126,11 +133,27 @@ def _protect_workers(launcher: Any) -> None:
             settings.update(initializer=become_pool_worker, initargs=(os.getpid(),))
 
 
-def _plan(task: Task, grid: Grid, skip_finished: bool) -> list[list[str]]:
+def _batches(task: Task, sweep: Sweep) -> Iterator[list[list[str]]]:
+    """The overrides of the jobs to launch. Each batch has ended before the next is asked for."""
+    jobs = _plan(task, sweep.grid, goes_to_slurm(sweep.master) and not sweep.options.halving)
+    if sweep.options.halving is None:
+        yield [overrides for overrides, _ in jobs.values()]
+        return
+    configs = {number: config for number, (_, config) in jobs.items()}
+    for due in Halving(task.sweep, configs, sweep.options.halving).rounds():
+        if task.sweep.asked_to_stop() is not None:
+            return
+        task.share = due.share
+        count = f"{len(due.jobs)} of {len(jobs)} jobs"
+        log.info("== Halving: %s go on to %.0f%% of their steps.", count, 100 * due.share)
+        yield [jobs[number][0] for number in due.jobs]
+
+
+def _plan(task: Task, grid: Grid, skip_finished: bool) -> dict[int, tuple[list[str], Config]]:
     """Give each job its folder, and leave out repeats of one config."""
     numbers = task.sweep.claim(grid)
     finished = {row["job"] for row in ranked_rows(task.sweep) if row["status"] == "finished"}
-    jobs: dict[int, list[str]] = {}
+    jobs: dict[int, tuple[list[str], Config]] = {}
     for number, (overrides, config) in zip(numbers, grid, strict=True):
         values = with_keys(config.model_dump(mode="json"), {"run_dir": None})
         task.planned[tuple(overrides)] = (number, values, config.implied)
@@ -140,5 +163,5 @@ def _plan(task: Task, grid: Grid, skip_finished: bool) -> list[list[str]]:
         elif skip_finished and number in finished:
             log.info("Job %d (%s) is already finished.", number, label)
         else:
-            jobs[number] = overrides
-    return list(jobs.values())
+            jobs[number] = overrides, config
+    return jobs

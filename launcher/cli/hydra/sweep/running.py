@@ -16,9 +16,12 @@ from launcher.launch.preflight import input_sections, prepare_for_submission
 from launcher.launch.processes import StopSignals
 from launcher.options.values import is_under
 from launcher.report import write_report
+from launcher.report.comparing.study import Study
+from launcher.report.runs import read_sweep
+from launcher.report.terminal import print_study
 from launcher.sweep.fairness import fail_jobs_of_other_data, refuse_changed_data
 from launcher.sweep.folder import SweepFolder
-from launcher.sweep.table import CSV_NAME, print_table, ranked_rows, write_csv
+from launcher.sweep.table import CSV_NAME, print_jobs, ranked_rows, with_costs, write_csv
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +37,7 @@ def sweep(request: Request) -> int:
     with folder.opened(), _SweepSignals(folder, goes_to_slurm(master)) as signals:
         task, crash = Task(folder), None
         try:
-            launch_jobs(request, master, task, validated.grid if validated.is_grid else None)
+            launch_jobs(request, validated, task)
         except SweepStopped:
             pass
         except Exception as error:
@@ -88,8 +91,10 @@ def _finish(folder: SweepFolder) -> None:
     fail_jobs_of_other_data(folder)
     if not (rows := ranked_rows(folder)):
         return
-    write_csv(folder, rows)
-    print_table(rows)
+    study = Study(read_sweep(folder.path))
+    write_csv(folder, with_costs(rows, study))
+    print_jobs(rows)
+    print_study(study)
     written = [folder.path / CSV_NAME]
     if any(row["step"] for row in rows):
         written.append(write_report(folder.path))

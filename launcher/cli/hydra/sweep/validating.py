@@ -24,7 +24,9 @@ from launcher.errors import ConfigError, UserError
 from launcher.hiding import shown_override
 from launcher.launch.cluster import find_placement
 from launcher.launch.keys import with_absolute_paths
+from launcher.options.sweep import SweepOptions
 from launcher.schema import Config
+from launcher.sweep.halving import brackets
 from launcher.sweep.slurm import check_sbatch_values, job_needs, passing_on_cores
 
 HYDRA_DEFAULT_SWEEP_DIR = "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}"
@@ -44,6 +46,7 @@ class Sweep:
     is_grid: bool
     # For another sweeper than the grid, one job from its search space.
     grid: Grid
+    options: SweepOptions
 
 
 def validated_sweep(request: Request) -> Sweep:
@@ -66,7 +69,21 @@ def validated_sweep(request: Request) -> Sweep:
             "rows. Give train.eval_rows in its place."
         )
     _fit_launcher(master, [config for _, config in grid], is_grid)
-    return Sweep(master, swept_keys, is_grid, grid)
+    return Sweep(master, swept_keys, is_grid, grid, _options(master, grid, is_grid))
+
+
+def _options(master: DictConfig, grid: Grid, is_grid: bool) -> SweepOptions:
+    """Each job's validation has checked them."""
+    options = SweepOptions(**master.sweep)
+    if options.halving is not None:
+        if not is_grid:
+            raise UserError(
+                "sweep.halving: it needs a grid, and this sweeper proposes its own jobs"
+            )
+        if any(config.train.stop_after_share for _, config in grid):
+            raise UserError("train.stop_after_share: sweep.halving sets it for each rung")
+        brackets({number: config for number, (_, config) in enumerate(grid)})
+    return options
 
 
 def job_config(composed: DictConfig, overrides: list[str]) -> Config:
@@ -75,7 +92,7 @@ def job_config(composed: DictConfig, overrides: list[str]) -> Config:
     config = validate(values, problems)
     for warning in config.warnings:
         _warn_once(warning)
-    return with_absolute_paths(config)
+    return with_absolute_paths(config).model_copy(update={"sweep": SweepOptions()})
 
 
 @cache
@@ -128,6 +145,8 @@ def _unsupported(master: DictConfig, overrides: list[str]) -> list[str]:
     for parsed in filter(None, map(parse_override, overrides)):
         if parsed.key_or_group == "run_dir" and parsed.is_sweep_override():
             problems.append("run_dir: a sweep has one folder, and job N goes to run_dir/N.")
+        if parsed.key_or_group.startswith("sweep.") and parsed.is_sweep_override():
+            problems.append(f"{parsed.key_or_group}: it is one value for the whole sweep.")
     return problems
 
 

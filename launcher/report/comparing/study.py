@@ -1,0 +1,120 @@
+"""What a sweep or a comparison has found, as sentences and tables for a terminal or a page."""
+
+import statistics
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from launcher.report.comparing.costs import Cost, common_target, cost_of_reaching
+from launcher.report.comparing.edges import edge_findings
+from launcher.report.comparing.trials import (
+    CONFIDENCE,
+    Trial,
+    contests,
+    noise_between,
+    setting_text,
+    trials_of,
+    tuned_keys,
+)
+from launcher.report.runs import Run
+from launcher.units import count_text
+
+OTHER_DATA = "The runs differ in their data or their tokenizer, so their losses may not compare."
+
+
+def have_other_data(runs: Sequence[Run]) -> bool:
+    return len({repr(found) for run in runs if (found := run.summary.get("data_digests"))}) > 1
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headings: list[str]
+    rows: list[list[str]]
+    # The others hold numbers.
+    text_columns: Container[int]
+
+
+class Study:
+    def __init__(self, runs: Sequence[Run], is_sweep: bool = True) -> None:
+        """Runs that are no sweep have no grid, so each choice of settings stands alone."""
+        self.runs, self.is_sweep = runs, is_sweep
+        self.trials = trials_of(runs)
+        self.measure = self.trials[0].measure
+        self.tuned = tuned_keys(self.trials) if is_sweep else []
+        self.contests = contests(self.trials, self.tuned)
+        if not self.tuned:
+            self.contests = [[trial] for trial in self.trials if trial.has_result]
+        self.target = common_target(self.contests)
+
+    def cost(self, run: Run) -> Cost | None:
+        return None if self.target is None else cost_of_reaching(run, self.measure, self.target)
+
+    @cached_property
+    def findings(self) -> list[str]:
+        edges = (text for each in self.contests for text in edge_findings(each, self.tuned))
+        return [*self._verdict(), *edges, *[OTHER_DATA] * have_other_data(self.runs)]
+
+    def _verdict(self) -> Iterator[str]:
+        rivals = [contest[0] for contest in self.contests]
+        if len(rivals) == 1:
+            rivals = [trial for trial in self.contests[0] if trial.has_result]
+        # That a larger run is better is no finding.
+        rivals = [each for each in rivals if each.size == rivals[0].size or not self.is_sweep]
+        if len(rivals) < 2:
+            return
+        best, second = rivals[:2]
+        lead, noise = second.mean - best.mean, noise_between(best, second)
+        found = f"{self._name(best)} is best, with {self.measure} {best.mean:.4f}. "
+        found += f"It leads {self._name(second)} by {lead:.4f}"
+        if noise is None:
+            how = "Add train.seed=1,2,3 to the sweep" if self.is_sweep else "Compare more seeds"
+            yield f"{found}, which one seed cannot tell from noise. {how}."
+        else:
+            side = "within" if lead <= noise else "more than"
+            yield f"{found}, which is {side} the noise of {noise:.4f} ({CONFIDENCE:.0%} interval)."
+
+    def _name(self, trial: Trial) -> str:
+        return trial.label if self.is_sweep and trial.label else trial.runs[0].name
+
+    @cached_property
+    def tables(self) -> list[Table]:
+        bests = [contest[0] for contest in self.contests]
+        tables = []
+        if self.tuned and any(len(trial.runs) > 1 for trial in self.trials):
+            tables += [("Means over seeds", [trial for trial in self.trials if trial.losses])]
+        if self.tuned:
+            tables += [(f"Each at its best {', '.join(self.tuned)}", bests)]
+        elif len(self.runs) > 1:
+            tables += [("Results", [trial for trial in self.trials if trial.losses])]
+        return [self._table(title, trials) for title, trials in tables if trials]
+
+    def _table(self, title: str, trials: Sequence[Trial]) -> Table:
+        keys = ["runs"] * (not self.is_sweep) + list(trials[0].settings)
+        figures = [self._figures(trial) for trial in trials]
+        shown = [name for name in figures[0] if any(each[name] for each in figures)]
+        rows = []
+        for trial, own in zip(trials, figures, strict=True):
+            names = [", ".join(run.name for run in trial.runs)] * (not self.is_sweep)
+            values = map(setting_text, trial.settings.values())
+            rows.append([*names, *values, *(own[name] or "-" for name in shown)])
+        return Table(title, [*keys, *shown], rows, range(len(keys)))
+
+    def _figures(self, trial: Trial) -> dict[str, str]:
+        done, first = len(trial.losses), trial.finished[0]
+        costs = [self.cost(run) for run in trial.finished]
+        tokens = time = ""
+        if all(costs):
+            tokens, time = Cost(*map(statistics.fmean, zip(*costs, strict=True))).texts
+        parameters, flops = first.number("parameters"), first.number("flops")
+        target = f"{self.target or 0:.4f}"
+        seeds = f"{done}" if done == len(trial.runs) else f"{done} of {len(trial.runs)}"
+        return {
+            self.measure: f"{statistics.fmean(trial.losses):.4f}",
+            "spread": "" if trial.spread is None else f"±{trial.spread:.4f}",
+            "seeds": seeds * (len(trial.runs) > 1),
+            f"tokens to {target}": tokens,
+            f"time to {target}": time,
+            "parameters": count_text(parameters) if parameters else "",
+            "FLOPs": f"{flops:.2e}" if flops else "",
+        }

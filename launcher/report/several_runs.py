@@ -1,0 +1,138 @@
+"""Chooses what the page of a sweep or of a comparison shows."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from launcher.errors import first_few
+from launcher.options.values import show_value
+from launcher.report.charts import Chart, Line, logarithmic_chart
+from launcher.report.comparing.axes import Typed, settings_by_run
+from launcher.report.comparing.study import Study
+from launcher.report.comparing.trials import Trial, overrides_text
+from launcher.report.parts import (
+    COLOURS,
+    FIGURES,
+    PHASES,
+    PLAIN_CHARTS,
+    by_section,
+    curve_of,
+    figure,
+    metric_names,
+    step_charts,
+    steps_text,
+)
+from launcher.report.ranking import ranked
+from launcher.report.runs import Curve, Run, differing_keys
+from launcher.units import count_text
+
+SIZES = (("parameters", "Parameters", count_text), ("flops", "FLOPs", "{:.2e}".format))
+MOST_WARNINGS = 3
+
+
+def runs_content(study: Study) -> dict[str, Any]:
+    runs, noun = list(study.runs), "Job" if study.is_sweep else "Run"
+
+    def lines(key: str, suffix: str = "") -> list[Line]:
+        return [
+            Line(
+                f"{noun.lower()} {run.name}{suffix}",
+                job % COLOURS,
+                curve_of(run, key),
+                bool(suffix),
+                job,
+            )
+            for job, run in enumerate(runs)
+            if key in run.curves
+        ]
+
+    differing = differing_keys(runs)
+    settings = settings_by_run([Typed(run.overrides, run.config) for run in runs])
+    columns = [
+        column
+        for column in (*FIGURES, *SIZES)
+        if any(run.number(column[0]) is not None for run in runs)
+    ]
+    rows = ranked(
+        {
+            "job": job,
+            "colour": job % COLOURS,
+            "run": run,
+            "status": run.status,
+            **{key: run.number(key) for key in ("val_loss", "loss")},
+            "settings": [
+                "" if value is None else show_value(value) for value in settings[job].values()
+            ],
+            "figures": [figure(run, key, as_text) for key, _, as_text in columns],
+            "steps": steps_text(run),
+        }
+        for job, run in enumerate(runs)
+    )
+    groups = [
+        ("Validation loss", lines("val_loss") + lines("val_loss_ema", ", EMA"), False),
+        ("Training loss", lines("loss"), False),
+        *((key, lines(key), False) for name in metric_names(runs) for key in (f"val_{name}", name)),
+        *((title, lines(key), from_zero) for key, title, from_zero in PLAIN_CHARTS),
+        *((f"Seconds in a step: {label}", lines(key), True) for key, label in PHASES),
+    ]
+    finished = sum(run.status == "finished" for run in runs)
+    ranking = (
+        "validation loss"
+        if study.measure == "val_loss"
+        else "training loss, as there is no validation"
+    )
+    shared = {
+        key: value
+        for run in runs
+        for key, value in run.settings.items()
+        if key not in differing and key != "run_dir"
+    }
+    subtitle = f"{finished} of {len(runs)} {noun.lower()}s finished · ranked by {ranking}"
+    labels = [label for _, label, _ in columns]
+    if any(map(study.cost, runs)):
+        labels += [f"{what} to {study.target:.4f}" for what in ("Tokens", "Time")]
+        for row in rows:
+            row["figures"] += cost.texts if (cost := study.cost(row["run"])) else ("", "")
+    return {
+        "warnings": _warnings(runs, noun),
+        "subtitle": "Sweep · " * study.is_sweep + subtitle,
+        "findings": study.findings,
+        "tables": study.tables[::-1],
+        "charts": [*_tuning_charts(study), *step_charts(groups, runs)],
+        "table": {"noun": noun, "keys": list(settings[0]), "labels": labels, "rows": rows},
+        "settings": by_section(shared),
+    }
+
+
+def _warnings(runs: Sequence[Run], noun: str) -> list[str]:
+    names = defaultdict(list)
+    for run in runs:
+        for text in run.warnings:
+            names[text].append(run.name)
+    lines = [f"{noun} {first_few(found)}: {text}" for text, found in names.items()]
+    if len(lines) > MOST_WARNINGS:
+        lines[MOST_WARNINGS:] = [f"{len(lines) - MOST_WARNINGS} more are in the runs' own reports."]
+    return lines
+
+
+def _tuning_charts(study: Study) -> Iterator[Chart]:
+    """The loss against each tuned number, at the best of the others. A band spans the seeds."""
+    for key in study.tuned:
+        lines = []
+        for index, contest in enumerate(study.contests):
+            ranked_trials = [trial for trial in contest if trial.has_result]
+            bests = list({trial.settings[key]: trial for trial in reversed(ranked_trials)}.values())
+            label = overrides_text(contest[0].without(*study.tuned)) or study.measure
+            lines.append(_line_through(bests, key, label, index % COLOURS))
+        if all(line.curve.steps[0] > 0 for line in lines) and any(
+            len(line.curve.steps) > 1 for line in lines
+        ):
+            yield logarithmic_chart(f"{study.measure} against {key}", lines, key)
+
+
+def _line_through(trials: Sequence[Trial], key: str, label: str, colour: int) -> Line:
+    points = sorted((t.settings[key], t.mean, min(t.losses), max(t.losses)) for t in trials)
+    places, means, lows, highs = np.array(points, float).T
+    return Line(label, colour, Curve(places, means), band=(lows, highs))

@@ -1,0 +1,123 @@
+"""Successive halving: which jobs of a grid run next, and how far.
+
+Each round is worked out anew from the jobs' folders. So a sweep that was stopped goes on where it
+was, and when a survivor fails, the next best takes its place.
+"""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from launcher.checkpoint.branch import branch_step
+from launcher.errors import UserError
+from launcher.options.run import step_at_share
+from launcher.options.values import with_keys
+from launcher.report.comparing.costs import loss_curve
+from launcher.report.comparing.trials import grouped
+from launcher.report.runs import read_run
+from launcher.schema import Config
+from launcher.store.manifest import checkpoint_folders, resumed_manifest
+from launcher.sweep.folder import SweepFolder
+
+# Shares of a job's steps. The manual has the measurements that they were chosen by.
+LAST_RUNG, EARLIEST_RUNG = 0.5, 0.075
+# A rung is this many times 1/N of the next. With N=3, the last two are at a fifth and at half.
+RUNG_SPACING = 1.2
+WHOLE_RUN = 1.0
+
+# The jobs that differ only in their seed. They go on, or are pruned, together.
+Candidate = list[int]
+
+
+@dataclass(frozen=True)
+class Round:
+    share: float
+    jobs: list[int]
+
+
+def rungs(candidates: int, factor: int) -> list[float]:
+    """As few and as late as it takes to leave one candidate."""
+    shares: list[float] = []
+    while candidates > 1:
+        share = LAST_RUNG * (RUNG_SPACING / factor) ** len(shares)
+        if share < EARLIEST_RUNG:
+            break
+        shares.insert(0, round(share, 4))
+        candidates = math.ceil(candidates / factor)
+    return shares
+
+
+def brackets(configs: Mapping[int, Config]) -> list[list[Candidate]]:
+    """Jobs compete only with those of their own optimizer, model size and length."""
+
+    def bracket(number: int) -> tuple[Any, ...]:
+        config = configs[number]
+        model, train = config.model, config.train
+        experts = model.moe and model.moe.num_experts
+        size = model.path, model.num_layers, model.hidden_size, model.ffn_hidden_size, experts
+        return config.optimizer.name, *size, train.steps, train.epochs, train.tokens
+
+    def without_seed(number: int) -> str:
+        values = configs[number].model_dump(mode="json", exclude={"vars", "run_dir"})
+        return repr(with_keys(values, {"train.seed": None}))
+
+    found = [grouped(jobs, without_seed) for jobs in grouped(configs, bracket)]
+    if all(len(candidates) == 1 for candidates in found):
+        raise UserError(
+            "sweep.halving: it prunes among jobs of one optimizer, size and length, and this sweep "
+            "has one of each. Sweep optimizer.lr_scale too, or give sweep.halving=null"
+        )
+    return found
+
+
+class Halving:
+    def __init__(self, sweep: SweepFolder, configs: Mapping[int, Config], factor: int) -> None:
+        self._sweep, self._factor, self._brackets = sweep, factor, brackets(configs)
+        self._launched: set[tuple[int, float]] = set()
+        self._losses: dict[tuple[int, float], float] = {}
+
+    def rounds(self) -> Iterator[Round]:
+        """Run each round's jobs up to its share of their steps, before asking for the next."""
+        while True:
+            failed = {job.number for job in self._sweep.jobs() if job.error}
+            pruned: list[int] = []
+            due = [self._next_in(bracket, failed, pruned) for bracket in self._brackets]
+            self._sweep.mark_pruned(pruned)
+            if not (waiting := [each for each in due if each.jobs]):
+                return
+            share = min(each.share for each in waiting)
+            jobs = [number for each in waiting if each.share == share for number in each.jobs]
+            self._launched.update((number, share) for number in jobs)
+            yield Round(share, jobs)
+
+    def _next_in(self, bracket: Sequence[Candidate], failed: set[int], pruned: list[int]) -> Round:
+        alive, places = [each for each in bracket if failed.isdisjoint(each)], len(bracket)
+        # The other seeds of a failed job could give no result.
+        pruned += [number for each in bracket if each not in alive for number in each]
+        for share in (*rungs(places, self._factor), WHOLE_RUN):
+            behind = [n for each in alive for n in each if self._loss(n, share) is None]
+            if behind or share == WHOLE_RUN:
+                # One that was launched and is still behind has met a time limit or a stop.
+                return Round(share, [n for n in behind if (n, share) not in self._launched])
+            means = [statistics.fmean(self._losses[n, share] for n in each) for each in alive]
+            alive = [each for _, each in sorted(zip(means, alive, strict=True))]
+            places = math.ceil(places / self._factor)
+            pruned += [number for each in alive[places:] for number in each]
+            alive = alive[:places]
+        raise AssertionError("the last share is the whole run")
+
+    def _loss(self, number: int, share: float) -> float | None:
+        """None until the job has a checkpoint at that share of its steps, or after it."""
+        folder = self._sweep.folder_of(number)
+        if (number, share) not in self._losses and checkpoint_folders(folder):
+            manifest, run = resumed_manifest(folder), read_run(folder)
+            step = step_at_share(share, manifest.total_steps, branch_step(folder) or 0)
+            if manifest.step >= step and (share < WHOLE_RUN or run.status == "finished"):
+                curve = loss_curve(run, "val_loss") or loss_curve(run, "loss")
+                loss = math.inf if curve is None else np.interp(step, curve.steps, curve.values)
+                self._losses[number, share] = float(loss)
+        return self._losses.get((number, share))
