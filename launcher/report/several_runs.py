@@ -50,6 +50,7 @@ def runs_content(study: Study) -> dict[str, Any]:
 
     differing = differing_keys(runs)
     settings = settings_by_run([Typed(run.overrides, run.config) for run in runs])
+    others = [key for key in differing if key not in settings[0]]
     columns = [
         column
         for column in (*FIGURES, *SIZES)
@@ -67,6 +68,7 @@ def runs_content(study: Study) -> dict[str, Any]:
             ],
             "figures": [figure(run, key, as_text) for key, _, as_text in columns],
             "steps": steps_text(run),
+            "others": [run.settings.get(key, "") for key in others],
         }
         for job, run in enumerate(runs)
     )
@@ -101,7 +103,13 @@ def runs_content(study: Study) -> dict[str, Any]:
         "findings": study.findings,
         "tables": study.tables[::-1],
         "charts": [*_tuning_charts(study), *step_charts(groups, runs)],
-        "table": {"noun": noun, "keys": list(settings[0]), "labels": labels, "rows": rows},
+        "table": {
+            "noun": noun,
+            "keys": list(settings[0]),
+            "others": others,
+            "labels": labels,
+            "rows": rows,
+        },
         "settings": by_section(shared),
     }
 

@@ -115,7 +115,7 @@ def test_a_lead_is_called_only_with_seeds(tmp_path, losses, said):
 def test_only_a_grid_that_can_be_extended_is(tmp_path, key, values, further):
     base = {"optimizer.name": "fused_ema_adamw"}
     jobs = [(base | {key: value}, 2.0 + place) for place, value in enumerate(values)]
-    _, *edges = make_sweep(tmp_path, jobs).findings
+    edges = make_sweep(tmp_path, jobs).findings[1:]
     assert [edge.rpartition(" ")[2] for edge in edges] == [f"{key}={further}"] * bool(further)
 
 
