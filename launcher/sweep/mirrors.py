@@ -7,6 +7,7 @@ from pathlib import Path
 
 import xxhash
 
+from launcher.options.traits import InRun
 from launcher.schema import Config, config_keys
 from launcher.sweep.folder import job_identity
 
@@ -23,7 +24,8 @@ def with_own_mirror(config: Config, swept_keys: tuple[str, ...]) -> Config:
     chosen = {
         name: value
         for name, value in job_identity(values, swept_keys).items()
-        if name not in implied and (name not in keys or value != keys[name].default)
+        if name not in implied
+        if name not in keys or keys[name].trait(InRun) or value != keys[name].default
     }
     text = json.dumps(chosen, sort_keys=True, ensure_ascii=False).replace(f'"{os.getcwd()}/', '"')
     if url.startswith("file://"):
