@@ -83,6 +83,8 @@ def branch_config(checkpoint: Path, overrides: list[str]) -> Config:
     if places and not checkpoint.exists():
         # The same line again goes on with the branch, also once the parent has pruned that step.
         folder = Path(os.path.abspath(os.path.expanduser(places[-1].partition("=")[2])))
+        if not (folder / CONFIG_NAME).exists():
+            _fetch_from_mirror(folder, overrides)
         if is_branch_of(folder, checkpoint):
             return resumed_config(folder, [line for line in overrides if line not in places])
     manifest = read_branch_point(checkpoint)

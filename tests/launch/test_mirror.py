@@ -175,6 +175,16 @@ def test_a_lora_run_comes_back_without_its_base(runs, store, monkeypatch):
     assert find_checkpoint(Path("again"))[1].base.is_relative_to("again/checkpoints")
 
 
+def test_a_branch_comes_back_without_its_parent(runs, store, monkeypatch):
+    runs.start(*RUN, "checkpoint.keep=null", "run_dir=parent")
+    monkeypatch.setattr(resume_command, "train_from_command", runs.go)
+    given = ["parent/checkpoints/step_2", "run_dir=branch", f"checkpoint.mirror={store.url}/b"]
+    resume_command.main([*given, "train.stop_after_steps=3"])
+    Path("parent").rename("unbroken"), shutil.rmtree("branch")
+    resume_command.main(given)
+    assert_same_run("branch", "unbroken")
+
+
 def test_two_ranks_copy_on_a_stop_signal_and_secrets_stay_behind(store, tmp_path, monkeypatch):
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     secret = store.variables["AWS_SECRET_ACCESS_KEY"]
