@@ -76,8 +76,7 @@ def open_run(config: Config) -> Iterator[OpenRun]:
         reporting_a_full_disk(folder),
         run_folder.locked(folder / run_folder.LOCK_NAME),
     ):
-        if (url := config.checkpoint.mirror) is not None:
-            meet_mirror(folder, url, config.env, partial(_check_mirrored_run, config))
+        catch_up_with_mirror(config)
         _refuse_lost_checkpoints(folder)
         if is_new_branch(config):
             yield from _start_branch(config, folder)
@@ -88,6 +87,13 @@ def open_run(config: Config) -> Iterator[OpenRun]:
         finished = _check_resume(config, folder)
         with mirroring(config):
             yield OpenRun(config, finished, settled)
+
+
+def catch_up_with_mirror(config: Config) -> None:
+    """The caller holds the lock of `run_dir`."""
+    if (url := config.checkpoint.mirror) is not None:
+        check = partial(_check_mirrored_run, config)
+        meet_mirror(Path(str(config.run_dir)), url, config.env, check)
 
 
 def _check_mirrored_run(config: Config, manifest: Manifest, records: Path) -> None:

@@ -2,14 +2,18 @@
 
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import xxhash
 
+from launcher.checkpoint.run_folder import LOCK_NAME, locked
+from launcher.launch.resuming import catch_up_with_mirror
 from launcher.options.traits import InRun
 from launcher.schema import Config, config_keys
-from launcher.sweep.folder import job_identity
+from launcher.store.manifest import checkpoint_folders
+from launcher.sweep.folder import SweepFolder, job_identity
 
 
 def with_own_mirror(config: Config, swept_keys: tuple[str, ...]) -> Config:
@@ -34,3 +38,13 @@ def with_own_mirror(config: Config, swept_keys: tuple[str, ...]) -> Config:
     own = f"{url}/job-{xxhash.xxh3_64_hexdigest(text.encode(errors='surrogateescape'))}"
     checkpoint = config.checkpoint.model_copy(update={"mirror": own})
     return config.model_copy(update={"checkpoint": checkpoint})
+
+
+def restore_jobs(sweep: SweepFolder, configs: Mapping[int, Config]) -> None:
+    """Halving reads the jobs' folders before it starts any, so it needs them all back."""
+    for number, config in configs.items():
+        folder = sweep.folder_of(number)
+        if config.checkpoint.mirror is not None and not checkpoint_folders(folder):
+            own = config.model_copy(update={"run_dir": str(folder)})
+            with locked(folder / LOCK_NAME):
+                catch_up_with_mirror(with_own_mirror(own, sweep.swept_keys))

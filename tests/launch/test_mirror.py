@@ -205,11 +205,12 @@ def test_two_ranks_copy_on_a_stop_signal_and_secrets_stay_behind(store, tmp_path
 
 
 def test_each_job_of_a_sweep_finds_its_own_copy_under_another_number(store, tmp_path):
-    given = ("-m", *SMALL, "train.steps=2", "run_dir=sweep", f"checkpoint.mirror={store.url}/s")
+    given = ("-m", *SMALL, "train.steps=4", "run_dir=sweep", f"checkpoint.mirror={store.url}/s")
+    given += ("sweep.halving=2",)
     launch(tmp_path, *given, "optimizer.lr=0.01,0.02")
     (tmp_path / "sweep").rename(tmp_path / "first")
     ended = launch(tmp_path, *given, "optimizer.lr=0.02,0.01")
-    assert ended.output.count("is already finished") == 2
+    assert "== Job" not in ended.output
     assert_same_run(tmp_path / "sweep/0", tmp_path / "first/1")
     assert_same_run(tmp_path / "sweep/1", tmp_path / "first/0")
-    assert (tmp_path / "sweep/sweep.csv").exists()
+    assert "pruned" in (tmp_path / "sweep/sweep.csv").read_text()

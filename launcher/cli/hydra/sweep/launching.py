@@ -26,6 +26,7 @@ from launcher.schema import Config
 from launcher.sweep.folder import SweepFolder
 from launcher.sweep.halving import WHOLE_RUN, Halving
 from launcher.sweep.job import run_job
+from launcher.sweep.mirrors import restore_jobs
 from launcher.sweep.table import ranked_rows
 
 # These list the jobs by their place in the grid, which need not be the number of their folder.
@@ -140,6 +141,7 @@ def _batches(task: Task, sweep: Sweep) -> Iterator[list[list[str]]]:
         yield [overrides for overrides, _ in jobs.values()]
         return
     configs = {number: config for number, (_, config) in jobs.items()}
+    restore_jobs(task.sweep, configs)
     for due in Halving(task.sweep, configs, sweep.options.halving).rounds():
         if task.sweep.asked_to_stop() is not None:
             return
