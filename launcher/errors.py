@@ -22,6 +22,10 @@ class TrainingError(_ShownError):
     """A run failed for a known reason, such as a loss that is not finite. Exit status 1."""
 
 
+class LostProcessError(TrainingError):
+    """A process that a rank needs has died, which a restart may get past."""
+
+
 class StoppedError(Exception):
     """A signal ended the ranks with nothing saved: before they trained, or on a second Ctrl-C."""
 

@@ -38,6 +38,12 @@ def find_placement(environment: Mapping[str, str] = os.environ) -> Placement | N
         ) from error
 
 
+def is_repeated_command(environment: Mapping[str, str] = os.environ) -> bool:
+    """Whether Slurm has requeued this job, or torchrun has restarted its ranks."""
+    counts = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+    return any(environment.get(name, "0") not in ("", "0") for name in counts)
+
+
 def _torchrun(environment: Mapping[str, str]) -> Placement | None:
     if not all(name in environment for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")):
         return None

@@ -11,7 +11,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from launcher.checkpoint.provenance import own_command
-from launcher.errors import ConfigError, StoppedError, TrainingError, UserError, first_line
+from launcher.checkpoint.restarts import History
+from launcher.errors import (
+    ConfigError,
+    LostProcessError,
+    StoppedError,
+    TrainingError,
+    UserError,
+    first_line,
+)
 from launcher.files.atomic import write_atomically
 from launcher.out_of_memory import exhausted_memory
 from launcher.schema import Config
@@ -23,6 +31,8 @@ LOST_CONTACT = re.compile(
     r"|communicator was aborted|Application timeout",
     re.IGNORECASE,
 )
+# torch's errors for a fault of the device or the network. By name, as the parent has no torch.
+HARDWARE_ERRORS = ("AcceleratorError", "DistBackendError", "DistNetworkError", "DistStoreError")
 
 
 @dataclass(frozen=True)
@@ -35,7 +45,9 @@ class Job:
     # Set for `eval`: the checkpoint, and which of its weights.
     checkpoint: str | None = None
     weights: str = "raw"
-    started_at: float = field(default_factory=time.time)
+    history: History = field(default_factory=History)
+    # Whether the parent starts the ranks again after one has died or hung.
+    may_restart: bool = False
     log_level: int = 20
     # Whether data and weights are prepared before any rank starts.
     has_preflight: bool = False
@@ -57,15 +69,26 @@ class Job:
 
     @classmethod
     def read(cls, scratch: Path) -> Self:
-        return cls(**json.loads((scratch / "job.json").read_bytes()))
+        fields = json.loads((scratch / "job.json").read_bytes())
+        return cls(**fields | {"history": History.from_json(fields["history"])})
 
 
 @dataclass(frozen=True)
 class Failure:
-    # "user", "training", "stopped", or "contact" for the mere echo of another rank's failure.
+    # "user", "training", "stopped", "lost" for a process that died or hung, or "contact" for the
+    # mere echo of another rank's failure.
     kind: str
     lines: list[str]
     time: float = field(default_factory=time.time)
+    # The latest step that had begun. The parent fills it in.
+    step: int | None = None
+    # The host that told of it, if that is another parent's.
+    node: str | None = None
+
+    @property
+    def is_passing(self) -> bool:
+        """Whether a new start may well get further."""
+        return self.kind in ("lost", "contact")
 
     @classmethod
     def of(
@@ -78,6 +101,8 @@ class Failure:
         who = "the run" if rank is None else f"rank {rank}"
         if isinstance(error, StoppedError):
             return cls("stopped", [str(error.number)])
+        if isinstance(error, LostProcessError):
+            return cls("lost", [str(error)])
         if isinstance(error, ConfigError):
             return cls("user", error.problems)
         if isinstance(error, UserError | TrainingError):
@@ -91,19 +116,21 @@ class Failure:
         if rank is not None and from_torch:
             message = (
                 f"rank {rank} lost contact with another rank or node, which has failed, was "
-                "stopped or took longer than parallel.timeout_minutes. See that node's output. "
-                "Starting all nodes again resumes from the last checkpoint.\n"
+                "stopped or took longer than parallel.timeout_minutes. See that node's output.\n"
                 f"({str(error).splitlines()[0][:300]})"
             )
             return cls("contact", [message])
-        return cls("training", [f"{who} failed:\n{details}"])
+        # A failed assertion in a kernel is the code's fault, or the data's.
+        is_hardware = type(error).__name__ in HARDWARE_ERRORS and "assert" not in first_line(error)
+        return cls("lost" if is_hardware else "training", [f"{who} failed:\n{details}"])
 
     def as_error(self) -> UserError | TrainingError | StoppedError:
         if self.kind == "stopped":
             return StoppedError(int(self.lines[0]))
+        lines = [f"on {self.node}: {line}" if self.node else line for line in self.lines]
         if self.kind != "user":
-            return TrainingError(self.lines[0])
-        return ConfigError(self.lines) if len(self.lines) > 1 else UserError(self.lines[0])
+            return TrainingError(lines[0])
+        return ConfigError(lines) if len(lines) > 1 else UserError(lines[0])
 
 
 def publish(path: Path, value: Any) -> None:
@@ -111,6 +138,6 @@ def publish(path: Path, value: Any) -> None:
 
 
 def published(scratch: Path, kind: str) -> dict[str, Any]:
-    """What each local rank has published as "pid", "result" or "failure"."""
+    """What each local rank has published as "pid", "history", "result" or "failure"."""
     paths = sorted(scratch.glob(f"*.{kind}.json"))
     return {path.name.partition(".")[0]: json.loads(path.read_bytes()) for path in paths}

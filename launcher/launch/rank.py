@@ -9,13 +9,15 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+from launcher.checkpoint.restarts import History, record_restarts
 from launcher.errors import UserError
 from launcher.launch.job import Failure, Job, publish
 from launcher.launch.keys import with_absolute_paths
+from launcher.launch.meeting import mark_as_used, wait_while_used
 from launcher.launch.messages import log_to_file, log_to_terminal
 from launcher.launch.preflight import preflight
 from launcher.launch.processes import PARENT_VARIABLE, STOP_SIGNALS, end_with_parent
@@ -24,6 +26,7 @@ from launcher.launch.resuming import begin_training, open_run, with_implied
 from launcher.options.traits import PER_NODE
 from launcher.options.values import differences, show_value
 from launcher.schema import Config, keys_with
+from launcher.train.ranks.pulse import Pulse
 from launcher.train.ranks.stopping import StopRequest
 
 # Network file systems take a while to show one node's new file to another.
@@ -32,9 +35,13 @@ VISIBILITY_SECONDS = 60
 log = logging.getLogger("launcher.launch.rank")
 
 
-def run_rank(job: Job, stop: StopRequest, fail: Callable[[Failure], NoReturn]) -> dict[str, Any]:
-    """`fail` is called while the ranks are still connected, so that the cause is heard first."""
-    stop.started_at = job.started_at
+def run_rank(
+    job: Job, stop: StopRequest, fail: Callable[[Failure], NoReturn], scratch: Path | None = None
+) -> dict[str, Any]:
+    """`fail` is called while the ranks are still connected, so that the cause is heard first.
+
+    `scratch` is where a parent listens.
+    """
     name = os.environ["RANK"] if os.environ.get("WORLD_SIZE", "1") != "1" else None
     config, rank = None, None
 
@@ -45,16 +52,25 @@ def run_rank(job: Job, stop: StopRequest, fail: Callable[[Failure], NoReturn]) -
             return ""
         return out_of_memory_advice(config, rank.device, memory, trains=job.checkpoint is None)
 
+    store = _store_of_rank_zero() if job.may_restart else None
+
+    def on_joined(rank: Any) -> None:
+        if store is not None and rank.index == 0:
+            mark_as_used(*store)
+        if job.rank_opens_folder:
+            _compare(job, rank)
+
     with ExitStack() as connection:
         try:
             from launcher.engine.rank import start_rank
 
             config = job.config
-            on_joined = (lambda rank: _compare(job, rank)) if job.rank_opens_folder else None
+            if store is not None and name != "0":
+                wait_while_used(*store, 2 * config.parallel.timeout_minutes * 60)
             rank = connection.enter_context(start_rank(config, on_joined=on_joined))
             config = with_absolute_paths(config)
             if job.checkpoint is None:
-                return _train(job, config, rank, stop)
+                return _train(job, config, rank, stop, scratch)
             from launcher.train.session import evaluate
 
             config = config.on_device(rank.device.type)
@@ -63,14 +79,42 @@ def run_rank(job: Job, stop: StopRequest, fail: Callable[[Failure], NoReturn]) -
             fail(Failure.of(error, name, advise))
 
 
-def _train(job: Job, config: Config, rank: Any, stop: StopRequest) -> dict[str, Any]:
+def _store_of_rank_zero() -> tuple[str, int] | None:
+    """Where each task is one rank, no elastic agent keeps the store."""
+    if os.environ.get("WORLD_SIZE", "1") == "1" or "TORCHELASTIC_RUN_ID" in os.environ:
+        return None
+    return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+
+
+def _agreed_history(own: History, rank: Any) -> History:
+    """The longest, since a node that has returned has none."""
+    source = max(enumerate(rank.gather_json(len(own.restarts))), key=lambda pair: pair[1])[0]
+    history = History.from_json(
+        rank.gather_json(asdict(own) if rank.index == source else None)[source]
+    )
+    return history if history.restarts else replace(own, name=history.name)
+
+
+def _train(
+    job: Job, config: Config, rank: Any, stop: StopRequest, scratch: Path | None
+) -> dict[str, Any]:
     from launcher.train.session import train
 
+    def tell_parent(history: History) -> None:
+        if scratch is not None and history.run_dir is not None:
+            publish(scratch / f"{rank.index}.history.json", asdict(history))
+
+    history = job.history
     with ExitStack() as folder:
         if job.rank_opens_folder:
+            tell_parent(history := _agreed_history(history, rank))
+            config = config.model_copy(update={"run_dir": history.run_dir or config.run_dir})
             config, finished = _open_on_rank_zero(config, rank, folder)
             if finished is not None:
                 return finished
+            tell_parent(history := replace(history, run_dir=config.run_dir))
+        stop.started_at = history.started_at
+        pulse = Pulse(scratch and scratch / f"{rank.index}.pulse", history.seconds_per_row)
         # When rank 0 is the one that hangs, another has to say so.
         folder.enter_context(log_to_file(Path(str(config.run_dir)), errors_only=rank.index > 0))
 
@@ -80,10 +124,11 @@ def _train(job: Job, config: Config, rank: Any, stop: StopRequest) -> dict[str, 
             if message := describe_rate_change(config, first_step, total_steps, steps_per_epoch):
                 log.info("%s", message)
             begin_training(config)
+            record_restarts(Path(str(config.run_dir)), history)
 
         # config.yaml stays the same on every device, so that a sweep knows its job again.
         fitted = config.on_device(rank.device.type)
-        summary = train(fitted, rank, stop, on_start=on_start, command=job.command)
+        summary = train(fitted, rank, stop, on_start, job.command, history, pulse)
         if rank.index == 0:
             _say_how_it_ended(summary, str(config.run_dir))
         return {**summary, "run_dir": config.run_dir}
@@ -173,7 +218,7 @@ def main(scratch: Path) -> None:
     if is_alone and (failure := preflight(job)) is not None:
         fail(failure)
     publish(scratch / f"{name}.pid.json", os.getpid())
-    publish(scratch / f"{name}.result.json", run_rank(job, stop, fail))
+    publish(scratch / f"{name}.result.json", run_rank(job, stop, fail, scratch))
 
 
 if __name__ == "__main__":

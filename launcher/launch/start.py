@@ -6,12 +6,15 @@ import signal
 import sys
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
+from launcher.checkpoint.restarts import History
+from launcher.devices import guess_device
 from launcher.errors import StoppedError, TrainingError, UserError
-from launcher.launch.cluster import find_placement, placed_config
+from launcher.launch.cluster import find_placement, is_repeated_command, placed_config
 from launcher.launch.job import Failure, Job
 from launcher.launch.keys import with_absolute_paths
 from launcher.launch.messages import note_in_log, show_error, stopping_notice
@@ -56,16 +59,17 @@ def run(config: Config) -> dict[str, Any]:
 
 def train(config: Config, signals: StopSignals | None = None) -> dict[str, Any]:
     """With `signals`, which the caller has entered, the ranks are always fresh processes."""
-    started_at = time.time()
+    history = History(is_repeated=is_repeated_command())
     for warning in config.warnings:
         log.warning("%s", warning)
     placement = find_placement()
     is_one_rank_of_many = placement is not None and placement.rank_variables
     if config.parallel.nnodes > 1 or is_one_rank_of_many:
-        return _execute(config, signals, rank_opens_folder=True, started_at=started_at)
+        return _execute(config, signals, rank_opens_folder=True, history=history)
     with open_run(with_absolute_paths(config)) as opened:
+        history = replace(history, run_dir=opened.config.run_dir)
         try:
-            return opened.finished or _execute(opened.config, signals, started_at=started_at)
+            return opened.finished or _execute(opened.config, signals, history=history)
         except TrainingError as error:
             note_in_log(Path(str(opened.config.run_dir)), str(error))
             raise
@@ -83,23 +87,39 @@ def _execute(config: Config, signals: StopSignals | None, **details: Any) -> dic
     # With several parents, each would be ready at another time, and the first would give up on the
     # rendezvous. So their ranks meet first, and prepare before they build a model.
     details["has_preflight"] = not variables and config.parallel.nnodes == 1
+    details["may_restart"] = "checkpoint" not in details and _may_restart(config, signals)
     job = Job.of(config, log_level=level, **details)
     variables.update(rank_variables(config, {**os.environ, **variables}))
     if "TORCHELASTIC_RUN_ID" in os.environ:
         end_with_parent(os.getppid())
     # Some variables are only read as a process starts, or as torch is imported.
-    if signals is None and not (needs_agent or config.env or "torch" in sys.modules):
+    needs_parent = signals is not None or needs_agent or job.may_restart
+    if not (needs_parent or config.env or "torch" in sys.modules):
         os.environ.update(variables)
         if (failure := preflight(job)) is not None:
             raise failure.as_error()
         return _in_this_process(job)
     if needs_agent and config.parallel.nnodes > 1:
         _announce_rendezvous(config)
-    from launcher.launch.supervisor import supervise
+    from launcher.launch.restarting import run_with_restarts
 
     with ExitStack() as stack:
         signals = signals or stack.enter_context(StopSignals())
-        return supervise(job, variables, config.parallel.nproc if needs_agent else None, signals)
+        local_ranks = config.parallel.nproc if needs_agent else None
+        return run_with_restarts(job, variables, local_ranks, signals)
+
+
+def _may_restart(config: Config, signals: StopSignals | None) -> bool:
+    if config.train.max_restarts == 0:
+        return False
+    placement, is_typed = find_placement(), "train.max_restarts" not in config.implied
+    if placement is not None and placement.started_by == "torchrun":
+        if is_typed:
+            log.warning("train.max_restarts: under torchrun, give its own --max-restarts instead.")
+        return False
+    # A rehearsal stays in the command's own process, where debuggers and profilers find it.
+    is_rehearsal = config.parallel.world_size == 1 and guess_device(config.train.device) == "cpu"
+    return is_typed or signals is not None or not is_rehearsal
 
 
 def _announce_rendezvous(config: Config) -> None:

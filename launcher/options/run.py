@@ -117,6 +117,11 @@ class TrainOptions(Section):
     time_limit_minutes: Annotated[Positive | None, INCIDENTAL, TRAINING_ONLY] = Field(
         None, description="Save and exit 0 after this much wall time."
     )
+    max_restarts: Annotated[Index, INCIDENTAL, TRAINING_ONLY] = Field(
+        3,
+        description="Restarts in a row, with no new checkpoint between them, after a dead or hung "
+        "rank. One rank on the CPU restarts only if this is given.",
+    )
     loss: FunctionReference | None = Field(
         None, description="package.module:function that returns a loss sum and a count."
     )
@@ -210,7 +215,8 @@ class ParallelOptions(Section):
         False, description="Gather updated weights during the next forward."
     )
     timeout_minutes: Annotated[Positive, INCIDENTAL] = Field(
-        10.0, description="How long a rank waits for the others."
+        10.0,
+        description="How long a rank waits for the others, and after which one counts as hung.",
     )
     disable_gloo_group: bool = Field(
         False,

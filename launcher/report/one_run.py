@@ -68,7 +68,11 @@ def run_content(run: Run) -> dict[str, Any]:
     figures += [("Steps", steps_text(run)), ("Parameters", figure(run, "parameters", count_text))]
     figures += [
         (label, figure(run, key, "{:,.0f}".format))
-        for key, label in (("spikes", "Spikes"), ("skipped_steps", "Skipped steps"))
+        for key, label in (
+            ("spikes", "Spikes"),
+            ("skipped_steps", "Skipped steps"),
+            ("restarts", "Restarts"),
+        )
         if run.number(key)
     ]
     described = [

@@ -34,6 +34,7 @@ from launcher.train.monitor.profiling import Profiler
 from launcher.train.monitor.record import Monitor, as_json, is_recorded
 from launcher.train.monitor.spike_log import SpikeLog
 from launcher.train.monitor.throughput import peak_teraflops
+from launcher.train.ranks.pulse import Pulse
 from launcher.train.ranks.roll_call import RollCall
 from launcher.train.ranks.stopping import StopRequest
 from launcher.train.state.local_model import LocalModel
@@ -93,7 +94,7 @@ class Loop:
         # The checkpoint that was begun last, until the callbacks have heard of it.
         self._unannounced: Path | None = None
 
-    def run(self, stop: StopRequest, monitor: Monitor | None) -> None:
+    def run(self, stop: StopRequest, monitor: Monitor | None, pulse: Pulse | None = None) -> None:
         """Train to the last step, or until asked to stop. Only rank 0 has a `monitor`."""
         rank = self.state.rank
         self.profiler.warn_of_passed_steps(self.progress.step, self.config.checkpoint.branch_from)
@@ -103,7 +104,7 @@ class Loop:
                 self.callbacks.start(self.progress.callbacks)
                 roll_call = RollCall(rank, self.config.parallel.timeout_minutes * 60)
                 with closing(roll_call), closing(self.profiler):
-                    self._run_steps(stop, monitor, roll_call)
+                    self._run_steps(stop, monitor, roll_call, pulse or Pulse())
             except Exception as error:
                 # A checkpoint that is being written is sound, but it takes all ranks to publish it.
                 if isinstance(error, DivergedError | CallbackError) or rank.world_size == 1:
@@ -115,7 +116,9 @@ class Loop:
             self.profiler.write()
             self.callbacks.call("on_end")
 
-    def _run_steps(self, stop: StopRequest, monitor: Monitor | None, roll_call: RollCall) -> None:
+    def _run_steps(
+        self, stop: StopRequest, monitor: Monitor | None, roll_call: RollCall, pulse: Pulse
+    ) -> None:
         options, progress, last_step = self.config.train, self.progress, self.data.total_steps
         stream = self.data.train_steps(progress.samples)
         documents = pause_step = None
@@ -141,12 +144,14 @@ class Loop:
             self.profiler.before_step(step)
             self.callbacks.begin_step(step)
             started = time.perf_counter()
-            with self.clock.phase("data"):
-                batches = next(stream)
-            if step in (options.skip_steps or ()):
-                raised, line = self._pass_over(step, flags)
-            else:
-                raised, line = self._train_and_judge(step, batches, flags, started, spike_log)
+            is_passed_over = step in (options.skip_steps or ())
+            with pulse.step(step, self.batch_sizes.at(step), is_typical=not is_passed_over):
+                with self.clock.phase("data"), self.passes.stragglers.timing():
+                    batches = next(stream)
+                if is_passed_over:
+                    raised, line = self._pass_over(step, flags)
+                else:
+                    raised, line = self._train_and_judge(step, batches, flags, started, spike_log)
             roll_call.note_step()
             if self._changes_what_is_usual(step):
                 progress.forget_usual_steps()

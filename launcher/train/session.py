@@ -14,6 +14,7 @@ from megatron.core import parallel_state
 from launcher.checkpoint.finding import newest_whole_checkpoint, open_checkpoint, set_aside
 from launcher.checkpoint.holding import hold
 from launcher.checkpoint.provenance import record_start
+from launcher.checkpoint.restarts import History
 from launcher.data.batches.loader import Data, open_corpus
 from launcher.devices.hardware import device_name, processor_has_bf16
 from launcher.engine.rank import Rank
@@ -39,6 +40,7 @@ from launcher.train.monitor.outcome import (
     write_summary,
 )
 from launcher.train.monitor.record import Monitor
+from launcher.train.ranks.pulse import Pulse
 from launcher.train.ranks.stopping import StopRequest
 from launcher.train.ranks.waiting import on_first_rank, patiently
 from launcher.train.start.capacity import warn_if_too_large
@@ -71,6 +73,8 @@ def train(
     stop: StopRequest,
     on_start: Callable[[int, int, float], None] | None = None,
     command: Sequence[str] = (),
+    history: History | None = None,
+    pulse: Pulse | None = None,
 ) -> dict[str, Any]:
     """Rank 0 calls `on_start(steps_done, total_steps, steps_per_epoch)` after the last check,
     before anything in the run's folder changes.
@@ -92,7 +96,8 @@ def train(
         position = None
         if start is not None:
             position = on_first_rank(config, rank, stop, partial(saved_position, start, data))
-        progress = starting_point(config, data, digests, checkpoint, position)
+        starting = (history or History()).for_start_from(start, config)
+        progress = starting_point(starting, data, digests, checkpoint, position)
         warn(doubts_about_length(config, data.total_steps, data.steps_per_epoch))
         _fetch_on_each_node(config, rank, start, stop)
         inspect_first = partial(warn_of_untrained_stop_tokens, config, data)
@@ -102,7 +107,7 @@ def train(
         stack.callback(loop.saver.close)
         reference.hand_to(loop.passes)
         progress.reference = reference.record
-        if checkpoint is not None and config.checkpoint.load_optimizer:
+        if checkpoint is not None and starting.checkpoint.load_optimizer:
             load_optimizer_state(checkpoint, loop.state, loop.updater)
         elif checkpoint is not None and rank.index == 0:
             log.warning("checkpoint.load_optimizer is false: optimizer state and EMA start anew.")
@@ -127,7 +132,7 @@ def train(
             return stack.enter_context(closing(monitor))
 
         try:
-            loop.run(stop, rank.together(lambda: begin() if rank.index == 0 else None))
+            loop.run(stop, rank.together(lambda: begin() if rank.index == 0 else None), pulse)
         except DivergedError as error:
             if progress.skipped_steps and rank.index == 0:
                 failure = {"status": "failed", "error": str(error)}

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from launcher.data.batches import workers
-from launcher.errors import TrainingError
+from launcher.errors import LostProcessError
 from tests.data.support import as_lists, steps_of
 
 OPTIONS = {"global_batch_size": 4, "split": None}
@@ -47,7 +47,7 @@ def test_workers_outlast_a_stop_signal_and_a_killed_one_is_reported(bench):
             os.kill(process.pid, number)
     assert len(list(islice(steps, 20))) == 20
     process.kill()
-    with pytest.raises(TrainingError, match="worker died"):
+    with pytest.raises(LostProcessError, match="worker died"):
         list(islice(steps, 10_000))
     assert not any(process.is_alive() for process in data.workers.processes)
 
@@ -113,7 +113,7 @@ list(Workers(work, 2).map(range(9)))
 
 
 def test_a_worker_that_is_killed_in_the_middle_of_an_answer_is_reported():
-    assert "TrainingError: A loader worker died" in run_script(KILLED_WHILE_ANSWERING).stderr
+    assert "LostProcessError: A loader worker died" in run_script(KILLED_WHILE_ANSWERING).stderr
 
 
 def test_workers_that_are_never_closed_let_the_rank_exit():

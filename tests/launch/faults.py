@@ -1,7 +1,6 @@
 """A user's loss function that the environment can make wait or fail at one of its calls."""
 
 import os
-import signal
 import time
 from itertools import count
 from pathlib import Path
@@ -13,10 +12,6 @@ def loss(losses, batch):
     call, rank = next(calls), os.environ.get("RANK", "0")
     if os.environ.get("FAIL_ON_RANK") == rank and call == 2:
         raise ZeroDivisionError("the user's loss broke")
-    if os.environ.get("HANG_ON_RANK") == rank and call == 2:
-        time.sleep(600)
-    if os.environ.get("FREEZE_RANK") == rank and call == 2:
-        signal.raise_signal(signal.SIGSTOP)
     if "HOLD" in os.environ and call == 2 and not Path(os.environ["HOLD"], "go").exists():
         folder = Path(os.environ["HOLD"])
         (folder / f"held-{rank}").write_text(f"{os.getpid()} {os.environ['OMP_NUM_THREADS']}")

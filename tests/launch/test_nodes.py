@@ -27,9 +27,10 @@ def two_nodes(folder, arguments_of, variables=None):
 
 
 @pytest.mark.slow
-def test_losing_a_node_ends_the_other_and_a_restart_resumes(tmp_path, two_ranks_alone):
+def test_without_restarts_a_lost_node_ends_the_other_and_resume_goes_on(tmp_path, two_ranks_alone):
     def first_start(node):
         own = (f"parallel.node_rank={node}", f"dataset.cache_dir=cache{node}")
+        own += ("train.max_restarts=0",)
         return (*JOB, *own, "dataset.no_shared_storage=true", "checkpoint.every=1", "run_dir=run")
 
     with two_nodes(tmp_path, first_start, {"HOLD": str(tmp_path)}) as (first, second):

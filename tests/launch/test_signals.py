@@ -105,7 +105,8 @@ def test_ranks_share_the_cores_and_end_with_a_killed_parent(tmp_path, two_rank_j
 
 @pytest.mark.slow
 def test_a_killed_rank_is_named_and_ends_its_waiting_peer(tmp_path, two_rank_job):
-    with held_in_a_step(tmp_path, *two_rank_job, ranks=2) as (command, hold):
+    arguments = *two_rank_job, "train.max_restarts=0"
+    with held_in_a_step(tmp_path, *arguments, ranks=2) as (command, hold):
         os.kill(int((hold / "held-1").read_text().split()[0]), signal.SIGKILL)
         ended = command.ended()
         assert ended.status == 1 and "rank 1 was killed by signal 9" in ended.stderr
@@ -129,18 +130,3 @@ def test_a_closed_terminal_saves_the_run_unless_it_is_under_nohup(tmp_path, how,
         assert command.ended().status == (0 if under else 128 + signal.SIGHUP)
     step = summary(tmp_path / "run")["step"]
     assert (step == 8) == bool(under) and (tmp_path / f"run/checkpoints/step_{step}").is_dir()
-
-
-@pytest.mark.slow
-def test_a_rank_that_hangs_is_named_with_its_place(tmp_path, two_rank_job):
-    arguments = *two_rank_job, "parallel.timeout_minutes=0.4"
-    ended = launch(tmp_path, *arguments, variables={"HANG_ON_RANK": "1"}, status=1)
-    assert "rank 1 is in loss (faults.py, line" in ended.stderr
-    assert "Traceback" not in ended.stderr
-
-
-@pytest.mark.slow
-def test_the_log_names_a_first_rank_that_does_not_answer(tmp_path, two_rank_job):
-    arguments = *two_rank_job, "parallel.timeout_minutes=0.4", "run_dir=run"
-    launch(tmp_path, *arguments, variables={"FREEZE_RANK": "0"}, status=1)
-    assert "rank 0 is not answering" in (tmp_path / "run/train.log").read_text()

@@ -17,7 +17,7 @@ from multiprocessing.util import Finalize
 from queue import SimpleQueue
 from typing import Any
 
-from launcher.errors import TrainingError
+from launcher.errors import LostProcessError
 
 STEPS_AHEAD_PER_WORKER = 2
 # A scheduler or Ctrl-C signals the whole group, and the rank still needs us until it has saved.
@@ -117,7 +117,7 @@ class Workers:
             result, error = answer.result()
         except (EOFError, OSError):
             self.close()
-            raise TrainingError(
+            raise LostProcessError(
                 "A loader worker died, perhaps for lack of memory. Try a lower dataset.workers."
             ) from None
         if error is not None:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from launcher.checkpoint.restarts import recorded_restarts
 from launcher.checkpoint.run_folder import SUMMARY_NAME
 from launcher.files.atomic import write_atomically
 from launcher.planning.flops import flops_per_token
@@ -85,6 +86,7 @@ def summarize(loop: Loop, warnings: list[str], signal: int | None = None) -> dic
         "step": progress.step,
         "total_steps": total_steps,
         "skipped_steps": progress.skipped_steps,
+        "restarts": len(recorded_restarts(loop.run_dir)),
         "spikes": progress.spikes,
         "skipped_spikes": progress.skipped_spikes,
         "loss": statistics.fmean(progress.recent_losses) if progress.recent_losses else None,

@@ -22,6 +22,15 @@ class _HostEvent:
         return (end.seconds - self.seconds) * 1000
 
 
+def mark_time(device: torch.device) -> Any:
+    """An event at this point of the device's timeline."""
+    event: Any = _HostEvent()
+    if device.type != "cpu":
+        event = torch.get_device_module(device).Event(enable_timing=True)
+    event.record()
+    return event
+
+
 class PhaseClock:
     """Times phases on the device's own timeline, because the host runs ahead of an accelerator."""
 
@@ -32,10 +41,10 @@ class PhaseClock:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        start = self._mark()
+        start = mark_time(self._device)
         with torch.profiler.record_function(f"launcher::{name}"):
             yield
-        self._turns[name].appendleft((start, self._mark()))
+        self._turns[name].appendleft((start, mark_time(self._device)))
 
     def latest_seconds(self) -> dict[str, float]:
         """`NAME_seconds` of each phase's latest turn that the device has finished."""
@@ -46,10 +55,3 @@ class PhaseClock:
                     seconds[f"{name}_seconds"] = start.elapsed_time(end) / 1000
                     break
         return seconds
-
-    def _mark(self) -> Any:
-        event: Any = _HostEvent()
-        if self._device.type != "cpu":
-            event = torch.get_device_module(self._device).Event(enable_timing=True)
-        event.record()
-        return event

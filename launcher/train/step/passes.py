@@ -20,6 +20,7 @@ from launcher.model.layers.random_streams import seed_streams
 from launcher.model.linear import fp8
 from launcher.train.objectives import choose_scorer
 from launcher.train.objectives.base import Score
+from launcher.train.ranks.stragglers import Stragglers
 from launcher.train.state.local_model import LocalModel
 from launcher.train.step.added_loss import AddedLoss
 from launcher.train.step.balancing import Balancing
@@ -67,6 +68,7 @@ class Passes:
             parallel_state.get_tensor_model_parallel_rank() == 0
             and parallel_state.get_pipeline_model_parallel_rank() == parallel.pipeline - 1
         )
+        self.stragglers = Stragglers(state.rank, parallel_state.get_pipeline_model_parallel_rank())
         self.loss_scale = 1.0
         state.chunks[0].config.grad_scale_func = lambda loss: loss * self.loss_scale
         self._is_training = True
@@ -117,7 +119,9 @@ class Passes:
             figures |= self.side_loss.end_step()
         if self.indexer_loss is not None:
             figures |= self.indexer_loss.end_step()
-        return self._totals(scores, micro_batches, divisor, flags(), figures)
+        totals = self._totals(scores, micro_batches, divisor, flags(), figures)
+        self.stragglers.end_step()
+        return totals
 
     def evaluate(self, batches: Sequence[Batch]) -> Totals:
         """Forward alone, without dropout."""
@@ -216,7 +220,8 @@ class Passes:
                 score = self.scorer.score(model.module, hidden, batch, None)
                 return score.loss.total.clone(), one, score  # a copy, as it divides in place
             gradient_scale = loss_weight * self.loss_scale
-            score = self.scorer.score(model.module, hidden, batch, gradient_scale)
+            with self.stragglers.timing():
+                score = self.scorer.score(model.module, hidden, batch, gradient_scale)
             total = score.loss.total
             if self.side_loss is not None:
                 total = total + self.side_loss.total(
@@ -224,7 +229,10 @@ class Passes:
                 )
             return total * (loss_weight[0] * micro_batch_count), one, score.detached()
 
-        return model(batch), loss_of
+        if loss_weight is None:
+            return model(batch), loss_of
+        with self.stragglers.timing(batch.input_ids.numel()):
+            return model(batch), loss_of
 
     def _totals(
         self,
