@@ -12,6 +12,7 @@ from pathlib import Path
 
 from launcher.checkpoint.restarts import History
 from launcher.files.atomic import write_atomically
+from launcher.hiding import without_secrets
 from launcher.launch.job import Failure
 
 RESTARTING_NAME = ".restarting.json"
@@ -23,8 +24,8 @@ def post(history: History, failure: Failure, gives_up: bool) -> None:
     is_known = reason_to_give_up(history) or (not gives_up and reason_to_restart(history))
     if history.run_dir is None or is_known:
         return
-    if failure.kind != "stopped":
-        failure = replace(failure, node=failure.node or os.uname().nodename)
+    lines = list(map(without_secrets, failure.lines))
+    failure = replace(failure, lines=lines, node=failure.node or os.uname().nodename)
     note = {"command": history.name, "start": len(history.restarts), "failure": asdict(failure)}
     # Without the note, the others find out by their timeout.
     with suppress(OSError):

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from launcher import Config
-from launcher.checkpoint.restarts import History, Restart
+from launcher.checkpoint.restarts import History, Restart, record_restarts
 from launcher.errors import TrainingError, UserError
 from launcher.launch import hangs, notes, restarting
 from launcher.launch.job import Failure, Job
@@ -291,6 +291,15 @@ def test_a_node_heeds_the_notes_of_its_own_command_and_start_only(starts, tmp_pa
     notes.post(history, Failure("user", ["a wrong key"]), gives_up=True)
     with pytest.raises(UserError, match=f"on {os.uname().nodename}: a wrong key"):
         starts.run(echo, history=history, several_parents=True)
+
+
+def test_no_secret_in_a_failure_reaches_the_runs_folder(starts, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_not_for_others")
+    endings = [(0, Failure(kind, ["sent hf_not_for_others"])) for kind in ("lost", "training")]
+    with pytest.raises(TrainingError):
+        starts.run(*endings, several_parents=True)
+    record_restarts(tmp_path, starts.jobs[-1].history)
+    assert ["sent $HF_TOKEN" in path.read_text() for path in tmp_path.iterdir()] == [True] * 4
 
 
 @pytest.mark.parametrize(
