@@ -6,10 +6,12 @@ import pytest
 
 from launcher import Config
 from launcher.doctor.verify import cutting
+from launcher.doctor.verify.checks import has_experts
 from launcher.doctor.verify.judging import judge
 from launcher.errors import UserError
 from tests.launch.commands import launch
 from tests.weights.huggingface.models import save_model
+from tests.weights.huggingface.published import WRAPPERS, save_wrapper
 from tests.weights.huggingface.runs import pretrained_config
 
 SHORT = "dataset.seq_length=128"
@@ -104,6 +106,41 @@ def test_a_padding_token_in_the_data_and_handed_values_are_no_difference(
     assert len(found["layers"]) == (4 if implementation == "megatron" else 0)
     for number, outputs in found["layers"].items():
         assert sorted(outputs) == pytest.approx(sorted(expected["layers"][number]), abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.engine
+@pytest.mark.parametrize("model_type", WRAPPERS)
+def test_a_wrappers_language_model_is_compared_with_transformers(tmp_path, one_rank, model_type):
+    save_wrapper(tmp_path / "base", model_type)
+    ((found, expected),) = one_rank.call(both_steps, pretrained_config(None, tmp_path / "base"))
+    assert len(found["gradients"]) > 10
+    assert judge("", [found], expected, "fp32", is_mixture=False).status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("precision", "busy_error", "status"),
+    [("bf16", 0.0, "passed"), ("bf16", 100.0, "failed"), ("fp32", 0.0, "failed")],
+)
+def test_in_16_bits_an_expert_may_lose_its_only_token(precision, busy_error, status):
+    squares = {"0": [1.0, 1.0], "1": [busy_error, 100.0]}
+    named = {f"decoder.layers.0.mlp.experts.{n}.linear_fc1.weight": squares[n] for n in squares}
+    step = {"loss": 1.0, "layers": {}, "gradients": named}
+    assert judge("", [step], step, precision, is_mixture=True).status == status
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["qwen3", "qwen3_moe"])
+def test_a_mixture_on_transformers_layers_gets_a_mixtures_limits(tmp_path, variant):
+    save_model(tmp_path, variant)
+    config = pretrained_config(None, tmp_path, "model.implementation=transformers")
+    assert has_experts(config) == (variant == "qwen3_moe")
+
+
+def test_a_gemma_4_is_cut_after_a_full_layer():
+    kinds = {"layer_types": ["sliding", "sliding", "full"], "sliding_window": 8}
+    config = Config(model={"family": "gemma4_text", "qk_norm": True, "num_layers": 9, **kinds})
+    assert [cutting.layers_to_keep(config, each) for each in (None, 3, 4, 9)] == [3, 3, 6, 9]
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,13 @@ def _what_is_cut(run: Rehearsal) -> str:
 def _judge(
     run: Rehearsal, title: str, ranks: Any, expected: Any, precision: str = "fp32"
 ) -> Result:
-    return judge(title, ranks, expected, precision, run.config.model.moe is not None)
+    return judge(title, ranks, expected, precision, has_experts(run.config))
+
+
+def has_experts(config: Config) -> bool:
+    """On transformers' layers, only the tensors' names tell."""
+    names = config.description.tensors
+    return config.model.moe is not None or any("experts." in name for name in names)
 
 
 def _require_counterpart(config: Config) -> None:

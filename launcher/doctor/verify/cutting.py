@@ -42,11 +42,20 @@ def layers_to_keep(config: Config, asked: int | None) -> int:
     if asked is not None:
         if not fewest <= asked <= config.model.num_layers:
             raise UserError(f"--layers: give a number from {fewest} to {config.model.num_layers}")
-        return asked
+        return _to_a_last_layer(config, asked)
     if config.model.is_on_transformers:
         return min(config.model.num_layers, _kinds_end_by_names(config))
     with_each_kind = 1 + max(map(layers.index, set(layers)))
-    return min(len(layers), max(2, fewest, with_each_kind))
+    return _to_a_last_layer(config, min(len(layers), max(2, fewest, with_each_kind)))
+
+
+def _to_a_last_layer(config: Config, layers: int) -> int:
+    """In transformers, a Gemma 4 ends in a layer of full attention."""
+    model = config.model
+    if model.family != "gemma4_text":
+        return layers
+    ends = (n for n in range(layers, model.num_layers) if model.layer_type(n - 1) == "full")
+    return next(ends, model.num_layers)
 
 
 def _kinds_end_by_names(config: Config) -> int:

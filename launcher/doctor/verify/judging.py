@@ -1,6 +1,7 @@
 """Whether two computations of a step agree, and the layer where they first do not."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,14 +18,16 @@ GRADIENT_TOLERANCES = {
 }
 # Some true gradients are zero, so none is measured against less than this share of the largest.
 FLOOR = 1e-3
+EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 
 Step = Mapping[str, Any]
 
 
-def _gradient_errors(ranks: Sequence[Step]) -> dict[str, float]:
+def _gradient_errors(ranks: Sequence[Step], joins_experts: bool) -> dict[str, float]:
     squares: dict[str, list[float]] = {}
     for rank in ranks:
-        for name, own in rank["gradients"].items():
+        for own_name, own in rank["gradients"].items():
+            name = EXPERT_NUMBER.sub("*", own_name) if joins_experts else own_name
             squares[name] = [a + b for a, b in zip(squares.get(name, (0, 0)), own, strict=True)]
     floor = FLOOR**2 * max((size for _, size in squares.values()), default=0)
     errors = {name: math.sqrt(e / (max(size, floor) or 1)) for name, (e, size) in squares.items()}
@@ -61,7 +64,9 @@ def judge(
 ) -> Result:
     """`ranks` are the parts of one step, each with its gradients' errors."""
     loss_limit = max(LOSS_TOLERANCES[precision], ROUTED_LOSS_TOLERANCE * is_mixture)
-    limit, errors = GRADIENT_TOLERANCES[precision][is_mixture], _gradient_errors(ranks)
+    limit = GRADIENT_TOLERANCES[precision][is_mixture]
+    # An expert may have only a few tokens, so one that rounding reroutes can be all its gradient.
+    errors = _gradient_errors(ranks, joins_experts=precision != "fp32")
     loss, worst = abs(ranks[0]["loss"] - expected["loss"]), max(errors.values(), default=0.0)
     # A model that is cut short can have a large loss, whose rounding grows with it.
     loss_limit *= max(1.0, expected["loss"] / 4)

@@ -15,6 +15,7 @@ from launcher.doctor.verify.cutting import LAYER
 from launcher.doctor.verify.recording import LayerTraces
 from launcher.engine.rank import Rank
 from launcher.families.config_json import config_from_shape
+from launcher.families.registry import choose_family
 from launcher.model.inputs.micro_batch import IGNORED_LABEL
 from launcher.schema import Config
 from launcher.train.session import open_rank_data
@@ -85,9 +86,9 @@ def _from_folder(config: Config, folder: str, device: torch.device) -> Any:
     settings = transformers.AutoConfig.from_pretrained(
         folder, trust_remote_code=config.model.trust_remote_code
     )
-    is_text = type(settings) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "auto_map" in vars(
-        settings
-    )
+    # Our layers follow the wrapper, whose word on tying its language model alone would not hear.
+    is_wrapper = type(settings) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_text = config.model.is_on_transformers or not is_wrapper
     loader = (
         transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
     )
@@ -106,7 +107,11 @@ def _in_transformers(state: LocalModel, of_gradients: bool) -> Any:
             whole[entry.name][piece.box] = piece.values.cpu()
     longest = state.config.model.max_positions or state.config.dataset.seq_length
     model = state.config.model.model_copy(update={"max_positions": longest})
-    settings = {} if model.is_on_transformers else config_from_shape(model)
+    settings = {}
+    if not model.is_on_transformers:
+        settings = config_from_shape(model)
+        # A wrapper's language model may have no class of its own type.
+        settings["model_type"] = choose_family(model).type_alone or settings["model_type"]
     return load_in_transformers(model, lambda each: whole[each.name], (settings, {}), torch.float32)
 
 
