@@ -109,8 +109,9 @@ def _train(
         if job.rank_opens_folder:
             tell_parent(history := _agreed_history(history, rank))
             config = config.model_copy(update={"run_dir": history.run_dir or config.run_dir})
-            config, finished = _open_on_rank_zero(config, rank, folder)
+            config, finished = _open_on_rank_zero(config, rank, folder, stop)
             if finished is not None:
+                _wait_for_mirror(config, rank, folder)
                 return finished
             tell_parent(history := replace(history, run_dir=config.run_dir))
         stop.started_at = history.started_at
@@ -131,7 +132,17 @@ def _train(
         summary = train(fitted, rank, stop, on_start, job.command, history, pulse)
         if rank.index == 0:
             _say_how_it_ended(summary, str(config.run_dir))
+        if job.rank_opens_folder:
+            _wait_for_mirror(config, rank, folder)
         return {**summary, "run_dir": config.run_dir}
+
+
+def _wait_for_mirror(config: Config, rank: Any, folder: ExitStack) -> None:
+    """Closing the folder makes the last copy. All ranks stay for it, and share its outcome."""
+    from launcher.train.ranks.waiting import patiently
+
+    if config.checkpoint.mirror is not None:
+        patiently(config, rank, None, folder.pop_all().close)
 
 
 def _say_how_it_ended(summary: dict[str, Any], run_dir: str) -> None:
@@ -157,14 +168,16 @@ def _compare(job: Job, rank: Any) -> None:
 
 
 def _open_on_rank_zero(
-    config: Config, rank: Any, stack: ExitStack
+    config: Config, rank: Any, stack: ExitStack, stop: StopRequest
 ) -> tuple[Config, dict[str, Any] | None]:
+    from launcher.train.ranks.waiting import on_first_rank
+
     def opened() -> list[Any]:
         run = stack.enter_context(open_run(config))
         return [run.config.run_dir, run.finished, run.settled]
 
-    answer = rank.together(lambda: opened() if rank.index == 0 else None)
-    run_dir, finished, settled = rank.broadcast_json(answer)
+    # A restore from the mirror may take longer than a collective is allowed to.
+    run_dir, finished, settled = on_first_rank(config, rank, stop, opened)
     if config.parallel.nnodes > 1 and finished is None:
         _require_shared(Path(run_dir), rank, config.parallel.timeout_minutes * 60)
     return with_implied(config, settled).model_copy(update={"run_dir": run_dir}), finished

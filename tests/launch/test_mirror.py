@@ -2,8 +2,10 @@
 
 import json
 import logging
+import os
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -18,9 +20,12 @@ from launcher.store.manifest import checkpoint_folders, find_checkpoint
 from launcher.store.tensors import CheckpointReader
 from tests.launch.commands import SMALL, contents, launch, metrics, started, summary, wait_until
 from tests.launch.runs import QUICK, SHAPE
+from tests.launch.test_nodes import JOB, two_nodes
 
 pytestmark = pytest.mark.slow
 
+# Then a download and an upload each outlast parallel.timeout_minutes.
+IS_STORE_SLOW = bool(os.environ.get("SLOW_STORE"))
 RUN = (*SHAPE, "train.steps=6", "checkpoint.every=2", "model.dropout=0.1", "run_dir=run")
 
 
@@ -202,6 +207,28 @@ def test_two_ranks_copy_on_a_stop_signal_and_secrets_stay_behind(store, tmp_path
         wait_until(lambda: not command.processes(), seconds=20)
     assert steps_there(store)[-1] == summary(tmp_path / "run")["step"]
     assert not [name for name, data in store.contents().items() if secret.encode() in data]
+
+
+def test_two_nodes_wait_for_the_restore_and_the_last_copy(store, tmp_path):
+    def arguments(node):
+        own = (f"parallel.node_rank={node}", "run_dir=run", mirror)
+        return (*JOB, *own, *["parallel.timeout_minutes=0.5"] * IS_STORE_SLOW)
+
+    def answer_slowly(method, path):
+        if path.endswith("rank_00000_part_0.safetensors") and method in waiting:
+            waiting.remove(method)
+            time.sleep(35 * IS_STORE_SLOW)
+
+    mirror, waiting = f"checkpoint.mirror={store.url}/run", {"GET", "PUT"}
+    launch(tmp_path, *JOB[:-2], mirror, "run_dir=lost", "train.stop_after_steps=3")
+    store.refuses = answer_slowly
+    patient_client = {"FSSPEC_S3": json.dumps({"config_kwargs": {"read_timeout": 120}})}
+    with two_nodes(tmp_path, arguments, patient_client) as nodes:
+        for ended in [node.ended() for node in nodes]:
+            assert ended.status == 0, ended.output
+    assert not waiting and steps_there(store) == [3, 8]
+    speeds = metrics(tmp_path / "run", "tokens_per_s")
+    assert speeds[:3] == metrics(tmp_path / "lost", "tokens_per_s") and len(speeds) == 8
 
 
 def test_each_job_of_a_sweep_finds_its_own_copy_under_another_number(store, tmp_path):
