@@ -101,6 +101,8 @@ def _check_request(options: argparse.Namespace, checkpoint: Path, manifest: Mani
         raise UserError("--adapter: this run did not use finetune=lora")
     if options.adapter and not Origin.of_checkpoint(manifest).source.is_pretrained:
         raise UserError("--adapter: this run's base weights were random, so export it merged")
+    if options.adapter and config["model"].get("mup"):
+        raise UserError("--adapter: PEFT has no place for µP's multipliers, so export it merged")
     output, run_dir = options.output.resolve(), run_folder_of(checkpoint)
     inputs = [checkpoint, run_dir / "tokenizer", config["model"]["path"], options.base]
     # The model that an earlier run started from may have tensors to carry over.

@@ -72,4 +72,5 @@ def _describe(
         lora=lora,
         mtp_layers=(Layer(blocks.mtp_layer(layers[-1].blocks), lora),) * model.num_mtp_layers,
         after_embedding=after_embedding,
+        width_multiplier=model.width_multiplier,
     )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from launcher.errors import UserError
 from launcher.families.blocks.base import Block, Handover
+from launcher.families.mup import at_width
 from launcher.families.tensors import Role, TensorSpec, adapters_of
 from launcher.options.finetune import LoraOptions
 
@@ -82,6 +83,8 @@ class Description:
     mtp_layers: tuple[Layer, ...] = ()
     # It makes handovers of the tokens and their embedding. Its tensors are in `before_layers`.
     after_embedding: Block | None = None
+    # As `model.width_multiplier`.
+    width_multiplier: float = 1.0
 
     @cached_property
     def handovers(self) -> list[tuple[Handover, ...]]:
@@ -106,7 +109,7 @@ class Description:
         """All of them by global name, in the order that a token meets them."""
         inside, ahead = _tensors_of(self.layers, LAYERS), _tensors_of(self.mtp_layers, MTP_LAYERS)
         ordered = (*self.before_layers, *inside, *self.after_layers, *ahead)
-        return {each.name: each for each in ordered}
+        return {each.name: at_width(each, self.width_multiplier) for each in ordered}
 
     @cached_property
     def base_tensors(self) -> dict[str, TensorSpec]:

@@ -17,7 +17,7 @@ FAMILIES_OF_0_1 = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt2")
 # The keys of `model` that need no entry in a family's tables. Some only shape the training.
 ANY_FAMILY_HOLDS = (
     *("family", "spec", "spec_fields", "moe", "activation", "max_positions"),
-    *("rope_theta", "rope_fraction", "rope_scaling", "mtp"),
+    *("rope_theta", "rope_fraction", "rope_scaling", "mtp", "mup"),
     *("moe.aux_loss_coeff", "moe.sequence_aux_loss_coeff", "moe.bias_update_rate"),
 )
 

@@ -58,9 +58,12 @@ class StandardBlocks:
     def attention_scale(self) -> float | None:
         """What multiplies attention's scores. None: the usual 1 / sqrt(head size)."""
         model, scaling = self.model, self.model.rope_scaling
+        scale = model.attention_scale
+        if scale is None and model.mup is not None:
+            scale = model.mup.base_head_size**0.5 / model.head_size
         if model.latent_attention is None or scaling is None or not scaling.mscale_all_dim:
-            return model.attention_scale
-        plain = model.attention_scale or model.head_size**-0.5
+            return scale
+        plain = scale or model.head_size**-0.5
         return float(plain * yarn_temperature(scaling.factor, scaling.mscale_all_dim) ** 2)
 
     def attention(self, layer_type: str = "full", has_rope: bool = True) -> Block:

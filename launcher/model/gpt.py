@@ -57,6 +57,7 @@ class Gpt(LanguageModule):
         self.exchanges_heads = run.parallel.exchanges_heads
         self.crossing, self.first_handovers = StageCrossing(run), description.handovers[0]
         self.embedding_scale = model.hidden_size**0.5 if model.scale_embeddings else 1.0
+        self.logit_scale = 1 / model.width_multiplier
         # The local names under which a later stage holds the first stage's embedding again.
         self.embedding_copies = {OUTPUT} if model.tie_embeddings else set()
         # That of the model's keys, which Megatron's attention and a user's are given.
@@ -187,7 +188,8 @@ class Gpt(LanguageModule):
             outputs.append(self._on_every_tensor_rank(hidden))
         # Here, so that no objective can use its weight too early.
         self.output_layer()
-        return phase.end_forward(torch.cat(outputs) if batch.ahead else outputs[0])
+        hidden = torch.cat(outputs) if batch.ahead else outputs[0]
+        return phase.end_forward(hidden if self.logit_scale == 1 else hidden * self.logit_scale)
 
     def _embedded(self, batch: MicroBatch) -> Tensor:
         hidden = self.embedding(batch.input_ids, batch.position_ids)

@@ -40,6 +40,8 @@ class Treatment(NamedTuple):
     layer_adapted: bool
     # Its group, if that has a schedule of its own.
     scheduled_group: ParameterGroup | None
+    # µP's factor of the rate. Each step's decay stays what it is without it.
+    width_scale: float = 1.0
 
 
 def treatment_of(options: OptimizerOptions, name: str, full_ndim: int) -> Treatment:
@@ -113,10 +115,12 @@ class Updater:
         model_type: torch.dtype | None = None,
         host: Host | None = None,
         earlier_state: Mapping[str, Mapping[str, Tensor]] | None = None,
+        width_scales: Mapping[str, float] | None = None,
     ) -> None:
         if len({slot.name for slot in slots}) < len(slots):
             raise ValueError("two slots have the same name")
         self.slots, self.options, self.update_count = slots, options, 0
+        self._width_scales = width_scales or {}
         # Of each parameter in `rules`, as the latest `step` found them.
         self.gradient_norms: np.ndarray | None = None
         self.rank = rank = rank or Rank.alone(slots[0].grad.device)
@@ -143,12 +147,16 @@ class Updater:
         self._matrices = None
         # A rank that holds none of them may still work on some.
         if whole := [name for name, rule in self.rules.items() if rule.whole_matrices]:
-            kinds = {name: (self.rules[name], treatment_of(options, name, 2)) for name in whole}
+            kinds = {name: (self.rules[name], self._treatment(name, 2)) for name in whole}
             held = [slot for slot in slots if slot.name in kinds]
             dtype = model_type or held[0].model_type
             # fp16 has too little range for the products of whole matrices.
             dtype = torch.float32 if dtype == torch.float16 else dtype
             self._matrices = WholeMatrices(held, kinds.__getitem__, rank, dtype)
+
+    def _treatment(self, name: str, full_ndim: int) -> Treatment:
+        plain = treatment_of(self.options, name, full_ndim)
+        return plain._replace(width_scale=self._width_scales.get(name, 1.0))
 
     def _state_of(
         self, slot: Slot, earlier: Mapping[str, Tensor], host: Host | None
@@ -169,7 +177,7 @@ class Updater:
         build = build_kernels if host is None else partial(offloaded_kernels, host)
         alike: dict[tuple[UpdateRule, Treatment], list[SlotWithState]] = defaultdict(list)
         for slot in self.slots:
-            kind = self.rules[slot.name], treatment_of(self.options, slot.name, slot.full_ndim)
+            kind = self.rules[slot.name], self._treatment(slot.name, slot.full_ndim)
             alike[kind].append(SlotWithState(slot, self.state[slot.name]))
         # Those that read the gradient.
         self._kernels: list[tuple[Kernel, Treatment]] = []
@@ -232,7 +240,8 @@ class Updater:
         def step_of(treatment: Treatment) -> Step:
             group = treatment.scheduled_group
             rate = lr * treatment.lr_scale if group is None else (group_rates or {})[group]
-            return Step(rate, treatment.weight_decay, self.update_count)
+            scale = treatment.width_scale
+            return Step(rate * scale, treatment.weight_decay / scale, self.update_count)
 
         def transform(kind: tuple[UpdateRule, Treatment], matrices: Tensor) -> Tensor:
             algorithm = cast(MatrixAlgorithm, self._algorithms[kind[0]])

@@ -24,6 +24,7 @@ from launcher.options.blocks import (
     LatentAttentionOptions,
     MoeOptions,
     MtpOptions,
+    MupOptions,
     RopeScaling,
 )
 from launcher.options.traits import (
@@ -205,6 +206,7 @@ class ModelOptions(Section):
         None, description="Default: a dense model."
     )
     mtp: Annotated[MtpOptions | None, ADJUSTABLE] = Field(None, description="Default: none.")
+    mup: MupOptions | None = Field(None, description="Default: the standard parametrisation.")
     init_std: Annotated[Positive, NOT_INHERITED] = Field(
         0.02, description="Standard deviation of new weights."
     )
@@ -247,6 +249,11 @@ class ModelOptions(Section):
         if self.latent_attention is not None:
             return self.latent_attention.rope_head_size
         return int(self.head_size * (self.rope_fraction or 0))
+
+    @property
+    def width_multiplier(self) -> float:
+        """Under µP, how many times wider than the base model it is."""
+        return 1.0 if self.mup is None else self.hidden_size / self.mup.base_hidden_size
 
     @property
     def num_mtp_layers(self) -> int:

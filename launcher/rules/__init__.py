@@ -49,6 +49,7 @@ RULES = (
     training.fill_learning_rate,
     training.fill_schedule_end,
     training.check_tuning,
+    training.check_mup,
     training.check_optimizer_batch,
     training.check_loss_scale,
     training.check_checkpoint,

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from launcher.errors import did_you_mean
+from launcher.families.mup import OPTIMIZERS_WITH_RULES
 from launcher.options.schedule import DecayingOptions, SteppedOptions
 from launcher.rules.draft import Draft
 from launcher.store.manifest import step_in_name
@@ -67,6 +68,7 @@ def fill_learning_rate(draft: Draft) -> None:
     if draft.finetune.trains_adapters:
         rate = draft.optimizer.auto_lr("lora", hidden_size)
     else:
+        hidden_size = draft.model.mup.base_hidden_size if draft.model.mup else hidden_size
         rate = draft.optimizer.auto_lr("pretrained" if draft.is_pretrained else "new", hidden_size)
     if (objective := draft.finetune.objective) and draft.is_pretrained:
         rate = float(f"{rate * objective.rate_share:.2g}")
@@ -93,6 +95,22 @@ def check_tuning(draft: Draft) -> None:
     is_dense = model.moe is None and not model.is_on_transformers
     if "router" in (also_train or ()) and draft.known("model.num_layers") and is_dense:
         draft.refuse("finetune.lora.also_train", "the model has no experts, and so no router")
+
+
+def check_mup(draft: Draft) -> None:
+    model, optimizer = draft.model, draft.optimizer
+    if model.mup is None:
+        return
+    if optimizer.name not in OPTIMIZERS_WITH_RULES:
+        known = ", ".join(OPTIMIZERS_WITH_RULES)
+        draft.refuse("model.mup", f"µP has no rules for {optimizer.name}. Use one of {known}")
+    if optimizer.l2_regularization or not getattr(optimizer, "adam_w_mode", True):
+        key = "l2_regularization" if optimizer.l2_regularization else "adam_w_mode"
+        draft.refuse(f"optimizer.{key}", "L2 has another strength at each width under model.mup")
+    if model.scale_embeddings:
+        draft.refuse("model.scale_embeddings", "it grows with the width, which model.mup prevents")
+    if model.path is not None:
+        draft.refuse("model.mup", "the weights of model.path were not trained under it")
 
 
 def check_optimizer_batch(draft: Draft) -> None:

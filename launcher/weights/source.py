@@ -37,6 +37,11 @@ class FirstWeights:
         self._trained: RunWeights | PretrainedWeights | None = None
         if origin.source.kind == "run":
             reader = checkpoint or CheckpointReader(*find_checkpoint(Path(origin.source.path)))
+            if reader.manifest.config["model"].get("mup") != origin.model.model_dump()["mup"]:
+                raise UserError(
+                    f"model.mup: {reader.folder} was trained under another, and its weights hold "
+                    "only under that. Give the same"
+                )
             self._trained = RunWeights(
                 reader,
                 origin.run_weights,

@@ -78,6 +78,7 @@ CASES = {
         "model.num_layers=4",
         "parallel.pipeline=2 parallel.virtual_pipeline=2",
     ),
+    "mup": ("model.mup.base_hidden_size=32 model.mup.base_head_size=16", SHARDED),
     "lars, sharded": ("optimizer.name=lars", SHARDED),
     "classic": (
         "model.normalization=layernorm model.activation=gelu model.bias=true optimizer.eps=1e-6 "

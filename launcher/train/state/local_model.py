@@ -16,6 +16,7 @@ from launcher.engine.parameters import Entry
 from launcher.engine.rank import Rank
 from launcher.engine.replicas import Replicas
 from launcher.errors import UserError, first_few
+from launcher.families.mup import rate_scale
 from launcher.families.registry import plugin_of
 from launcher.families.tensors import Role, is_adapter
 from launcher.model.build import build_chunks
@@ -23,7 +24,7 @@ from launcher.model.spec_warnings import keys_left_to_spec
 from launcher.model.table import parameter_table, unsaved_buffers
 from launcher.optim.offload import Host
 from launcher.optim.update import Slot, Updater, check_patterns
-from launcher.options.optimizer import ParameterFacts
+from launcher.options.optimizer import AdamOptions, ParameterFacts
 from launcher.schema import Config
 from launcher.store.manifest import WEIGHT_SECTIONS
 from launcher.store.tensors import CheckpointReader
@@ -239,15 +240,22 @@ class LocalModel:
         return self.parameter_count(name for name in self.full_shapes if not is_adapter(name))
 
     def build_updater(self) -> Updater:
-        check_patterns(self.config.optimizer, list(self.trained))
+        model, options = self.config.model, self.config.optimizer
+        check_patterns(options, list(self.trained))
+        if model.mup is not None and isinstance(options, AdamOptions):
+            # Each gradient's values shrink with the width, and eps must not overtake them.
+            options = options.model_copy(update={"eps": options.eps / model.width_multiplier})
         return Updater(
             self.shards,
-            self.config.optimizer,
+            options,
             global_batch_size=self.config.train.global_batch_size,
             rank=self.rank,
             model_type=self.dtype,
             all_parameters=list(self.trained.values()),
             host=self.host,
+            width_scales={
+                name: rate_scale(model, options, each) for name, each in self.trained.items()
+            },
         )
 
     @contextmanager

@@ -20,6 +20,7 @@ from launcher.rules.megatron.consequences import unexportable_fields
 from launcher.store.manifest import Manifest
 from launcher.weights.huggingface.base import Base
 from launcher.weights.huggingface.entries import SafetensorsEntry, StoredTensor
+from launcher.weights.huggingface.folding import without_multipliers
 from launcher.weights.huggingface.naming import Naming
 from launcher.weights.huggingface.reading import HuggingFaceWeights
 from launcher.weights.huggingface.writing import write_shards
@@ -139,7 +140,7 @@ def stored_tensors(
     copies = _copies(naming, description, base.weights)
     carried = _carried(base)
 
-    weights = rounding_to(dtype, weights)
+    weights = rounding_to(dtype, without_multipliers(model, description, weights))
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for tensor in held:
