@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from launcher.checkpoint.mirror.index import KEY, local_index
 from launcher.checkpoint.run_folder import read_summary
@@ -132,15 +133,28 @@ def _end(process: _CopyingProcess, config: Config, is_hurried: bool) -> None:
     with StopSignals() as signals:
         cause = process.last_copy(options.mirror_wait_minutes * 60, is_hurried, signals)
     if cause is not None:
-        index = local_index(run_dir)
-        reached = f"step {index.newest_step}" if index and index.newest_step else "no checkpoint"
-        message = (
-            f"{cause} The run is saved in {run_dir}, and has copied {reached}. "
-            "The same command copies the rest."
-        )
+        message = _without_last_copy(cause, run_dir)
         if not (is_hurried or signals.received):
             note_in_log(run_dir, message)
             raise TrainingError(message)
         log.warning("%s", message)
     for number in signals.received[:1]:
         signal.raise_signal(number)
+
+
+def require_last_copy(config: Config, summary: dict[str, Any], cause: str) -> None:
+    """For a run whose ranks were lost after its end, and with them the copying process."""
+    run_dir = Path(summary["run_dir"])
+    if config.checkpoint.mirror is not None and not summary.get("signal"):
+        index = local_index(run_dir)
+        if index is None or index.newest_step < summary["step"]:
+            raise TrainingError(_without_last_copy(f"{cause.rstrip('.')}.", run_dir))
+
+
+def _without_last_copy(cause: str, run_dir: Path) -> str:
+    index = local_index(run_dir)
+    reached = f"step {index.newest_step}" if index and index.newest_step else "no checkpoint"
+    return (
+        f"{cause} The run is saved in {run_dir}, and has copied {reached}. "
+        "The same command copies the rest."
+    )

@@ -14,10 +14,10 @@ from typing import Any
 
 from launcher.checkpoint.restarts import History, Restart
 from launcher.checkpoint.run_folder import read_summary
-from launcher.errors import TrainingError
 from launcher.launch import notes
 from launcher.launch.job import Failure, Job
 from launcher.launch.messages import note_in_log
+from launcher.launch.mirroring import require_last_copy
 from launcher.launch.processes import StopSignals
 from launcher.launch.supervisor import supervise
 from launcher.schema import Config
@@ -41,12 +41,8 @@ def run_with_restarts(
         if not job.may_restart:
             raise outcome.as_error()
         if outcome.is_passing and (summary := _summary_of_ended_run(history)):
-            # There rank 0 makes the last copy, and the other nodes have left by then.
-            if job.rank_opens_folder and config.checkpoint.mirror and outcome.kind == "lost":
-                raise TrainingError(
-                    f"{outcome.lines[0].rstrip('.')}.\nThe run is saved, but checkpoint.mirror may "
-                    "lack its end. The same command copies the rest."
-                )
+            if job.rank_opens_folder:
+                require_last_copy(config, summary, outcome.lines[0])
             return summary
         failure = _best_cause(outcome, history) if job.rank_opens_folder else outcome
         decision = _decide(failure, history, config, signals)
