@@ -15,12 +15,14 @@ from launcher.doctor.verify.cutting import LAYER
 from launcher.doctor.verify.recording import LayerTraces
 from launcher.engine.rank import Rank
 from launcher.families.config_json import config_from_shape
+from launcher.families.mup import folded_factors
 from launcher.families.registry import choose_family
 from launcher.model.inputs.micro_batch import IGNORED_LABEL
 from launcher.schema import Config
 from launcher.train.session import open_rank_data
 from launcher.train.state.local_model import LocalModel
 from launcher.train.step.passes import Passes
+from launcher.weights.huggingface.folding import by_row
 from launcher.weights.huggingface.loading import load_in_transformers
 
 Batch = Mapping[str, Tensor]
@@ -107,6 +109,10 @@ def _in_transformers(state: LocalModel, of_gradients: bool) -> Any:
             whole[entry.name][piece.box] = piece.values.cpu()
     longest = state.config.model.max_positions or state.config.dataset.seq_length
     model = state.config.model.model_copy(update={"max_positions": longest})
+    if of_gradients:
+        for name, factors in folded_factors(model, state.config.description.tensors).items():
+            whole[name] /= by_row(factors, whole[name])
+        model = model.model_copy(update={"mup": None})
     settings = {}
     if not model.is_on_transformers:
         settings = config_from_shape(model)
