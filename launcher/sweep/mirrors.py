@@ -29,7 +29,7 @@ def with_own_mirror(config: Config, swept_keys: tuple[str, ...]) -> Config:
         name: value
         for name, value in job_identity(values, swept_keys).items()
         if name not in implied
-        if name not in keys or keys[name].trait(InRun) or value != keys[name].default
+        if name not in keys or value != keys[name].default or keys[name].trait(InRun) is not None
     }
     text = json.dumps(chosen, sort_keys=True, ensure_ascii=False).replace(f'"{os.getcwd()}/', '"')
     if url.startswith("file://"):

@@ -271,7 +271,7 @@ def test_a_run_that_was_asked_to_stop_or_has_ended_is_not_restarted(starts, tmp_
     starts.signals.received.clear()
     (tmp_path / "summary.json").write_text('{"format_version": 1, "status": "stopped"}')
     assert starts.run((2, lost(2)))["status"] == "stopped"
-    with pytest.raises(TrainingError, match="may lack its end"):
+    with pytest.raises(TrainingError, match="has copied no checkpoint"):
         starts.run((2, lost(2)), several_parents=True, mirror="file:///mirror/run")
     # Until this command has trained, that summary is an earlier one's.
     assert (
