@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from launcher.checkpoint.best import best_name
 from launcher.checkpoint.branch import branch_step
 from launcher.checkpoint.mirror.index import SaveReason, local_index
 from launcher.options.run import CheckpointOptions
@@ -19,14 +20,14 @@ from launcher.store.manifest import (
 def surplus(
     newest_first: Iterable[tuple[Path, SaveReason]], options: CheckpointOptions
 ) -> Iterator[Path]:
-    """One that only the clock asked for takes no place among `keep`, and goes once it is not the
-    newest. So the steps that a run keeps do not depend on its speed.
+    """A temporary one, which only the clock or a best evaluation asked for, takes no place among
+    `keep`, and goes once it is not the newest. So the kept steps do not depend on the run's speed.
     """
     counted = 0
     for age, (folder, reason) in enumerate(newest_first):
         if options.keeps_for_good(step_in_name(folder) or 0) or reason == "keep_every":
             counted += 1
-        elif reason == "clock":
+        elif reason == "temporary":
             if age > 0:
                 yield folder
         else:
@@ -39,8 +40,8 @@ def save_reason(manifest: Manifest | None, run_dir: Path) -> SaveReason:
     """By the `keep_every` that it was saved under, which a resume may have changed."""
     if manifest is None:
         return "step"
-    if manifest.progress.get("saved_by_clock"):
-        return "clock"
+    if manifest.progress.get("is_temporary"):
+        return "temporary"
     every = manifest.config["checkpoint"].get("keep_every")
     # A branch's first checkpoint is its parent's to keep.
     is_for_good = every and manifest.step % every == 0 and manifest.step != branch_step(run_dir)
@@ -52,7 +53,10 @@ def prune_checkpoints(run_dir: Path, options: CheckpointOptions) -> bool:
     manifests = {folder: _manifest_of(folder) for folder in checkpoint_folders(run_dir)}
     reasons = ((folder, save_reason(manifest, run_dir)) for folder, manifest in manifests.items())
     index, is_any_waiting = local_index(run_dir), False
+    newest = next(filter(None, manifests.values()), None)
     for folder in surplus(reasons, options):
+        if newest is not None and folder.name == best_name(newest):
+            continue
         if options.mirror is not None and (manifest := manifests[folder]) is not None:
             name = f"checkpoints/{folder.name}"
             if not (index and index.url == options.mirror and index.has(name, manifest)):

@@ -34,7 +34,7 @@ from launcher.launch.start import train_from_command
 from launcher.options.traits import ONE_START, Follows
 from launcher.options.values import Values, get_key, is_under, with_keys
 from launcher.schema import Config, config_keys
-from launcher.store.manifest import MANIFEST_NAME, checkpoint_folders, resumed_manifest
+from launcher.store.manifest import MANIFEST_NAME, behind_link, checkpoint_folders, resumed_manifest
 
 
 def main(arguments: list[str]) -> int:
@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument("run_dir", metavar="RUN_DIR", type=folder_argument)
     options, overrides = parser.parse_known_args(arguments)
-    path = options.run_dir
+    path = behind_link(options.run_dir)
     if not (path / CONFIG_NAME).exists():
         refuse_megatron_checkpoint(path, TRAIN_ON)
     is_checkpoint = (path / MANIFEST_NAME).exists() or (

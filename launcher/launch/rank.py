@@ -26,6 +26,7 @@ from launcher.launch.resuming import begin_training, open_run, with_implied
 from launcher.options.traits import PER_NODE
 from launcher.options.values import differences, show_value
 from launcher.schema import Config, keys_with
+from launcher.store.manifest import BEST
 from launcher.train.ranks.pulse import Pulse
 from launcher.train.ranks.stopping import StopRequest
 
@@ -146,6 +147,14 @@ def _wait_for_mirror(config: Config, rank: Any, folder: ExitStack) -> None:
 
 
 def _say_how_it_ended(summary: dict[str, Any], run_dir: str) -> None:
+    if summary["stopped_early"]:
+        log.info("Ended early, at step %d, as it has stopped gaining.", summary["step"])
+    if (best := Path(run_dir, "checkpoints", BEST)).exists():
+        metric = summary["best_metric"]
+        found = f"{metric} {summary['best_value']:.4f}, at step {summary['best_step']}"
+        if summary["best_step"] != summary["step"] and (last := summary.get(metric)) is not None:
+            found += f", where the last evaluation gave {last:.4f}"
+        log.info("The best was %s. Its checkpoint is %s", found, best)
     if summary["status"] == "finished":
         count = len(summary["warnings"])
         doubts = f" with {count} warning(s), which summary.json lists" if count else ""

@@ -299,7 +299,7 @@ def _check_resume(config: Config, folder: Path) -> dict[str, Any] | None:
         return _say_finished(config, folder, summary)
     manifest = resumed_manifest(folder)
     refuse_changes(manifest, config, folder)
-    if has_finished and summary.get("step") == manifest.step and not _is_longer(config, manifest):
+    if has_finished and summary.get("step") == manifest.step and not _goes_on(config, manifest):
         # If the last checkpoint is damaged, the steps since the one before it are trained again.
         if resumed_manifest(folder, verify=True).step != manifest.step:
             return None
@@ -324,7 +324,11 @@ def _warn_of_passed_stop(config: Config, manifest: Manifest) -> None:
         log.warning("train.stop_after_steps: step %d has passed, so the run goes on.", stop_step)
 
 
-def _is_longer(config: Config, manifest: Manifest) -> bool:
+def _goes_on(config: Config, manifest: Manifest) -> bool:
+    """Whether a finished run has steps to train under this config."""
+    patience, best = config.train.early_stop, manifest.progress.get("best")
+    if patience and best and best["evaluations_since"] >= patience:
+        return bool(best["metric"] != config.checkpoint.best_metric)
     if config.train.steps is not None:
         return config.train.steps > manifest.step
     if config.train.tokens is not None:
@@ -342,8 +346,9 @@ def _say_finished(config: Config, folder: Path, summary: dict[str, Any]) -> dict
     if checkpoint_folders(folder):
         hold_for_finished_run(resumed_manifest(folder), folder / "checkpoints")
     log.info(
-        "%s is already finished, at step %s. To train on, raise train.steps, epochs or tokens.",
+        "%s is already finished, at step %s. To train on, raise %s.",
         folder,
         summary.get("step"),
+        "train.early_stop" if summary.get("stopped_early") else "train.steps, epochs or tokens",
     )
     return summary | {"run_dir": str(folder)}

@@ -108,6 +108,11 @@ class TrainOptions(Section):
     eval_batches: Annotated[Filled[Index], FREE_ON_RESUME, REFILLABLE] = Field(
         UNSET, description="That limit in global batches, without `eval_rows`. 0: no evaluation."
     )
+    early_stop: Annotated[Count | None, FREE_ON_RESUME, TRAINING_ONLY] = Field(
+        None,
+        description="Finish after this many evaluations in a row without a gain in "
+        "`checkpoint.best_metric`.",
+    )
     stop_after_steps: Annotated[Count | None, INCIDENTAL, TRAINING_ONLY] = Field(
         None, description="Save and exit 0 at this step. The schedule is unchanged."
     )
@@ -266,6 +271,17 @@ class CheckpointOptions(Section):
     keep_every: Annotated[Count | None, INCIDENTAL] = Field(
         None, description="Also save at each multiple of this step, and never prune those."
     )
+    keep_best: Annotated[Filled[bool], INCIDENTAL, IfAbsent(False)] = Field(
+        UNSET,
+        description="Keep the checkpoint of the best evaluation as checkpoints/best. "
+        "null: in a fine-tune, and under `train.early_stop`.",
+    )
+    best_metric: Annotated[str, FREE_ON_RESUME] = Field(
+        "val_loss", description="The figure of metrics.jsonl that says which evaluation is best."
+    )
+    best_mode: Annotated[Literal["auto", "min", "max"], AnyCase, FREE_ON_RESUME] = Field(
+        "auto", description="auto: min for a loss, and max for an accuracy, a match or a margin."
+    )
     async_save: Annotated[bool, INCIDENTAL] = Field(
         False, description="Write in the background while training goes on."
     )
@@ -302,6 +318,21 @@ class CheckpointOptions(Section):
     load_optimizer: Annotated[bool, ONE_START] = Field(
         True, description="false resumes with new optimizer state."
     )
+
+    @model_validator(mode="after")
+    def _best_has_a_direction(self) -> Self:
+        if self.lower_is_better is None:
+            raise ValueError(f"best_mode: say whether {self.best_metric} is best at its min or max")
+        return self
+
+    @property
+    def lower_is_better(self) -> bool | None:
+        if self.best_mode != "auto":
+            return self.best_mode == "min"
+        words = set(self.best_metric.partition("/")[0].split("_"))
+        if words & {"acc", "accuracy", "match", "margin"}:
+            return False
+        return True if words & {"loss", "perplexity"} else None
 
     def keeps_for_good(self, step: int) -> bool:
         return self.keep_every is not None and step % self.keep_every == 0

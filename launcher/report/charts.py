@@ -23,6 +23,8 @@ class Line:
     # The lowest and the highest value at each point, where those are known beforehand.
     band: tuple[np.ndarray, np.ndarray] | None = None
     is_scatter: bool = False
+    # Its points get rings.
+    is_marked: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,11 @@
 """Chooses what the page of one run shows."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from launcher.files.metrics import is_metric_name
 from launcher.report.charts import Line
@@ -18,9 +22,10 @@ from launcher.report.parts import (
     step_charts,
     steps_text,
 )
-from launcher.report.runs import Run
+from launcher.report.runs import Curve, Run
 from launcher.units import count_text
 
+BEST_COLOUR = 3
 MODEL_CHARTS = {
     "Multi-token prediction": [("mtp_loss", "loss")],
     "Indexer": [("indexer_loss", "loss")],
@@ -39,7 +44,43 @@ def _logged_groups(run: Run) -> dict[str, list[tuple[str, str]]]:
     return groups
 
 
+def _from_step_zero(run: Run) -> Run:
+    """Each validation curve begins with the figure from before training, which the summary has."""
+    curves = dict(run.curves)
+    for key, curve in run.curves.items():
+        if (initial := run.number(f"initial_{key.replace('_ema', '')}")) is not None:
+            curves[key] = Curve(np.append(0, curve.steps), np.append(initial, curve.values))
+    return replace(run, curves=curves)
+
+
+def _best_mark(run: Run, key: str) -> list[Line]:
+    step, value = run.number("best_step"), run.number("best_value")
+    if run.summary.get("best_metric") not in (key, f"{key}_ema") or step is None or value is None:
+        return []
+    point = Curve(np.array([step]), np.array([value]))
+    return [Line(f"best, step {step:,.0f}", BEST_COLOUR, point, is_scatter=True, is_marked=True)]
+
+
+def _described(run: Run) -> Iterator[str]:
+    def named(*keys: str) -> str | None:
+        values = (run.settings.get(key, "null") for key in keys)
+        return next((value for value in values if value not in ("null", "none")), None)
+
+    parts = {
+        "model": named("model.path", "checkpoint.init_from", "model.name"),
+        "finetune": named("finetune.name"),
+        "dataset": named("dataset.path", "dataset.name"),
+        "optimizer": named("optimizer.name"),
+        "schedule": named("schedule.name"),
+        "on": run.summary.get("device"),
+        "a branch of": named("checkpoint.branch_from"),
+    }
+    return (f"{label} {text}" for label, text in parts.items() if text)
+
+
 def run_content(run: Run) -> dict[str, Any]:
+    run = _from_step_zero(run)
+
     def lines(*choices: tuple[str, str]) -> list[Line]:
         return [
             Line(label, index % COLOURS, curve_of(run, key), dashed=key.endswith("_ema"))
@@ -54,7 +95,7 @@ def run_content(run: Run) -> dict[str, Any]:
             (f"val_{name}_ema", "validation, EMA"),
             (f"test_{name}", "test"),
             (f"test_{name}_ema", "test, EMA"),
-        )
+        ) + _best_mark(run, f"val_{name}")
 
     sources = [(key, key.partition("/")[2]) for key in run.curves if key.startswith("val_loss/")]
     groups = [("Loss", forms("loss"), False), ("Validation loss by source", lines(*sources), False)]
@@ -75,20 +116,22 @@ def run_content(run: Run) -> dict[str, Any]:
         )
         if run.number(key)
     ]
-    described = [
-        f"{section} {run.settings[f'{section}.name']}"
-        for section in ("model", "dataset", "optimizer", "schedule")
-        if f"{section}.name" in run.settings
-    ]
-    if run.summary.get("device"):
-        described.append(f"on {run.summary['device']}")
-    if (parent := run.settings.get("checkpoint.branch_from", "null")) != "null":
-        described.append(f"a branch of {parent}")
+    if run.number("trained_parameters") != run.number("parameters"):
+        figures += [("Trained parameters", figure(run, "trained_parameters", count_text))]
+    findings = []
+    if (step := run.number("best_step")) and run.settings.get("checkpoint.keep_best") == "true":
+        best = f"{run.summary.get('best_metric')} {figure(run, 'best_value', '{:#.5g}'.format)}"
+        findings += [
+            f"The best was {best}, at step {step:,.0f}. Its checkpoint is checkpoints/best."
+        ]
+    if run.summary.get("stopped_early"):
+        findings += ["The run ended early, as it had stopped gaining."]
     return {
         "status": run.status,
         "error": run.error,
         "warnings": run.warnings,
-        "subtitle": " · ".join(described),
+        "subtitle": " · ".join(_described(run)),
+        "findings": findings,
         "figures": [(label, text) for label, text in figures if text],
         "charts": step_charts(groups, [run]),
         "layers": layer_rows(run),

@@ -52,6 +52,7 @@ RULES = (
     training.check_mup,
     training.check_optimizer_batch,
     training.check_loss_scale,
+    training.fill_best,
     training.check_checkpoint,
     check_fields,
 )

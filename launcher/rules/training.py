@@ -6,7 +6,7 @@ from launcher.errors import did_you_mean
 from launcher.families.mup import OPTIMIZERS_WITH_RULES
 from launcher.options.schedule import DecayingOptions, SteppedOptions
 from launcher.rules.draft import Draft
-from launcher.store.manifest import step_in_name
+from launcher.store.manifest import BEST, behind_link, step_in_name
 
 DEMO_STEPS = 600
 INSTRUCTION_DEMO_STEPS = 200
@@ -15,6 +15,8 @@ EVAL_BATCHES = 20
 
 
 def fill_branch_length(draft: Draft) -> None:
+    if (parent := draft.checkpoint.branch_from) and Path(parent).name == BEST:
+        draft.set("checkpoint.branch_from", str(behind_link(Path(parent))))
     checkpoint, train, key = draft.checkpoint, draft.train, "checkpoint.branch_steps"
     if checkpoint.branch_steps is None:
         return
@@ -134,6 +136,17 @@ def check_loss_scale(draft: Draft) -> None:
         draft.refuse(
             "train.initial_loss_scale", "it needs train.precision=fp16 or train.loss_scale=auto"
         )
+
+
+def fill_best(draft: Draft) -> None:
+    checkpoint, train = draft.checkpoint, draft.train
+    if draft.known("train.eval_batches") == 0 and train.early_stop:
+        draft.refuse("train.early_stop", "train.eval_batches=0 leaves no evaluation to go by")
+    if train.early_stop and train.eval_every == 0:
+        draft.refuse("train.early_stop", "train.eval_every=0 evaluates only at the end")
+    if not checkpoint.best_metric.startswith("val_") and not train.callbacks:
+        draft.refuse("checkpoint.best_metric", "name a validation figure, such as val_loss")
+    draft.fill("checkpoint.keep_best", draft.finetune.name != "none" or bool(train.early_stop))
 
 
 def check_checkpoint(draft: Draft) -> None:

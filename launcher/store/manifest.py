@@ -24,6 +24,8 @@ MANIFEST_NAME = "manifest.json"
 SAVED_NAME = "saved.json"
 # The folders beside a run's checkpoints, with those of other runs that it cannot do without.
 BASE, REFERENCE = "base", "reference"
+# The link to the best of them.
+BEST = "best"
 # Where each choice of weights is stored.
 WEIGHT_SECTIONS = {"raw": "model", "ema": "ema_model"}
 
@@ -73,7 +75,11 @@ class Manifest:
     def began_with(self, first_weights: str) -> bool:
         """Whether that path was the run's `checkpoint.init_from`, or else its `model.path`."""
         began = Path(self.config["checkpoint"]["init_from"] or self.config["model"]["path"] or "")
-        return Path(os.path.abspath(first_weights)) in (began, began.parent.parent)
+        return Path(os.path.abspath(first_weights)) in (
+            began,
+            began.parent / BEST,
+            began.parent.parent,
+        )
 
     def names(self, section: str) -> list[str]:
         """Parameter names stored under "model", "ema_model" or "optimizer/STATE_KEY"."""
@@ -161,10 +167,20 @@ def last_saved_step(run_dir: Path) -> int:
     return 0
 
 
+def behind_link(path: Path) -> Path:
+    """The step that checkpoints/best stands for now, because the link may move."""
+    return path.parent / path.readlink() if path.name == BEST and path.is_symlink() else path
+
+
 def named_checkpoint(path: Path) -> Path:
     """The checkpoint at `path`, or the last one of the run there. No older one stands in."""
-    if (path / MANIFEST_NAME).exists():
+    if ((path := behind_link(path)) / MANIFEST_NAME).exists():
         return path
+    if path.name == BEST and checkpoint_folders(path.parent.parent):
+        raise UserError(
+            f"{path}: that run has kept no best checkpoint. It takes validation data, and "
+            "checkpoint.keep_best=true"
+        )
     folders, saved_step = checkpoint_folders(path), last_saved_step(path)
     if saved_step > (step_in_name(folders[0]) or 0 if folders else 0):
         missing = path / "checkpoints" / f"step_{saved_step}"

@@ -116,7 +116,7 @@ class Halving:
         if (number, share) not in self._losses and checkpoint_folders(folder):
             manifest, run = resumed_manifest(folder), read_run(folder)
             step = step_at_share(share, manifest.total_steps, branch_step(folder) or 0)
-            if manifest.step >= step and (share < WHOLE_RUN or run.status == "finished"):
+            if run.status == "finished" or (manifest.step >= step and share < WHOLE_RUN):
                 curve = loss_curve(run, "val_loss") or loss_curve(run, "loss")
                 loss = math.inf if curve is None else np.interp(step, curve.steps, curve.values)
                 self._losses[number, share] = float(loss)

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from launcher.checkpoint.branch import branch_step
 from launcher.data.batches.loader import Batch, Data
-from launcher.errors import TrainingError
+from launcher.errors import TrainingError, UserError
 from launcher.optim import LossScaler
 from launcher.optim.schedules import group_schedules_of, schedule_of
 from launcher.options.run import step_at_share
 from launcher.planning.flops import flops_per_token
+from launcher.train.best import BestEvaluation
 from launcher.train.callbacks.base import TensorKind, Training
 from launcher.train.callbacks.calling import CallbackError, Callbacks
 from launcher.train.divergence import (
@@ -41,7 +42,7 @@ from launcher.train.state.local_model import LocalModel
 from launcher.train.state.progress import Progress
 from launcher.train.state.saving import Saver
 from launcher.train.state.whole_tensors import whole_tensor
-from launcher.train.step.evaluation import measure
+from launcher.train.step.evaluation import Sources, measure
 from launcher.train.step.passes import Passes
 from launcher.train.step.spikes import Spike, SpikeDetector
 from launcher.train.step.totals import Totals
@@ -75,6 +76,9 @@ class Loop:
             if progress.loss_scaler is not None:
                 self.scaler.load_state_dict(progress.loss_scaler)
         self.validation = data.evaluation_steps("validation")
+        self.best = BestEvaluation(config, progress)
+        if config.train.early_stop and not self.validation:
+            raise UserError("train.early_stop: there is no validation data to go by")
         self.eval_every = config.train.eval_every
         if self.eval_every is None:
             evenly = math.ceil(data.total_steps / EVALUATIONS_PER_RUN)
@@ -93,6 +97,10 @@ class Loop:
         self._saved_at = time.monotonic()
         # The checkpoint that was begun last, until the callbacks have heard of it.
         self._unannounced: Path | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.progress.step >= self.data.total_steps or self.best.has_stopped_gaining
 
     def run(self, stop: StopRequest, monitor: Monitor | None, pulse: Pulse | None = None) -> None:
         """Train to the last step, or until asked to stop. Only rank 0 has a `monitor`."""
@@ -114,6 +122,7 @@ class Loop:
             self._publish()
             self._prune()
             self.profiler.write()
+            self.callbacks.training.is_finished = self.is_finished
             self.callbacks.call("on_end")
 
     def _run_steps(
@@ -129,6 +138,7 @@ class Loop:
         spike_log = None if monitor is None else SpikeLog(self.run_dir, self.data, progress.step)
         if progress.step == 0 and self.config.first_weights.is_pretrained:
             progress.evaluations |= measure(self.passes, self.validation, "initial_val_loss")
+            self.best.check_first(progress.evaluations)
             if monitor is not None:
                 monitor.show_start(progress.evaluations)
 
@@ -138,7 +148,7 @@ class Loop:
             return is_stop_due, self.saver.is_writing, self._is_due_by_clock()
 
         is_stopping = False
-        while progress.step < last_step and not is_stopping:
+        while not self.is_finished and not is_stopping:
             step = progress.step + 1
             self.profiler.write()
             self.profiler.before_step(step)
@@ -163,10 +173,17 @@ class Loop:
             is_stopping = is_asked_to_stop or step in (options.stop_after_steps, pause_step)
             self.profiler.after_step(step, is_last=is_stopping or step == last_step)
 
-            if step in (last_step, pause_step) or _is_multiple(step, self.eval_every):
-                line |= (evaluated := self.evaluate(step, with_test=step == last_step))
-                if evaluated:
-                    self.callbacks.call("on_evaluation", line=line)
+            is_planned = step == last_step or _is_multiple(step, self.eval_every)
+            is_best = False
+            if self.validation and (is_planned or step == pause_step):
+                line |= self.evaluate(step)
+                self.callbacks.call("on_evaluation", line=line)
+                # A pause must not change where the run ends.
+                is_best = is_planned and self.best.judge(step, self.callbacks.training.metrics)
+            elif is_planned:
+                self._forget_evaluation()
+            if self.is_finished:
+                line |= self._measure(step, "test_loss", self.data.evaluation_steps("test"))
             self._record(line, monitor)
 
             if step == last_step and progress.skipped_steps == step:
@@ -179,11 +196,12 @@ class Loop:
                 self._prune()
             asked = self.callbacks.take_requests()
             is_stopping = is_stopping or "stop" in asked
-            is_due = step == last_step or is_stopping or self._is_checkpoint_due(step)
-            if is_due or "save" in asked or is_due_by_clock:
+            is_due = self.is_finished or is_stopping or self._is_checkpoint_due(step)
+            is_due = is_due or "save" in asked
+            if is_due or is_due_by_clock or (is_best and self.config.checkpoint.keep_best):
                 if monitor is not None:
                     monitor.flush()
-                progress.saved_by_clock = not is_due and "save" not in asked
+                progress.is_temporary = not is_due
                 self.save()
         if progress.step >= last_step and progress.steps_without_loss > 1:
             raise not_finite(progress.step, "the loss", math.nan)
@@ -349,28 +367,30 @@ class Loop:
         self.progress.step += 1
         self.progress.samples += self.batch_sizes.at(self.progress.step)
 
-    def evaluate(self, step: int, with_test: bool) -> dict[str, float]:
-        """The held-out losses and metrics, of the raw weights and of the EMA's."""
-        parts = {"val_loss": self.validation}
-        if with_test:
-            parts["test_loss"] = self.data.evaluation_steps("test")
+    def evaluate(self, step: int) -> dict[str, float]:
+        self._forget_evaluation()
+        return self._measure(step, "val_loss", self.validation)
+
+    def _forget_evaluation(self) -> None:
+        """What is no longer measured would pass in the summary for a figure of these weights."""
+        earlier = self.progress.evaluations
+        self.progress.evaluations = {k: v for k, v in earlier.items() if k.startswith("initial_")}
+
+    def _measure(self, step: int, key: str, sources: Sources) -> dict[str, float]:
+        """The held-out loss and metrics, of the raw weights and of the EMA's."""
+        if not sources:
+            return {}
         if self.state.replicas.gathers_in_forward:
             self.state.replicas.gather_weights()
-        means: dict[str, float] = {}
-        for key, sources in parts.items():
-            if sources:
-                with self.state.trained_weights():
-                    means |= measure(self.passes, sources, key)
-            if sources and self.config.optimizer.has_ema:
-                with self.state.ema_weights(self.updater):
-                    means |= measure(self.passes, sources, f"{key}_ema")
-        for key, mean in means.items():
+        with self.state.trained_weights():
+            means = measure(self.passes, sources, key)
+        if self.config.optimizer.has_ema:
+            with self.state.ema_weights(self.updater):
+                means |= measure(self.passes, sources, f"{key}_ema")
+        for name, mean in means.items():
             if not math.isfinite(mean):
-                raise not_finite(step, key, mean)
-        # What is no longer measured would pass in the summary for a figure of these weights.
-        earlier = self.progress.evaluations
-        initial = {key: mean for key, mean in earlier.items() if key.startswith("initial_")}
-        self.progress.evaluations = initial | means
+                raise not_finite(step, name, mean)
+        self.progress.evaluations |= means
         return means
 
     def save(self) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from megatron.core import parallel_state
 
+from launcher.checkpoint.best import best_name, link_best
 from launcher.checkpoint.finding import newest_whole_checkpoint, open_checkpoint, set_aside
 from launcher.checkpoint.holding import hold
 from launcher.checkpoint.provenance import record_start
@@ -124,6 +125,8 @@ def train(
             run_dir.mkdir(parents=True, exist_ok=True)
             set_aside(damaged)
             note_saved_step(run_dir, progress.step)
+            if start is not None:
+                link_best(run_dir, best_name(start) if progress.best else None)
             facts = {"command": list(command), "devices": devices, "data_digests": digests}
             record_start(run_dir, progress.step, facts)
             data.tokenizer.save(run_dir / "tokenizer")
@@ -140,7 +143,7 @@ def train(
             rank.barrier()
             raise
         stack.close()
-        if progress.step >= data.total_steps:
+        if loop.is_finished:
             warn(doubts_about_result(config, progress))
         signal = next(filter(None, rank.gather_json(stop.signal)), None)
         summary: dict[str, Any] = rank.broadcast_json(summarize(loop, warnings, signal))

@@ -77,7 +77,7 @@ class Machine:
         for name in ("a", "b"):
             size = (folder / name).write_text(f"{name} of step {step} in {self.run}")
             files[name] = {"bytes": size, "xxh3_128": checksum(folder / name)}
-        progress = {"saved_by_clock": by_clock}
+        progress = {"is_temporary": by_clock}
         write_manifest(folder, Manifest(step, 99, {"checkpoint": {}}, progress, {}, files))
         with (self.run / "metrics.jsonl").open("a") as file:
             file.write(f"{step}\n")

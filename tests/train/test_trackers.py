@@ -30,6 +30,7 @@ def run(folder, first_step, last_step, **logging_keys):
             monitor.record(training._line)
             tracker.on_record(training)
         tracker.state_dict()
+        training.is_finished = last_step == 10
         tracker.on_end(training)
         tracker.close()
 

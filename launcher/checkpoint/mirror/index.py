@@ -23,7 +23,7 @@ INDEX_NAME = "mirror.json"
 KEY = "checkpoint.mirror"
 
 # Why a checkpoint was saved, which decides when it is pruned.
-SaveReason = Literal["step", "clock", "keep_every"]
+SaveReason = Literal["step", "temporary", "keep_every"]
 
 
 def new_id() -> str:

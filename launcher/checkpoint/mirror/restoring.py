@@ -4,6 +4,7 @@ import logging
 import shutil
 from pathlib import Path
 
+from launcher.checkpoint.best import best_name, link_best
 from launcher.checkpoint.mirror.index import KEY, MirrorIndex, own_step
 from launcher.checkpoint.run_folder import RUN_NAME, SUMMARY_NAME
 from launcher.files.atomic import flush_to_disk
@@ -67,7 +68,7 @@ class Restorer:
         faults = []
         for name in candidates:
             try:
-                step = self.fetch_checkpoint(name).step
+                step = (manifest := self.fetch_checkpoint(name)).step
             except DamagedCheckpointError as damage:
                 faults.append(damage)
                 del self.index.checkpoints[name]
@@ -78,10 +79,23 @@ class Restorer:
             held = [each for each in held if not (self.run_dir / each).exists()]
             for each in held:
                 self.fetch_checkpoint(each)
-            self._move_into_place([*held, name], step)
+            self._move_into_place([*held, *self._fetch_best(manifest), name], step)
+            link_best(self.run_dir, best_name(manifest))
             break
         self.discard()
         return faults
+
+    def _fetch_best(self, manifest: Manifest) -> list[str]:
+        """The run's best checkpoint, if that is an earlier one."""
+        name = f"checkpoints/{best_name(manifest)}"
+        if name not in self.index.checkpoints or own_step(name) == manifest.step:
+            return []
+        try:
+            self.fetch_checkpoint(name)
+        except DamagedCheckpointError as damage:
+            log.warning("%s: the best checkpoint is damaged: %s.", KEY, damage)
+            return []
+        return [name]
 
     def discard(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)

@@ -29,6 +29,8 @@ class Training:
     step: int
     # The last step that an earlier start recorded, which may be past its checkpoint.
     furthest_step: int = 0
+    # In `on_end`: whether it has finished, and was not stopped.
+    is_finished: bool = False
     # Every tensor's name in the whole model, and the names of those that are trained.
     names: Collection[str] = ()
     trained_names: Collection[str] = ()

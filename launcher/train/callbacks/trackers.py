@@ -169,7 +169,7 @@ class MLflow(_Service):
         self._mlflow.log_metrics(named, step=step, synchronous=False)
 
     def on_end(self, training: Training) -> None:
-        self._status = "FINISHED" if training.step >= training.total_steps else "KILLED"
+        self._status = "FINISHED" if training.is_finished else "KILLED"
 
     def close(self) -> None:
         try:

@@ -77,7 +77,7 @@ def doubts_about_result(config: Config, progress: Progress) -> Iterator[str]:
 def summarize(loop: Loop, warnings: list[str], signal: int | None = None) -> dict[str, Any]:
     """`signal` is one that asked any rank to stop."""
     progress, total_steps = loop.progress, loop.data.total_steps
-    is_finished = progress.step >= total_steps
+    is_finished, best = loop.is_finished, progress.best or {}
     held_out = dict.fromkeys(("val_loss", "val_loss_ema", "test_loss", "initial_val_loss"))
     return {
         "format_version": SUMMARY_VERSION,
@@ -85,6 +85,8 @@ def summarize(loop: Loop, warnings: list[str], signal: int | None = None) -> dic
         "signal": None if is_finished else signal,
         "step": progress.step,
         "total_steps": total_steps,
+        "stopped_early": is_finished and progress.step < total_steps,
+        **{f"best_{key}": best.get(key) for key in ("step", "metric", "value")},
         "skipped_steps": progress.skipped_steps,
         "restarts": len(recorded_restarts(loop.run_dir)),
         "spikes": progress.spikes,
@@ -94,6 +96,7 @@ def summarize(loop: Loop, warnings: list[str], signal: int | None = None) -> dic
         "tokens_per_s": progress.tokens / progress.seconds if progress.seconds else 0.0,
         "seconds": progress.seconds,
         "parameters": loop.state.base_parameter_count,
+        "trained_parameters": loop.state.parameter_count(loop.state.trained),
         "trained_tokens": progress.tokens,
         "flops": float(progress.tokens * flops_per_token(loop.config)),
         "device": loop.state.rank.device.type,

@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.migration import StoredConfig
@@ -27,6 +28,11 @@ from launcher.train.state.progress import Progress
 
 # Other content there shows by itself.
 PLACES = ("dataset.path", "dataset.val_path", "model.path")
+# What an evaluation's best metric depends on, beside the weights and the data.
+MEASURING = (
+    *("checkpoint.best_metric", "checkpoint.best_mode", "train.eval_rows", "train.eval_batches"),
+    *("train.loss", "finetune", "dataset.seq_length"),
+)
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +73,10 @@ def starting_point(
         _refuse_idle_start(config, data, progress, saved)
     if has_other_data or _changes_what_is_usual(config, saved, progress.step):
         progress.forget_usual_steps()
+    if progress.best and (has_other_data or _loses_best(config, saved, progress.best["step"])):
+        if config.checkpoint.keep_best or config.train.early_stop:
+            log.info("The search for the best evaluation starts anew after step %d.", progress.step)
+        progress.best = None
     for doubt in data.course.doubts:
         log.warning("%s", doubt)
     if not has_other_data:
@@ -78,6 +88,15 @@ def starting_point(
     ):
         progress.loss_scaler = None
     return progress
+
+
+def _loses_best(config: Config, saved: Values, best_step: int) -> bool:
+    """Whether evaluations measure something else from now on, or their best checkpoint is gone."""
+    changed = differences(saved, config.model_dump(mode="json"))
+    is_gone = not Path(str(config.run_dir), "checkpoints", f"step_{best_step}").is_dir()
+    return (config.checkpoint.keep_best and is_gone) or any(
+        is_under(key, MEASURING) for key in changed
+    )
 
 
 def _warn_of_another_order(data: Data, saved: Values) -> None:

@@ -48,8 +48,10 @@ class Progress:
     spike_skips_in_a_row: int = 0
     # The state of each of train.callbacks.
     callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)
-    # Whether checkpoint.every_minutes alone asked for this checkpoint.
-    saved_by_clock: bool = False
+    # Whether only the clock, or a best evaluation, asked for this checkpoint.
+    is_temporary: bool = False
+    # See `launcher.train.best`.
+    best: dict[str, Any] | None = None
 
     def forget_usual_steps(self) -> None:
         """After a change that gives the loss or the gradient's norm another level."""

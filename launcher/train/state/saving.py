@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from launcher.checkpoint.best import best_name, link_best
 from launcher.checkpoint.mirror.index import local_index_version
 from launcher.checkpoint.pruning import prune_checkpoints
 from launcher.engine.parameters import Box
@@ -141,6 +142,7 @@ class Saver:
         write_manifest(partial, manifest)
         flush_to_disk(partial)
         partial.rename(self.root / f"step_{manifest.step}")
+        link_best(self.root.parent, best_name(manifest))
         flush_to_disk(self.root)
         note_saved_step(self.root.parent, manifest.step)
         flush_to_disk(self.root.parent)
