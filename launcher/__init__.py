@@ -4,16 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from launcher.files.metrics import read_metrics
     from launcher.launch.start import run
     from launcher.schema import Config
     from launcher.train.callbacks.base import Callback, Training
 
-__all__ = ["Callback", "Config", "Training", "run"]
+__all__ = ["Callback", "Config", "Training", "read_metrics", "run"]
 
 _HOMES = {
     "Callback": "launcher.train.callbacks.base",
     "Training": "launcher.train.callbacks.base",
     "Config": "launcher.schema",
+    "read_metrics": "launcher.files.metrics",
     "run": "launcher.launch.start",
 }
 

@@ -46,6 +46,7 @@ from launcher.options.traits import (
 from launcher.options.values import Values, flatten, still_held
 from launcher.rules import RULES
 from launcher.rules.draft import Draft, RuleError
+from launcher.rules.shorthand import spelled_out
 
 # Sections that are a union, told apart by `name`. Plugins can add to them.
 UNIONS: dict[str, Choices[Any]] = {"optimizer": OPTIMIZERS, "schedule": SCHEDULES}
@@ -188,7 +189,7 @@ class Config(Section):
     def _complete(cls, given: Any, freeze: Callable[[Any], Self], info: ValidationInfo) -> Self:
         if not isinstance(given, Mapping):
             return freeze(given)
-        draft = _validate_sections(given)
+        draft = _validate_sections(given := spelled_out(given))
         draft.is_stored, draft.is_planned = info.context == STORED, info.context == PLANNED
         draft.apply(RULES)
         if draft.problems:

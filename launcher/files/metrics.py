@@ -7,6 +7,9 @@ import re
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+from launcher.errors import UserError
 
 # Files with a line of JSON for a step, in the order of the steps.
 STEP_RECORDS = METRICS_NAME, DOCUMENTS_NAME, SPIKES_NAME = (
@@ -39,6 +42,15 @@ def is_metric_name(name: object) -> bool:
         and not name.startswith(HELD_OUT_PREFIXES)
         and not name.endswith("_ema")
     )
+
+
+def read_metrics(run_dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """The lines of a run's metrics.jsonl, without one that is half written."""
+    try:
+        lines = Path(run_dir, METRICS_NAME).read_bytes().split(b"\n")[:-1]
+    except OSError as error:
+        raise UserError(f"{error.filename}: {error.strerror}") from error
+    return [json.loads(line) for line in lines]
 
 
 def drop_lines_after(path: Path, last_step: int) -> int:

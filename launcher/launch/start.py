@@ -18,6 +18,7 @@ from launcher.launch.cluster import find_placement, is_repeated_command, placed_
 from launcher.launch.job import Failure, Job
 from launcher.launch.keys import with_absolute_paths
 from launcher.launch.messages import note_in_log, show_error, stopping_notice
+from launcher.launch.notebook import defined_by_caller, train_here
 from launcher.launch.preflight import preflight
 from launcher.launch.processes import STOP_SIGNALS, StopSignals, end_with_parent, rank_variables
 from launcher.launch.resuming import open_run
@@ -45,6 +46,8 @@ def run(config: Config) -> dict[str, Any]:
     """
     if not isinstance(config, Config):
         raise TypeError(f"launcher.run takes a launcher.Config, not a {type(config).__name__}")
+    if defined_by_caller(config):
+        return train_here(placed_config(config))
     signals = StopSignals()
     try:
         with signals:

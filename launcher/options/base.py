@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import suppress
+from pkgutil import resolve_name
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -59,6 +60,21 @@ def _as_tuple(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
+def _name_of_function(value: Any) -> Any:
+    """A Python program may give the function or the class itself."""
+    if isinstance(value, str) or value is None:
+        return value
+    name = f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', '')}"
+    with suppress(ImportError, AttributeError, ValueError):
+        if resolve_name(name) is value:
+            return name
+    if callable(value) or type(value).__module__ != "builtins":
+        raise ValueError(
+            "give a function or a class itself, defined at the top of a cell or module"
+        )
+    return value
+
+
 def _function_reference(value: str) -> str:
     if not re.fullmatch(r"\w+(\.\w+)*:\w+", value):
         raise ValueError("write it as package.module:function")
@@ -97,7 +113,9 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
 Index = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
 # The format tells the command line which overrides to quote, and `plan` which paths to look for.
 PathText = Annotated[str, Field(json_schema_extra={"format": "path"}), BeforeValidator(_path_text)]
-FunctionReference = Annotated[str, AfterValidator(_function_reference)]
+FunctionReference = Annotated[
+    str, BeforeValidator(_name_of_function), AfterValidator(_function_reference)
+]
 NamePattern = Annotated[str, Field(min_length=1), AfterValidator(_regular_expression)]
 # A list in YAML, a tuple once validated. One bare string counts as a list of one.
 Items = Annotated[tuple[Item, ...], BeforeValidator(_as_tuple)]

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -124,7 +125,8 @@ def _absent_here(config: Config) -> Iterator[str]:
         yield "s3:// needs pip install s3fs."
     for reference in config.train.callbacks:
         # Only the top package is looked for, because importing one may import torch.
-        if find_spec(package := reference.partition(":")[0].partition(".")[0]) is None:
+        package = reference.partition(":")[0].partition(".")[0]
+        if package not in sys.modules and find_spec(package) is None:
             yield f"train.callbacks: there is no module {package} on this machine."
 
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from launcher.errors import UserError
 from launcher.files.atomic import checksum, flush_to_disk, write_atomically
+from launcher.files.rows import user_cache
 
 logger = logging.getLogger(__name__)
 
@@ -52,10 +52,6 @@ def looking_only() -> Iterator[None]:
         _is_looking_only.reset(token)
 
 
-def _user_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatron-launcher")
-
-
 def digest(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
@@ -69,7 +65,7 @@ class CacheEntry:
 
 class Cache:
     def __init__(self, folder: str | None, may_build: bool = True) -> None:
-        self.root = Path(folder) if folder else _user_cache() / "data"
+        self.root = Path(folder) if folder else user_cache() / "data"
         self.may_build = may_build
 
     def file_digest(self, path: Path) -> str:

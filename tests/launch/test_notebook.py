@@ -1,0 +1,120 @@
+"""launcher.Config and launcher.run as a notebook uses them."""
+
+import json
+import re
+import sys
+
+import datasets
+import pytest
+
+import launcher
+from launcher.cli.compose import compose_config
+from launcher.errors import UserError
+from tests.launch.commands import ROOT, launch
+from tests.support import callbacks
+from tests.support.configs import losses, metrics
+
+ROWS = [{"instruction": f"Was ist {n} plus 1?", "output": f"Es wäre {n + 1}."} for n in range(40)]
+
+
+@pytest.mark.parametrize(
+    "choice", ["finetune=lora", "finetune=dpo", "optimizer=muon", "schedule=wsd"]
+)
+def test_a_name_picks_what_the_command_line_would(choice):
+    section, name = choice.split("=")
+    assert launcher.Config(**{section: name}) == compose_config([choice])
+
+
+@pytest.mark.engine
+def test_rows_train_as_their_file_does(tmp_path, train):
+    (tmp_path / "file.json").write_text(json.dumps(ROWS))
+    as_tensors = datasets.Dataset.from_list(ROWS).with_format("torch")
+    sources = {"file": {"name": "files", "path": tmp_path / "file.json"}, "list": ROWS}
+    for name, dataset in (sources | {"dataset": as_tensors}).items():
+        train(
+            launcher.Config(
+                finetune="sft", dataset=dataset, train={"steps": 2}, run_dir=tmp_path / name
+            )
+        )
+    assert losses(tmp_path / "list") == losses(tmp_path / "dataset") == losses(tmp_path / "file")
+
+    splits = {"train": ROWS[:30], "validation": ROWS[30:]}
+    both = datasets.DatasetDict({name: datasets.Dataset.from_list(splits[name]) for name in splits})
+    found = [
+        train(
+            launcher.Config(
+                finetune="sft", dataset=each, train={"steps": 2}, run_dir=tmp_path / name
+            )
+        )
+        for name, each in (("both", both), ("two", {"path": ROWS[:30], "val_path": ROWS[30:]}))
+    ]
+    assert found[0]["val_loss"] == found[1]["val_loss"] is not None
+
+    with (tmp_path / "list/metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "lo')
+    assert [row["loss"] for row in launcher.read_metrics(tmp_path / "list")] == losses(
+        tmp_path / "file"
+    )
+
+
+def test_the_same_rows_have_the_same_path_and_others_another():
+    first, again, other = (launcher.Config(dataset=rows) for rows in (ROWS, list(ROWS), ROWS[1:]))
+    assert first == again and first.dataset.path != other.dataset.path
+
+
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ({"dataset": [ROWS[0], "text"]}, "row 1 is no dict"),
+        ({"dataset": [{"image": b"x"}]}, "row 0: Object of type bytes"),
+        ({"train": {"loss": lambda losses, batch: None}}, "defined at the top"),
+        ({"train": {"callbacks": [callbacks.Empty()]}}, "a class itself"),
+    ],
+)
+def test_what_no_rank_could_get_is_refused(values, said):
+    with pytest.raises(UserError, match=said):
+        launcher.Config(**values)
+
+
+def test_a_modules_class_is_stored_by_its_name():
+    config = launcher.Config(train={"callbacks": [callbacks.Empty]})
+    assert config.train.callbacks == ("tests.support.callbacks:Empty",)
+
+
+MORE_CELLS = """
+import os, signal
+assert seen == [row["loss"] for row in metrics] and len(seen) == summary["step"] > 1
+
+def doubled(losses, batch):
+    return 2 * losses.sum(), (batch["labels"] >= 0).sum()
+
+class Interrupt(launcher.Callback):
+    def on_step(self, training):
+        if training.step == 1:
+            signal.raise_signal(signal.SIGINT)
+
+before, own = dict(os.environ), {"loss": doubled, "callbacks": [Interrupt]}
+config = launcher.Config(finetune="lora", dataset=rows, train=own, run_dir="second")
+try:
+    launcher.run(config)
+except KeyboardInterrupt:
+    assert len(launcher.read_metrics("second")) == 2
+else:
+    raise AssertionError("the interruption was lost")
+assert launcher.run(config)["status"] == "finished" and os.environ == before
+assert abs(launcher.read_metrics("second")[0]["loss"] - 2 * seen[0]) < 1e-5
+try:
+    launcher.run(launcher.Config(train=own, parallel={"nproc": 2}))
+except launcher.errors.UserError as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+def test_the_manuals_notebook_and_more_cells_run_in_one_process(tmp_path):
+    page = (ROOT / "docs/command-line.md").read_text()
+    example = re.search(r"### From a notebook\s+```python\n(.*?)```", page, re.S)[1]
+    example = example.replace("model=model, ", "")
+    ended = launch(tmp_path, "-c", example + MORE_CELLS, program=[sys.executable])
+    assert "__main__:doubled: other ranks cannot import" in ended.stdout
+    assert [row["step"] for row in metrics(tmp_path / "second")][:3] == [1, 2, 3]
