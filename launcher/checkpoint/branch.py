@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.checkpoint.holding import hold, link_checkpoint
+from launcher.checkpoint.provenance import PROVENANCE_NAME, inherit_starts
 from launcher.checkpoint.run_folder import read_record, run_folder_of, write_record
 from launcher.errors import UserError
 from launcher.files.megatron_folder import TRAIN_ON, refuse_megatron_checkpoint
@@ -56,6 +57,7 @@ def start_branch(run_dir: Path, checkpoint: Path, manifest: Manifest) -> None:
         write_record(run_dir / BRANCH_NAME, {"checkpoint": str(checkpoint), "step": manifest.step})
         for name in STEP_RECORDS:
             _copy_lines(run_folder_of(checkpoint) / name, run_dir / name, manifest.step)
+        inherit_starts(run_folder_of(checkpoint), run_dir, manifest.step)
         for role, needed in ((BASE, manifest.base), (REFERENCE, manifest.reference)):
             if needed is not None and needed.parent == checkpoint.parent / role:
                 hold(needed, own / role)
@@ -70,7 +72,7 @@ def start_branch(run_dir: Path, checkpoint: Path, manifest: Manifest) -> None:
 def undo_branch(run_dir: Path) -> None:
     """Takes back `start_branch`, for a branch that was refused before its first step."""
     shutil.rmtree(run_dir / "checkpoints", ignore_errors=True)
-    for name in (*STEP_RECORDS, BRANCH_NAME):
+    for name in (*STEP_RECORDS, BRANCH_NAME, PROVENANCE_NAME):
         with suppress(OSError):
             (run_dir / name).unlink()
 

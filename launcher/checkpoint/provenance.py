@@ -114,6 +114,13 @@ def record_start(run_dir: Path, step: int, facts: dict[str, Any]) -> None:
     write_record(run_dir / PROVENANCE_NAME, {"starts": [*starts, start]})
 
 
+def inherit_starts(parent: Path, run_dir: Path, step: int) -> None:
+    """For a branch from that step: the starts that made its weights."""
+    starts = (read_record(parent / PROVENANCE_NAME) or {}).get("starts", [])
+    if earlier := [start for start in starts if start["step"] < step]:
+        write_record(run_dir / PROVENANCE_NAME, {"starts": earlier})
+
+
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     pairs = {name: (before["versions"].get(name), now["versions"][name]) for name in COMPUTING}
     for name in ("launcher", "megatron-core"):

@@ -67,6 +67,22 @@ def prune_checkpoints(run_dir: Path, options: CheckpointOptions) -> bool:
     return is_any_waiting
 
 
+def regular_checkpoints(run_dir: Path) -> list[Path]:
+    """Newest first, without the older ones that only the clock or a best evaluation has left."""
+    manifests = {folder: _manifest_of(folder) for folder in checkpoint_folders(run_dir)}
+    if (newest := next(filter(None, manifests.values()), None)) is None:
+        return list(manifests)
+    saved = newest.config["checkpoint"]
+    options = CheckpointOptions(keep=saved["keep"], keep_every=saved.get("keep_every"))
+    reasons = {folder: save_reason(manifest, run_dir) for folder, manifest in manifests.items()}
+    left_over = [
+        folder
+        for folder in surplus(reasons.items(), options)
+        if reasons[folder] == "temporary" or folder.name == best_name(newest)
+    ]
+    return [folder for folder in manifests if folder not in left_over]
+
+
 def _manifest_of(folder: Path) -> Manifest | None:
     try:
         return read_manifest(folder)

@@ -13,6 +13,8 @@ from launcher.schema import Config, config_keys
 from launcher.store.manifest import Manifest
 
 RESTARTS_NAME = "restarts.json"
+# A checkpoint with other values for these was saved by another command.
+ORIGIN = ("checkpoint.branch_from", "dataset.path", "dataset.val_path")
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,11 @@ class History:
         if manifest is None:
             return config
         is_own = self.first_step is not None and manifest.step > self.first_step
-        if not (is_own or self.is_repeated):
-            return config
         values = config.model_dump(mode="json")
+        # The command that saved it may have had the same keys, for an earlier change.
+        may_be_own = all(get_key(manifest.config, key) == get_key(values, key) for key in ORIGIN)
+        if not (is_own or (self.is_repeated and may_be_own)):
+            return config
         spent = {
             name: key.default
             for name, key in config_keys(values).items()

@@ -5,17 +5,12 @@ import math
 from contextlib import suppress
 from pathlib import Path
 
+from launcher.checkpoint.pruning import regular_checkpoints
 from launcher.checkpoint.run_folder import run_folder_of
 from launcher.cli.arguments import number_argument
 from launcher.cli.saved_run import find_model
 from launcher.errors import UserError
-from launcher.store.manifest import (
-    WEIGHT_SECTIONS,
-    Manifest,
-    checkpoint_folders,
-    find_checkpoint,
-    step_in_name,
-)
+from launcher.store.manifest import WEIGHT_SECTIONS, Manifest, find_checkpoint, step_in_name
 from launcher.weights.huggingface.entries import ADAPTER_BASE
 from launcher.weights.origin import Origin
 
@@ -82,12 +77,13 @@ def _earlier_checkpoints(
         raise UserError(
             "--average: the mean of adapters is no adapter of that rank. Export it merged"
         )
-    folders = checkpoint_folders(run_folder_of(checkpoint))
+    folders = regular_checkpoints(run_folder_of(checkpoint))
     before = [each for each in folders if (step_in_name(each) or 0) < manifest.step]
     if len(before) < options.average - 1:
         raise UserError(
             f"--average: the run has only {len(before) + 1} checkpoint(s) up to step "
-            f"{manifest.step}. checkpoint.keep says how many a run keeps"
+            f"{manifest.step}. checkpoint.keep says how many a run keeps, and an older best "
+            "one does not count"
         )
     earlier = [find_checkpoint(each) for each in reversed(before[: options.average - 1])]
     for folder, other in earlier:

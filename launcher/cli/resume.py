@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument("run_dir", metavar="RUN_DIR", type=folder_argument)
     options, overrides = parser.parse_known_args(arguments)
-    path = behind_link(options.run_dir)
+    path = options.run_dir
     if not (path / CONFIG_NAME).exists():
         refuse_megatron_checkpoint(path, TRAIN_ON)
     is_checkpoint = (path / MANIFEST_NAME).exists() or (
@@ -78,13 +78,20 @@ def resumed_config(run_dir: Path, overrides: list[str]) -> Config:
 
 def branch_config(checkpoint: Path, overrides: list[str]) -> Config:
     """The config that the checkpoint was saved under, for a run in the `run_dir` that is given."""
+    checkpoint = behind_link(checkpoint)
     places = [line for line in overrides if override_key(line) == "run_dir"]
     parent = run_folder_of(checkpoint)
     if places and not checkpoint.exists():
         # The same line again goes on with the branch, also once the parent has pruned that step.
         folder = Path(os.path.abspath(os.path.expanduser(places[-1].partition("=")[2])))
         if not (folder / CONFIG_NAME).exists():
-            _fetch_from_mirror(folder, overrides)
+            try:
+                _fetch_from_mirror(folder, overrides)
+            except UserError as failure:
+                try:
+                    read_branch_point(checkpoint)
+                except UserError as cause:
+                    raise ConfigError([str(cause), str(failure)]) from None
         if is_branch_of(folder, checkpoint):
             return resumed_config(folder, [line for line in overrides if line not in places])
     manifest = read_branch_point(checkpoint)

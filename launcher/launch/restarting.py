@@ -7,6 +7,7 @@ node alone, and end with the node that keeps their store.
 import logging
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,7 +22,12 @@ from launcher.launch.mirroring import require_last_copy
 from launcher.launch.processes import StopSignals
 from launcher.launch.supervisor import supervise
 from launcher.schema import Config
-from launcher.store.manifest import checkpoint_folders, step_in_name
+from launcher.store.manifest import (
+    DamagedCheckpointError,
+    checkpoint_folders,
+    read_manifest,
+    step_in_name,
+)
 
 # How long a node that has only lost contact waits for another to say why.
 CAUSE_SECONDS = 2.0
@@ -108,8 +114,11 @@ def _objection(
     if signals.first() is not None:
         return "The run was asked to stop, so it is not restarted."
     has_saved = history.first_step not in (None, restart.saved_step)
-    if has_saved and restart.saved_step == config.train.stop_after_steps:
-        return "The run is saved at train.stop_after_steps, so it is not restarted."
+    if has_saved and _is_planned_stop(Path(str(history.run_dir)), restart.saved_step):
+        return (
+            f"The run is saved at step {restart.saved_step}, where it was to stop, so it is not "
+            "restarted."
+        )
     if restart.step is not None and restart.step in (each.step for each in history.restarts):
         return (
             f"That is the second failure at step {restart.step}, so the run is not restarted. "
@@ -118,6 +127,13 @@ def _objection(
     if (count := _in_a_row(history, restart.saved_step)) >= config.train.max_restarts:
         return f"{count} restart(s) have brought no new checkpoint, which is train.max_restarts."
     return None
+
+
+def _is_planned_stop(run_dir: Path, step: int) -> bool:
+    with suppress(DamagedCheckpointError):
+        manifest = read_manifest(run_dir / "checkpoints" / f"step_{step}")
+        return bool(manifest.progress.get("is_planned_stop"))
+    return False
 
 
 def _in_a_row(history: History, saved_step: int) -> int:

@@ -170,7 +170,8 @@ class Loop:
                 documents.record(step, batches)
             self.callbacks.call("on_step", line=line)
             is_asked_to_stop, is_any_rank_writing, is_due_by_clock = raised
-            is_stopping = is_asked_to_stop or step in (options.stop_after_steps, pause_step)
+            is_planned_stop = step in (options.stop_after_steps, pause_step)
+            is_stopping = is_asked_to_stop or is_planned_stop
             self.profiler.after_step(step, is_last=is_stopping or step == last_step)
 
             is_planned = step == last_step or _is_multiple(step, self.eval_every)
@@ -202,6 +203,8 @@ class Loop:
                 if monitor is not None:
                     monitor.flush()
                 progress.is_temporary = not is_due
+                is_planned_stop = is_planned_stop or "stop" in asked
+                progress.is_planned_stop = is_planned_stop and not self.is_finished
                 self.save()
         if progress.step >= last_step and progress.steps_without_loss > 1:
             raise not_finite(progress.step, "the loss", math.nan)

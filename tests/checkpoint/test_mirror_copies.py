@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.checkpoint.mirror.copying import Copier, MirrorTakenError
-from launcher.checkpoint.pruning import prune_checkpoints
+from launcher.checkpoint.pruning import prune_checkpoints, regular_checkpoints
 from launcher.cli.compose import compose_config
 from launcher.errors import ConfigError, UserError
 from launcher.files.atomic import checksum
@@ -70,15 +70,16 @@ class Machine:
     def steps(self):
         return [step_in_name(folder) for folder in checkpoint_folders(self.run)]
 
-    def save(self, by_clock=False):
+    def save(self, by_clock=False, best=None):
         step = max(self.steps, default=0) + 1
         (folder := self.run / f"checkpoints/step_{step}").mkdir(parents=True)
         files = {}
         for name in ("a", "b"):
             size = (folder / name).write_text(f"{name} of step {step} in {self.run}")
             files[name] = {"bytes": size, "xxh3_128": checksum(folder / name)}
-        progress = {"is_temporary": by_clock}
-        write_manifest(folder, Manifest(step, 99, {"checkpoint": {}}, progress, {}, files))
+        progress = {"is_temporary": by_clock, "best": best and {"step": best}}
+        config = {"checkpoint": {"keep": self.options.keep, "keep_best": True}}
+        write_manifest(folder, Manifest(step, 99, config, progress, {}, files))
         with (self.run / "metrics.jsonl").open("a") as file:
             file.write(f"{step}\n")
         return step
@@ -174,3 +175,27 @@ def test_a_url_with_a_secret_is_refused_and_not_shown(key, url):
     with pytest.raises(ConfigError, match="a login or a query") as refusal:
         compose_config([f"{key}={url}"])
     assert "hunter" not in str(refusal.value) + shown_override(f"{key}={url}")
+
+
+def test_the_newest_copy_always_comes_with_its_best(tmp_path):
+    machine = Machine(tmp_path, "run")
+    for _ in range(3):
+        machine.save(best=1)
+    assert [manifest.step for manifest in machine.copier.waiting()] == [1, 3, 2]
+    machine.copier.update()
+    machine.save(best=4)
+    prune_checkpoints(machine.run, machine.options)
+    assert machine.steps == [4]
+    # As when step 4 is saved while step 3 is on its way.
+    machine.copier.prune()
+    assert Machine(tmp_path, "bare").steps == [3, 1]
+    machine.copier.update()
+    assert list(map(step_in_name, checkpoint_folders(tmp_path / "mirror"))) == [4]
+
+
+@pytest.mark.parametrize(("best", "regular"), [(1, [6, 5, 3, 2]), (5, [6, 5, 3, 2, 1])])
+def test_what_only_the_clock_or_the_best_has_left_is_not_averaged(tmp_path, best, regular):
+    machine = Machine(tmp_path, "run", keep=2)
+    for step in range(1, 7):
+        machine.save(by_clock=step == 4, best=min(best, step))
+    assert list(map(step_in_name, regular_checkpoints(machine.run))) == regular

@@ -2,6 +2,7 @@
 
 import csv
 import errno
+import json
 import os
 import re
 import shlex
@@ -123,12 +124,15 @@ def test_a_branch_outlives_its_parent_on_a_disk_without_links(start, parent, tmp
     assert metrics(tmp_path / "new") == metrics(parent)
     start(branch(tmp_path / "new", 6, tmp_path / "grandchild", "parallel.tensor=2"))
     assert metrics(tmp_path / "grandchild", "step") == list(range(1, 9))
+    record = json.loads((tmp_path / "grandchild/provenance.json").read_text())
+    assert [each["step"] for each in record["starts"]] == [0, 3, 5, 6]
 
 
 @pytest.mark.parametrize(
     ("step", "overrides", "message"),
     [
         (4, "", "no checkpoint here. That run has step_8, step_6, step_3"),
+        (4, "checkpoint.mirror=file://TMP/copy", "(?s)That run has step_8.*holds no checkpoint"),
         (8, "", "has nothing to train"),
         (3, "optimizer.lr=0.5", r"optimizer.lr: .* -> 0.5"),
         (3, "checkpoint.branch_steps=2 train.steps=9", "ends the run at step 5"),
@@ -140,8 +144,17 @@ def test_a_branch_outlives_its_parent_on_a_disk_without_links(start, parent, tmp
 )
 def test_a_refused_branch_leaves_no_folder(start, parent, tmp_path, step, overrides, message):
     with pytest.raises(UserError, match=message):
-        start(branch(parent, step, tmp_path / "new", *overrides.split()))
+        given = overrides.replace("TMP", str(tmp_path)).split()
+        start(branch(parent, step, tmp_path / "new", *given))
     assert not (tmp_path / "new").exists()
+
+
+def test_a_branch_of_a_run_that_stopped_gaining_trains(start, tmp_path):
+    # The loss falls, so by this mode each evaluation is worse than the first.
+    stop = ("train.early_stop=1", "train.eval_every=1", "checkpoint.best_mode=max")
+    given = (*SMALL, *stop, "checkpoint.keep_best=false", f"run_dir={tmp_path / 'parent'}")
+    step = start(compose_config(given))["step"]
+    assert start(branch(tmp_path / "parent", step, tmp_path / "new"))["step"] > step
 
 
 def test_a_branch_needs_a_folder_of_its_own(start, parent, tmp_path):

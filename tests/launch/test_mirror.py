@@ -26,6 +26,9 @@ pytestmark = pytest.mark.slow
 
 # Then a download and an upload each outlast parallel.timeout_minutes.
 IS_STORE_SLOW = bool(os.environ.get("SLOW_STORE"))
+rarely = pytest.mark.skipif(
+    not (os.environ.get("WHOLE_MIRROR") or IS_STORE_SLOW), reason="needs WHOLE_MIRROR=1"
+)
 RUN = (*SHAPE, "train.steps=6", "checkpoint.every=2", "model.dropout=0.1", "run_dir=run")
 
 
@@ -163,6 +166,7 @@ def test_damage_on_either_side_is_mended_from_the_other(runs, store, mirrored, c
     assert store.files.cat_file(f"{store.url}/{file}") == file.read_bytes()
 
 
+@rarely
 def test_a_lora_run_comes_back_without_its_base(runs, store, monkeypatch):
     runs.start(*SHAPE, "train.steps=2", "dataset.seq_length=256", "run_dir=base")
     lora = (*QUICK, "dataset.seq_length=256", "finetune=lora", "checkpoint.init_from=base")
@@ -180,6 +184,7 @@ def test_a_lora_run_comes_back_without_its_base(runs, store, monkeypatch):
     assert find_checkpoint(Path("again"))[1].base.is_relative_to("again/checkpoints")
 
 
+@rarely
 def test_a_branch_comes_back_without_its_parent(runs, store, monkeypatch):
     runs.start(*RUN, "checkpoint.keep=null", "run_dir=parent")
     monkeypatch.setattr(resume_command, "train_from_command", runs.go)
@@ -209,6 +214,7 @@ def test_two_ranks_copy_on_a_stop_signal_and_secrets_stay_behind(store, tmp_path
     assert not [name for name, data in store.contents().items() if secret.encode() in data]
 
 
+@rarely
 def test_two_nodes_wait_for_the_restore_and_the_last_copy(store, tmp_path):
     def arguments(node):
         own = (f"parallel.node_rank={node}", "run_dir=run", mirror)
@@ -231,6 +237,7 @@ def test_two_nodes_wait_for_the_restore_and_the_last_copy(store, tmp_path):
     assert speeds[:3] == metrics(tmp_path / "lost", "tokens_per_s") and len(speeds) == 8
 
 
+@rarely
 def test_each_job_of_a_sweep_finds_its_own_copy_under_another_number(store, tmp_path):
     given = ("-m", *SMALL, "train.steps=4", "run_dir=sweep", f"checkpoint.mirror={store.url}/s")
     given += ("sweep.halving=2",)

@@ -28,6 +28,7 @@ from launcher.train.ranks.pulse import Beat, Pulse, read_beat
 from tests.launch.commands import SMALL, launch, metrics, started, summary, wait_until
 from tests.launch.test_cluster import slurm_step
 from tests.launch.test_nodes import free_port
+from tests.support.configs import small_config
 
 RUN = (
     *(*SMALL, "train.loss=tests.launch.planned_faults:loss", "model.dropout=0.1"),
@@ -242,20 +243,37 @@ def test_only_restarts_with_no_new_checkpoint_between_them_count(starts):
 
 
 @pytest.mark.parametrize(
-    ("endings", "train", "said"),
+    ("endings", "said"),
     [
-        ([(0, Failure("user", ["a wrong key"]))], {}, "a wrong key"),
-        ([(0, Failure.of(TrainingError("the loss is nan"), "1"))], {}, "is nan"),
-        ([(0, Failure.of(ZeroDivisionError("their own"), "1"))], {}, "their own"),
-        ([(0, Failure.of(SystemExit("their own"), "1"))], {}, "their own"),
-        ([(4, lost(7)), (4, lost(5)), (6, lost(7))], {}, "second failure at step 7"),
-        ([(4, lost(4))], {"stop_after_steps": 4}, "saved at train.stop_after_steps"),
+        ([(0, Failure("user", ["a wrong key"]))], "a wrong key"),
+        ([(0, Failure.of(TrainingError("the loss is nan"), "1"))], "is nan"),
+        ([(0, Failure.of(ZeroDivisionError("their own"), "1"))], "their own"),
+        ([(0, Failure.of(SystemExit("their own"), "1"))], "their own"),
+        ([(4, lost(7)), (4, lost(5)), (6, lost(7))], "second failure at step 7"),
     ],
 )
-def test_what_is_not_retried(starts, endings, train, said):
+def test_what_is_not_retried(starts, endings, said):
     with pytest.raises((UserError, TrainingError), match=said):
-        starts.run(*endings, **train)
+        starts.run(*endings)
     assert len(starts.jobs) == len(endings)
+
+
+@pytest.mark.parametrize(
+    ("key", "step"),
+    [
+        ("train.stop_after_steps=2", 2),
+        ("train.stop_after_share=0.5", 3),
+        ("train.callbacks=[tests.support.callbacks:Diary]", 5),
+    ],
+)
+def test_a_restart_does_not_train_past_a_stop(starts, tmp_path, one_rank, key, step):
+    one_rank.train(small_config(tmp_path, "train.steps=6", key))
+    (tmp_path / "summary.json").unlink()
+    with pytest.raises(TrainingError, match=f"saved at step {step}, where it was to stop"):
+        starts.run((step, lost(step)))
+    # An earlier command's stop is no reason.
+    later = History(run_dir=str(tmp_path), first_step=step)
+    assert starts.run((step, lost(step + 1)), history=later) == {"status": "finished"}
 
 
 def test_a_fault_of_the_device_is_retried_but_not_a_kernels_assertion():
@@ -319,6 +337,19 @@ def test_keys_for_one_start_are_spent_by_the_commands_own_checkpoint(
     saved = (config if saved_with_reset else Config()).model_dump(mode="json")
     starting = history.for_start_from(SimpleNamespace(step=6, config=saved), config)
     assert starting == (Config() if is_spent else config)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"checkpoint": {"branch_from": "/decay/checkpoints/step_6"}}, {"dataset": {"path": "/other"}}],
+)
+def test_a_requeued_job_keeps_those_keys_until_it_has_saved(change):
+    config = Config(checkpoint={"load_optimizer": False, "allow_changes": ["dataset"]})
+    saved = config.model_dump(mode="json")
+    for section, keys in change.items():
+        saved[section] |= keys
+    manifest = SimpleNamespace(step=6, config=saved)
+    assert History(is_repeated=True).for_start_from(manifest, config) == config
 
 
 def test_a_history_survives_json():

@@ -54,6 +54,8 @@ def test_the_export_of_the_best_has_the_lowest_loss_also_after_a_resume(
     assert (ended["best_step"], ended["best_value"]) == (step, value)
     assert kept(run) == ["step_40", f"step_{step}"]
 
+    with pytest.raises(UserError, match="only 1 checkpoint"):
+        export.main([str(run), str(tmp_path / "model"), "--average", "2"])
     export.main([str(run / "checkpoints/best"), str(tmp_path / "model")])
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
     ids = torch.tensor([[*tokenizer(VALIDATION).input_ids, tokenizer.eos_token_id]])

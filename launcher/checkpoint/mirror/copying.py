@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from launcher.checkpoint.best import best_name
 from launcher.checkpoint.mirror.index import (
     INDEX_NAME,
     KEY,
@@ -111,8 +112,11 @@ class Copier:
         self.prune()
 
     def waiting(self) -> list[Manifest]:
-        """The checkpoints without a copy, in the order in which they get one."""
-        manifests = []
+        """The checkpoints without a copy, in the order in which they get one.
+
+        The best goes before the newest, or else a slow store would never get to it.
+        """
+        manifests = {}
         for name in checkpoint_names(self.run_dir):
             try:
                 manifest = read_manifest(self.run_dir / name)
@@ -121,8 +125,11 @@ class Copier:
                 continue
             if self.damaged.get(name) != content_digest(manifest):
                 self.damaged.pop(name, None)
-                manifests += [] if self.index.has(name, manifest) else [manifest]
-        return manifests
+                manifests[name] = manifest
+        newest = next(filter(own_step, manifests), None)
+        best = newest and f"checkpoints/{best_name(manifests[newest])}"
+        names = sorted(manifests, key=lambda name: (own_step(name) > 0, name != best))
+        return [manifests[name] for name in names if not self.index.has(name, manifests[name])]
 
     def _note_damage(self, name: str, digest: str | None, damage: Exception) -> None:
         # One that was pruned a moment ago is not damaged.
@@ -207,9 +214,11 @@ class Copier:
         if not _is_among(sizes, name, manifest):
             self._sent.clear()
             raise StoreError(f"{KEY}: {self.store.url}/{name} did not arrive whole.")
-        reason = save_reason(manifest, self.run_dir)
-        copy = MirroredCheckpoint(digest=content_digest(manifest), reason=reason)
-        self.index.checkpoints[name] = copy
+        self.index.checkpoints[name] = MirroredCheckpoint(
+            digest=content_digest(manifest),
+            reason=save_reason(manifest, self.run_dir),
+            best=best_name(manifest),
+        )
         self._commit()
         self._sent.clear()
         log.debug("Copied %s to %s.", name, self.store.url)
@@ -238,8 +247,10 @@ class Copier:
         """By `keep`, as the run does. What the run still has stays in the mirror too."""
         copies = self.index.checkpoints
         reasons = [(Path(name), copies[name].reason) for name in self.index.own_checkpoints]
+        # The run may have gone on to a best that has no copy yet.
+        bests = [copies[name].best for name in self.index.own_checkpoints[:1]]
         for folder in surplus(reasons, self.options):
-            if not (self.run_dir / folder).exists():
+            if not (self.run_dir / folder).exists() and folder.name not in bests:
                 del copies[str(folder)]
         self._commit()
         # Also the parts that a killed copy left.

@@ -42,6 +42,8 @@ def own_step(name: str) -> int:
 class MirroredCheckpoint(BaseModel):
     digest: str
     reason: SaveReason = "step"
+    # The folder that it knows as the run's best.
+    best: str | None = None
 
 
 class MirrorIndex(BaseModel):

@@ -73,7 +73,9 @@ def starting_point(
         _refuse_idle_start(config, data, progress, saved)
     if has_other_data or _changes_what_is_usual(config, saved, progress.step):
         progress.forget_usual_steps()
-    if progress.best and (has_other_data or _loses_best(config, saved, progress.best["step"])):
+    if progress.best and (
+        has_other_data or _loses_best(config, saved, progress.best["step"], progress.step)
+    ):
         if config.checkpoint.keep_best or config.train.early_stop:
             log.info("The search for the best evaluation starts anew after step %d.", progress.step)
         progress.best = None
@@ -90,13 +92,20 @@ def starting_point(
     return progress
 
 
-def _loses_best(config: Config, saved: Values, best_step: int) -> bool:
+def _loses_best(config: Config, saved: Values, best_step: int, step: int) -> bool:
     """Whether evaluations measure something else from now on, or their best checkpoint is gone."""
     changed = differences(saved, config.model_dump(mode="json"))
     is_gone = not Path(str(config.run_dir), "checkpoints", f"step_{best_step}").is_dir()
-    return (config.checkpoint.keep_best and is_gone) or any(
-        is_under(key, MEASURING) for key in changed
+    is_parents = _is_new_branch(config, saved) and best_step < step
+    return (
+        is_parents
+        or (config.checkpoint.keep_best and is_gone)
+        or any(is_under(key, MEASURING) for key in changed)
     )
+
+
+def _is_new_branch(config: Config, saved: Values) -> bool:
+    return config.checkpoint.branch_from not in (None, saved["checkpoint"]["branch_from"])
 
 
 def _warn_of_another_order(data: Data, saved: Values) -> None:
@@ -129,7 +138,7 @@ def _refuse_idle_start(config: Config, data: Data, progress: Progress, saved: Va
             f"dataset: with this data the run has {data.total_steps} step(s), and it is already at "
             f"step {step}. To start afresh, pick another run_dir. To go on, add {longer}."
         )
-    if config.checkpoint.branch_from not in (None, saved["checkpoint"]["branch_from"]):
+    if _is_new_branch(config, saved):
         raise UserError(
             f"checkpoint.branch_from: the run has {data.total_steps} step(s), so a branch from "
             f"step {step} has none to train. Add {longer}, or checkpoint.branch_steps."

@@ -50,6 +50,8 @@ class Progress:
     callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)
     # Whether only the clock, or a best evaluation, asked for this checkpoint.
     is_temporary: bool = False
+    # Whether the config or a callback had the command end at this checkpoint.
+    is_planned_stop: bool = False
     # See `launcher.train.best`.
     best: dict[str, Any] | None = None
 
