@@ -7,6 +7,7 @@ are needed below this package, by the rules: `without_mere_label` and `Manifest.
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from launcher.errors import ConfigError, UserError
@@ -47,6 +48,14 @@ class StoredConfig:
 
     def earlier_defaults(self, implied_now: Values) -> Values:
         """The stored values of keys that nobody typed, then or now, and whose default is new."""
+        return {
+            name: stored
+            for name, stored in self._of_earlier_release.items()
+            if implied_now.get(name, stored) != stored
+        }
+
+    @cached_property
+    def _of_earlier_release(self) -> Values:
         keys = config_keys(self.values)
 
         def is_as_if_absent(name: str) -> bool:
@@ -61,9 +70,8 @@ class StoredConfig:
 
         return {
             name: stored
-            for name, now in implied_now.items()
-            if name in keys and (stored := get_key(self.values, name)) != now
-            if has_earlier_default(name, stored)
+            for name in keys
+            if has_earlier_default(name, stored := get_key(self.values, name))
         }
 
 

@@ -137,7 +137,11 @@ def write_config(run_dir: Path, config: Config) -> None:
 
 def _write_values(run_dir: Path, values: dict[str, Any]) -> None:
     write_private_variables(run_dir, values["env"])
-    text = yaml.safe_dump(with_hidden_variables(values), sort_keys=False, allow_unicode=True)
+    # libyaml takes a third of the time, but escapes some letters and refuses undecodable paths.
+    is_ascii = json.dumps(values, ensure_ascii=False).isascii()
+    dumper = yaml.CSafeDumper if is_ascii and yaml.__with_libyaml__ else yaml.SafeDumper
+    shown = with_hidden_variables(values)
+    text = yaml.dump(shown, Dumper=dumper, sort_keys=False, allow_unicode=True)
     write_atomically(run_dir / CONFIG_NAME, text)
 
 

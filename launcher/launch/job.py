@@ -48,6 +48,8 @@ class Job:
     history: History = field(default_factory=History)
     # Whether the parent starts the ranks again after one has died or hung.
     may_restart: bool = False
+    # Whether its processes are forked from a server that has done their imports.
+    starts_warm: bool = False
     log_level: int = 20
     # Whether data and weights are prepared before any rank starts.
     has_preflight: bool = False

@@ -82,24 +82,35 @@ def watch_parent(parent: int) -> None:
     threading.Thread(target=watch, name="parent watch", daemon=True).start()
 
 
-def become_pool_worker(parent: int) -> None:
+def become_pool_worker(parent: int, inherited_variables: Iterable[str]) -> None:
     """Outlive a stop signal between jobs, but not the sweep."""
+    # joblib limits each library's threads, which would overrule a job's own OMP_NUM_THREADS.
+    for name in os.environ.keys() - set(inherited_variables):
+        if name.endswith("_THREADS"):
+            del os.environ[name]
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     watch_parent(parent)
 
 
-def usable_cores() -> int:
-    """Physical cores that this process may use, within its container's quota."""
+def physical_cores() -> list[list[int]]:
+    """The processors that this process may run on, by the core that they share."""
     if sys.platform != "linux":
-        return os.cpu_count() or 1
-    cores = set()
-    for cpu in os.sched_getaffinity(0):
+        return [[cpu] for cpu in range(os.cpu_count() or 1)]
+    cores: dict[str, list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
         try:
             topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
-            cores.add((topology / "thread_siblings_list").read_text())
+            core = (topology / "thread_siblings_list").read_text()
         except OSError:
-            cores.add(str(cpu))
+            core = str(cpu)
+        cores.setdefault(core, []).append(cpu)
+    return list(cores.values())
+
+
+def usable_cores() -> int:
+    """Physical cores that this process may use, within its container's quota."""
+    cores = physical_cores()
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return min(len(cores), math.ceil(int(quota) / int(period)))

@@ -60,7 +60,9 @@ def run(config: Config) -> dict[str, Any]:
             signal.raise_signal(signals.received[0])
 
 
-def train(config: Config, signals: StopSignals | None = None) -> dict[str, Any]:
+def train(
+    config: Config, signals: StopSignals | None = None, starts_warm: bool = False
+) -> dict[str, Any]:
     """With `signals`, which the caller has entered, the ranks are always fresh processes."""
     history = History(is_repeated=is_repeated_command())
     for warning in config.warnings:
@@ -72,7 +74,9 @@ def train(config: Config, signals: StopSignals | None = None) -> dict[str, Any]:
     with open_run(with_absolute_paths(config)) as opened:
         history = replace(history, run_dir=opened.config.run_dir)
         try:
-            return opened.finished or _execute(opened.config, signals, history=history)
+            return opened.finished or _execute(
+                opened.config, signals, history=history, starts_warm=starts_warm
+            )
         except TrainingError as error:
             note_in_log(Path(str(opened.config.run_dir)), str(error))
             raise

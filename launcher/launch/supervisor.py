@@ -17,10 +17,12 @@ import psutil
 
 from launcher.checkpoint.restarts import History
 from launcher.devices import guess_device
+from launcher.launch.fork_server import AGENT, RANK, cold_command
 from launcher.launch.hangs import HangWatch
 from launcher.launch.job import Failure, Job, published
 from launcher.launch.messages import stopping_notice
 from launcher.launch.processes import PARENT_VARIABLE, STOP_SIGNALS, StopSignals
+from launcher.launch.warm import WarmProcess
 from launcher.out_of_memory import kills_for_memory
 from launcher.train.ranks.pulse import Beat, read_beat
 
@@ -91,16 +93,17 @@ class _Ranks:
         self._scratch, self._count, self._has_agent = scratch, count or 1, count is not None
         self._earlier_kills = kills_for_memory()
         self._started: dict[str, psutil.Process | None] = {}
-        module = "launcher.launch.agent" if self._has_agent else "launcher.launch.rank"
+        module, environment = AGENT if self._has_agent else RANK, _environment(variables)
+        self._child: subprocess.Popen[bytes] | WarmProcess
         # Slurm signals every process of a job. SIGUSR2, submitit's, stays blocked in the ranks.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*STOP_SIGNALS, signal.SIGUSR2))
         try:
             # In a session of their own the ranks hear Ctrl-C once, from us.
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(scratch)],
-                env=_environment(variables),
-                start_new_session=True,
-            )
+            if job.starts_warm:
+                self._child = WarmProcess(module, scratch, job.config, environment)
+            else:
+                command = cold_command(module, scratch)
+                self._child = subprocess.Popen(command, env=environment, start_new_session=True)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

@@ -8,10 +8,14 @@ from launcher.options.base import Count, Section
 
 
 class SweepOptions(Section):
-    """Stopping a sweep's losers early."""
+    """Stopping a sweep's losers early, and running its jobs side by side."""
 
     halving: Annotated[Count, Field(ge=2)] | None = Field(
         None,
         description="Pause the jobs early, and go on with the best 1/N of each optimizer's. "
         "null: every job runs to its end.",
+    )
+    parallel: Annotated[Count, Field(ge=1)] | None = Field(
+        None,
+        description="Jobs at a time on this machine, each on its own devices or cores. null: one.",
     )

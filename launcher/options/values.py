@@ -39,7 +39,9 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Values:
 
 
 def is_under(key: str, names: Iterable[str]) -> bool:
-    return any(key == name or key.startswith(f"{name}.") for name in names)
+    names = tuple(names)
+    # The first test is only quicker.
+    return key.startswith(names) and any(f"{key}.".startswith(f"{name}.") for name in names)
 
 
 def differences(

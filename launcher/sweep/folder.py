@@ -2,8 +2,9 @@
 
 import uuid
 from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from launcher.schema import Config, config_keys, keys_with
 INDEX_LOCK_NAME = ".index.lock"
 STOP_NAME = ".stop"
 INDEX_WAIT_SECONDS = 120
+# Of new jobs' configs. Most of their time is spent waiting for the disk.
+WRITERS = 8
 
 
 @dataclass
@@ -54,24 +57,22 @@ class _JobIndex:
         for job in jobs:
             self.add(job)
 
-    def add(self, job: SweepJob) -> None:
-        if job.config:
+    def add(self, job: SweepJob, new: Config | None = None) -> None:
+        """`new` is the config of a job whose folder is not written yet."""
+        if not job.config:
+            self._refused.append(job)
+            return
+        if new is not None:
+            values = job.config | {"env": new.env}
+            stored = StoredConfig(values, _untyped_defaults(job, new.implied))
+        else:
             varies_env = any(is_under(key, ["env"]) for key in self._swept_keys)
             own = {"env": self._sweep.variables_of(job)} if varies_env else {}
-            stored = StoredConfig.of(job.config | own, self._untyped_defaults(job))
-            self._known.append((job, stored, self._identity(stored.values)))
-        else:
-            self._refused.append(job)
-
-    def _untyped_defaults(self, job: SweepJob) -> Values:
-        """Of the keys that were implied, those that no rule fills from another key."""
-        with suppress(UserError):
-            implied = run_folder.read_implied(self._sweep.folder_of(job.number)) or {}
-            keys = config_keys(job.config)
-            return {
-                name: implied[name] for name in implied.keys() & keys if keys[name].trait(InRun)
-            }
-        return {}
+            implied: Values = {}
+            with suppress(UserError):
+                implied = run_folder.read_implied(self._sweep.folder_of(job.number)) or {}
+            stored = StoredConfig.of(job.config | own, _untyped_defaults(job, implied))
+        self._known.append((job, stored, self._identity(stored.values)))
 
     def find(self, overrides: list[str], config: Config | None) -> SweepJob | None:
         if config is None:
@@ -94,6 +95,12 @@ class _JobIndex:
 
     def _identity(self, values: Values) -> Values:
         return job_identity(values, self._swept_keys)
+
+
+def _untyped_defaults(job: SweepJob, implied: Values) -> Values:
+    """Of the keys that were implied, those that no rule fills from another key."""
+    keys = config_keys(job.config)
+    return {name: implied[name] for name in implied.keys() & keys if keys[name].trait(InRun)}
 
 
 def job_identity(values: Values, swept_keys: tuple[str, ...]) -> Values:
@@ -148,7 +155,7 @@ class SweepFolder:
         with run_folder.locked(self.path / INDEX_LOCK_NAME, INDEX_WAIT_SECONDS):
             jobs = self.jobs()
             yield jobs
-            record = {"jobs": [asdict(job) for job in jobs]}
+            record = {"jobs": [vars(job) for job in jobs]}
             run_folder.write_record(self.path / run_folder.SWEEP_NAME, record)
 
     def known_folders(self, requests: Iterable[tuple[list[str], Config]]) -> list[Path | None]:
@@ -162,7 +169,8 @@ class SweepFolder:
     ) -> list[int]:
         """The number of the job that has each config. A new config gets the next free one."""
         numbers = []
-        with self._editing() as jobs:
+        unwritten: dict[Path, Config] = {}
+        with self._editing() as jobs, ThreadPoolExecutor(WRITERS) as writers:
             index = _JobIndex(jobs, self)
             for overrides, config in requests:
                 overrides = list(map(shown_override, overrides))
@@ -181,11 +189,11 @@ class SweepFolder:
                 folder = self.folder_of(job.number)
                 if config is not None and not run_folder.is_run(folder):
                     folder.mkdir(exist_ok=True)
-                    own = config.model_copy(update={"run_dir": str(folder)})
-                    run_folder.write_config(folder, own)
+                    unwritten.setdefault(folder, config.model_copy(update={"run_dir": str(folder)}))
                 if is_new:
-                    index.add(job)
+                    index.add(job, config)
                 numbers.append(job.number)
+            list(writers.map(run_folder.write_config, unwritten, unwritten.values()))
         return numbers
 
     def record_failure(self, number: int, message: str, exit_status: int) -> None:

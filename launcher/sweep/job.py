@@ -29,7 +29,9 @@ def _requeue_signal() -> int | None:
     return int(getattr(signal, "SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2")))
 
 
-def run_job(sweep: SweepFolder, number: int, config: Config, in_sweep_process: bool) -> float:
+def run_job(
+    sweep: SweepFolder, number: int, config: Config, in_sweep_process: bool, starts_warm: bool
+) -> float:
     """A failure is recorded and not raised, so that the other jobs still run."""
     requeue = _requeue_signal()
     signals = StopSignals(filter(None, {*STOP_SIGNALS, requeue}), sweep.asked_to_stop)
@@ -40,7 +42,7 @@ def run_job(sweep: SweepFolder, number: int, config: Config, in_sweep_process: b
         with signals, _alone(sweep, number):
             if signals.first() is None:
                 refuse_other_start(sweep, config)
-                summary = train(placed_config(config), signals)
+                summary = train(placed_config(config), signals, starts_warm)
     except (UserError, TrainingError) as error:
         log.error("job %d failed: %s", number, error)
         placement = find_placement()

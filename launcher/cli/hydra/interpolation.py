@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from omegaconf import Container, Node, base
@@ -10,6 +10,8 @@ from omegaconf import Container, Node, base
 from launcher.errors import UserError
 
 MOST_INTERPOLATIONS = 5000
+# Each look-up parses its text again, which takes most of its time.
+_parse_once = lru_cache(MOST_INTERPOLATIONS)(base.parse)
 
 
 class _LimitReached(BaseException):
@@ -33,8 +35,7 @@ def limited_interpolation() -> Iterator[None]:
             raise
 
     Container.resolve_parse_tree = counted  # type: ignore[method-assign, assignment]
-    # Each look-up parses its text again, which takes most of its time.
-    base.parse = cache(plain_parse)
+    base.parse = _parse_once
     try:
         yield
     except _LimitReached:

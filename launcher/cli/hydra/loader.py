@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -230,6 +231,7 @@ def _groups_of_choices(overrides: list[Override], repo: CachingConfigRepository)
                 yield from (name, f"{group}/{name}")
 
 
+@cache
 def _section_defaults(section: type[BaseModel]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, key in own_keys(section).items():
@@ -241,12 +243,13 @@ def _section_defaults(section: type[BaseModel]) -> dict[str, Any]:
 
 
 def _defaults(config: DictConfig) -> dict[str, Any]:
-    defaults = _section_defaults(Config)
+    defaults = dict(_section_defaults(Config))
     for group, union in UNIONS.items():
         section = config._get_node(group, validate_access=False)
         name = section._get_node("name", False) if isinstance(section, DictConfig) else None
         if str(name) in union.classes:
-            defaults[group] = _section_defaults(union.classes[str(name)])
+            chosen: type[BaseModel] = union.classes[str(name)]
+            defaults[group] = _section_defaults(chosen)
     return defaults
 
 

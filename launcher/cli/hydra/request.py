@@ -14,7 +14,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.types import RunMode
-from omegaconf import Container, DictConfig, ListConfig, OmegaConf
+from omegaconf import AnyNode, Container, DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from launcher.cli.hydra.calc import calc
@@ -153,6 +153,11 @@ def _plain(node: Any, prefix: str, problems: list[str] | None = None) -> Any:
     for name in range(len(node)) if isinstance(node, ListConfig) else node.keys():
         key = f"{prefix}{name!s}"
         if key == "hydra":
+            continue
+        child: Any = node._get_node(name)  # type: ignore[arg-type]
+        # OmegaConf's own look-up would take most of the time of validating a sweep.
+        if isinstance(child, AnyNode) and not (child._is_interpolation() or child._is_missing()):
+            values[str(name)] = child._value()
             continue
         try:
             values[str(name)] = _plain(node[name], f"{key}.", problems)  # type: ignore[index]

@@ -1,9 +1,11 @@
 """Hands the jobs to Hydra's sweeper and launcher. A job is known by its config, not its number."""
 
-import inspect
 import logging
 import os
+import sys
+import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,15 +13,24 @@ from typing import Any
 from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
+from hydra.core.utils import env_override
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
 from launcher.cli.hydra.overrides import quote_override
 from launcher.cli.hydra.request import Request
-from launcher.cli.hydra.sweep.validating import Grid, Sweep, goes_to_slurm, job_config, job_label
+from launcher.cli.hydra.sweep.validating import (
+    Grid,
+    Sweep,
+    goes_to_slurm,
+    job_config,
+    job_label,
+    runs_here,
+)
 from launcher.errors import UserError
 from launcher.launch.messages import log_to_terminal
 from launcher.launch.processes import become_pool_worker
+from launcher.launch.warm import end_servers
 from launcher.options.values import Values, with_keys
 from launcher.report.ranking import WORST
 from launcher.schema import Config
@@ -27,6 +38,8 @@ from launcher.sweep.folder import SweepFolder
 from launcher.sweep.halving import WHOLE_RUN, Halving
 from launcher.sweep.job import run_job
 from launcher.sweep.mirrors import restore_jobs
+from launcher.sweep.output import labelled_output
+from launcher.sweep.slots import JobSlot, free_slot
 from launcher.sweep.table import ranked_rows
 
 # These list the jobs by their place in the grid, which need not be the number of their folder.
@@ -58,6 +71,9 @@ class Task:
     sweep_process: tuple[str, int] = field(default_factory=_this_process)
     # Under sweep.halving, the share of their steps after which the jobs pause.
     share: float = WHOLE_RUN
+    starts_warm: bool = False
+    # For jobs that run side by side: the machine's shares, and the folder of their locks.
+    slots: tuple[list[JobSlot], Path] | None = None
 
     def __call__(self, composed: DictConfig) -> float:
         log_to_terminal()
@@ -82,11 +98,26 @@ class Task:
                 self.sweep.record_failure(number, str(error), 2)
                 return WORST
             [number] = self.sweep.claim([(overrides, config)], hydra.job.num)
-        log.info("== Job %d: %s", number, job_label(overrides, self.sweep.swept_keys))
-        return run_job(self.sweep, number, config, here)
+        with ExitStack() as stack:
+            if self.slots is not None:
+                slot = stack.enter_context(free_slot(*self.slots))
+                stack.enter_context(env_override(slot.variables(config)))
+                stack.enter_context(labelled_output(f"[job {number}] "))
+            log.info("== Job %d: %s", number, job_label(overrides, self.sweep.swept_keys))
+            return run_job(self.sweep, number, config, here, self.starts_warm)
 
 
 def launch_jobs(request: Request, sweep: Sweep, task: Task) -> None:
+    task.starts_warm = runs_here(sweep.master) and sys.platform == "linux"
+    with ExitStack() as stack:
+        stack.callback(end_servers)
+        if sweep.slots:
+            locks = stack.enter_context(tempfile.TemporaryDirectory(prefix="launcher-slots-"))
+            task.slots = sweep.slots, Path(locks)
+        _launch(request, sweep, task)
+
+
+def _launch(request: Request, sweep: Sweep, task: Task) -> None:
     master = sweep.master
     callbacks = Callbacks(master)
     context = HydraContext(config_loader=request.loader, callbacks=callbacks)
@@ -128,10 +159,7 @@ def _close_to_others(folder: Path) -> None:
 def _protect_workers(launcher: Any) -> None:
     """If Ctrl-C killed one of joblib's idle workers, it would kill the busy ones, unsaved."""
     if (settings := getattr(launcher, "joblib", None)) is not None:
-        from joblib import Parallel
-
-        if "backend_kwargs" in inspect.signature(Parallel).parameters:
-            settings.update(initializer=become_pool_worker, initargs=(os.getpid(),))
+        settings.update(initializer=become_pool_worker, initargs=(os.getpid(), list(os.environ)))
 
 
 def _batches(task: Task, sweep: Sweep) -> Iterator[list[list[str]]]:
@@ -154,15 +182,16 @@ def _batches(task: Task, sweep: Sweep) -> Iterator[list[list[str]]]:
 def _plan(task: Task, grid: Grid, skip_finished: bool) -> dict[int, tuple[list[str], Config]]:
     """Give each job its folder, and leave out repeats of one config."""
     numbers = task.sweep.claim(grid)
-    finished = {row["job"] for row in ranked_rows(task.sweep) if row["status"] == "finished"}
+    rows = ranked_rows(task.sweep) if skip_finished else []
+    finished = {row["job"] for row in rows if row["status"] == "finished"}
     jobs: dict[int, tuple[list[str], Config]] = {}
     for number, (overrides, config) in zip(numbers, grid, strict=True):
-        values = with_keys(config.model_dump(mode="json"), {"run_dir": None})
+        values = config.model_dump(mode="json") | {"run_dir": None}
         task.planned[tuple(overrides)] = (number, values, config.implied)
         label = job_label(overrides, task.sweep.swept_keys)
         if number in jobs:
             log.warning("%s is the same config as job %d, so it runs once.", label, number)
-        elif skip_finished and number in finished:
+        elif number in finished:
             log.info("Job %d (%s) is already finished.", number, label)
         else:
             jobs[number] = overrides, config

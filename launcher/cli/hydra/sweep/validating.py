@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
@@ -20,6 +21,7 @@ from launcher.cli.compose import validate
 from launcher.cli.hydra.loader import fill_defaults
 from launcher.cli.hydra.overrides import override_key, parse_override, quote_override
 from launcher.cli.hydra.request import Request, resolve
+from launcher.cli.hydra.sweep.composing import JobComposer
 from launcher.errors import ConfigError, UserError
 from launcher.hiding import shown_override
 from launcher.launch.cluster import find_placement
@@ -27,10 +29,10 @@ from launcher.launch.keys import with_absolute_paths
 from launcher.options.sweep import SweepOptions
 from launcher.schema import Config
 from launcher.sweep.halving import brackets
+from launcher.sweep.slots import JobSlot, divide_machine
 from launcher.sweep.slurm import check_sbatch_values, job_needs, passing_on_cores
 
 HYDRA_DEFAULT_SWEEP_DIR = "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}"
-# Validating takes about a tenth of a second for each.
 MOST_JOBS = 10_000
 Grid = list[tuple[list[str], Config]]
 
@@ -47,6 +49,8 @@ class Sweep:
     # For another sweeper than the grid, one job from its search space.
     grid: Grid
     options: SweepOptions
+    # Empty unless jobs run side by side on this machine.
+    slots: list[JobSlot]
 
 
 def validated_sweep(request: Request) -> Sweep:
@@ -68,8 +72,10 @@ def validated_sweep(request: Request) -> Sweep:
             "train.eval_batches follows the batch size, so the jobs may be scored on different "
             "rows. Give train.eval_rows in its place."
         )
-    _fit_launcher(master, [config for _, config in grid], is_grid)
-    return Sweep(master, swept_keys, is_grid, grid, _options(master, grid, is_grid))
+    configs, options = [config for _, config in grid], _options(master, grid, is_grid)
+    _fit_launcher(master, configs)
+    slots = _fit_side_by_side(request, master, configs, options.parallel, is_grid)
+    return Sweep(master, swept_keys, is_grid, grid, options, slots)
 
 
 def _options(master: DictConfig, grid: Grid, is_grid: bool) -> SweepOptions:
@@ -116,6 +122,10 @@ def sweep_root(master: DictConfig) -> str | None:
 
 def goes_to_slurm(master: DictConfig) -> bool:
     return bool(master.hydra.launcher._target_.endswith(".SlurmLauncher"))
+
+
+def runs_here(master: DictConfig) -> bool:
+    return bool(master.hydra.launcher._target_.endswith((".BasicLauncher", ".JoblibLauncher")))
 
 
 def launcher_settings(master: DictConfig) -> dict[str, Any]:
@@ -196,11 +206,10 @@ def _validated_grid(
 ) -> Grid:
     jobs = _expand(request, overrides, is_grid)
     grid, jobs_by_problem, roots = [], defaultdict(list), set()
+    composer = JobComposer(request.loader, master)
     for number, job in enumerate(jobs):
         try:
-            composed = request.loader.load_sweep_config(master, job)
-            composed.hydra.job.num = number
-            config = job_config(composed, job)
+            config = job_config(composer.compose(job, number), job)
         except ConfigError as error:
             for problem in error.problems:
                 # One point of a search space may be wrong by chance. A wrong key never is.
@@ -224,7 +233,7 @@ def _some(labels: list[str]) -> str:
     return f"job {labels[0]}" + (f", and {len(labels) - 1} more" if len(labels) > 1 else "")
 
 
-def _fit_launcher(master: DictConfig, configs: list[Config], is_grid: bool) -> None:
+def _fit_launcher(master: DictConfig, configs: list[Config]) -> None:
     """A launcher asks for the same resources for all jobs, and may refer to these keys."""
     nodes = {config.parallel.nnodes for config in configs}
     if len(nodes) > 1 or (nodes - {1} and not goes_to_slurm(master)):
@@ -245,6 +254,37 @@ def _fit_launcher(master: DictConfig, configs: list[Config], is_grid: bool) -> N
             if master.hydra.launcher.setup is None:
                 master.hydra.launcher.setup = []
             master.hydra.launcher.setup.insert(0, command)
-    if is_grid and OmegaConf.select(master, "hydra.launcher.n_jobs") == -1:
-        # joblib would start a worker for each core, also for a grid of two jobs.
-        master.hydra.launcher.n_jobs = min(len(configs), os.cpu_count() or 1)
+
+
+def _fit_side_by_side(
+    request: Request, master: DictConfig, configs: list[Config], parallel: int | None, is_grid: bool
+) -> list[JobSlot]:
+    """joblib's workers run the jobs, also under sweep.parallel."""
+    hydra = master.hydra
+    if parallel is not None:
+        if not hydra.launcher._target_.endswith(".BasicLauncher"):
+            raise UserError(
+                "sweep.parallel: this hydra/launcher decides by its own keys how many jobs run "
+                "at a time. Give one of the two"
+            )
+        if "hydra.sweeper.n_jobs" in request.given_keys and hydra.sweeper.n_jobs < parallel:
+            raise UserError("sweep.parallel: hydra.sweeper.n_jobs proposes fewer jobs at a time")
+        if "n_jobs" in hydra.sweeper:
+            hydra.sweeper.n_jobs = max(hydra.sweeper.n_jobs, parallel)
+        hydra.launcher = ConfigStore.instance().load("hydra/launcher/joblib.yaml").node
+        hydra.launcher.n_jobs, hydra.launcher.batch_size = parallel, 1
+    if not hydra.launcher._target_.endswith(".JoblibLauncher"):
+        return []
+    from joblib import effective_n_jobs
+
+    if hydra.launcher.n_jobs == 0:
+        raise UserError("hydra.launcher.n_jobs: it cannot be 0")
+    if is_grid:
+        most = min(len(configs), hydra.sweeper.max_batch_size or len(configs))
+    else:
+        most = hydra.sweeper.get("n_jobs") or MOST_JOBS
+    hydra.launcher.n_jobs = count = min(effective_n_jobs(hydra.launcher.n_jobs), most)
+    if count == 1:
+        return []
+    given = {*hydra.job.env_set, *(name for config in configs for name in config.env)}
+    return divide_machine(count, configs, given, may_share=parallel is None)

@@ -69,7 +69,10 @@ def is_current_stream_capturing():
 
 
 def device_count():
-    return int(os.environ.get("STAND_IN_DEVICES", 1))
+    count = int(os.environ.get("STAND_IN_DEVICES", 1))
+    if (visible := os.environ.get("ASCEND_RT_VISIBLE_DEVICES")) is None:
+        return count
+    return sum(int(index) < count for index in visible.split(",") if index)
 
 
 def is_available():
