@@ -19,6 +19,7 @@ from launcher.cli.saved_run import (
     find_plugins_of,
     huggingface_config,
     is_huggingface,
+    is_peft_adapter,
     override,
     validate_saved,
 )
@@ -98,7 +99,9 @@ def huggingface_evaluation_config(source: str, overrides: list[str], weights: st
     request.refuse_other_flags()
     (values, problems), given = request.values(), request.given_keys
     problems += _training_keys(values, given)
-    for key in {"run_dir", "model", "model.name", "model.path"}.intersection(given):
+    # An adapter's base may have moved.
+    named = "model.adapter" if is_peft_adapter(source) else "model.path"
+    for key in {"run_dir", "model", "model.name", named}.intersection(given):
         problems.append(f"{key}: the command's first argument names the model.")
     if weights == "ema":
         problems.append("--weights: only a run has EMA weights.")

@@ -13,10 +13,11 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from launcher.cli.arguments import number_argument, source_parser
-from launcher.cli.saved_run import find_model, huggingface_config, is_huggingface
+from launcher.cli.saved_run import find_model, huggingface_config, is_huggingface, is_peft_adapter
 from launcher.errors import UserError
 from launcher.options.dataset import DatasetOptions
 from launcher.options.values import with_keys
+from launcher.schema import Config
 from launcher.store.manifest import WEIGHT_SECTIONS
 
 DEFAULT_NEW_TOKENS = 256
@@ -31,8 +32,7 @@ def main(arguments: list[str]) -> int:
     _check_flags(options)
     # What can be refused without torch is, as its import takes seconds.
     if is_huggingface(options.source):
-        _check_flags_for_huggingface(options)
-        configs = [huggingface_config(path) for path in (options.source, options.base) if path]
+        configs = _huggingface_configs(options)
     else:
         configs = []
         folder, manifest = find_model(
@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--base",
         metavar="PATH",
-        help="where a run's model.path is now; for a Hugging Face model, the one to compare with",
+        help="where a run's or adapter's base is now; for another model, the one to compare with",
     )
     add("--json", action="store_true", help="print a line of JSON for each prompt")
     add(
@@ -132,10 +132,16 @@ def _check_flags(options: argparse.Namespace) -> None:
             raise UserError(f"--file: {path} does not exist")
 
 
-def _check_flags_for_huggingface(options: argparse.Namespace) -> None:
+def _huggingface_configs(options: argparse.Namespace) -> list[Config]:
+    """That of the source, and of the model to compare it with."""
     if options.weights == "ema":
         raise UserError("--weights: only a run has EMA weights")
+    if is_peft_adapter(options.source):
+        adapted = huggingface_config(options.source, {"model": {"path": options.base}})
+        bare = adapted.model.model_copy(update={"adapter": None})
+        return [adapted, *[adapted.model_copy(update={"model": bare})] * options.compare]
     if options.compare and options.base is None:
         raise UserError("--compare: a Hugging Face model does not name its base. Add --base MODEL")
     if options.base is not None and not options.compare:
         raise UserError("--base: for a Hugging Face model it needs --compare")
+    return [huggingface_config(path) for path in (options.source, options.base) if path]

@@ -1,11 +1,16 @@
-"""Print a Megatron-LM or MindSpeed-LLM launch script as an experiment file. It is never run."""
+"""Print a launch script, or a LLaMA-Factory YAML file, as an experiment file.
+
+The script is one of Megatron-LM or MindSpeed-LLM. It is never run.
+"""
 
 import argparse
 import re
 import sys
 from pathlib import Path
 
+from launcher.cli.arguments import number_argument
 from launcher.errors import UserError
+from launcher.migrate.llama_factory import translate as llama_factory
 from launcher.migrate.render import render_account, render_yaml
 from launcher.migrate.shell.reader import decode, read_start
 from launcher.migrate.shell.state import MOST_CHARACTERS, NAME
@@ -19,8 +24,18 @@ def main(arguments: list[str]) -> int:
         epilog="Exit status 2 with YAML printed: it is not the same run. Its header says why.",
     )
     add = parser.add_argument
-    add("script", nargs="?", metavar="SCRIPT", help="none or -: a script or bare flags on stdin")
-    add("arguments", nargs="*", metavar="ARGUMENT", help="the script's own $1, $2, ...")
+    add(
+        "script",
+        nargs="?",
+        metavar="SCRIPT",
+        help="or FILE.yaml. none or -: a script or flags on stdin",
+    )
+    add(
+        "arguments",
+        nargs="*",
+        metavar="ARGUMENT",
+        help="the script's own $1, $2, ...; for a YAML file, NAME=VALUE",
+    )
     add(
         "--env",
         action="append",
@@ -30,6 +45,12 @@ def main(arguments: list[str]) -> int:
         help="a variable that the script expects from outside",
     )
     add("--command", type=int, metavar="N", help="which training command, if it has several")
+    add(
+        "--devices",
+        type=number_argument(int, "a count", lambda value: 0 < value <= 10**5),
+        metavar="N",
+        help="how many devices LLaMA-Factory trained on; default: 1",
+    )
     add("--explain", action="store_true", help="also list the key that each flag went to")
     before, after = arguments, []
     if "--" in arguments:
@@ -43,18 +64,26 @@ def main(arguments: list[str]) -> int:
     given = [*options.arguments, *after]
     if not "".join([name, *given, *(value for _, value in options.env)]).isprintable():
         raise UserError("the script's name, arguments and variables must be printable text")
-    draft = translate(
-        decode(_read(path), name),
-        name,
-        folder=path.parent if path else None,
-        arguments=given,
-        environment=dict(options.env),
-        command_number=options.command,
-    )
+    text, noun = decode(_read(path), name), "flags"
+    if path and path.suffix.lower() in llama_factory.SUFFIXES:
+        if options.env or options.command is not None:
+            raise UserError("--env and --command are for a script, and this is a YAML file")
+        draft, noun = llama_factory.translate(text, path, given, options.devices), "arguments"
+    elif options.devices:
+        raise UserError("--devices is for a YAML file. A script names its own")
+    else:
+        draft = translate(
+            text,
+            name,
+            folder=path.parent if path else None,
+            arguments=given,
+            environment=dict(options.env),
+            command_number=options.command,
+        )
     # Hydra reads UTF-8, whatever this terminal's encoding is.
     sys.stdout.buffer.write(render_yaml(draft, name).encode())
     sys.stdout.flush()
-    print(render_account(draft, options.explain), end="", file=sys.stderr)
+    print(render_account(draft, options.explain, noun), end="", file=sys.stderr)
     return 2 if draft.with_fate("unsupported") else 0
 
 

@@ -11,6 +11,7 @@ from launcher.cli.hydra.request import Request
 from launcher.errors import ConfigError, UserError
 from launcher.families.registry import FAMILIES
 from launcher.files.hub import HUB_ID
+from launcher.files.peft import ADAPTER_CONFIG, is_adapter_alone
 from launcher.launch.cluster import find_placement, place
 from launcher.launch.refilling import validate_refilling
 from launcher.options.values import Values, with_keys
@@ -23,10 +24,8 @@ def is_huggingface(source: str) -> bool:
     path = Path(source)
     if holds_run_weights(path):
         return False
-    if (path / "config.json").exists():
+    if (path / "config.json").exists() or (path / ADAPTER_CONFIG).exists():
         return True
-    if (path / "adapter_config.json").exists():
-        raise UserError(f"{source} is an adapter alone. Give its run, or export that merged")
     # runs/frist is a mistyped run, and no reason to ask the hub.
     is_in_local_folder = len(path.parts) > 1 and path.parent.is_dir()
     if not path.exists() and not is_in_local_folder and HUB_ID.fullmatch(source):
@@ -35,13 +34,22 @@ def is_huggingface(source: str) -> bool:
     return False
 
 
-def huggingface_config(source: str, values: Values | None = None) -> Config:
-    """The Config of a run that would start from this model. Its errors name no key for it."""
-    path = os.path.abspath(source) if os.path.exists(source) else source
+def is_peft_adapter(source: str) -> bool:
+    """Of a source that `is_huggingface`."""
     try:
-        return Config(**with_keys(values or {}, {"model.name": "hf", "model.path": path}))
+        return is_adapter_alone(source, "model.path")
+    except UserError:  # Reading it as a model says what is wrong.
+        return False
+
+
+def huggingface_config(source: str, values: Values | None = None) -> Config:
+    """The Config of a run that starts from this model or adapter. Errors name no key for it."""
+    path = os.path.abspath(source) if os.path.exists(source) else source
+    key = "model.adapter" if is_peft_adapter(source) else "model.path"
+    try:
+        return Config(**with_keys(values or {}, {"model.name": "hf", key: path}))
     except ConfigError as error:
-        raise ConfigError(line.removeprefix("model.path: ") for line in error.problems) from None
+        raise ConfigError(line.removeprefix(f"{key}: ") for line in error.problems) from None
 
 
 def find_model(

@@ -25,7 +25,10 @@ def read_config(path_or_id: str) -> Json:
     """The model's config.json, fetched if need be."""
     folder = model_folder(path_or_id, "model.path", ["config.json"])
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
-        raise UserError(f"model.path: {path_or_id} is a PEFT adapter. Merge it into its base first")
+        raise UserError(
+            f"model.path: {path_or_id} is a PEFT adapter. Give it as finetune.lora.adapter to "
+            "train it further, or as model.adapter to merge it into its base"
+        )
     if not (folder / "config.json").exists():
         refuse_megatron_checkpoint(folder, TRAIN_ON, "model.path")
     return read_json(folder / "config.json", "model.path")

@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Mapping
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 from launcher.errors import UserError
 from launcher.families.description import EMBEDDING, OUTPUT, Description, Layer
 from launcher.families.family import Family
-from launcher.families.registry import FAMILIES, family_named
+from launcher.families.registry import FAMILIES, choose_family, family_named
 from launcher.families.standard import StandardBlocks
-from launcher.families.tensors import BY_VOCABULARY, Normal, Role, TensorSpec
+from launcher.families.tensors import BY_VOCABULARY, SKIPPED, Normal, Role, TensorSpec
 from launcher.options.finetune import LoraOptions
 from launcher.options.model import ModelOptions
 
@@ -24,7 +25,19 @@ def describe_layers(blocks: StandardBlocks, lora: LoraOptions | None = None) -> 
     family = _family_of(blocks.model)
     distinct: dict[object, Layer] = {}
     layers = (family.layer(blocks, number) for number in range(blocks.model.num_layers))
-    return tuple(distinct.setdefault(tuple(each.items()), Layer(each, lora)) for each in layers)
+    parts_of = None
+    if lora and lora.separate_parts:
+        parts_of = partial(_parts_in, choose_family(blocks.model), lora)
+    return tuple(
+        distinct.setdefault(tuple(each.items()), Layer(each, lora, parts_of)) for each in layers
+    )
+
+
+def _parts_in(family: Family, lora: LoraOptions, weight: TensorSpec) -> tuple[int, ...]:
+    """PEFT gives an A to each module of the family."""
+    stored_as, skipped = family.stored_as(weight), lora.skipped_parts or ()
+    adapted = [at for at, name in enumerate(stored_as.modules) if name not in skipped]
+    return tuple(adapted.index(at) if at in adapted else SKIPPED for at in stored_as.places)
 
 
 def describe(
@@ -70,7 +83,8 @@ def _describe(
         layers=layers,
         after_layers=tuple(after),
         lora=lora,
-        mtp_layers=(Layer(blocks.mtp_layer(layers[-1].blocks), lora),) * model.num_mtp_layers,
+        mtp_layers=(replace(layers[-1], blocks=blocks.mtp_layer(layers[-1].blocks)),)
+        * model.num_mtp_layers,
         after_embedding=after_embedding,
         width_multiplier=model.width_multiplier,
     )

@@ -1,8 +1,8 @@
 """A model's structure, said once: its layers, their blocks, and every tensor. No torch."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -37,6 +37,16 @@ class Layer:
 
     blocks: Blocks
     lora: LoraOptions | None
+    # Gives a weight of layer 0 its `lora_parts`. Routed experts have none, as in transformers.
+    parts_of: Callable[[TensorSpec], tuple[int, ...]] | None = None
+
+    def _own_tensors(self, slot: str) -> list[TensorSpec]:
+        tensors = list(self.blocks[slot].tensors())
+        for at, each in enumerate(tensors):
+            if self.parts_of and each.lora_target and each.fusion:
+                parts = self.parts_of(each.under(f"{LAYERS}.0.{slot}"))
+                tensors[at] = replace(each, lora_parts=parts if any(parts) else ())
+        return self._with_adapters(tensors)
 
     def _with_adapters(self, tensors: Iterable[TensorSpec]) -> list[TensorSpec]:
         return [each for tensor in tensors for each in (tensor, *adapters_of(tensor, self.lora))]
@@ -47,9 +57,7 @@ class Layer:
         repeated = []
         for slot, block in self.blocks.items():
             place = f"{LAYERS}.0.{slot}"
-            repeated += [
-                Repeated(each.under(place)) for each in self._with_adapters(block.tensors())
-            ]
+            repeated += [Repeated(each.under(place)) for each in self._own_tensors(slot)]
             if experts := block.experts():
                 place += f".{experts.prefix}.0"
                 repeated += [
@@ -60,7 +68,7 @@ class Layer:
 
     def tensors(self, prefix: str) -> Iterator[TensorSpec]:
         for slot, block in self.blocks.items():
-            for tensor in self._with_adapters(block.tensors()):
+            for tensor in self._own_tensors(slot):
                 yield tensor.under(f"{prefix}.{slot}")
             if experts := block.experts():
                 of_one = self._with_adapters(experts.tensors)

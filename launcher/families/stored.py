@@ -58,6 +58,16 @@ class StoredAs:
         return grouped(self._fusion.groups, *matrices).contiguous()
 
     @property
+    def modules(self) -> list[str]:
+        """For each name, the last part of its module's, such as q_proj."""
+        return [name.rpartition(".")[0].rpartition(".")[2] for name in self.names]
+
+    @property
+    def places(self) -> tuple[int, ...]:
+        """For each matrix that we fuse, which of the names holds it."""
+        return tuple(at for at, (rows, _) in enumerate(self._stored_rows()) for _ in rows)
+
+    @property
     def _fusion(self) -> Fusion:
         return self.tensor.fusion or Fusion(self.tensor.shape[:1])
 
@@ -69,6 +79,24 @@ class StoredAs:
         rows, count = iter(self._matrix_rows()), len(self._fusion.rows)
         mixes = self.mixes or ([Mix(count)] if len(self.names) == 1 else [Mix(1)] * count)
         return [(list(islice(rows, mix.matrices)), mix.groups) for mix in mixes]
+
+
+def with_a_column_for_each_part(up: Tensor, parts: Tensor) -> Tensor:
+    """B for the As of separate parts: each row is zero but for the columns of its own A.
+
+    `parts` is [rows, As], from `parts_of_rows`.
+    """
+    return (parts[:, :, None] * up[:, None, :]).flatten(1)
+
+
+def parts_of_rows(weight: TensorSpec) -> Tensor:
+    """[rows, As]: 1 where a row of the whole weight belongs to the part of that A."""
+    import torch
+
+    assert weight.fusion is not None
+    in_group = torch.tensor(weight.lora_parts).repeat_interleave(torch.tensor(weight.fusion.rows))
+    numbers = torch.arange(max([0, *weight.lora_parts]) + 1)
+    return (in_group.repeat(weight.fusion.groups)[:, None] == numbers).float()
 
 
 def grouped(groups: int, *matrices: Tensor) -> Tensor:

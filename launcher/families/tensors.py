@@ -10,6 +10,7 @@ from launcher.options.optimizer import ParameterFacts
 
 # Each tensor rank's rows of the vocabulary are a multiple of this, which accelerators prefer.
 VOCAB_MULTIPLE = 8
+SKIPPED = -1
 
 
 class Role(StrEnum):
@@ -105,6 +106,9 @@ class TensorSpec:
     fusion: Fusion | None = None
     # The entry of `finetune.lora.targets` that gives this weight an adapter.
     lora_target: str | None = None
+    # Under `finetune.lora.separate_parts`: for each matrix of the fusion, the number of its A.
+    # A matrix that has none is SKIPPED, and its rows of B stay zero.
+    lora_parts: tuple[int, ...] = ()
     # A buffer gets no gradient. It stays in fp32, is the same on all data ranks, and is saved.
     is_buffer: bool = False
     # Of a tied embedding: it is the output layer too.
@@ -160,7 +164,10 @@ def adapters_of(weight: TensorSpec, lora: LoraOptions | None) -> tuple[TensorSpe
     (rows, columns), (down, up) = weight.shape, adapter_names(weight.name)
     by_rows = weight.split is not None and weight.split.dim == 0
     down_split, up_split = (None, weight.split) if by_rows else (weight.split, None)
+    # The As of separate parts lie one below the other.
+    count, drawn = max([0, *weight.lora_parts]) + 1, Uniform(columns**-0.5)
+    fusion = Fusion((lora.rank,) * count) if count > 1 else None
     return (
-        TensorSpec(down, (lora.rank, columns), Role.ADAPTER, Uniform(columns**-0.5), down_split),
+        TensorSpec(down, (count * lora.rank, columns), Role.ADAPTER, drawn, down_split, fusion),
         TensorSpec(up, (rows, lora.rank), Role.ADAPTER, Constant(0), up_split, weight.fusion),
     )

@@ -19,7 +19,9 @@ from launcher.train.start.same_data import moved_inputs
 from launcher.weights.origin import Origin, same_step_in
 
 # They decide which tensors a checkpoint holds, so checkpoint.allow_changes cannot let them change.
-FIXED_KEYS = ("finetune.lora.also_train", "finetune.lora.rank")
+FIXED_KEYS = tuple(
+    f"finetune.lora.{name}" for name in ("also_train", "rank", "separate_parts", "skipped_parts")
+)
 
 log = logging.getLogger(__name__)
 

@@ -44,9 +44,9 @@ def render_yaml(draft: Migration, name: str) -> str:
     return "\n".join(["# @package _global_", *header, "defaults:", *defaults, *body]) + "\n"
 
 
-def render_account(draft: Migration, every_flag: bool = False) -> str:
+def render_account(draft: Migration, every_flag: bool = False, noun: str = "flags") -> str:
     carried = draft.with_fate("carried")
-    lines = [f"Carried over: {len(carried)} flags."]
+    lines = [f"Carried over: {len(carried)} {noun}."]
     if every_flag:
         lines += [f"  {outcome.written}: {outcome.detail}" for outcome in carried]
     lines += _listing("Not needed here:", draft.with_fate("unneeded"))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from launcher.families.tensors import adapter_names
+from launcher.families.tensors import TensorSpec, adapter_names
 from launcher.model.experts.mixture import group_experts
 from launcher.model.gpt import Gpt
 from launcher.model.linear.lora import add_adapters, prepare_for_recomputation
@@ -37,7 +37,8 @@ def build_chunks(config: Config, device: torch.device, dtype: torch.dtype) -> li
         if config.train.precision == "fp8":
             use_fp8(chunk, device)
         if (lora := config.finetune.lora) is not None:
-            add_adapters(chunk, lora, partial(_is_adapted, chunk, config, lora.targets), dithers)
+            is_target = partial(_is_adapted, chunk, config, lora.targets)
+            add_adapters(chunk, lora, is_target, dithers, partial(_weight_of, chunk, config))
             if transformer_config.recompute_granularity or config.may_have_users_layers:
                 prepare_for_recomputation(chunk)
             for name, parameter in chunk.named_parameters():
@@ -49,9 +50,12 @@ def build_chunks(config: Config, device: torch.device, dtype: torch.dtype) -> li
     return chunks
 
 
+def _weight_of(chunk: Gpt, config: Config, module_name: str) -> TensorSpec | None:
+    return config.description.tensors.get(global_name(chunk, f"{module_name}.weight"))
+
+
 def _is_adapted(chunk: Gpt, config: Config, targets: Sequence[str], module_name: str) -> bool:
     """The description decides. A layer that a user's spec adds is a target by its name."""
-    weight, described = global_name(chunk, f"{module_name}.weight"), config.description.tensors
-    if weight in described:
-        return adapter_names(weight)[0] in described
+    if (weight := _weight_of(chunk, config, module_name)) is not None:
+        return adapter_names(weight.name)[0] in config.description.tensors
     return module_name.rpartition(".")[2] in targets

@@ -190,6 +190,9 @@ class DatasetOptions(Section):
     document: Annotated[
         Literal["line", "paragraph", "file"], AnyCase, FILES_ONLY, CHANGES_TOKENS
     ] = Field("line", description="What makes one document in a plain-text file.")
+    max_rows: Annotated[Count | None, FILES_ONLY, CHANGES_TOKENS] = Field(
+        None, description="Read only the first so many rows of each entry of `path` and `val_path`."
+    )
     reader_version: Annotated[Literal[1, 2], CHANGES_TOKENS, IfAbsent(1)] = Field(
         2, description="The rules by which files become tokens. A stored run keeps its own."
     )

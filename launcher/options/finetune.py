@@ -15,7 +15,7 @@ from launcher.options.base import (
 )
 from launcher.options.choices import Choices
 from launcher.options.keys import own_keys
-from launcher.options.objective import SIDES, FrozenModel, Objective, RowKind
+from launcher.options.objective import SIDES, FrozenModel, ModelPath, Objective, RowKind
 from launcher.options.preference import PreferenceOptions
 from launcher.options.traits import (
     CHANGES_TOKENS,
@@ -34,6 +34,7 @@ HUGGING_FACE_TARGETS = {
     "linear_fc1": ("gate_proj", "up_proj"),
     "linear_fc2": ("down_proj",),
 }
+FusedPart = Literal["q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"]
 WholeTensors = Literal["embedding", "output_layer", "norms", "router"]
 # What a batch, or MindSpeed-LLM's files, hold already.
 BATCH_KEYS = (
@@ -78,6 +79,16 @@ class LoraOptions(Section):
     )
     also_train: Items[WholeTensors] | None = Field(
         None, description="Whole tensors that are trained beside the adapters."
+    )
+    separate_parts: bool = Field(
+        False, description="q, k and v, and gate and up, each get an A of their own, as in PEFT."
+    )
+    skipped_parts: Items[FusedPart] | None = Field(
+        None, description="Under `separate_parts`, those that get no adapter, such as k_proj."
+    )
+    adapter: ModelPath = Field(
+        None,
+        description="A PEFT adapter's folder or hub id, to train further. It sets the other keys.",
     )
 
 

@@ -84,6 +84,9 @@ class ModelOptions(Section):
     apply_adapter: Annotated[bool, NOT_INHERITED, IfAbsent(False)] = Field(
         True, description="Merge in a PEFT adapter that lies beside the weights of `path`."
     )
+    adapter: Annotated[PathText | None, PATH_OR_TEXT, NOT_INHERITED] = Field(
+        None, description="A PEFT adapter's folder or hub id, to merge into the weights of `path`."
+    )
     family: Annotated[str | None, ADJUSTABLE] = Field(
         None, description="Hugging Face `model_type` for export. null: the first that fits."
     )

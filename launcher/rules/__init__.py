@@ -1,6 +1,7 @@
 """The rules that span sections. They fill implied keys and refuse what cannot take effect."""
 
 from launcher.rules import (
+    adapter,
     data,
     fp8,
     implementation,
@@ -16,6 +17,7 @@ from launcher.rules.megatron.checking import check_fields
 # In order: a rule may read what an earlier one filled.
 RULES = (
     variables.fill_hidden_variables,
+    adapter.fill_base,
     model.fill_shape,
     model.check_family,
     shape.check_shape,
@@ -27,6 +29,8 @@ RULES = (
     shape.check_rope,
     model.check_blocks,
     data.fill_finetune,
+    adapter.fill_lora,
+    adapter.check_parts,
     objective.check_preference,
     objective.check_objective,
     data.check_sources,

@@ -23,7 +23,7 @@ ON_ITS_LAYERS = "on transformers' layers (model.implementation=transformers)"
 # The keys of `model` that have an effect there, beside those of its shape.
 USED_KEYS = (
     *("name", "path", "implementation", "trust_remote_code", "transformers_config"),
-    *("apply_adapter", "rounding"),
+    *("apply_adapter", "adapter", "rounding"),
 )
 SHAPE_KEYS = ("num_layers", "hidden_size", "num_heads", "vocab_size", "max_positions")
 WHOLE_MODEL = "each rank holds the whole model. Use data parallelism (parallel.nproc)"

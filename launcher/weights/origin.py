@@ -11,6 +11,7 @@ from launcher.checkpoint.migration import StoredConfig
 from launcher.errors import UserError
 from launcher.families.describing import describe
 from launcher.families.description import Description
+from launcher.options.finetune import LoraOptions
 from launcher.options.first_weights import WeightsSource, weights_source
 from launcher.options.model import ModelOptions
 from launcher.options.run import CheckpointOptions
@@ -41,6 +42,8 @@ class Origin:
     earlier_model_path: str | None = None
     # The source as the run's manifests name it, when the run reads its own hold on that.
     first_place: str | None = None
+    # Of a run that has yet to read its `finetune.lora.adapter`.
+    continued: LoraOptions | None = None
 
     @classmethod
     def of(cls, config: Config, resumed: Manifest | None = None) -> Self:
@@ -49,6 +52,8 @@ class Origin:
         origin = cls(
             source, config.model, config.megatron, config.train.seed, checkpoint.init_weights
         )
+        if resumed is None and (lora := config.finetune.lora) and lora.adapter:
+            origin = replace(origin, continued=lora)
         if resumed is not None and (base := resumed.base) is not None:
             first_place = resumed.config["checkpoint"]["init_from"]
             if not base.is_dir() and (moved := same_step_in(checkpoint.init_from, base)):

@@ -10,12 +10,13 @@ from launcher.data.storage.cache import Cache, digest
 from launcher.data.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from launcher.errors import UserError
 from launcher.families.config_json import read_config
+from launcher.files.peft import ADAPTER_CONFIG, adapter_file
 from launcher.options.keys import own_keys
 from launcher.options.model import ModelOptions
 from launcher.options.values import differences, is_under, with_keys
 from launcher.schema import Config
 from launcher.store.manifest import Manifest, find_checkpoint, holds_run_weights
-from launcher.weights.huggingface.entries import ADAPTER_CONFIG, model_files
+from launcher.weights.huggingface.entries import model_files
 from launcher.weights.origin import Origin
 
 
@@ -73,12 +74,14 @@ def _with_weights(config: Config, path: str) -> Config:
     shared = {"spec", "spec_fields", "rounding", "apply_adapter"}
     kept = config.model.model_dump(include={*shared, "implementation", "trust_remote_code"})
     # LoRA stays, so that the reference takes no more memory. New adapters add nothing.
-    changes = {
+    changes: dict[str, Any] = {
         "model": {"name": "hf", "path": None if is_run else path, **kept},
         "tokenizer": {},
         "checkpoint": {"init_from": path if is_run else None},
         "model.mtp": {"num_layers": 0},
     }
+    if config.finetune.lora is not None:
+        changes["finetune.lora.adapter"] = None
     reference = Config(**with_keys(config.model_dump(mode="json"), changes))
     model = reference.model.model_copy(update={"mtp": config.model.mtp})
     reference = reference.model_copy(update={"model": model})
@@ -121,6 +124,9 @@ def weights_digest(origin: Origin, cache: Cache) -> str:
         manifest = find_checkpoint(Path(source.path), verify=False)[1]
         frozen, lora = manifest.progress["frozen_digests"], manifest.config["finetune"]["lora"]
         content = [manifest.files, frozen, lora, origin.run_weights]
+    if origin.continued is not None:
+        file = adapter_file(str(origin.continued.adapter), "finetune.lora.adapter")
+        content = [content, *map(cache.file_digest, (file, file.with_name(ADAPTER_CONFIG)))]
     # Without the keys that are as if absent, so that a release with a new key finds the same.
     keys = own_keys(ModelOptions)
     settings = {

@@ -13,10 +13,13 @@ from launcher.checkpoint.migration import StoredConfig
 from launcher.checkpoint.run_folder import read_summary, run_folder_of
 from launcher.devices.precision import compute_dtype
 from launcher.errors import UserError
+from launcher.families.describing import describe
+from launcher.families.stored import parts_of_rows, with_a_column_for_each_part
 from launcher.families.tensors import TensorSpec, adapter_names, is_adapter
 from launcher.options.finetune import LoraOptions
 from launcher.store.manifest import WEIGHT_SECTIONS, find_checkpoint
 from launcher.store.tensors import CheckpointReader
+from launcher.weights.huggingface.continued_adapter import ContinuedAdapter
 from launcher.weights.huggingface.entries import model_files
 from launcher.weights.huggingface.naming import mtp_depth
 from launcher.weights.huggingface.reading import PretrainedWeights, open_pretrained
@@ -50,6 +53,8 @@ class FirstWeights:
             )
         elif origin.source.kind == "huggingface":
             self._trained = open_pretrained(origin.model, origin.description)
+        lora = origin.continued
+        self._continued = None if lora is None else ContinuedAdapter(origin.model, lora)
 
     @property
     def rounds_without_bias(self) -> bool:
@@ -83,6 +88,8 @@ class FirstWeights:
 
     def read(self, tensor: TensorSpec, is_frozen: bool = False) -> Tensor:
         """Of a frozen tensor a checksum is kept, and compared with the one that is expected."""
+        if self._continued is not None and self._continued.holds(tensor.name):
+            return self._continued.read(tensor)
         if self._trained is not None and not self.is_new(tensor.name):
             values = self._trained.read(tensor.with_vocabulary(self._trained.vocab_size))
             if values.shape != tensor.shape:
@@ -104,6 +111,8 @@ class FirstWeights:
 
     def _way_back(self) -> str:
         source = self.origin.source
+        if self.origin.model.adapter:
+            return "Restore that base model and its model.adapter."
         if source.kind == "huggingface" and (adapter := model_files(self.origin.model)[1]):
             return f"If {adapter} came there later, move it and its config away."
         return "Restore that base model."
@@ -171,7 +180,13 @@ class RunWeights:
         down, up = (f"{self._section}/{name}" for name in adapter_names(tensor.name))
         if down not in self._reader:
             return values
-        return values + (self._reader.read(up) @ self._reader.read(down)) * (lora.alpha / lora.rank)
+        first, second = self._reader.read(down), self._reader.read(up)
+        if lora.separate_parts:
+            origin = self._adapted[0].origin
+            weight = describe(origin.model, lora, origin.megatron).tensors[tensor.name]
+            if weight.lora_parts:
+                second = with_a_column_for_each_part(second, parts_of_rows(weight))
+        return values + (second @ first) * (lora.alpha / lora.rank)
 
 
 def read_saved(reader: CheckpointReader, section: str, tensor: TensorSpec) -> Tensor:

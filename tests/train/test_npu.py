@@ -107,6 +107,10 @@ CASES = {
     "packed, context": (PACKED, "parallel.context=2"),
     "unpadded, pipeline": (f"{CHAT} finetune.no_pad_to_seq_lengths=true", "parallel.pipeline=2"),
     "lora": (f"{CHAT} finetune.name=lora", LAYOUTS["sequence"]),
+    "lora with separate parts": (
+        f"{CHAT} finetune.name=lora finetune.lora.separate_parts=true",
+        LAYOUTS["sequence"],
+    ),
     "lora with whole tensors": (
         f"{CHAT} finetune.name=lora finetune.lora.also_train=[embedding,norms]",
         LAYOUTS["sequence"],

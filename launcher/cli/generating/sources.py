@@ -99,9 +99,12 @@ def of_huggingface(config: Config) -> ModelSource:
         # As in transformers, config.json then says where to stop.
         ids = {key: base.config[key] for key in TOKEN_KEYS if base.config.get(key) is not None}
         base = replace(base, generation=ids)
-    tokenizer = _tokenizer_at(tokenizer_folder(path, "model.path"), AutoTokenizer)
+    tokenizer = _tokenizer_at(
+        tokenizer_folder(str(config.tokenizer.path), "model.path"), AutoTokenizer
+    )
     is_chat = bool(tokenizer.chat_template)
-    return ModelSource(path, config.model, weights.read, tokenizer, is_chat, DatasetOptions(), base)
+    name = config.model.adapter or path
+    return ModelSource(name, config.model, weights.read, tokenizer, is_chat, DatasetOptions(), base)
 
 
 def _base_of(saved: SavedModel) -> Base:

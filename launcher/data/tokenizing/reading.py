@@ -1,6 +1,7 @@
 """One pass over a source's rows: progress, bad rows, and batches for the tokenizer."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,7 +31,7 @@ class Reading:
         self.tally = Tally()
 
     def convert(self, convert: Callable[[Record], Item]) -> Iterator[Item]:
-        for record in self.records():
+        for record in islice(self.records(), self.request.dataset.max_rows):
             try:
                 if isinstance(record.value, BadRow):
                     raise record.value

@@ -97,6 +97,8 @@ def against_transformers(run: Rehearsal) -> Result:
 def _changed_keys(run: Rehearsal) -> list[str]:
     """Those that the user has typed, and that make another model than config.json describes."""
     model, keys = run.config.model, own_keys(ModelOptions)
+    if model.adapter:
+        return ["adapter"]
     if model.is_on_transformers:
         return []
     source = {"model": {"name": "hf", "path": model.path}, "plugins": run.config.plugins}

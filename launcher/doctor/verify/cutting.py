@@ -99,6 +99,9 @@ def one_rank_values(config: Config, typed: Values, layers: int, folder: str | No
     values["model"] = model | ({} if folder is None else {"path": folder})
     if layers < config.model.num_layers:
         values = with_keys(values, _patterns_for_first_layers(config, layers))
+        if (lora := filled["finetune"]["lora"]) and lora["adapter"]:
+            # It has all layers, so new adapters of its form stand in.
+            values = with_keys(values, {"finetune.lora": lora | {"adapter": None}})
         if key := replaced_reference(config, layers):
             values = with_keys(values, {key: None})
     micro_batch = min(config.train.micro_batch_size, MICRO_BATCH)

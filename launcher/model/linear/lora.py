@@ -18,6 +18,8 @@ from torch.nn import functional
 
 from launcher.devices.kernels.first_order import first_order
 from launcher.errors import UserError
+from launcher.families.stored import parts_of_rows, with_a_column_for_each_part
+from launcher.families.tensors import TensorSpec
 from launcher.model.layers.random_streams import announce_draw, own_random_stream
 from launcher.model.linear.dither import DITHER_SCALE, dither_for
 from launcher.model.linear.parallel import ReplicatedLinear
@@ -26,7 +28,11 @@ from launcher.options.finetune import LoraOptions
 
 
 def add_adapters(
-    model_chunk: nn.Module, options: LoraOptions, is_target: Callable[[str], bool], dithers: bool
+    model_chunk: nn.Module,
+    options: LoraOptions,
+    is_target: Callable[[str], bool],
+    dithers: bool,
+    weight_of: Callable[[str], TensorSpec | None] = lambda layer_name: None,
 ) -> None:
     """Freeze the chunk and give each target layer `lora_a` and `lora_b`, not yet initialised."""
     model_chunk.requires_grad_(False)
@@ -38,14 +44,26 @@ def add_adapters(
                 f"finetune.lora.targets: {name} is a {type(layer).__name__}. Adapters need "
                 "Megatron's ColumnParallelLinear or RowParallelLinear there; see model.spec"
             )
-        rows, columns = layer.weight.shape
-        for factor, shape in ("lora_a", (options.rank, columns)), ("lora_b", (rows, options.rank)):
+        (rows, columns), width = layer.weight.shape, options.rank
+        if (weight := weight_of(name)) is not None and weight.lora_parts:
+            parts = _own_rows(parts_of_rows(weight), weight, layer.tp_group).to(layer.weight)
+            layer.register_buffer("lora_parts", parts, persistent=False)
+            width *= parts.shape[1]
+        for factor, shape in ("lora_a", (width, columns)), ("lora_b", (rows, options.rank)):
             parameter = nn.Parameter(layer.weight.new_zeros(shape))
             # They tell Megatron over which ranks to sum the gradient.
             for mark, usual in ("allreduce", True), ("sequence_parallel", False):
                 vars(parameter)[mark] = getattr(layer.weight, mark, usual)
             layer.register_parameter(factor, parameter)
         layer.register_forward_hook(partial(with_adapter_output, options, dithers))
+
+
+def _own_rows(whole: Tensor, weight: TensorSpec, group: Any) -> Tensor:
+    """Those that this tensor rank has of a weight which is split by rows."""
+    assert weight.split is not None
+    return whole.unflatten(0, (weight.split.sections, group.size(), -1))[:, group.rank()].flatten(
+        0, 1
+    )
 
 
 def prepare_for_recomputation(model_chunk: Any) -> None:
@@ -103,6 +121,8 @@ def with_adapter_output(
     narrow = functional.linear(hidden, down)
     if is_split and not layer.is_expert:
         narrow = _exchange(narrow, group, is_column, layer.sequence_parallel)
+    if (parts := getattr(layer, "lora_parts", None)) is not None:
+        up = with_a_column_for_each_part(up, parts)
     rows, factors = output.flatten(0, -2), (narrow.flatten(0, -2), up.t())
     scale = options.alpha / options.rank
     if dithers:

@@ -115,9 +115,12 @@ def check_weights_folder(config: Config) -> list[str]:
 def fetch_weights(origin: Origin | None) -> None:
     """Download a Hugging Face model's weights, and check their names, shapes and types."""
     if origin is not None:
+        from launcher.weights.huggingface.continued_adapter import ContinuedAdapter
         from launcher.weights.huggingface.reading import open_pretrained
 
         open_pretrained(origin.model, origin.description)
+        if origin.continued is not None:
+            ContinuedAdapter(origin.model, origin.continued)
 
 
 def weights_fingerprint(origin: Origin) -> str:

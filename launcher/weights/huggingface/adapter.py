@@ -16,11 +16,11 @@ from launcher.families.describing import describe
 from launcher.families.description import OUTPUT
 from launcher.families.registry import choose_family
 from launcher.families.stored import place_in_stack
-from launcher.families.tensors import TensorSpec, adapters_of, is_adapter
+from launcher.families.tensors import SKIPPED, TensorSpec, adapters_of, is_adapter
 from launcher.families.wrapper import Wrapper
+from launcher.files.peft import ADAPTER_CONFIG, ADAPTER_FILE
 from launcher.options.finetune import LoraOptions
 from launcher.weights.huggingface.base import wrapper_of
-from launcher.weights.huggingface.entries import ADAPTER_CONFIG, ADAPTER_FILE
 from launcher.weights.huggingface.export import Weights, converted, rounding_to
 from launcher.weights.huggingface.naming import PEFT_PREFIX, WRAPPED_PREFIX, Naming, mtp_depth
 from launcher.weights.huggingface.writing import write_json, write_tensors
@@ -44,11 +44,21 @@ def write_adapter(
     """`trained` gives the adapters, the tensors of `also_train` and the buffers."""
     model, wrapper = origin.model, _wrapper(origin)
     family = choose_family(model)
-    described = [each for each in describe(model).tensors.values() if mtp_depth(each.name) is None]
+    described = [
+        each for each in describe(model, lora).base_tensors.values() if mtp_depth(each.name) is None
+    ]
+    everything = described
     if model.num_mtp_layers:
         log.warning("PEFT has no place for the adapters of model.mtp, which are left out.")
 
     has_adapted_experts = model.moe is not None and bool(MLP_TARGETS & set(lora.targets))
+    # What `finetune.lora.adapter` did not adapt has stayed zero, and is left out again.
+    if lora.adapter and has_adapted_experts:
+        downs = (
+            down for each in described if _is_routed(each) for down in adapters_of(each, lora)[:1]
+        )
+        has_adapted_experts = any(trained(down).any() for down in downs)
+        described = [each for each in described if has_adapted_experts or not _is_routed(each)]
     if has_adapted_experts and "linear_fc2" not in lora.targets:
         lora, trained = _with_idle_down_adapters(lora, trained)
 
@@ -64,7 +74,7 @@ def write_adapter(
             naming = naming.with_all_experts_stacked(described)
         factors |= _factors(described, naming, lora, trained)
         whole |= _whole_tensors(described, naming, lora, rounding_to(dtype, trained), dtype)
-        known |= {n.removesuffix(".weight") for t in described for n in naming.stored_as(t).names}
+        known |= {n.removesuffix(".weight") for t in everything for n in naming.stored_as(t).names}
     whole |= {family.renamed(name): values.clone() for name, values in whole.items()}
     modules, stacks = _split_off_stacks(factors)
     tensors = dict(whole)
@@ -97,6 +107,10 @@ def write_adapter(
     write_json(folder / ADAPTER_CONFIG, config)
 
 
+def _is_routed(tensor: TensorSpec) -> bool:
+    return ".experts." in tensor.name
+
+
 def _with_idle_down_adapters(lora: LoraOptions, trained: Weights) -> tuple[LoraOptions, Weights]:
     """PEFT finds the experts' adapters of gate and up only beneath those of down.
 
@@ -127,13 +141,20 @@ def _wrapper(origin: Origin) -> Wrapper | None:
 def _factors(
     described: Iterable[TensorSpec], naming: Naming, lora: LoraOptions, trained: Weights
 ) -> dict[str, Factors]:
-    """Each of their layers that we fuse gets the same A, and its own rows of B."""
+    """Each of their layers that we fuse gets its own rows of B, and its own A or the shared one."""
     factors = {}
     for weight in (tensor for tensor in described if adapters_of(tensor, lora)):
         (down, up), stored_as = adapters_of(weight, lora), naming.stored_as(weight)
         pieces = replace(stored_as, tensor=up, is_transposed=False).split(trained(up))
-        for name, piece in zip(stored_as.names, pieces, strict=True):
-            factors[name.removesuffix(".weight")] = trained(down), piece
+        downs = trained(down).split(lora.rank)
+        numbers = dict(zip(stored_as.places, weight.lora_parts, strict=False))
+        for at, (name, piece) in enumerate(zip(stored_as.names, pieces, strict=True)):
+            number = numbers.get(at, 0)
+            is_idle = lora.adapter and not (
+                _is_routed(weight) or downs[number].any() or piece.any()
+            )
+            if number != SKIPPED and not is_idle:
+                factors[name.removesuffix(".weight")] = downs[number].clone(), piece
     return factors
 
 

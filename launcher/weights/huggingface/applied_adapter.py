@@ -1,4 +1,4 @@
-"""A PEFT adapter that lies beside a model's weights. transformers applies it, and so do we.
+"""A PEFT adapter, merged into a model's weights: `model.adapter`, or one that lies beside them.
 
 Checking its settings and headers needs no torch.
 """
@@ -14,30 +14,21 @@ from typing import TYPE_CHECKING
 
 from launcher.errors import UserError, first_few
 from launcher.families.description import OUTPUT
+from launcher.families.registry import choose_family
 from launcher.families.stored import StoredAs, place_in_stack
-from launcher.families.tensors import TensorSpec
+from launcher.families.tensors import Role, TensorSpec
 from launcher.files.hub import read_json
+from launcher.files.peft import ADAPTER_CONFIG, unlike_plain_lora
+from launcher.options.model import ModelOptions
 from launcher.weights.huggingface.entries import (
-    ADAPTER_CONFIG,
     KEY,
     SafetensorsEntry,
     read_headers,
 )
-from launcher.weights.huggingface.naming import PEFT_PREFIX, Naming
+from launcher.weights.huggingface.naming import PEFT_PREFIX, WRAPPED_PREFIX, Naming, mtp_depth
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-# We follow these, or the tensors show what they did. Any other setting must be off.
-KNOWN_SETTINGS = {
-    *("peft_type", "task_type", "auto_mapping", "peft_version", "base_model_name_or_path"),
-    *("revision", "inference_mode", "r", "lora_alpha", "lora_dropout", "use_rslora", "bias"),
-    *("rank_pattern", "alpha_pattern", "target_modules", "target_parameters", "exclude_modules"),
-    *("layers_to_transform", "layers_pattern", "modules_to_save", "fan_in_fan_out", "eva_config"),
-    *("init_lora_weights", "ensure_weight_tying", "megatron_core", "qalora_group_size"),
-}
-# Under the others, such as PiSSA, PEFT also changes the base weights as it loads.
-PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
@@ -50,23 +41,39 @@ class Update:
     expert: int
     experts: int
 
+    @property
+    def rank(self) -> int:
+        return self.down.shape[0] // self.experts
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """A and B."""
+        down = self.down.read().float().unflatten(0, (self.experts, -1))[self.expert]
+        return down, self.up.read().float().unflatten(1, (-1, self.experts))[..., self.expert]
+
     def read(self) -> Tensor:
         """As [outputs, inputs]."""
-        down = self.down.read().float().unflatten(0, (self.experts, -1))[self.expert]
-        up = self.up.read().float().unflatten(1, (-1, self.experts))[..., self.expert]
+        down, up = self.factors()
         return up @ down * self.scale
 
 
 class AppliedAdapter:
-    """Its changes to `tensors`, which it may call by any of `namings`. All must find a place."""
+    """Its changes to `tensors`, by the family's names or `more_namings`. All must find a place."""
 
     def __init__(
-        self, file: Path, tensors: Iterable[TensorSpec], namings: Sequence[Naming], experts: int
+        self,
+        file: Path,
+        model: ModelOptions,
+        tensors: Iterable[TensorSpec],
+        key: str,
+        more_namings: Sequence[Naming] = (),
     ) -> None:
-        self._folder, self._experts = file.parent, experts
-        self._settings = read_json(file.with_name(ADAPTER_CONFIG), KEY)
-        self._check_settings()
-        stored = read_headers([file])
+        self._folder, self._key = file.parent, key
+        self._experts = model.moe.num_experts if model.moe else 1
+        self._settings = read_json(file.with_name(ADAPTER_CONFIG), key)
+        if reason := unlike_plain_lora(self._settings):
+            raise self._refusal(reason)
+        tensors = [each for each in tensors if mtp_depth(each.name) is None]
+        namings, stored = [*_namings(model, tensors), *more_namings], read_headers([file], key)
         self._entries = {key.removeprefix(PEFT_PREFIX): entry for key, entry in stored.items()}
         self._unused = set(stored)
         self._wholes: dict[str, tuple[StoredAs, Mapping[str, SafetensorsEntry]]] = {}
@@ -80,6 +87,10 @@ class AppliedAdapter:
                     self._find(replace(stored_as, names=renamed))
             if tensor.is_tied_output and OUTPUT in self._updates:
                 raise self._refusal("it adapts an output layer that is tied to the embedding")
+            # Of other modules, such as a Conv1D, the shape does not say which side is the input.
+            is_linear = tensor.lora_target or tensor.role is Role.OUTPUT
+            if model.is_on_transformers and tensor.name in self._updates and not is_linear:
+                raise self._refusal(f"it adapts {tensor.name}, which is no nn.Linear of a layer")
         if self._unused:
             raise self._refusal(f"the model has no place for {first_few(sorted(self._unused))}")
 
@@ -174,18 +185,29 @@ class AppliedAdapter:
         self._unused.discard(entry.key)
         return entry
 
-    def _check_settings(self) -> None:
-        settings = self._settings
-        odd = [name for name, value in settings.items() if value and name not in KNOWN_SETTINGS]
-        if settings.get("init_lora_weights", True) not in PLAIN_INITIALISATIONS:
-            odd = ["init_lora_weights"]
-        if settings.get("peft_type") != "LORA":
-            odd = ["peft_type"]
-        if odd:
-            raise self._refusal(f"{odd[0]}={settings.get(odd[0])!r} is not plain LoRA")
-
     def _refusal(self, reason: str) -> UserError:
         return UserError(
-            f"{KEY}: the adapter in {self._folder} can't be applied, as {reason}. Merge it with "
-            "PEFT first. For the weights without it, add model.apply_adapter=false"
+            f"{self._key}: the adapter in {self._folder} can't be applied, as {reason}. "
+            f"{self._advice()}"
         )
+
+    def _advice(self) -> str:
+        without = ". For the weights without it, add model.apply_adapter=false"
+        return "Merge it with PEFT first" + without * (self._key == KEY)
+
+
+def _namings(model: ModelOptions, tensors: list[TensorSpec]) -> list[Naming]:
+    """It has the names of the modules, which depend on transformers' class and release."""
+    family = choose_family(model)
+    prefixes = (None, WRAPPED_PREFIX) if family.wrapper else (None,)
+    namings = [Naming(family, model, prefix) for prefix in prefixes]
+    return [*namings, *(each.with_all_experts_stacked(tensors) for each in namings)]
+
+
+def merged_adapter(
+    file: Path | None, model: ModelOptions, tensors: Iterable[TensorSpec], *namings: Naming
+) -> AppliedAdapter | None:
+    """That of `model_files`."""
+    if file is None:
+        return None
+    return AppliedAdapter(file, model, tensors, "model.adapter" if model.adapter else KEY, namings)

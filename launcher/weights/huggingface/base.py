@@ -103,6 +103,8 @@ def settings_at(path: str) -> tuple[Json, Json]:
 
 def is_misread_by_peft(model: ModelOptions) -> bool:
     """Whether PEFT would put an adapter on other weights than a run reads from `model.path`."""
+    if model.adapter:
+        return True
     path, wrapper = str(model.path), choose_family(model).wrapper
     try:
         config = read_config(path)

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from launcher.errors import UserError
 from launcher.files.hub import model_folder, read_json
 from launcher.files.megatron_folder import TRAIN_ON, refuse_megatron_checkpoint
+from launcher.files.peft import ADAPTER_CONFIG, ADAPTER_FILE, adapter_file
 from launcher.options.model import ModelOptions
 
 if TYPE_CHECKING:
@@ -20,8 +21,6 @@ if TYPE_CHECKING:
 KEY = "model.path"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_FILE = "adapter_model.safetensors"
 # An exported adapter's subfolder for its base, where no Hugging Face model is that base.
 ADAPTER_BASE = "adapter_base"
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
@@ -74,7 +73,13 @@ def model_files(model: ModelOptions) -> tuple[list[Path], Path | None]:
     """The weights of `model.path`, and those of the PEFT adapter to apply to them, if any."""
     path = str(model.path)
     if not (model.apply_adapter and has_adapter(path)):
-        return weight_files(path), None
+        given = adapter_file(model.adapter, "model.adapter") if model.adapter else None
+        return weight_files(path), given
+    if model.adapter:
+        raise UserError(
+            f"model.adapter: {path} has an adapter beside its weights already. To leave that one "
+            "out, add model.apply_adapter=false"
+        )
     folder = model_folder(path, KEY, [ADAPTER_FILE])
     if not (folder / ADAPTER_FILE).exists():
         raise UserError(
@@ -119,7 +124,7 @@ def weight_files(path_or_id: str) -> list[Path]:
     return [folder / name for name in names]
 
 
-def read_headers(files: list[Path]) -> dict[str, SafetensorsEntry]:
+def read_headers(files: list[Path], config_key: str = KEY) -> dict[str, SafetensorsEntry]:
     stored: dict[str, SafetensorsEntry] = {}
     for path in files:
         try:
@@ -131,5 +136,5 @@ def read_headers(files: list[Path]) -> dict[str, SafetensorsEntry]:
                     shape = tuple(header.get_shape())
                     stored[key] = SafetensorsEntry(path, key, shape, header.get_dtype())
         except (OSError, SafetensorError) as error:
-            raise UserError(f"{KEY}: {path} is missing, cut or damaged: {error}") from error
+            raise UserError(f"{config_key}: {path} is missing, cut or damaged: {error}") from error
     return stored

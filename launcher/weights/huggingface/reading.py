@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from launcher.errors import UserError, first_few
@@ -19,7 +18,7 @@ from launcher.families.registry import choose_family, family_named
 from launcher.families.stored import StoredAs, place_in_stack
 from launcher.families.tensors import TensorSpec
 from launcher.options.model import ModelOptions
-from launcher.weights.huggingface.applied_adapter import AppliedAdapter
+from launcher.weights.huggingface.applied_adapter import merged_adapter
 from launcher.weights.huggingface.dequantising import dequantised
 from launcher.weights.huggingface.entries import (
     FLOAT_TYPES,
@@ -28,7 +27,7 @@ from launcher.weights.huggingface.entries import (
     model_files,
     read_headers,
 )
-from launcher.weights.huggingface.naming import WRAPPED_PREFIX, Naming, mtp_depth
+from launcher.weights.huggingface.naming import Naming, mtp_depth
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -105,16 +104,8 @@ class HuggingFaceWeights:
         carried = self.unused_mtp | self.vision
         shapes = {key: entry.shape for key, entry in carried.items()}
         _check_headers(path, stored | carried, expected | shapes)
-        self.adapter = None if adapter_file is None else self._open_adapter(adapter_file, model)
-
-    def _open_adapter(self, file: Path, model: ModelOptions) -> AppliedAdapter:
-        """It has the names of the modules, which depend on transformers' class and release."""
-        tensors = [each.tensor for name, each in self.names.items() if mtp_depth(name) is None]
-        family = self.naming.family
-        prefixes = (None, WRAPPED_PREFIX) if family.wrapper else (None,)
-        namings = [Naming(family, model, prefix) for prefix in prefixes]
-        namings += [self.naming, *(each.with_all_experts_stacked(tensors) for each in namings)]
-        return AppliedAdapter(file, tensors, namings, model.moe.num_experts if model.moe else 1)
+        tensors = (each.tensor for each in self.names.values())
+        self.adapter = merged_adapter(adapter_file, model, tensors, naming)
 
     def read(self, tensor: TensorSpec) -> Tensor:
         stored_as = self.names.get(tensor.name)

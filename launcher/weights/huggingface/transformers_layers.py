@@ -25,6 +25,7 @@ from launcher.families.transformers_layers.building import (
 )
 from launcher.files.hub import model_folder
 from launcher.options.model import ModelOptions
+from launcher.weights.huggingface.applied_adapter import merged_adapter
 from launcher.weights.huggingface.entries import FLOAT_TYPES, KEY, model_files, read_headers
 
 NARROW_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -36,11 +37,7 @@ class ConvertedWeights:
     def __init__(self, model: ModelOptions, description: Description) -> None:
         self.model, self.path, self.vocab_size = model, str(model.path), description.vocab_size
         files, adapter = model_files(model)
-        if adapter is not None:
-            raise UserError(
-                f"{KEY}: {self.path} has a PEFT adapter beside its weights, which is merged only "
-                "for our own families. Merge it with PEFT, or add model.apply_adapter=false"
-            )
+        self._adapter = merged_adapter(adapter, model, description.tensors.values())
         self._stored = read_headers(files)
 
     @cached_property
@@ -49,7 +46,8 @@ class ConvertedWeights:
         return {*self._converted[0], *self._converted[1]}
 
     def read(self, tensor: TensorSpec) -> Tensor:
-        return in_fp32(self._converted[0][tensor.name])
+        values = in_fp32(self._converted[0][tensor.name])
+        return values if self._adapter is None else self._adapter.applied_to(tensor, values)
 
     @cached_property
     def _converted(self) -> tuple[dict[str, Tensor], set[str]]:
