@@ -11,6 +11,8 @@ from launcher.options.model import ModelOptions
 from launcher.options.optimizer import OptimizerOptions, ParameterFacts
 
 OPTIMIZERS_WITH_RULES = ("adamw", "fused_ema_adamw", "sgd", "muon")
+# The default `init_std` times the root of the base width. It gives 0.02 at a width of 1024.
+MUP_GAIN = 0.64
 BEFORE_OUTPUT = re.compile(r"(decoder|mtp\.layers\.\d+)\.final_layernorm\.\w+")
 # The modules that may make the queries. In a layer, the first that it has is the last to act.
 QUERY_MAKERS = (

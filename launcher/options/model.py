@@ -211,7 +211,9 @@ class ModelOptions(Section):
     mtp: Annotated[MtpOptions | None, ADJUSTABLE] = Field(None, description="Default: none.")
     mup: MupOptions | None = Field(None, description="Default: the standard parametrisation.")
     init_std: Annotated[Positive, NOT_INHERITED] = Field(
-        0.02, description="Standard deviation of new weights."
+        0.02,
+        description="Standard deviation of new weights. Under `mup` it is the base model's, "
+        "and 0.64 / sqrt(`base_hidden_size`) by default.",
     )
     rounding: Annotated[Literal["unbiased", "nearest"], NOT_INHERITED, IfAbsent("nearest")] = Field(
         "unbiased",

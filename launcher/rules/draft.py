@@ -16,6 +16,7 @@ from launcher.options.model import ModelOptions, TokenizerOptions
 from launcher.options.optimizer import OptimizerOptions
 from launcher.options.run import CheckpointOptions, LoggingOptions, ParallelOptions, TrainOptions
 from launcher.options.schedule import ScheduleOptions
+from launcher.options.sweep import SweepOptions
 
 
 class UndecidedError(Exception):
@@ -47,6 +48,8 @@ class Draft:
     checkpoint: CheckpointOptions
     logging: LoggingOptions
     megatron: dict[str, Any]
+    vars: dict[str, Any]
+    sweep: SweepOptions
 
     def __init__(self, valid_sections: dict[str, Any], problems: list[str]) -> None:
         vars(self).update(valid_sections)

@@ -1,9 +1,10 @@
 """Rules for the run's length, its learning rate and its checkpoints."""
 
+import math
 from pathlib import Path
 
 from launcher.errors import did_you_mean
-from launcher.families.mup import OPTIMIZERS_WITH_RULES
+from launcher.families.mup import MUP_GAIN, OPTIMIZERS_WITH_RULES
 from launcher.options.schedule import DecayingOptions, SteppedOptions
 from launcher.rules.draft import Draft
 from launcher.store.manifest import BEST, behind_link, step_in_name
@@ -103,6 +104,9 @@ def check_mup(draft: Draft) -> None:
     model, optimizer = draft.model, draft.optimizer
     if model.mup is None:
         return
+    if "init_std" not in model.model_fields_set:
+        # With 0.02, a narrow base starts so small that AdamW's best rate does not carry over.
+        draft.set("model.init_std", MUP_GAIN / math.sqrt(model.mup.base_hidden_size))
     if optimizer.name not in OPTIMIZERS_WITH_RULES:
         known = ", ".join(OPTIMIZERS_WITH_RULES)
         draft.refuse("model.mup", f"µP has no rules for {optimizer.name}. Use one of {known}")

@@ -169,7 +169,8 @@ def last_saved_step(run_dir: Path) -> int:
 
 def behind_link(path: Path) -> Path:
     """The step that checkpoints/best stands for now, because the link may move."""
-    return path.parent / path.readlink() if path.name == BEST and path.is_symlink() else path
+    is_ours = path.parts[-2:] == ("checkpoints", BEST) and path.is_symlink()
+    return path.parent / path.readlink() if is_ours else path
 
 
 def named_checkpoint(path: Path) -> Path:

@@ -69,5 +69,11 @@ def test_every_hand_written_backward_refuses_or_has_them():
     }
     guards = {"first_order", "higher_orders_by_formula"}
     unguarded = [name for name, found in decorators.items() if guards.isdisjoint(found)]
-    # The backward of one is itself a rotation, and that of the other is the identity.
-    assert sorted(unguarded) == ["rotation.py: Rotation", "weight_gradient.py: _Witnessed"]
+    # Their backward is the identity, or itself a rotation, or torch's operators on the inputs.
+    assert sorted(unguarded) == [
+        "chunk.py: _Reaching",
+        "normed_heads.py: NormedAndTurned",
+        "rotation.py: Rotation",
+        "sparse.py: _WithLoss",
+        "weight_gradient.py: _Witnessed",
+    ]

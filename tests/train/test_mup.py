@@ -90,13 +90,9 @@ def test_outputs_and_their_changes_keep_their_size_only_under_mup(tmp_path, one_
             by_width += one_rank.call(sizes_over_steps, config)
         return {key: by_width[1][key] / size for key, size in by_width[0].items()}
 
-    under_mup, without = growth(MUP), growth("")
-    print(
-        case,
-        min(under_mup.items(), key=lambda x: x[1]),
-        max(under_mup.items(), key=lambda x: x[1]),
-        max(without.values()),
-    )
+    # The output layer's first values add a part to the logits' change that fades as 1 / sqrt(m).
+    # With small ones, as the control has, that part hides no other.
+    under_mup, without = growth(f"{MUP} model.init_std=0.02"), growth("")
     assert {key: value for key, value in under_mup.items() if not 0.5 < value < 2} == {}
     assert max(without.values()) > 8
 
@@ -125,7 +121,7 @@ def test_each_layout_trains_as_one_rank(tmp_path, train, trained, layout):
 @pytest.mark.engine
 def test_at_the_base_width_it_is_the_standard_run(tmp_path, train):
     train(config_of(tmp_path / "plain"))
-    train(config_of(tmp_path / "mup", MUP, "model.mup.base_head_size=16"))
+    train(config_of(tmp_path / "mup", MUP, "model.mup.base_head_size=16 model.init_std=0.02"))
     assert losses(tmp_path / "mup") == losses(tmp_path / "plain")
 
 
@@ -205,6 +201,8 @@ def test_what_would_not_transfer_is_refused(keys, said):
         config_of(None, MUP, keys)
 
 
-def test_the_automatic_rate_is_that_of_the_base_width():
+def test_the_automatic_rate_and_the_first_values_go_by_the_base_width():
     wide = config_of(None, MUP, "model.hidden_size=1024")
     assert wide.optimizer.lr == config_of(None).optimizer.lr
+    matrix = wide.description.tensors["decoder.layers.0.mlp.linear_fc1.weight"]
+    assert (wide.model.init_std, matrix.initialisation.std) == (0.08, 0.02)
