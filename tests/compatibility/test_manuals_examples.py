@@ -44,7 +44,7 @@ def names_after(code):
     [("training.md", "runs/lars", 20), ("command-line.md", "runs/first", 200)],
 )
 def test_training_from_python(tmp_path, page, run_dir, steps):
-    printed = printed_by(example(page, "launcher.run("), tmp_path)
+    printed = printed_by(example(page, run_dir), tmp_path)
     ended = summary(tmp_path / run_dir)
     assert (ended["status"], ended["step"]) == ("finished", steps)
     assert float(printed.splitlines()[-1].split()[0]) == ended["val_loss"]
