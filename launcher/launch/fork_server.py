@@ -24,6 +24,8 @@ from launcher.launch.job import Job
 from launcher.launch.processes import PARENT_VARIABLE, end_with_parent
 from launcher.options.values import get_key
 from launcher.patches import PATCHES
+from launcher.schema import Config
+from launcher.train.callbacks.loading import callback_class
 
 LONGEST_MESSAGE = 1 << 16
 STDOUT, STDERR = 1, 2
@@ -59,17 +61,28 @@ def _silence() -> None:
             os.dup2(nowhere.fileno(), descriptor)
 
 
+def _import_users_code(scratch: Path) -> Config:
+    """The plugins and callbacks, which a cold rank imports before torch."""
+    config = Job.read(scratch).config
+    for reference in config.train.callbacks:
+        callback_class(reference)
+    return config
+
+
+def _keeps_the_environment(scratch: Path) -> bool:
+    before = dict(os.environ)
+    _import_users_code(scratch)
+    return before == dict(os.environ)
+
+
 def _may_import_megatron(scratch: Path) -> bool:
     """Not on an accelerator, whose extensions may start it as Megatron imports them.
 
     Nor if the user's code imports Megatron, since in a cold rank that comes before the patches.
     """
     from launcher.devices.hardware import find_device
-    from launcher.train.callbacks.loading import callback_class
 
-    config = Job.read(scratch).config
-    for reference in config.train.callbacks:
-        callback_class(reference)
+    config = _import_users_code(scratch)
     return "megatron.core" not in sys.modules and find_device(config.train.device).type == "cpu"
 
 
@@ -89,9 +102,10 @@ def _warm_up(module: str, scratch: Path, cpu_patches: list[str]) -> None:
 
 
 def _is_safe_to_fork() -> bool:
-    """A fork has none of its parent's threads, but has the locks that they held."""
-    # OpenBLAS, which numpy starts, ends its threads at a fork.
-    _holds_in_a_fork(lambda: True)
+    """A fork has none of its parent's threads, but has the locks that they held.
+
+    Ask after a first fork, at which OpenBLAS ends the threads that numpy's import started.
+    """
     return psutil.Process().num_threads() == 1 and not sys.modules["torch"].cuda.is_initialized()
 
 
@@ -130,10 +144,13 @@ def _has_users_code(job: Job) -> bool:
 
 def main(descriptor: str, module: str, first_scratch: str, cpu_patches: str) -> None:
     end_with_parent(int(os.environ[PARENT_VARIABLE]))
+    first_environment = dict(os.environ)
     gc.disable()
     try:
         _warm_up(module, Path(first_scratch), json.loads(cpu_patches))
-        is_warm = _is_safe_to_fork()
+        # torch has read its variables by now, so the user's code would set them in vain.
+        is_warm = _holds_in_a_fork(lambda: _keeps_the_environment(Path(first_scratch)))
+        is_warm = is_warm and _is_safe_to_fork()
     except Exception:
         # A cold rank meets the same error, and reports it.
         is_warm = False
@@ -145,7 +162,8 @@ def main(descriptor: str, module: str, first_scratch: str, cpu_patches: str) -> 
         scratch = _serve(channel)
     if not is_warm:
         os.setsid()
-        os.execv(sys.executable, cold_command(module, scratch))
+        parent = {PARENT_VARIABLE: os.environ[PARENT_VARIABLE]}
+        os.execve(sys.executable, cold_command(module, scratch), first_environment | parent)
     _become_like_a_new_process()
     sys.argv = [str(sys.modules[module].__file__), str(scratch)]
     has_users_code = _has_users_code(Job.read(scratch))

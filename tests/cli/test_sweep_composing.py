@@ -16,7 +16,7 @@ model:
   hidden_size: ${vars.width}
   num_heads: ${calc:${vars.width} // 16}
 optimizer:
-  lr_scale: ${vars.rates.${vars.pick}}
+  lr_scale: ${calc:${vars.rates.0} + ${vars.pick}}
 """
 SWEPT = (
     "optimizer=adamw,muon",
@@ -39,7 +39,7 @@ SWEPT = (
 )
 FIXED = (
     "train.eval_every=${train.seed}",
-    "env.OTHER=${oc.select:train.steps,none}",
+    "env.OTHER=${oc.select:train.seed,none}",
     "env.JOB=${hydra:runtime.cwd}",
     "checkpoint.every='${calc:${vars.width} * 2}'",
     "model.moe=null",
@@ -49,7 +49,7 @@ FIXED = (
 )
 WRONG = (
     "vars.width=64,0,wide",
-    "vars.pick=0,5",
+    "vars.pick=0,-5",
     "vars.unused=1,2",
     "train.sed=1,2",
     "train.steps=3,-1,???",
@@ -95,6 +95,8 @@ def test_a_grid_has_the_configs_and_errors_of_composing_each_job(tmp_path, monke
     shared = outcome(arguments)
     monkeypatch.setattr(validating, "JobComposer", EachAlone)
     assert shared == outcome(arguments)
+    is_refused = isinstance(shared[0], str)
+    assert seed > 1 or is_refused == bool(seed), "the quick cases are one of each kind"
 
 
 def test_hydra_composes_once_for_each_choice_of_groups(monkeypatch):

@@ -56,15 +56,13 @@ def metrics_of(run_dir, key):
 def test_a_job_gets_its_own_variables_and_starts_cold_where_a_fork_is_unsafe(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, threading, time\n"
-        "if os.environ.get('THREADED') == 'yes':\n"
+        "if os.environ.get('ON_IMPORT') == 'thread':\n"
         "    threading.Thread(target=time.sleep, args=(300,), daemon=True).start()\n"
     )
-    launch(tmp_path, "-m", *RUN, "env.THREADED=no,yes", "run_dir=sweep")
+    launch(tmp_path, "-m", *RUN, "env.ON_IMPORT=thread,variable", "run_dir=sweep")
     jobs = [seen(tmp_path / f"sweep/{n}") for n in range(2)]
-    assert [(j["variables"]["THREADED"], j["is_forked"]) for j in jobs] == [
-        ("no", True),
-        ("yes", False),
-    ]
+    assert [job["variables"]["ON_IMPORT"] for job in jobs] == ["thread", "variable"]
+    assert not any(job["is_forked"] for job in jobs)
     assert metrics(tmp_path / "sweep/0") == metrics(tmp_path / "sweep/1")
 
 

@@ -12,6 +12,8 @@ import launcher
 
 # Closed only when Python ends.
 unclosed = []
+if os.environ.get("ON_IMPORT") == "variable":
+    os.environ["FOR_TORCH"] = "1"
 
 
 class Witness(launcher.Callback):
