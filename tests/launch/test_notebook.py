@@ -4,7 +4,6 @@ import json
 import re
 import sys
 
-import datasets
 import pytest
 
 import launcher
@@ -25,8 +24,10 @@ def test_a_name_picks_what_the_command_line_would(choice):
     assert launcher.Config(**{section: name}) == compose_config([choice])
 
 
-@pytest.mark.engine
+@pytest.mark.slow
 def test_rows_train_as_their_file_does(tmp_path, train):
+    import datasets
+
     (tmp_path / "file.json").write_text(json.dumps(ROWS))
     as_tensors = datasets.Dataset.from_list(ROWS).with_format("torch")
     sources = {"file": {"name": "files", "path": tmp_path / "file.json"}, "list": ROWS}

@@ -125,6 +125,7 @@ def test_a_failing_callback_leaves_the_checkpoint_that_was_being_written(tmp_pat
     assert kept_steps(tmp_path) == [2]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("keys", "kept"),
     [
