@@ -101,6 +101,7 @@ def _check_request(options: argparse.Namespace, checkpoint: Path, manifest: Mani
         raise UserError("--adapter: PEFT has no place for µP's multipliers, so export it merged")
     output, run_dir = options.output.resolve(), run_folder_of(checkpoint)
     inputs = [checkpoint, run_dir / "tokenizer", config["model"]["path"], options.base]
+    inputs.append(config["model"].get("adapter"))
     # The model that an earlier run started from may have tensors to carry over.
     with suppress(UserError):
         inputs.append(Origin.of_checkpoint(manifest).first_model_path())

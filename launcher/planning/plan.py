@@ -99,8 +99,12 @@ def peak_lr(config: Config) -> float:
 
 
 def weights_origin(config: Config) -> str:
-    source = config.first_weights
-    return source.path or f"random, from seed {config.train.seed}"
+    origin = config.first_weights.path or f"random, from seed {config.train.seed}"
+    if config.model.adapter:
+        origin += f", merged with {config.model.adapter}"
+    if (lora := config.finetune.lora) and lora.adapter:
+        origin += f", with the adapter {lora.adapter}"
+    return origin
 
 
 def tokenizer_origin(config: Config) -> str:

@@ -179,7 +179,7 @@ SWITCHES = {
         "ref_model_adapters"
     ),
     "tokens are read from the data sets. Name them as `dataset`": "tokenized_path",
-    "see train.precision=fp8": "fp8",
+    "see train.precision=fp8": "fp8*",
     "that is another trainer": "use_kt use_mca use_megatron_bridge use_hyper_parallel",
 }
 

@@ -10,6 +10,7 @@ from launcher.cli import generate
 from launcher.cli.eval import huggingface_evaluation_config
 from launcher.data.storage.cache import Cache
 from launcher.errors import UserError
+from launcher.planning.plan import weights_origin
 from launcher.train.start.inputs import fetch_weights
 from launcher.weights.origin import Origin
 from launcher.weights.reference import reference_config, weights_digest
@@ -172,6 +173,22 @@ def test_eval_takes_an_adapter_and_finds_its_base(tmp_path, one_rank, usual, ove
     torch.testing.assert_close(found, logits_of(in_peft(*usual), sample_ids()), rtol=0, atol=1e-4)
 
 
+@pytest.mark.engine
+@pytest.mark.slow
+def test_new_adapters_on_a_merged_one_export_with_it(tmp_path, train, usual):
+    base, adapter = usual[0], shutil.copytree(usual[1], tmp_path / "adapter")
+    run, ids = tmp_path / "run", sample_ids()
+    train(
+        pretrained_config(run, base, "finetune.name=lora", f"model.adapter={adapter}", *NO_UPDATE)
+    )
+    with pytest.raises(UserError, match="the run itself needs this folder"):
+        export(run, adapter, "--overwrite")
+    new = export(run, tmp_path / "new", "--adapter")
+    expected = logits_of(in_peft(base, adapter), ids)
+    for ours in in_peft(new / "adapter_base", new), load_model(export(run, tmp_path / "merged")):
+        torch.testing.assert_close(logits_of(ours, ids), expected, rtol=0, atol=1e-4)
+
+
 @pytest.mark.slow
 def test_generate_answers_as_peft_does_beside_a_base_that_moved(tmp_path, usual, capsys):
     from transformers import AutoTokenizer
@@ -203,6 +220,7 @@ def test_an_adapter_on_the_hub_gives_the_base_and_the_keys(tmp_path, usual, monk
     assert (lora.rank, lora.alpha, lora.dropout) == (3, pytest.approx(7 * 3**0.5), 0.1)
     assert config.model.path == evaluated.path == str(usual[0])
     assert evaluated.adapter == MODEL
+    assert weights_origin(config) == f"{usual[0]}, with the adapter {MODEL}"
 
 
 @pytest.mark.parametrize(
