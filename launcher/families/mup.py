@@ -57,9 +57,10 @@ def folded_factors(model: ModelOptions, tensors: dict[str, TensorSpec]) -> dict[
     """What multiplies each row of a tensor, or all of them, in a model without the multipliers."""
     if model.mup is None:
         return {}
-    factors = {
-        name: [1 / model.width_multiplier] for name in tensors if BEFORE_OUTPUT.fullmatch(name)
-    }
+    # An own output layer comes first: in 16 bits, a zero-centred norm cannot hold a small gain.
+    of_logits = [name for name, each in tensors.items() if each.role is Role.OUTPUT]
+    of_logits = of_logits or list(filter(BEFORE_OUTPUT.fullmatch, tensors))
+    factors = {name: [1 / model.width_multiplier] for name in of_logits}
     if model.attention_scale is not None:
         return factors
     of_queries = (model.mup.base_head_size / model.head_size) ** 0.5

@@ -122,9 +122,10 @@ Model:
   - flags: >-
       geglu squared-relu swiglu-limit= fc-type= add-dense-bias add-output-layer-bias embed-layernorm
       no-post-layer-norm scale-emb= scale-depth= dim-model-base= embedding-multiplier-scale=
-      output-multiplier-scale= use-mup apply-residual-connection-post-layernorm
+      output-multiplier-scale= apply-residual-connection-post-layernorm
     unsupported: the layer has no such variant. docs/models.md lists them
     neutral: ["1", "1.0"]
+  - {flags: use-mup, unsupported: "model.mup does the same with other defaults, which docs/mup.md lists"}
   - flags: use-glm-rope dynamic-factor= square-alibi-mask fill-neg-inf yarn-scaling-factor= enable-gpt-oss
     unsupported: there is no such kind of position. docs/models.md lists them
     neutral: ["1", "1.0"]

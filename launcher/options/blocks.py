@@ -188,7 +188,7 @@ class Gemma4Options(Section):
 class MupOptions(Section):
     """µP: a rate that was found on a narrow model holds on a wide one."""
 
-    base_hidden_size: Count = Field(description="The width at which every factor is 1.")
+    base_hidden_size: Count = Field(description="The width that rates and first values are for.")
     base_head_size: Count = Field(
         64, description="Attention's scores are multiplied by sqrt(this) / `head_size`."
     )

@@ -132,7 +132,8 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
                 raise UserError(f"{folder}: not a run or a sweep")
         except OSError as error:
             raise UserError(f"{error.filename}: {error.strerror}") from error
-    return runs
+    # One sweep's overrides do not show how its jobs differ from the runs of another folder.
+    return runs if len(folders) == 1 else [replace(run, overrides=()) for run in runs]
 
 
 def _closing_error(path: Path) -> str:

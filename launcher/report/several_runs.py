@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from launcher.errors import first_few
 from launcher.options.values import show_value
 from launcher.report.charts import Chart, Line, logarithmic_chart
 from launcher.report.comparing.axes import Typed, settings_by_run
+from launcher.report.comparing.costs import loss_curve
 from launcher.report.comparing.study import Study
 from launcher.report.comparing.trials import Trial, overrides_text
 from launcher.report.parts import (
@@ -127,17 +129,39 @@ def _warnings(runs: Sequence[Run], noun: str) -> list[str]:
 
 def _tuning_charts(study: Study) -> Iterator[Chart]:
     """The loss against each tuned number, at the best of the others. A band spans the seeds."""
+    is_halved = any(run.status == "pruned" for run in study.runs)
+    contests = [_at_first_rung(each) if is_halved else each for each in study.contests]
     for key in study.tuned:
         lines = []
-        for index, contest in enumerate(study.contests):
+        for index, contest in enumerate(contests):
             ranked_trials = [trial for trial in contest if trial.has_result]
             bests = list({trial.settings[key]: trial for trial in reversed(ranked_trials)}.values())
             label = overrides_text(contest[0].without(*study.tuned)) or study.measure
-            lines.append(_line_through(bests, key, label, index % COLOURS))
+            lines += [_line_through(bests, key, label, index % COLOURS)] if bests else []
         if all(line.curve.steps[0] > 0 for line in lines) and any(
             len(line.curve.steps) > 1 for line in lines
         ):
-            yield logarithmic_chart(f"{study.measure} against {key}", lines, key)
+            when = " at the first rung" * is_halved
+            yield logarithmic_chart(f"{study.measure}{when} against {key}", lines, key)
+
+
+def _at_first_rung(contest: Sequence[Trial]) -> list[Trial]:
+    """As if all had ended where the first was pruned. Halving leaves one final loss to draw."""
+    measure = contest[0].measure
+    pruned = [run for trial in contest for run in trial.runs if run.status == "pruned"]
+    share = min(
+        (run.step / total for run in pruned if (total := run.number("total_steps"))), default=1.0
+    )
+
+    def ended(run: Run) -> Run:
+        curve, total = loss_curve(run, measure), run.number("total_steps")
+        if curve is None or not total or run.status not in ("finished", "pruned"):
+            return run
+        loss = float(np.interp(round(share * total), curve.steps, curve.values, left=np.nan))
+        return replace(run, summary={"status": "finished", measure: loss}, curves={})
+
+    trials = (replace(trial, runs=list(map(ended, trial.runs))) for trial in contest)
+    return sorted(trials, key=lambda trial: trial.mean)
 
 
 def _line_through(trials: Sequence[Trial], key: str, label: str, colour: int) -> Line:

@@ -8,7 +8,7 @@ import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from launcher.options.run import step_at_share
 from launcher.options.values import with_keys
 from launcher.report.comparing.costs import loss_curve
 from launcher.report.comparing.trials import grouped
-from launcher.report.runs import read_run
+from launcher.report.runs import Run, read_run
 from launcher.schema import Config
 from launcher.store.manifest import checkpoint_folders, resumed_manifest
 from launcher.sweep.folder import SweepFolder
@@ -39,6 +39,13 @@ class Round:
     jobs: list[int]
 
 
+class Losses(NamedTuple):
+    """A job's at a rung. One that passed that step in an earlier sweep may not have evaluated."""
+
+    validation: float | None
+    training: float
+
+
 def rungs(candidates: int, factor: int) -> list[float]:
     """As few and as late as it takes to leave one candidate."""
     shares: list[float] = []
@@ -52,14 +59,17 @@ def rungs(candidates: int, factor: int) -> list[float]:
 
 
 def brackets(configs: Mapping[int, Config]) -> list[list[Candidate]]:
-    """Jobs compete only with those of their own optimizer, model size and length."""
+    """Jobs compete only with those of their own optimizer, model size, length and kind of loss."""
 
     def bracket(number: int) -> tuple[Any, ...]:
         config = configs[number]
         model, train = config.model, config.train
         experts = model.moe and model.moe.num_experts
         size = model.path, model.num_layers, model.hidden_size, model.ffn_hidden_size, experts
-        return config.optimizer.name, *size, train.steps, train.epochs, train.tokens
+        data, objective = config.dataset, config.finetune.objective
+        held_out = data.val_path or (data.name, data.path, data.subset)
+        loss = repr([held_out, config.tokenizer, objective and objective.summary])
+        return config.optimizer.name, *size, train.steps, train.epochs, train.tokens, loss
 
     def without_seed(number: int) -> str:
         values = configs[number].model_dump(mode="json", exclude={"vars", "run_dir"})
@@ -68,8 +78,9 @@ def brackets(configs: Mapping[int, Config]) -> list[list[Candidate]]:
     found = [grouped(jobs, without_seed) for jobs in grouped(configs, bracket)]
     if all(len(candidates) == 1 for candidates in found):
         raise UserError(
-            "sweep.halving: it prunes among jobs of one optimizer, size and length, and this sweep "
-            "has one of each. Sweep optimizer.lr_scale too, or give sweep.halving=null"
+            "sweep.halving: it prunes among jobs of one optimizer, size, length and validation "
+            "data, and this sweep has one of each. Sweep optimizer.lr_scale too, or give "
+            "sweep.halving=null"
         )
     return found
 
@@ -78,7 +89,7 @@ class Halving:
     def __init__(self, sweep: SweepFolder, configs: Mapping[int, Config], factor: int) -> None:
         self._sweep, self._factor, self._brackets = sweep, factor, brackets(configs)
         self._launched: set[tuple[int, float]] = set()
-        self._losses: dict[tuple[int, float], float] = {}
+        self._losses: dict[tuple[int, float], Losses] = {}
 
     def rounds(self) -> Iterator[Round]:
         """Run each round's jobs up to its share of their steps, before asking for the next."""
@@ -103,21 +114,35 @@ class Halving:
             if behind or share == WHOLE_RUN:
                 # One that was launched and is still behind has met a time limit or a stop.
                 return Round(share, [n for n in behind if (n, share) not in self._launched])
-            means = [statistics.fmean(self._losses[n, share] for n in each) for each in alive]
+            means = _comparable_means([[self._losses[n, share] for n in each] for each in alive])
             alive = [each for _, each in sorted(zip(means, alive, strict=True))]
             places = math.ceil(places / self._factor)
             pruned += [number for each in alive[places:] for number in each]
             alive = alive[:places]
         raise AssertionError("the last share is the whole run")
 
-    def _loss(self, number: int, share: float) -> float | None:
+    def _loss(self, number: int, share: float) -> Losses | None:
         """None until the job has a checkpoint at that share of its steps, or after it."""
         folder = self._sweep.folder_of(number)
         if (number, share) not in self._losses and checkpoint_folders(folder):
             manifest, run = resumed_manifest(folder), read_run(folder)
             step = step_at_share(share, manifest.total_steps, branch_step(folder) or 0)
             if run.status == "finished" or (manifest.step >= step and share < WHOLE_RUN):
-                curve = loss_curve(run, "val_loss") or loss_curve(run, "loss")
-                loss = math.inf if curve is None else np.interp(step, curve.steps, curve.values)
-                self._losses[number, share] = float(loss)
+                self._losses[number, share] = _losses_at(run, min(step, run.step))
         return self._losses.get((number, share))
+
+
+def _losses_at(run: Run, step: int) -> Losses:
+    held_out, trained = loss_curve(run, "val_loss"), loss_curve(run, "loss")
+    evaluations = (
+        {} if held_out is None else dict(zip(held_out.steps, held_out.values, strict=True))
+    )
+    training = math.inf if trained is None else np.interp(step, trained.steps, trained.values)
+    return Losses(evaluations.get(step), float(training))
+
+
+def _comparable_means(candidates: Sequence[Sequence[Losses]]) -> list[float]:
+    """Of the validation loss if every job has one, and else of the training loss."""
+    if any(job.validation is None for each in candidates for job in each):
+        return [statistics.fmean(job.training for job in each) for each in candidates]
+    return [statistics.fmean(job.validation or 0.0 for job in each) for each in candidates]

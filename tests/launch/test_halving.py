@@ -31,6 +31,17 @@ def test_jobs_with_no_rival_are_refused(tmp_path):
         brackets(dict(enumerate(configs)))
 
 
+def test_jobs_compete_only_if_they_are_scored_on_the_same_data():
+    def competing(*keys):
+        choices = product(("a.txt", "b.txt"), (1, 2))
+        jobs = [(f"dataset.path={path}", f"optimizer.lr_scale={scale}") for path, scale in choices]
+        configs = [small_config(None, "dataset.name=files", *job, *keys) for job in jobs]
+        return brackets(dict(enumerate(configs)))
+
+    assert competing() == [[[0], [1]], [[2], [3]]]
+    assert competing("dataset.val_path=held.txt") == [[[0], [1], [2], [3]]]
+
+
 def halve(folder, train, jobs, fails=lambda number, share: False, most_rounds=99):
     """Drives the rounds as a sweep does. Gives each one's share and jobs."""
     sweep, rounds = SweepFolder(folder), []
@@ -71,6 +82,15 @@ def test_the_next_best_takes_the_place_of_a_survivor_that_fails(tmp_path, train)
     rounds, statuses = halve(tmp_path, train, RATES, lambda n, share: (n, share) == (3, 1.0))
     assert rounds[2:] == [(1.0, [3]), (0.5, [1]), (1.0, [2])]
     assert statuses == {0: "pruned", 1: "pruned", 2: "finished", 3: "failed"}
+
+
+@pytest.mark.engine
+def test_a_job_of_an_earlier_sweep_is_not_judged_by_its_final_loss(tmp_path, train):
+    jobs = [[*SMALL, f"optimizer.lr={rate}"] for rate in (1e-3, 1.2e-3)]
+    SweepFolder(tmp_path).claim([(jobs[0], small_config(None, *jobs[0]))])
+    train(small_config(tmp_path / "0", *jobs[0]))
+    assert halve(tmp_path, train, jobs)[1] == {0: "finished", 1: "finished"}
+    assert summary(tmp_path / "1")["val_loss"] < summary(tmp_path / "0")["val_loss"]
 
 
 @pytest.mark.engine

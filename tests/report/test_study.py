@@ -1,6 +1,7 @@
 """What a sweep, `compare` and `fit` conclude from runs whose losses are made up."""
 
 import json
+import shlex
 import statistics
 
 import numpy as np
@@ -14,9 +15,9 @@ from launcher.errors import UserError
 from launcher.options.values import with_keys
 from launcher.report import write_report
 from launcher.report.comparing.scaling import CONFIDENCE, Law
-from launcher.report.comparing.study import Study
+from launcher.report.comparing.study import OTHER_TOKENS, Study
 from launcher.report.comparing.trials import noise_between
-from launcher.report.runs import read_sweep
+from launcher.report.runs import read_runs, read_sweep
 from tests.report.test_page import MARKUP, Page
 
 
@@ -107,6 +108,7 @@ def test_a_lead_is_called_only_with_seeds(tmp_path, losses, said):
         ("optimizer.lr", [1e-3, 3e-3], "0.00033,0.00011"),
         ("optimizer.ema_decay", [0.99, 0.9, 0.8], "0.995,0.9975"),
         ("train.global_batch_size", [2, 4, 8], "1"),
+        ("dataset.seq_length", [64, 32, 16], "128,256"),
         ("optimizer.weight_decay", [0, 0.1, 0.2], None),
         ("optimizer.weight_decay", [0.2, 0.1], None),
         ("train.steps", [30, 20, 10], None),
@@ -115,8 +117,53 @@ def test_a_lead_is_called_only_with_seeds(tmp_path, losses, said):
 def test_only_a_grid_that_can_be_extended_is(tmp_path, key, values, further):
     base = {"optimizer.name": "fused_ema_adamw"}
     jobs = [(base | {key: value}, 2.0 + place) for place, value in enumerate(values)]
-    edges = make_sweep(tmp_path, jobs).findings[1:]
+    findings = make_sweep(tmp_path, jobs).findings
+    edges = [text for text in findings if "To go further" in text]
+    assert (OTHER_TOKENS in findings) == (key in ("train.global_batch_size", "dataset.seq_length"))
     assert [edge.rpartition(" ")[2] for edge in edges] == [f"{key}={further}"] * bool(further)
+
+
+def test_equal_losses_have_no_edge(tmp_path):
+    jobs = [({"train.micro_batch_size": size}, 2.0 + 1e-7 * size) for size in (1, 2, 4)]
+    assert "To go further" not in str(make_sweep(tmp_path, jobs).findings)
+
+
+def test_the_overrides_that_extend_a_grid_can_be_pasted_into_a_shell(tmp_path):
+    jobs = [
+        ({"tokenizer.chat_template": note, "optimizer.lr": rate}, 2.0 + rate)
+        for note in ("a $(b)", "c")
+        for rate in (0.1, 0.2)
+    ]
+    words = shlex.split(make_sweep(tmp_path, jobs).findings[1].partition("with: ")[2])
+    assert words == ["tokenizer.chat_template=a $(b)", "optimizer.lr=0.05,0.025"]
+
+
+def test_a_kind_of_layer_gets_a_verdict_though_it_adds_parameters(tmp_path):
+    jobs = [
+        ({"model.qk_norm": norm, "train.seed": seed}, 2 + seed - norm / 8, {"parameters": 9 + norm})
+        for norm in (True, False)
+        for seed in (1, 2)
+    ]
+    assert "by 0.1250, which is within the noise" in make_sweep(tmp_path, jobs).findings[0]
+
+
+def test_a_run_of_other_settings_is_no_further_seed_of_a_sweep(tmp_path):
+    make_sweep(tmp_path / "seeds", [({"train.seed": seed}, 2 + seed / 8) for seed in (1, 3)])
+    make_run(tmp_path / "new", {"optimizer.lr_scale": 3}, 1.0)
+    study = Study(read_runs([tmp_path / "seeds", tmp_path / "new"]), is_sweep=False)
+    assert [trial.losses for trial in study.trials] == [[1.0], [2.125, 2.375]]
+
+
+def test_a_halved_sweep_draws_every_rate_at_the_first_rung(tmp_path):
+    jobs = [({"optimizer.lr": rate}, loss, {"total_steps": 10}) for rate, loss in ((1, 3), (2, 2))]
+    make_sweep(tmp_path, jobs)
+    metrics = tmp_path / "0/metrics.jsonl"
+    metrics.write_text("".join(metrics.read_text().splitlines(keepends=True)[:5]))
+    write_record(tmp_path / "0/summary.json", {"status": "stopped", "step": 5, "total_steps": 10})
+    write_record(tmp_path / "sweep.json", {"jobs": [{"number": 0, "is_pruned": 1}, {"number": 1}]})
+    charts = Page(write_report(tmp_path)).charts
+    (line,) = charts["val_loss at the first rung against optimizer.lr by optimizer.lr"].values()
+    assert (line["steps"], line["values"]) == ([1, 2], [4, 3])
 
 
 def test_a_width_is_no_tuned_number_so_each_has_its_own_best_rate(tmp_path):
@@ -230,3 +277,9 @@ def test_fit_refuses_what_the_runs_cannot_say(tmp_path, count, losses, said):
     make_sweep(tmp_path, ladder(LADDER[:count], losses))
     with pytest.raises(UserError, match=said):
         fit.main([str(tmp_path), "--predict", "1e9", "1e12"])
+
+
+def test_fit_refuses_runs_of_one_budget():
+    sizes = np.array([(1e7 * 2**rung, 2e10 / 2**rung) for rung in range(5)])
+    with pytest.raises(UserError, match="trade parameters for tokens"):
+        Law.fit(sizes, chinchilla(sizes))

@@ -9,6 +9,7 @@ import transformers
 
 from launcher.cli import export
 from launcher.errors import UserError
+from launcher.weights.huggingface.folding import without_multipliers
 from tests.support.configs import losses, saved_tensors, small_config
 
 MUP = "model.mup.base_hidden_size=64"
@@ -175,6 +176,18 @@ def test_plain_transformers_gives_the_runs_logits(tmp_path, one_rank, shape):
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     assert model.config.model_type == shape
     torch.testing.assert_close(model(ids).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_wide_models_zero_centred_norm_keeps_its_gain_in_16_bits():
+    keys = "model.hidden_size=4096 model.norm_zero_centered=true model.tie_embeddings=false"
+    config = config_of(None, MUP, keys, "model.vocab_size=384")
+    values = torch.linspace(-0.3, 0.3, 4096)
+    read = without_multipliers(config.model, config.description, lambda _: values)
+    gain, output = (
+        read(config.description.tensors[f"{name}.weight"]).bfloat16().float()
+        for name in ("decoder.final_layernorm", "output_layer")
+    )
+    torch.testing.assert_close((1 + gain) * output, (1 + values) * values / 64, rtol=0.01, atol=0)
 
 
 @pytest.mark.engine

@@ -58,6 +58,12 @@ class Law:
                 f"fit: it needs finished runs of at least {needed} sizes, and there are "
                 f"{len(losses)}. Sweep a width or a length, as experiment=ladder does"
             )
+        do_both_vary = np.ptp(logs, axis=0).min() > np.log(SAME_LINE)
+        if is_line and do_both_vary and across.prod() > 0:
+            raise UserError(
+                "fit: these runs trade parameters for tokens along one line, so it cannot tell "
+                "what each brings. Add runs of another budget"
+            )
         offsets = (logs - centre)[:, variables]
         if (np.linalg.lstsq(offsets, losses - losses.mean(), rcond=None)[0] >= 0).any():
             raise UserError(DOES_NOT_FALL)

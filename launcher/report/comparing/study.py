@@ -1,16 +1,19 @@
 """What a sweep or a comparison has found, as sentences and tables for a terminal or a page."""
 
+import math
 import statistics
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from launcher.options.values import get_key
 from launcher.report.comparing.costs import Cost, common_target, cost_of_reaching
 from launcher.report.comparing.edges import edge_findings
 from launcher.report.comparing.trials import (
     CONFIDENCE,
     Trial,
     contests,
+    is_number,
     noise_between,
     setting_text,
     trials_of,
@@ -19,11 +22,25 @@ from launcher.report.comparing.trials import (
 from launcher.report.runs import Run
 from launcher.units import count_text
 
+BATCH_KEYS = ("train.global_batch_size", "dataset.seq_length")
 OTHER_DATA = "The runs differ in their data or their tokenizer, so their losses may not compare."
+OTHER_TOKENS = (
+    "In as many steps, larger batches have seen more tokens. To compare them fairly, give "
+    "train.tokens in place of train.steps."
+)
 
 
 def have_other_data(runs: Sequence[Run]) -> bool:
     return len({repr(found) for run in runs if (found := run.summary.get("data_digests"))}) > 1
+
+
+def _have_other_batches_for_as_many_steps(contest: Sequence[Trial]) -> bool:
+    batches = {
+        math.prod(get_key(config, key) for key in BATCH_KEYS)
+        for config in (trial.runs[0].config for trial in contest)
+        if all(get_key(config, key) for key in ("train.steps", *BATCH_KEYS))
+    }
+    return len(batches) > 1
 
 
 @dataclass(frozen=True)
@@ -53,14 +70,15 @@ class Study:
     @cached_property
     def findings(self) -> list[str]:
         edges = (text for each in self.contests for text in edge_findings(each, self.tuned))
-        return [*self._verdict(), *edges, *[OTHER_DATA] * have_other_data(self.runs)]
+        cautions = [OTHER_DATA] * have_other_data(self.runs)
+        cautions += [OTHER_TOKENS] * any(map(_have_other_batches_for_as_many_steps, self.contests))
+        return [*self._verdict(), *edges, *cautions]
 
     def _verdict(self) -> Iterator[str]:
         rivals = [contest[0] for contest in self.contests]
         if len(rivals) == 1:
             rivals = [trial for trial in self.contests[0] if trial.has_result]
-        # That a larger run is better is no finding.
-        rivals = [each for each in rivals if each.size == rivals[0].size or not self.is_sweep]
+        rivals = [each for each in rivals if not self._is_other_rung(each, rivals[0])]
         if len(rivals) < 2:
             return
         best, second = rivals[:2]
@@ -73,6 +91,12 @@ class Study:
         else:
             side = "within" if lead <= noise else "more than"
             yield f"{found}, which is {side} the noise of {noise:.4f} ({CONFIDENCE:.0%} interval)."
+
+    def _is_other_rung(self, trial: Trial, best: Trial) -> bool:
+        """That a wider or longer run is better is no finding. That another kind of layer is, is."""
+        pairs = ((value, best.settings[key]) for key, value in trial.without(*self.tuned).items())
+        has_other_number = any(is_number(a) and is_number(b) and a != b for a, b in pairs)
+        return self.is_sweep and trial.size != best.size and has_other_number
 
     def _name(self, trial: Trial) -> str:
         return trial.label if self.is_sweep and trial.label else trial.runs[0].name
