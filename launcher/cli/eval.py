@@ -75,6 +75,8 @@ def evaluation_config(path: Path, overrides: list[str], weights: str) -> Config:
     stored = stored_config_in(run_dir, manifest.config)
     values, given, problems = override(_saved_values(stored.values, run_dir), overrides)
     problems += _training_keys(values, given)
+    if get_key(values, "model.mup") != get_key(stored.values, "model.mup"):
+        problems.append("model.mup: the weights hold only under the one they were trained with.")
     if manifest.progress.get("imported_from") and not any(k in given for k in DATA_KEYS):
         problems.append("dataset.path: imported weights have no data of their own. Give a file.")
     if "dataset" in given:

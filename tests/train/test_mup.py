@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from launcher.cli import export
+from launcher.cli.eval import evaluation_config
 from launcher.errors import UserError
 from launcher.weights.huggingface.folding import without_multipliers
 from tests.support.configs import losses, saved_tensors, small_config
@@ -195,6 +196,9 @@ def test_a_run_hands_it_on_with_its_weights(tmp_path, train):
     ended = train(config_of(tmp_path / "base", WIDE))
     start = f"checkpoint.init_from={tmp_path / 'base'} train.steps=1"
     assert train(config_of(tmp_path / "next", start))["initial_val_loss"] == ended["val_loss"]
+    assert evaluation_config(tmp_path / "base", [MUP], "raw").model.mup.base_hidden_size == 64
+    with pytest.raises(UserError, match="the one they were trained with"):
+        evaluation_config(tmp_path / "base", ["model.mup=null"], "raw")
     train(config_of(tmp_path / "plain", "train.steps=1"))
     with pytest.raises(UserError, match="was trained under another"):
         train(config_of(tmp_path / "wrong", f"checkpoint.init_from={tmp_path / 'plain'}", MUP))
