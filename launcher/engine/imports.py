@@ -12,6 +12,8 @@ from io import StringIO
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from launcher.devices.extensions import broken_extensions
 from launcher.engine.patching import apply_patches, undo_patches
 from launcher.errors import first_line
@@ -74,6 +76,10 @@ def hidden(name: str) -> None:
 @cache
 def imported_once(name: str) -> ModuleType:
     """For a module that wraps torch's functions as it is imported, which cannot be undone."""
+    # `with torch.device(...)` lists torch's constructors at its first use. Were they wrapped by
+    # then, it would know none of them, and leave every tensor on the CPU.
+    with torch.device("meta"):
+        torch.empty(0)
     return import_module(name)
 
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._triton import has_triton_package
 
 from launcher import Config
 from launcher.devices import hardware, variables
@@ -147,6 +148,8 @@ def train_on_cudas_kernels(config, rank):
     from launcher.devices import kernels
     from tests.support.ranks import run_training
 
+    # torch remembers the answer, and this rank serves later tests.
+    has_triton_package()
     with pytest.MonkeyPatch.context() as patch:
         calls = install_mocks(patch, (9, 0))
         patch.setitem(sys.modules, "triton", sys.modules.get("triton") or SimpleNamespace())

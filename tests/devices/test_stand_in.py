@@ -1,8 +1,12 @@
 """The stand-in NPU refuses what the real one does. Otherwise passing on it would show nothing."""
 
+import sys
+
 import pytest
 
+from tests.launch.commands import launch
 from tests.support.configs import small_config
+from tests.support.stand_in import stand_in_variables
 
 pytestmark = pytest.mark.engine
 
@@ -164,3 +168,23 @@ def variants_of_attention(config, rank):
 def test_windows_and_sinks_go_to_the_operator_and_soft_caps_to_blocks(one_npu, tmp_path):
     (called,) = one_npu.call(variants_of_attention, small_config(tmp_path, "train.device=npu"))
     assert called >= {f"npu_fusion_attention {use}" for use in ("SBH", "TND", "band", "sink")}
+
+
+MADE_UNDER_A_DEVICE = """
+import torch, torch_npu
+from launcher.engine.imports import imported_once
+imported_once("torch_npu.contrib.transfer_to_npu")
+for device in ("meta", "npu"):
+    with torch.device(device):
+        print(torch.empty(1).device.type)
+"""
+
+
+@pytest.mark.slow
+def test_a_default_device_still_works_after_the_redirection(tmp_path):
+    """In a new process, because torch lists its constructors only once."""
+    variables = stand_in_variables(devices=1)
+    ended = launch(
+        tmp_path, "-c", MADE_UNDER_A_DEVICE, program=[sys.executable], variables=variables
+    )
+    assert ended.stdout.split()[-2:] == ["meta", "npu"]

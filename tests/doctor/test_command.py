@@ -62,7 +62,9 @@ def test_one_stand_in_npu_passes():
     assert (status, having("failed", checks), report["device"]) == (0, {}, "npu")
     layouts = {name for name in checks if name.startswith("layout/")}
     in_fp8 = {name for name in checks if "fp8" in name}
-    assert having("skipped", checks).keys() == {"device", "all_reduce", *layouts, *in_fp8}
+    compiled = {name for name in checks if name.startswith("compile/")}
+    skipped = {"device", "all_reduce", *layouts, *in_fp8, *compiled}
+    assert having("skipped", checks).keys() == skipped
     assert "Ascend 950" in checks["losses/dense/fp8"]["detail"]
     assert "npu_fusion_attention" in checks["kernel/trials"]["detail"]
 
