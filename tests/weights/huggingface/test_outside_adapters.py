@@ -34,6 +34,7 @@ EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 def make_adapter(folder, variant, **settings):
     """Saves a base and an adapter whose B is not zero. Gives their folders."""
+    pytest.importorskip("peft")
     from peft import LoraConfig, get_peft_model
 
     base, adapter = folder / "base", folder / "adapter"
