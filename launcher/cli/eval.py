@@ -2,8 +2,12 @@
 
 It takes the run's validation data, or all of another file with dataset.path=FILE (at most
 train.eval_rows rows of it). Nothing in the run's folder is changed.
+
+With --answers it answers the prompts of a file, and gives the exact match with the file's own
+answers. With --tasks it runs tasks of lm-eval.
 """
 
+import argparse
 import json
 import logging
 import os
@@ -23,6 +27,8 @@ from launcher.cli.saved_run import (
     override,
     validate_saved,
 )
+from launcher.cli.scoring.flags import add_scoring_flags, check_scoring_flags
+from launcher.cli.source_models import SourceModels
 from launcher.devices import guess_device
 from launcher.errors import ConfigError, StoppedError
 from launcher.launch.cluster import find_placement, place
@@ -42,11 +48,17 @@ log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> int:
-    usage = "SOURCE [--weights raw|ema] [--json] [overrides]"
+    usage = "SOURCE [--answers FILE | --tasks A,B] [options] [overrides]"
     parser = source_parser("eval", __doc__, usage)
     parser.add_argument("--weights", choices=("raw", "ema"), default="raw", help="default: raw")
     parser.add_argument("--json", action="store_true", help="print one line of JSON")
+    add_scoring_flags(parser)
     options, overrides = parser.parse_known_args(arguments)
+    check_scoring_flags(parser, options, overrides)
+    if options.answers is not None or options.tasks is not None:
+        result = _scores(options, overrides)
+        print(json.dumps(result) if options.json else _as_text(result))
+        return 0
     if is_huggingface(options.source):
         config = huggingface_evaluation_config(options.source, overrides, options.weights)
         evaluated = Path(str(config.model.path))
@@ -61,6 +73,16 @@ def main(arguments: list[str]) -> int:
     if (placement is None or placement.is_first) and not config.parallel.node_rank:
         print(json.dumps(result) if options.json else _as_text(result))
     return 0
+
+
+def _scores(options: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
+    if options.tasks is not None and options.compare is None:
+        options.compare = False
+    models = SourceModels(options)
+    about = {"step": models.manifest and models.manifest.step, "weights": options.weights}
+    from launcher.cli.scoring.answers import score_answers
+
+    return about | score_answers(models, overrides)
 
 
 def evaluation_config(path: Path, overrides: list[str], weights: str) -> Config:

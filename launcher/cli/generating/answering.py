@@ -64,6 +64,18 @@ class Answerer:
             conversation = replace(conversation, turns=turns)
         return render_prompt(conversation, self.template, self.source.rendering)
 
+    @property
+    def stop_ids(self) -> set[int]:
+        listed = self.model.generation_config.eos_token_id
+        return set(listed if isinstance(listed, list) else [listed])
+
+    def room_after(self, length: int, wanted: int) -> int:
+        """How many of the wanted tokens can follow a prompt of this length."""
+        shape = self.source.model
+        if shape.position_embedding != "learned":
+            return wanted
+        return min(wanted, (shape.max_positions or 0) - length)
+
     def answer(
         self, ids: list[int], settings: dict[str, Any], show: Callable[[str], None] | None
     ) -> tuple[str, bool]:
@@ -71,18 +83,14 @@ class Answerer:
 
         `settings` are for transformers, over the model's own.
         """
-        tokenizer, shape, settings = self.tokenizer, self.source.model, dict(settings)
-        if shape.position_embedding == "learned":
-            room = (shape.max_positions or 0) - len(ids)
-            settings["max_new_tokens"] = min(settings["max_new_tokens"], room)
-        listed = self.model.generation_config.eos_token_id
-        stops = set(listed if isinstance(listed, list) else [listed])
+        tokenizer, stops = self.tokenizer, self.stop_ids
+        room = self.room_after(len(ids), settings["max_new_tokens"])
         prompt = torch.tensor([ids], device=self.model.device)
         output = self.model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
             streamer=show and _Streamer(tokenizer, stops, show),
-            **settings,
+            **settings | {"max_new_tokens": room},
         )
         tokens = output[0, len(ids) :].tolist()
         has_ended = tokens[-1] in stops

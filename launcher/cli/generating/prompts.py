@@ -45,9 +45,13 @@ def read_prompts(
     """A line of plain text is a prompt. A row is taken without its last answer."""
     if not (prompts := list(_prompts(path, template, options))):
         raise UserError(f"{path}: there is no prompt in it.")
+    warn_of_unused_fields(path, prompts)
+    return prompts
+
+
+def warn_of_unused_fields(path: Path, prompts: list[Prompt]) -> None:
     if unused := {field_name(name) for each in prompts for name in each.conversation.unused}:
         log.warning("%s: these fields are not used: %s.", path, first_few(sorted(unused)))
-    return prompts
 
 
 def _prompts(

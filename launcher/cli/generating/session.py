@@ -5,8 +5,7 @@ import json
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import contextmanager, suppress
 from importlib import import_module
 
 import torch
@@ -30,12 +29,11 @@ log = logging.getLogger(__name__)
 
 
 def generate(options: argparse.Namespace, source: ModelSource, base: ModelSource | None) -> None:
-    if options.is_chat is not None:
-        source = replace(source, is_chat=options.is_chat)
-    sources = {"answer": source}
-    if base is not None:
-        sources["base_answer"] = replace(base, is_chat=source.is_chat)
-    try:
+    sources = {"answer": source} | ({} if base is None else {"base_answer": base})
+    with reporting_memory(
+        "The whole model must fit, and twice under --compare. Try --dtype bf16, or another "
+        "--device."
+    ):
         session = _Session(options, sources)
         prompts = [Prompt.asking(text, "--prompt") for text in options.prompt]
         for path in options.file:
@@ -44,13 +42,27 @@ def generate(options: argparse.Namespace, source: ModelSource, base: ModelSource
             session.answer_all(prompts)
         else:
             session.chat()
+
+
+@contextmanager
+def reporting_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
     except (RuntimeError, MemoryError) as error:
         if (memory := exhausted_memory(error)) is None:
             raise
-        raise TrainingError(
-            f"ran out of {memory} memory ({first_line(error)}). The whole model must fit, and "
-            "twice under --compare. Try --dtype bf16, or another --device."
+        raise TrainingError(f"ran out of {memory} memory ({first_line(error)}). {advice}") from None
+
+
+def placement(options: argparse.Namespace) -> tuple[torch.dtype, torch.device]:
+    """What --dtype and --device mean on this machine."""
+    try:
+        device = find_device(options.device)
+    except UserError as error:
+        raise UserError(
+            str(error).replace("train.device=", "--device ").replace("train.", "--")
         ) from None
+    return compute_dtype(options.dtype, device), device
 
 
 class _Session:
@@ -98,13 +110,7 @@ class _Session:
 
     def _load(self) -> None:
         options = self.options
-        try:
-            device = find_device(options.device)
-        except UserError as error:
-            raise UserError(
-                str(error).replace("train.device=", "--device ").replace("train.", "--")
-            ) from None
-        dtype = compute_dtype(options.dtype, device)
+        dtype, device = placement(options)
         for answerer in self.answerers.values():
             answerer.load(dtype, device)
         if options.seed is None:

@@ -63,8 +63,8 @@ class ModelSource:
             return replace(self, weights=self.open_first_weights())
         except UserError as error:
             raise UserError(
-                f"{error}\n--compare needs the run's first weights. If its model.path has moved, "
-                "give --base."
+                f"{error}\nThe comparison needs the run's first weights. If its model.path has "
+                "moved, give --base."
             ) from None
 
 

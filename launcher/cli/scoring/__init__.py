@@ -1,0 +1,1 @@
+"""The parts of `eval --answers` and `eval --tasks`, which run a model in transformers."""

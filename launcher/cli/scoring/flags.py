@@ -1,0 +1,80 @@
+"""The flags of `eval --answers` and `eval --tasks`. No torch."""
+
+import argparse
+from pathlib import Path
+
+from launcher.cli.arguments import number_argument
+from launcher.cli.source_models import DEFAULT_NEW_TOKENS, READING_KEY, add_model_flags
+from launcher.errors import UserError
+
+DEFAULT_BATCH_SIZE = 16
+ANSWERS_ONLY = ("max_new_tokens", "ignore_case", "system")
+TASKS_ONLY = ("include_path", "num_fewshot", "trust_remote_code")
+FOR_THE_LOSS_TOO = ("source", "weights", "json")
+
+count = number_argument(int, "a count", lambda value: value > 0)
+
+
+def file_argument(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("exact match").add_argument
+    add("--answers", type=file_argument, metavar="FILE", help="rows with prompts and answers")
+    add("--max-new-tokens", type=count, metavar="N", help=f"default: {DEFAULT_NEW_TOKENS}")
+    add("--ignore-case", action="store_true", help="capitals make no difference")
+    add("--system", metavar="TEXT", help="the system text of prompts that have none")
+
+    add = parser.add_argument_group("lm-eval").add_argument
+    add("--tasks", metavar="A,B", help="names of tasks, groups or tags")
+    add("--include-path", type=file_argument, metavar="DIR", help="a folder with your own tasks")
+    is_index = number_argument(int, "a number from 0", lambda value: value >= 0)
+    add("--num-fewshot", type=is_index, metavar="N", help="default: each task's own")
+    add(
+        "--trust-remote-code",
+        action="store_true",
+        help="let a task download a metric's code, or run what the model writes",
+    )
+
+    both = parser.add_argument_group("for --answers and --tasks")
+    add = both.add_argument
+    add("--limit", type=count, metavar="N", help="only the first N rows of the file or each task")
+    add("--batch-size", type=count, metavar="N", help=f"default: {DEFAULT_BATCH_SIZE}")
+    add("--output", type=file_argument, metavar="FILE", help="where each row's result is written")
+    add(
+        "--compare",
+        action=argparse.BooleanOptionalAction,
+        help="also score the base model; default: with --answers",
+    )
+    add_model_flags(both)
+
+
+def check_scoring_flags(
+    parser: argparse.ArgumentParser, options: argparse.Namespace, overrides: list[str]
+) -> None:
+    """Refuses what would have no effect."""
+    if options.answers is not None and options.tasks is not None:
+        raise UserError("--tasks: give either this or --answers")
+    for name, value in vars(options).items():
+        if name in FOR_THE_LOSS_TOO or value == parser.get_default(name):
+            continue
+        needed = ["answers"] * (name not in TASKS_ONLY) + ["tasks"] * (name not in ANSWERS_ONLY)
+        if all(getattr(options, each) is None for each in needed):
+            name = ("chat" if value else "plain") if name == "is_chat" else name
+            raise UserError(f"--{name.replace('_', '-')}: it needs --{' or --'.join(needed)}")
+    if options.tasks is not None and overrides:
+        raise UserError(f"{overrides[0]}: --tasks takes no keys. See eval --help")
+    if options.answers is not None:
+        check_answers_file(options.answers, overrides)
+
+
+def check_answers_file(path: Path, overrides: list[str]) -> None:
+    for word in overrides:
+        if not READING_KEY.fullmatch(word):
+            raise UserError(
+                f"{word}: --answers takes no keys but dataset.columns.NAME, dataset.format, "
+                "dataset.encoding and dataset.quoted_cells. See --help"
+            )
+    if not path.is_file():
+        raise UserError(f"--answers: {path} {'is no file' if path.exists() else 'does not exist'}")

@@ -1,0 +1,171 @@
+"""`eval --answers` against transformers' own generate, one prompt at a time."""
+
+import json
+import os
+import random
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from transformers import AutoTokenizer
+
+from launcher.__main__ import main
+from launcher.cli.scoring.matching import FinalText, normalised
+from launcher.cli.scoring.questions import read_questions
+from launcher.options.dataset import DatasetOptions
+from launcher.weights.huggingface.settings import chat_template_of
+from tests.data.support import alpaca, assistant, json_lines, real_template, user
+from tests.weights.huggingface.models import VARIANTS, load_model, save_model
+from tests.weights.huggingface.runs import export, pretrained_config
+
+NEW_TOKENS = 6
+FAMILIES = ["qwen3", "gpt2", "gemma3_text", "qwen3_5_moe_text"]
+
+
+def some_questions(count, longest=40):
+    rng = random.Random(0)
+    return [
+        "".join(rng.choices("abcde 123", k=rng.randint(1, longest))) + "?" for _ in range(count)
+    ]
+
+
+def one_by_one(folder, questions):
+    tokenizer, model, answers = AutoTokenizer.from_pretrained(folder), load_model(folder), []
+    stops = tokenizer.convert_tokens_to_ids(["<end>", "<stop>"])
+    for question in questions:
+        ids = tokenizer.apply_chat_template(
+            [user(question)], add_generation_prompt=True, return_tensors="pt"
+        )
+        output = model.generate(**ids, max_new_tokens=NEW_TOKENS, eos_token_id=stops)
+        new = output[0, ids["input_ids"].shape[1] :]
+        answers.append(tokenizer.decode(new, skip_special_tokens=True))
+    return answers
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    save_model(folder := tmp_path_factory.mktemp("base"), "qwen3")
+    return folder
+
+
+@pytest.fixture
+def score(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def score(source, rows, *flags):
+        Path("rows.jsonl").write_text(json_lines(rows))
+        capsys.readouterr()
+        words = ["--answers", "rows.jsonl", "--max-new-tokens", NEW_TOKENS, "--json", *flags]
+        assert main(["eval", str(source), *map(str, words)]) == 0
+        result = json.loads(capsys.readouterr().out)
+        return result, list(map(json.loads, Path(result["output"]).read_text().splitlines()))
+
+    return score
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("variant", VARIANTS if os.environ.get("WHOLE_MATRIX") else FAMILIES)
+def test_a_batch_answers_as_transformers_does_one_by_one(score, tmp_path, variant):
+    save_model(folder := tmp_path / "model", variant)
+    # It would fall on a padding token too.
+    (folder / "generation_config.json").write_text('{"repetition_penalty": 1.5}')
+    questions = some_questions(7)
+    expected = one_by_one(folder, questions)
+    rows = [
+        alpaca(q, f" {a}\n" if at < 3 else f"{a}x")
+        for at, (q, a) in enumerate(zip(questions, expected, strict=True))
+    ]
+    result, written = score(folder, rows, "--batch-size", 4)
+    assert [row["answer"] for row in written] == expected
+    assert [row["exact_match"] for row in written] == [True] * 3 + [False] * 4
+    assert (result["rows"], result["exact_match"]) == (7, 3 / 7)
+    assert "base_exact_match" not in result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("finetune", "weights"), [("sft", "ema"), ("lora", "raw")])
+def test_a_run_is_scored_beside_its_base(train, score, tmp_path, base, finetune, weights):
+    questions = some_questions(8, longest=12)
+    rows = [{"q": question, "a": "yes"} for question in questions]
+    (data := tmp_path / "train.jsonl").write_text(json_lines(rows))
+    keys = [f"finetune.name={finetune}", "optimizer.name=fused_ema_adamw", "optimizer.lr=0.03"]
+    keys += ["dataset.name=files", f"dataset.path={data}", "dataset.split=[1,0,0]"]
+    keys += ["dataset.columns.prompt=q", "dataset.columns.completion=a", "train.steps=25"]
+    train(pretrained_config(run := tmp_path / "run", base, *keys))
+    result, written = score(run, rows, "--weights", weights)
+    exported = export(run, tmp_path / "out", "--weights", weights)
+    for prefix, folder in (("", exported), ("base_", base)):
+        answers = one_by_one(folder, questions)
+        assert [row[f"{prefix}answer"] for row in written] == answers
+        assert result[f"{prefix}exact_match"] == answers.count("yes") / 8
+    if finetune == "sft":
+        assert result["exact_match"] > result["base_exact_match"]
+    assert result["output"] == "rows-run-step_25" + "-ema" * (weights == "ema") + ".jsonl"
+    alone, _ = score(run, rows, "--no-compare", "--limit", 2)
+    assert alone["rows"] == 2 and "base_exact_match" not in alone
+
+
+def test_each_form_of_row_gives_its_last_answer(tmp_path, base, caplog):
+    call = {"type": "function", "function": {"name": "add", "arguments": {}}}
+    rows = [
+        alpaca("Add", 3, input="1, 2"),
+        {"conversations": [{"from": "human", "value": "A"}, {"from": "gpt", "value": "B"}]},
+        {"messages": [user("Add"), assistant("", tool_calls=[call])]},
+        {"messages": [user("C"), assistant("D"), user("E"), assistant("F"), user("G")]},
+        {"prompt": "H", "completion": "I"},
+        {"prompt": "J", "chosen": "K", "rejected": "L"},
+    ]
+    (file := tmp_path / "rows.jsonl").write_text(json_lines(rows))
+    template = chat_template_of(AutoTokenizer.from_pretrained(base))
+    assert [
+        (each.row, [turn.text for turn in each.prompt.conversation.turns], each.expected)
+        for each in read_questions(file, template, DatasetOptions(), None)
+    ] == [
+        (1, ["Add\n1, 2"], "3"),
+        (2, ["A"], "B"),
+        (4, ["C", "D", "E"], "F"),
+        (5, ["H"], "I"),
+        (6, ["J"], "K"),
+    ]
+    assert "left out: 1, first at" in caplog.text
+
+
+def test_only_spaces_and_unicode_forms_are_normalised():
+    assert normalised(" Cafe\u0301\n\tau  lait ", False) == "Caf\u00e9 au lait"
+    assert normalised("-5.", False) == "-5."
+    assert normalised("Straße", True) == normalised("STRASSE", True)
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("qwen3", "<think>\nIt is 5.\n</think>\n\n4"),
+        ("gptoss", "<|channel|>analysis<|message|>5<|end|><|channel|>final<|message|>4"),
+    ],
+)
+def test_a_thought_is_no_part_of_the_answer(base, name, written):
+    pytest.importorskip("trl")
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template = Path(real_template(name)).read_text()
+    final = FinalText(SimpleNamespace(tokenizer=tokenizer, template=chat_template_of(tokenizer)))
+    assert final(written).strip() == final("4") == "4"
+
+
+@pytest.mark.parametrize(
+    ("words", "problem"),
+    [
+        ("--limit 3", "--limit: it needs --answers or --tasks"),
+        ("--answers rows.jsonl --num-fewshot 0", "--num-fewshot: it needs --tasks"),
+        ("--answers none.jsonl", "does not exist"),
+        ("--answers rows.jsonl train.seed=1", "takes no keys but"),
+        ("--answers rows.jsonl --output rows.jsonl", "would replace"),
+        ("--answers rows.jsonl --output no/where.jsonl", "cannot be written"),
+        ("--answers rows.jsonl", "line 2: this is plain text"),
+    ],
+)
+def test_refusals(tmp_path, monkeypatch, capsys, base, words, problem):
+    monkeypatch.chdir(tmp_path)
+    Path("rows.jsonl").write_text(text := json_lines([alpaca(), {"text": "No answer"}]))
+    assert main(["eval", str(base), *words.split()]) == 2
+    assert problem in capsys.readouterr().err
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"rows.jsonl": text}
