@@ -168,9 +168,9 @@ class Data:
 
     def train_steps(self, first_sample: int = 0) -> Iterator[list[Batch]]:
         """This rank's micro-batches for each step, without end."""
-        return self.load(self._samples_of_steps(first_sample))
+        return self.load(self.samples_of_steps(first_sample))
 
-    def _samples_of_steps(self, first_sample: int) -> Iterator[range]:
+    def samples_of_steps(self, first_sample: int) -> Iterator[range]:
         sizes, start = self.request.train.batch_sizes, first_sample
         # Not 0 if a resume has changed the batch.
         shift = self.course.samples_after(0)

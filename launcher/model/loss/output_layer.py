@@ -3,7 +3,7 @@
 Logits exist for one chunk of positions at a time, and only for this tensor rank's vocabulary.
 """
 
-from typing import Any
+from typing import Any, Protocol, Self
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,19 @@ CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28, "npu": 1 << 28}
 
 def rows_in_chunk(weight: Tensor) -> int:
     return max(1, CHUNK_ELEMENTS[weight.device.type] // len(weight))
+
+
+class Targets(Protocol):
+    """What an objective with another loss than cross-entropy gives in place of the labels."""
+
+    def __getitem__(self, rows: slice) -> Self:
+        """Those of a chunk's positions."""
+
+    def losses_(self, logits: Tensor, weights: Tensor | None) -> Tensor:
+        """Given `weights`, this rank's `logits` become the gradient of the weighted losses."""
+
+
+Labels = Tensor | Targets
 
 
 class OutputLayer(nn.Module):
@@ -42,7 +55,7 @@ class OutputLayer(nn.Module):
         """Megatron's hook on this call waits for the weight, under overlap_param_gather."""
 
     def token_losses(
-        self, hidden: Tensor, weight: Tensor, labels: Tensor, gradient_scale: Tensor | None
+        self, hidden: Tensor, weight: Tensor, labels: Labels, gradient_scale: Tensor | None
     ) -> Tensor:
         """The loss of each position.
 
@@ -64,7 +77,7 @@ class OutputLayer(nn.Module):
         self,
         hidden: Tensor,
         weight: Any,
-        labels: Tensor,
+        labels: Labels,
         weights: Tensor | None = None,
         total: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
@@ -89,7 +102,7 @@ class OutputLayer(nn.Module):
         ]
 
     def losses_(
-        self, logits: Tensor, hidden: Tensor, weight: Any, labels: Tensor, weights: Tensor | None
+        self, logits: Tensor, hidden: Tensor, weight: Any, labels: Labels, weights: Tensor | None
     ) -> Tensor:
         """One chunk's. Given `weights`, the buffer `logits` is left with the logits' gradient."""
         kernels, first_id = kernels_of(weight), self.group.rank() * len(weight)
@@ -97,7 +110,9 @@ class OutputLayer(nn.Module):
         kernels.matmul(hidden, weight.t(), out=logits)
         cap_slopes = self._cap_(logits, needs_slopes=weights is not None)
         logits[:, real_rows:] = -torch.inf
-        if self.group.size() == 1:
+        if not isinstance(labels, Tensor):
+            losses = labels.losses_(logits, weights)
+        elif self.group.size() == 1:
             losses = kernels.softmax_loss_(logits, labels, weights)
         else:
             losses = self._split_loss_(logits, labels - first_id, weights)
@@ -162,7 +177,7 @@ class _Losses(torch.autograd.Function):
         edge: Tensor,
         use: WeightUse,
         hidden: Tensor,
-        labels: Tensor,
+        labels: Labels,
         gradient_scale: Tensor | None,
         layer: OutputLayer,
     ) -> Tensor:
