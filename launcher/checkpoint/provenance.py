@@ -34,6 +34,7 @@ OPTIONAL = {
     "wandb": "logging.wandb; the wandb extra",
     "mlflow": "logging.mlflow; the mlflow extra",
     "swanlab": "logging.swanlab; the swanlab extra",
+    "bitsandbytes": "finetune.lora.base_precision=nf4; the nf4 extra",
     "s3fs": "s3:// in checkpoint.mirror and dataset.path; the s3 extra",
 }
 # Those whose release can change what a run computes.
@@ -45,6 +46,7 @@ COMPUTING = (
     "transformer-engine",
     "triton",
     "torch-npu",
+    "bitsandbytes",
 )
 GIT_SECONDS = 10
 

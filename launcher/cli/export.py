@@ -30,6 +30,7 @@ def main(arguments: list[str]) -> int:
         help="the mean of the last N checkpoints",
     )
     add("--adapter", action="store_true", help="a LoRA run as a PEFT adapter, not merged")
+    add("--no-base", action="store_true", help="an nf4 run's adapter without the dequantised base")
     add(
         "--dtype",
         choices=("auto", "fp32", "bf16", "fp16"),
@@ -97,6 +98,8 @@ def _check_request(options: argparse.Namespace, checkpoint: Path, manifest: Mani
         raise UserError("--adapter: this run did not use finetune=lora")
     if options.adapter and not Origin.of_checkpoint(manifest).source.is_pretrained:
         raise UserError("--adapter: this run's base weights were random, so export it merged")
+    if options.no_base and not (options.adapter and Origin.of_checkpoint(manifest).base_precision):
+        raise UserError("--no-base: it needs --adapter, and a run with a base in nf4")
     if options.adapter and config["model"].get("mup"):
         raise UserError("--adapter: PEFT has no place for µP's multipliers, so export it merged")
     output, run_dir = options.output.resolve(), run_folder_of(checkpoint)

@@ -13,6 +13,7 @@ from torch import Tensor
 from launcher.cli.saved_model import SavedModel, has_base_tokenizer
 from launcher.devices.precision import DTYPES
 from launcher.errors import UserError
+from launcher.families.nf4 import require_package
 from launcher.families.tensors import TensorSpec
 from launcher.options.finetune import LoraOptions
 from launcher.store.manifest import WEIGHT_SECTIONS, Manifest
@@ -20,6 +21,19 @@ from launcher.weights.huggingface import adapter, export, settings, tokenizer_fi
 from launcher.weights.huggingface.base import is_misread_by_peft, open_base
 from launcher.weights.huggingface.entries import ADAPTER_BASE
 from launcher.weights.source import RunWeights, read_saved
+
+WITH_NF4_BASE = (
+    "This adapter was trained on %s in nf4, so it comes with those weights, dequantised. "
+    "--no-base leaves them out."
+)
+WITHOUT_NF4_BASE = (
+    "This adapter was trained on %s in nf4. Load that with BitsAndBytesConfig(load_in_4bit=True, "
+    'bnb_4bit_quant_type="nf4"), or here with finetune.lora.base_precision=nf4.'
+)
+MERGED_INTO_NF4 = (
+    "The adapters are merged into the dequantised nf4 weights that they were trained on. "
+    "Another program that quantises this model to nf4 rounds most of their change away."
+)
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +52,8 @@ def export_model(options: argparse.Namespace, checkpoints: list[tuple[Path, Mani
         else:
             readers = [each.open_weights().read for each in (*earlier, saved)]
             _write_model(folder, saved, partial(_mean, readers), options)
+            if saved.origin.base_precision:
+                log.warning(MERGED_INTO_NF4)
 
 
 def _mean(readers: Sequence[export.Weights], tensor: TensorSpec) -> Tensor:
@@ -78,8 +94,13 @@ def _write_adapter(
     origin, weights = saved.origin, None
     changed = settings.changes_from_base(origin.source, origin.model)
     # Whether PEFT would make another model of `model.path` than the run started from.
-    if changed or origin.source.kind == "run" or is_misread_by_peft(origin.model):
+    is_other = changed or origin.source.kind == "run" or is_misread_by_peft(origin.model)
+    if is_other and options.no_base:
+        raise UserError("--no-base: this run's base differs from model.path in more than nf4")
+    if is_other or (origin.base_precision and not options.no_base):
         weights = _weights_if_base_is_there(saved)
+    if origin.base_precision and not is_other:
+        log.warning(WITH_NF4_BASE if weights else WITHOUT_NF4_BASE, origin.model.path)
     if changed:
         log.warning(
             "An adapter holds no config, and this run differs from its base in %s. "
@@ -102,6 +123,7 @@ def _write_adapter(
 
 
 def _weights_if_base_is_there(saved: SavedModel) -> RunWeights | None:
+    require_package(saved.origin.base_precision)
     if saved.base_path is not None:
         return saved.open_weights()
     try:

@@ -176,6 +176,8 @@ def _as_json(
         "parameters": plan.parameters,
         "trainable_parameters": plan.trainable_parameters,
         "active_parameters": plan.active_parameters,
+        "nf4_parameters": plan.nf4_parameters,
+        "nf4_bytes": plan.nf4_bytes,
         "flops_per_token": plan.flops_per_token,
         "fp8_flops_per_token": plan.fp8_flops_per_token,
         "memory_bytes_per_rank": plan.memory.total,
@@ -381,6 +383,11 @@ def _model_lines(plan: Plan) -> list[str]:
         whole = ", ".join(config.finetune.lora.also_train or ())
         trained = f"trained in adapters and {whole}" if whole else "more in adapters"
         lines.append(f"frozen, with {plan.trainable_parameters:,} {trained} ({share:.2%})")
+    if plan.nf4_parameters:
+        lines.append(
+            f"its linear layers take {bytes_text(plan.nf4_bytes)} in nf4, "
+            f"{plan.nf4_bytes / (2 * plan.nf4_parameters):.2f} of their size in bf16"
+        )
     if model.spec:
         lines.append("counted for the built-in layers, which model.spec replaces")
     return lines

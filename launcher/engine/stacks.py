@@ -11,8 +11,17 @@ import torch
 from torch import Tensor, nn
 
 
+def is_placeholder(parameter: Tensor) -> bool:
+    """Whether it has a shape, but the memory of only one value."""
+    return getattr(parameter, "is_placeholder", False)
+
+
 def stack_of(parts: Sequence[Any]) -> nn.Parameter:
-    stack = nn.Parameter(torch.stack([part.data for part in parts]), parts[0].requires_grad)
+    if is_placeholder(parts[0]):
+        values = parts[0].data.expand(len(parts), *parts[0].shape)
+    else:
+        values = torch.stack([part.data for part in parts])
+    stack = nn.Parameter(values, parts[0].requires_grad)
     # With Megatron's marks, which say over which ranks a gradient is summed.
     vars(stack).update(vars(parts[0]), parts=tuple(parts))
     point_parts_at(stack)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from launcher.families.nf4 import require_package
 from launcher.launch.job import Failure, Job
 from launcher.launch.keys import with_absolute_paths
 from launcher.launch.resuming import check_branch, is_new_branch
@@ -51,6 +52,8 @@ def prepare_inputs(config: Config, evaluated: str | None = None) -> None:
     """Build the data cache and fetch the weights. `evaluated` is the checkpoint of `eval`."""
     config = with_absolute_paths(config)
     require_vocabulary(config)
+    if lora := config.finetune.lora:
+        require_package(lora.base_precision)
     for reference in config.train.callbacks if evaluated is None else ():
         callback_class(reference)
     start = starting_manifest(config, evaluated)

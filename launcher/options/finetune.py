@@ -90,6 +90,9 @@ class LoraOptions(Section):
         None,
         description="A PEFT adapter's folder or hub id, to train further. It sets the other keys.",
     )
+    base_precision: Annotated[Literal["nf4"] | None, AnyCase] = Field(
+        None, description="nf4: the frozen linear layers take 4 bits (QLoRA). Needs the nf4 extra."
+    )
 
 
 class FinetuneOptions(Section):

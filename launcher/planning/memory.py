@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from launcher.families.blocks.base import FP32
 from launcher.families.description import Layer, Repeated
+from launcher.families.nf4 import has_nf4_base, is_quantisable, nf4_bytes
 from launcher.families.standard import StandardBlocks
 from launcher.options.optimizer import OptimizerOptions
 from launcher.planning.activation_memory import (
@@ -115,7 +116,10 @@ def _state(
     for tensor, total, _, is_expert in _stage_tensors(config, stage, layers):
         expert_ranks = parallel.expert if is_expert else 1
         elements = math.prod(tensor.local_shape(parallel.tensor)) * total / expert_ranks
-        weight_bytes += elements * (FP32 if tensor.is_buffer else value_bytes)
+        if has_nf4_base(config.finetune.lora) and is_quantisable(tensor):
+            weight_bytes += nf4_bytes(tensor.local_shape(parallel.tensor)) * total / expert_ranks
+        else:
+            weight_bytes += elements * (FP32 if tensor.is_buffer else value_bytes)
         if tensor.is_trained(config.finetune.lora):
             replicas = parallel.data_parallel * parallel.context / expert_ranks
             trained += elements
@@ -161,6 +165,18 @@ def _stack_workspace(config: Config, layer: Layer, value_bytes: int) -> float:
                 bytes_each = 2 * value_bytes
             largest = max(largest, size * bytes_each)
     return largest
+
+
+def _nf4_workspace(config: Config, layer: Layer, value_bytes: int) -> float:
+    """One weight is dequantised at a time, and that of all the rank's experts together."""
+    parallel = config.parallel
+    sizes = [
+        math.prod(tensor.local_shape(parallel.tensor))
+        * (total / parallel.expert if is_expert else 1)
+        for tensor, total, _, is_expert in layer.repeated_tensors
+        if has_nf4_base(config.finetune.lora) and is_quantisable(tensor)
+    ]
+    return max(sizes, default=0) * value_bytes
 
 
 def _matrix_workspace(
@@ -216,6 +232,7 @@ def _passing(
         activations += tokens * kept * times * _micro_batches_in_flight(config, stage)
         # A layer's backward needs what it dropped, and gradients as large as its largest part.
         backward = tokens * (max(0, whole_layer - kept) + max(by_part.values()))
+        backward += _nf4_workspace(config, layer, value_bytes)
         workspace = max(workspace, backward + _stack_workspace(config, layer, value_bytes))
     if stage == 0:
         workspace = max(workspace, table_gradient(config, value_bytes))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from launcher.families import nf4
 from launcher.families.description import Repeated
 from launcher.families.tensors import Role
 from launcher.files.hub import HUB_ID
@@ -40,6 +41,9 @@ class Plan:
     trainable_parameters: int
     active_parameters: int
     mtp_parameters: int
+    # Those that are held in four bits, and the bytes that they take with their scales.
+    nf4_parameters: int
+    nf4_bytes: int
     flops_per_token: float
     fp8_flops_per_token: float
     memory: Memory
@@ -62,6 +66,7 @@ def make_plan(config: Config, device: str) -> Plan:
     description, lora = sized.description, config.finetune.lora
     tensors = list(description.repeated_tensors())
     ahead = (each for layer in description.mtp_layers for each in layer.repeated_tensors)
+    in_nf4 = [e for e in tensors if nf4.has_nf4_base(lora) and nf4.is_quantisable(e.tensor)]
     idle = [OFFLOAD_ON_CPU] if config.optimizer.offload and device == "cpu" else []
     return Plan(
         config=config,
@@ -77,6 +82,8 @@ def make_plan(config: Config, device: str) -> Plan:
         ),
         active_parameters=sum(each.tensor.size * each.active for each in _own(tensors)),
         mtp_parameters=sum(each.tensor.size * each.total for each in _own(ahead)),
+        nf4_parameters=sum(each.tensor.size * each.total for each in in_nf4),
+        nf4_bytes=sum(nf4.nf4_bytes(each.tensor.shape) * each.total for each in in_nf4),
         flops_per_token=flops_per_token(sized),
         fp8_flops_per_token=fp8_flops_per_token(sized),
         memory=estimate_memory(sized, device, precision),
@@ -104,6 +111,8 @@ def weights_origin(config: Config) -> str:
         origin += f", merged with {config.model.adapter}"
     if (lora := config.finetune.lora) and lora.adapter:
         origin += f", with the adapter {lora.adapter}"
+    if nf4.has_nf4_base(lora):
+        origin += ", quantised to nf4"
     return origin
 
 
@@ -124,6 +133,8 @@ def _absent_here(config: Config) -> Iterator[str]:
     for package in config.logging.trackers:
         if find_spec(package) is None:
             yield f"logging.{package}: it needs pip install {package}."
+    if (lora := config.finetune.lora) and nf4.lacks_package(lora.base_precision):
+        yield nf4.MISSING_PACKAGE
     urls = (config.checkpoint.mirror or "", *config.dataset.paths, *config.dataset.val_paths)
     if any(url.startswith("s3://") for url in urls) and find_spec("s3fs") is None:
         yield "s3:// needs pip install s3fs."

@@ -34,13 +34,13 @@ def unfit_widths(blocks: Iterable[Block], tensor_ranks: int) -> dict[tuple[int, 
     return {
         (number, f"{tensor.name.removesuffix('.weight')}'s {side}"): width
         for number, block in enumerate(blocks)
-        for tensor in filter(multiplies_in_fp8, _all_tensors(block))
+        for tensor in filter(multiplies_in_fp8, all_tensors(block))
         for side, width in zip(("output", "input"), tensor.local_shape(tensor_ranks), strict=True)
         if width % FP8_MULTIPLE
     }
 
 
-def _all_tensors(block: Block) -> Iterator[TensorSpec]:
+def all_tensors(block: Block) -> Iterator[TensorSpec]:
     yield from block.tensors()
     if experts := block.experts():
         yield from (tensor.under(experts.prefix) for tensor in experts.tensors)

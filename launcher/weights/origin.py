@@ -44,6 +44,8 @@ class Origin:
     first_place: str | None = None
     # Of a run that has yet to read its `finetune.lora.adapter`.
     continued: LoraOptions | None = None
+    # As `finetune.lora.base_precision`.
+    base_precision: str | None = None
 
     @classmethod
     def of(cls, config: Config, resumed: Manifest | None = None) -> Self:
@@ -52,8 +54,9 @@ class Origin:
         origin = cls(
             source, config.model, config.megatron, config.train.seed, checkpoint.init_weights
         )
-        if resumed is None and (lora := config.finetune.lora) and lora.adapter:
-            origin = replace(origin, continued=lora)
+        if (lora := config.finetune.lora) is not None:
+            continued = lora if resumed is None and lora.adapter else None
+            origin = replace(origin, continued=continued, base_precision=lora.base_precision)
         if resumed is not None and (base := resumed.base) is not None:
             first_place = resumed.config["checkpoint"]["init_from"]
             if not base.is_dir() and (moved := same_step_in(checkpoint.init_from, base)):
@@ -83,6 +86,7 @@ class Origin:
             checkpoint.init_weights,
             manifest.progress["frozen_digests"],
             None if saved["model"]["path"] else model_path,
+            base_precision=(saved["finetune"]["lora"] or {}).get("base_precision"),
         )
         return origin._with_moved_model()
 

@@ -34,7 +34,7 @@ def recorded_reference(config: Config, start: Manifest | None) -> dict[str, Any]
         return None
     saved, now = StoredConfig.of(start.config).values, config.model_dump(mode="json")
     changed = differences(saved, now, ignored=["model.path"])
-    deciding = [reference_key(config), "model", "megatron"]
+    deciding = [reference_key(config), "model", "megatron", "finetune.lora.base_precision"]
     return None if any(is_under(key, deciding) for key in changed) else record
 
 
@@ -127,6 +127,8 @@ def weights_digest(origin: Origin, cache: Cache) -> str:
     if origin.continued is not None:
         file = adapter_file(str(origin.continued.adapter), "finetune.lora.adapter")
         content = [content, *map(cache.file_digest, (file, file.with_name(ADAPTER_CONFIG)))]
+    if origin.base_precision is not None:
+        content = [content, origin.base_precision]
     # Without the keys that are as if absent, so that a release with a new key finds the same.
     keys = own_keys(ModelOptions)
     settings = {

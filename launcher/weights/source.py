@@ -14,6 +14,7 @@ from launcher.checkpoint.run_folder import read_summary, run_folder_of
 from launcher.devices.precision import compute_dtype
 from launcher.errors import UserError
 from launcher.families.describing import describe
+from launcher.families.nf4 import is_quantisable, require_package
 from launcher.families.stored import parts_of_rows, with_a_column_for_each_part
 from launcher.families.tensors import TensorSpec, adapter_names, is_adapter
 from launcher.options.finetune import LoraOptions
@@ -23,6 +24,7 @@ from launcher.weights.huggingface.continued_adapter import ContinuedAdapter
 from launcher.weights.huggingface.entries import model_files
 from launcher.weights.huggingface.naming import mtp_depth
 from launcher.weights.huggingface.reading import PretrainedWeights, open_pretrained
+from launcher.weights.nf4 import keeping_small_changes, through_nf4
 from launcher.weights.origin import Origin
 from launcher.weights.rounding import holds_small_changes
 from launcher.weights.seeded import draw
@@ -35,6 +37,7 @@ class FirstWeights:
     """
 
     def __init__(self, origin: Origin, checkpoint: CheckpointReader | None = None) -> None:
+        require_package(origin.base_precision)
         self.origin, self._described = origin, origin.description.tensors
         self.digests: dict[str, str] = {}
         self._trained: RunWeights | PretrainedWeights | None = None
@@ -86,7 +89,15 @@ class FirstWeights:
         """Whether one of the runs that these weights come from trained it on conversations."""
         return isinstance(self._trained, RunWeights) and self._trained.has_learned_answers(tensor)
 
+    def is_in_nf4(self, tensor: TensorSpec) -> bool:
+        return self.origin.base_precision == "nf4" and is_quantisable(tensor)
+
     def read(self, tensor: TensorSpec, is_frozen: bool = False) -> Tensor:
+        """The values that the run computes with: under nf4, quantised and back."""
+        values = self.read_unquantised(tensor, is_frozen)
+        return through_nf4(values) if self.is_in_nf4(tensor) else values
+
+    def read_unquantised(self, tensor: TensorSpec, is_frozen: bool = False) -> Tensor:
         """Of a frozen tensor a checksum is kept, and compared with the one that is expected."""
         if self._continued is not None and self._continued.holds(tensor.name):
             return self._continued.read(tensor)
@@ -107,6 +118,8 @@ class FirstWeights:
                     f"adapters were trained on. {self._way_back()}"
                 )
             self.digests[tensor.name] = digest
+        if self.is_in_nf4(tensor) and self.rounds_without_bias:
+            return keeping_small_changes(values, tensor.name)
         return values
 
     def _way_back(self) -> str:
@@ -157,7 +170,8 @@ class RunWeights:
         assert self._adapted is not None
         base = self._adapted[0]
         values = base.read(tensor, is_frozen=not self._is_saved(tensor)).float()
-        if base.rounds_without_bias or tensor.is_buffer or not holds_small_changes(values):
+        is_as_held = base.rounds_without_bias or tensor.is_buffer or base.is_in_nf4(tensor)
+        if is_as_held or not holds_small_changes(values):
             return values
         # The run rounded these changes away, so its adapters have made up for them.
         return values.to(self._computed_dtype).float()

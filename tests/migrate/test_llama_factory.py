@@ -81,6 +81,8 @@ def test_a_silent_file_gets_llama_factorys_defaults(migrated, tmp_path):
         ("val_size=0.1", "dataset.split", [90, 10, 0]),
         ("val_size=0.1 eval_strategy=steps logging_steps=4", "train.eval_every", 4),
         ("save_strategy=no", "checkpoint.every", 0),
+        ("quantization_bit=4 quantization_method=bnb", "finetune.lora.base_precision", "nf4"),
+        ("quantization_type=fp4", "finetune.lora.base_precision", None),
         ("max_samples=5", "dataset.max_rows", 5),
         ("template=qwen3", "dataset.enable_thinking", True),
         ("stage=pt", "dataset.columns", {"text": "q"}),
@@ -107,6 +109,11 @@ def test_an_argument_keeps_its_meaning(migrated, arguments, key, expected):
         ("stage=ppo", "stage: ppo"),
         ("finetuning_type=freeze", "finetuning_type: freeze"),
         ("use_dora=true", "use_dora"),
+        ("quantization_bit=8", "a quantised base has 4 bits"),
+        ("quantization_bit=4 quantization_type=fp4", "quantization_type: fp4"),
+        ("quantization_bit=4 quantization_method=hqq", "quantization_method: hqq"),
+        ("quantization_bit=4 finetuning_type=full", "a quantised base needs lora"),
+        ("quantization_bit=4 stage=dpo dataset=pairs ref_model=a/b", "ref_model_quantization_bit"),
         ("mask_history=true", "mask_history"),
         ("learning_rat=1", "learning_rat: migrate does not know"),
         ("lora_target=c_attn", "c_attn has no counterpart"),
@@ -121,7 +128,7 @@ def test_an_argument_keeps_its_meaning(migrated, arguments, key, expected):
     ],
 )
 def test_what_makes_another_run_is_named(migrated, argument, words):
-    status, _, account = migrated(START, argument)
+    status, _, account = migrated(START, *argument.split())
     assert status == 2
     assert words in account.partition("NOT the same run:")[2].partition("Assumed,")[0]
 

@@ -25,6 +25,7 @@ BASE = (
     "optimizer.lr_scale=0.3"
 )
 SHARDED = "parallel.nproc=2 parallel.distributed_optimizer=true"
+NF4 = "finetune.lora.base_precision=nf4"
 OFFLOAD = "optimizer.offload=true"
 EXPERTS = "model.moe.num_experts=4 model.moe.aux_loss_coeff=0.05"
 CHAT = "finetune.name=sft dataset.seq_length=128"
@@ -111,6 +112,7 @@ CASES = {
         f"{CHAT} finetune.name=lora finetune.lora.separate_parts=true",
         LAYOUTS["sequence"],
     ),
+    "nf4": (f"{CHAT} {EXPERTS} finetune.name=lora {NF4}", "parallel.expert=2"),
     "lora with whole tensors": (
         f"{CHAT} finetune.name=lora finetune.lora.also_train=[embedding,norms]",
         LAYOUTS["sequence"],
@@ -201,6 +203,8 @@ def on_cpu(train, tmp_path_factory):
 @pytest.mark.both_releases
 def test_fp32_gives_the_cpus_losses_and_weights(on_cpu, train_on_npu, tmp_path, case):
     settings, layout = CASES[case]
+    if NF4 in settings:
+        pytest.importorskip("bitsandbytes")
     assert train_on_npu(config_for(tmp_path, "npu", settings, layout))["device"] == "npu"
     for line, expected in zip(metrics(tmp_path), metrics(on_cpu(settings)), strict=True):
         for key in (key for key in expected if "loss" in key):

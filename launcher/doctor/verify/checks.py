@@ -12,6 +12,7 @@ from launcher.doctor.verify import cutting
 from launcher.doctor.verify.judging import judge
 from launcher.doctor.verify.rehearsal import Rehearsal
 from launcher.errors import UserError
+from launcher.families.nf4 import has_nf4_base
 from launcher.families.registry import choose_family
 from launcher.options.blocks import MoeOptions
 from launcher.options.keys import own_keys
@@ -90,6 +91,8 @@ def against_transformers(run: Rehearsal) -> Result:
         folder, title = run.values["model"]["path"], "transformers, reading model.path itself"
     elif config.first_weights.kind == "huggingface":
         title += f", since model.{changed[0]} differs from model.path's"
+    if has_nf4_base(config.finetune.lora):
+        title += ", both before quantising to nf4"
     ((found, expected),) = run.run("..verify.models:against_transformers", run.exact, folder)
     return _judge(run, title, [found], expected)
 

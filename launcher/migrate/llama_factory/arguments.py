@@ -40,12 +40,17 @@ class Arguments(BaseModel):
     lora_target: Names = ["all"]
     additional_target: Names = []
     use_rslora: bool = False
+    quantization_bit: int | None = None
+    quantization_method: str = "bnb"
+    quantization_type: str = "nf4"
+    double_quantization: bool = True
     pref_beta: float = 0.1
     pref_loss: str = "sigmoid"
     pref_ftx: float = 0.0
     dpo_label_smoothing: float = 0.0
     simpo_gamma: float = 0.5
     ref_model: str | None = None
+    ref_model_quantization_bit: int | None = None
 
     dataset: Names = []
     eval_dataset: Names = []
@@ -134,7 +139,7 @@ ALWAYS: dict[tuple[Fate, str], str] = {
     ("unneeded", "it only tunes another argument"): (
         "galore_* apollo_* badam_* pissa_iter pissa_convert loraplus_lr_embedding oft_* ppo_* "
         "module_dropout freeze_trainable_* freeze_extra_modules kto_* reward_model* kt_* "
-        "quantization_method quantization_type double_quantization asft_alpha eaft_alpha"
+        "quantization_device_map asft_alpha eaft_alpha"
     ),
     ("unneeded", "a model's own code runs only if you add model.trust_remote_code=true"): (
         "trust_remote_code"
@@ -153,7 +158,6 @@ ALWAYS: dict[tuple[Fate, str], str] = {
 SWITCHES = {
     "only plain LoRA is trained": "use_dora pissa_init use_llama_pro",
     "give each lora_b its own rate in optimizer.groups": "loraplus_lr_ratio",
-    "the base is trained as it is stored, without quantising it": "*quantization_bit",
     "pick one of the launcher's optimizers": (
         "use_galore use_apollo use_badam use_adam_mini use_muon optim_args"
     ),

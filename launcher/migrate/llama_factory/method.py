@@ -33,6 +33,7 @@ def carry_method(draft: Migration, given: Arguments) -> None:
         draft.account("unsupported", "it needs finetuning_type: lora", "adapter_name_or_path")
     if given.stage == "dpo":
         _carry_preference(draft, given)
+    _carry_quantisation(draft, given)
 
 
 def _place(path_or_id: str) -> str:
@@ -82,6 +83,36 @@ def _carry_new_adapters(draft: Migration, given: Arguments) -> None:
             draft.notes.append("Tied embeddings stay one tensor, where PEFT would untie them")
     if len(wholes) < len(given.additional_target):
         draft.account("unsupported", f"only {', '.join(WHOLE_MODULES)} are", "additional_target")
+
+
+def _carry_quantisation(draft: Migration, given: Arguments) -> None:
+    has_reference = given.stage == "dpo" and given.ref_model and given.pref_loss != "simpo"
+    if has_reference and given.ref_model_quantization_bit != given.quantization_bit:
+        reason = "the reference is held in the same precision as the base"
+        draft.report("unsupported", "ref_model_quantization_bit", reason)
+    if not given.quantization_bit:
+        return
+    problems = {
+        "quantization_bit": (given.quantization_bit != 4, "a quantised base has 4 bits"),
+        "quantization_type": (given.quantization_type != "nf4", "a 4-bit base is in nf4"),
+        "quantization_method": (
+            given.quantization_method not in ("bnb", "bitsandbytes"),
+            "the base is quantised by bitsandbytes",
+        ),
+        "finetuning_type": (given.finetuning_type != "lora", "a quantised base needs lora"),
+    }
+    if refused := {name: reason for name, (is_so, reason) in problems.items() if is_so}:
+        for name, reason in refused.items():
+            draft.account("unsupported", reason, name, "quantization_bit")
+        return
+    names = ("quantization_bit", "quantization_method", "quantization_type")
+    draft.set("finetune.lora.base_precision", "nf4", *names)
+    if has_reference and given.ref_model_quantization_bit == 4:
+        draft.account("carried", "finetune.lora.base_precision", "ref_model_quantization_bit")
+    if given.double_quantization:
+        detail = "The scales stay in fp32, without double quantisation: 4.5 bits a weight, not 4.13"
+        draft.account("harmless", "the scales are not quantised", "double_quantization")
+        draft.notes.append(detail)
 
 
 def _carry_preference(draft: Migration, given: Arguments) -> None:

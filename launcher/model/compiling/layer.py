@@ -15,7 +15,7 @@ from launcher.engine.gradient_hooks import record_of
 from launcher.errors import UserError
 from launcher.model.attention import RowLayout
 from launcher.model.experts.router import Router
-from launcher.model.linear import fp8
+from launcher.model.linear import fp8, nf4
 from launcher.model.linear.weight_gradient import WeightUse
 
 INDUCTOR_OPTIONS = {
@@ -83,6 +83,10 @@ class CompiledLayer:
         self.layer, self.length_varies, self.calls = layer, length_varies, 0
         self.trained = [each for each in layer.parameters() if each.requires_grad]
         self.fp8_weights = [each for each in layer.parameters() if fp8.is_used_by(each)]
+        for weight in filter(nf4.is_used_by, layer.parameters()):
+            # Or a CUDA graph would keep a copy of them.
+            for held in weight.nf4_codes, weight.nf4_scales:
+                torch._dynamo.mark_static_address(held, guard=False)
         self._recomputing = [
             each for each in layer.modules() if getattr(each, "recomputes_core", 0)
         ]

@@ -12,7 +12,7 @@ from launcher.devices.kernels.first_order import first_order
 from launcher.engine.stacks import stack_of
 from launcher.model.experts.fp8 import Fp8GroupedMatmul
 from launcher.model.layers.random_streams import announce_draw
-from launcher.model.linear import fp8
+from launcher.model.linear import fp8, nf4
 from launcher.model.linear.dither import DITHER_SCALE, dither_for
 from launcher.model.linear.parallel import RowLinear
 from launcher.model.linear.weight_gradient import WeightUse, use_of
@@ -78,7 +78,7 @@ class _GroupedMatmul(torch.autograd.Function):
     def forward(context: Any, edge: Tensor, use: WeightUse, rows: Tensor, ends: Tensor) -> Tensor:
         context.use, context.ends, stack = use, ends, use.weight
         context.save_for_backward(rows if stack.requires_grad else None)
-        return traced.grouped_matmul(rows, _as_matrices(stack).mT, ends)
+        return traced.grouped_matmul(rows, _as_matrices(nf4.values_of(stack, rows)).mT, ends)
 
     @staticmethod
     @first_order
@@ -86,7 +86,8 @@ class _GroupedMatmul(torch.autograd.Function):
         (rows,), stack, ends = context.saved_tensors, context.use.weight, context.ends
         upstream, rows_gradient = upstream.contiguous(), None
         if context.needs_input_grad[2]:
-            rows_gradient = traced.grouped_matmul(upstream, _as_matrices(stack), ends)
+            matrices = _as_matrices(nf4.values_of(stack, upstream))
+            rows_gradient = traced.grouped_matmul(upstream, matrices, ends)
         if (total := context.use.destination()) is not None:
             traced.add_grouped_matmul(_as_matrices(total), upstream, rows, ends)
         return context.use.finish(), None, rows_gradient, None

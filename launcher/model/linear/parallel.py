@@ -12,7 +12,7 @@ from launcher.devices.kernels.fp8 import fp8_kernels_for
 from launcher.devices.kernels.fp8_values import Scaled
 from launcher.devices.kernels.traced import closed_operator
 from launcher.errors import UserError
-from launcher.model.linear import fp8
+from launcher.model.linear import fp8, nf4
 from launcher.model.linear.weight_gradient import WeightUse, use_of
 from launcher.model.transformer_config import kernels_of
 from launcher.rules.fp8 import FP8_MULTIPLE
@@ -40,7 +40,7 @@ class _Matmuls:
 
     @staticmethod
     def output(hidden: Scaled, weight: Tensor) -> Tensor:
-        return kernels_of(weight).matmul(hidden.values, weight.t())
+        return kernels_of(weight).matmul(hidden.values, nf4.values_of(weight, hidden.values).t())
 
     @staticmethod
     def weight_factor(weight: Tensor) -> tuple[Tensor, Any]:
@@ -83,7 +83,7 @@ class _Linear(torch.autograd.Function):
         factors = (
             *matmuls.gradient_factor(upstream.flatten(0, -2)),
             *context.saved_tensors,
-            *matmuls.weight_factor(weight),
+            *matmuls.weight_factor(nf4.values_of(weight, upstream)),
         )
         total, rows = context.use.destination(), upstream.shape[1:-1]
         if torch.compiler.is_compiling() and group is not None:

@@ -20,6 +20,7 @@ from launcher.families.mup import rate_scale
 from launcher.families.registry import plugin_of
 from launcher.families.tensors import Role, is_adapter
 from launcher.model.build import build_chunks
+from launcher.model.linear import nf4
 from launcher.model.spec_warnings import keys_left_to_spec
 from launcher.model.table import parameter_table, unsaved_buffers
 from launcher.optim.offload import Host
@@ -176,9 +177,9 @@ class LocalModel:
             self._fill(entry, entry.parameter.data.float())
 
         def read(entry: Entry) -> Tensor:
-            values = first.read(entry.tensor, is_frozen=not entry.is_saved)
+            values = first.read_unquantised(entry.tensor, is_frozen=not entry.is_saved)
             # The master weights are rounded too, or the first update would round to the nearest.
-            if first.rounds_without_bias:
+            if first.rounds_without_bias and not nf4.is_used_by(entry.parameter):
                 return rounded_without_bias(values, entry.parameter.dtype)
             return values
 
@@ -201,6 +202,8 @@ class LocalModel:
     @torch.no_grad()
     def _fill(self, entry: Entry, values: Tensor, start: int = 0) -> None:
         """`values` are the local tensor's, in fp32, from flat index `start` on."""
+        if nf4.is_used_by(entry.parameter):
+            return nf4.fill(entry.parameter, values)
         values = values.view(-1)
         entry.parameter.view(-1)[start : start + len(values)].copy_(
             values.to(entry.parameter.dtype)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from launcher.engine.parameters import Box
 from launcher.engine.replicas import data_group_of
+from launcher.model.linear import nf4
 from launcher.optim.update import Updater
 from launcher.train.callbacks.base import TensorKind
 from launcher.train.state.local_model import LocalModel
@@ -26,7 +27,7 @@ def _own_pieces(state: LocalModel, updater: Updater, kind: TensorKind, name: str
     if name not in state.trained:
         for entry in state.table:
             if entry.name == name and not entry.is_replica and data_group_of(entry).rank() == 0:
-                yield from entry.pieces(entry.parameter.data)
+                yield from entry.pieces(nf4.values_of(entry.parameter, entry.parameter).data)
     for shard in state.shards:
         if shard.name == name and shard.counted:
             if kind == "ema":
