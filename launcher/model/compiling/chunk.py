@@ -121,6 +121,7 @@ class CompiledLayers:
         self.has_collectives = parallel.tensor * parallel.context * parallel.expert > 1
         # Each pair of `training` and `is_grad_enabled` has a graph, and a trial, of its own.
         self._tried: set[tuple[bool, bool]] = set()
+        self.is_paused = False
         kinds: dict[Any, Kind] = {}
         for number, layer in chunk.numbered_layers():
             kind = kinds.setdefault(config.description.all_layers[number], Kind())
@@ -147,6 +148,8 @@ class CompiledLayers:
 
     def begin_pass(self, shape: tuple[int, int], options: dict[str, Any]) -> None:
         """`shape` is a layer's positions and rows, and `options` its other arguments."""
+        if self.is_paused:
+            return
         is_training, has_gradients = self.chunk.training, torch.is_grad_enabled()
         modes = {(is_training, has_gradients)}
         if self.config.train.recompute == "full":
@@ -191,7 +194,7 @@ class CompiledLayers:
     def _forward(
         self, kind: Kind, own: CompiledLayer, hidden_states: Tensor, **options: Any
     ) -> Any:
-        if not kind.why_plain:
+        if not (kind.why_plain or self.is_paused):
             try:
                 return own.in_a_pass(hidden_states, options, self._records(kind, options)), None
             except (TorchDynamoException, FailOnRecompileLimitHit) as error:

@@ -110,15 +110,18 @@ class OutputLayer(nn.Module):
         kernels.matmul(hidden, weight.t(), out=logits)
         cap_slopes = self._cap_(logits, needs_slopes=weights is not None)
         logits[:, real_rows:] = -torch.inf
-        if not isinstance(labels, Tensor):
-            losses = labels.losses_(logits, weights)
-        elif self.group.size() == 1:
-            losses = kernels.softmax_loss_(logits, labels, weights)
+        if isinstance(labels, Tensor):
+            losses = self.cross_entropy_(logits, labels, weights)
         else:
-            losses = self._split_loss_(logits, labels - first_id, weights)
+            losses = labels.losses_(logits, weights)
         if cap_slopes is not None:
             logits.mul_(cap_slopes)
         return losses
+
+    def cross_entropy_(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+        if self.group.size() == 1:
+            return kernels_of(logits).softmax_loss_(logits, labels, weights)
+        return self._split_loss_(logits, labels - self.group.rank() * logits.shape[1], weights)
 
     def backward(
         self, logits_gradient: Tensor, hidden: Tensor, weight: Any, total: Tensor | None

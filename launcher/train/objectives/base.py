@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -10,6 +10,7 @@ from launcher.errors import UserError
 from launcher.files.metrics import LOOP_KEYS, is_metric_name
 from launcher.model.gpt import Gpt
 from launcher.model.inputs.micro_batch import MicroBatch
+from launcher.model.loss.predictions import losses_and_hits
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Score:
 
     loss: Mean
     metrics: Mapping[str, Mean] = field(default_factory=dict)
+    # Only in an evaluation: the share of the labels that are the model's likeliest token.
+    token_accuracy: Mean | None = None
 
     def detached(self) -> "Score":
         """The same values, without the graph that would keep activations alive."""
@@ -71,6 +74,11 @@ class Scorer(ABC):
         `gradient_scale` is what backward will multiply the loss's total by. None: no backward.
         """
 
+    def evaluate(self, chunk: Gpt, hidden: Tensor, batch: MicroBatch) -> Score:
+        """The score of held-out data."""
+        _, hits = losses_and_hits(chunk, hidden, batch)
+        return replace(self.score(chunk, hidden, batch, None), token_accuracy=_mean_of(hits))
+
     def frozen_values(self, chunk: Gpt, hidden: Tensor, batch: MicroBatch) -> Tensor:
         """[row, value]: what is stored of the objective's frozen model, where `chunk` is that."""
         raise NotImplementedError
@@ -94,5 +102,12 @@ class NextTokenScorer(Scorer):
         self, chunk: Gpt, hidden: Tensor, batch: MicroBatch, gradient_scale: Tensor | None
     ) -> Score:
         # Every token weighs the same, so the output layer can take its gradients in this pass.
-        total = chunk.token_losses(hidden, batch, gradient_scale).sum()
-        return Score(Mean(total, total.new_full((), len(batch.labels))))
+        return Score(_mean_of(chunk.token_losses(hidden, batch, gradient_scale)))
+
+    def evaluate(self, chunk: Gpt, hidden: Tensor, batch: MicroBatch) -> Score:
+        losses, hits = losses_and_hits(chunk, hidden, batch)
+        return Score(_mean_of(losses), token_accuracy=_mean_of(hits))
+
+
+def _mean_of(values: Tensor) -> Mean:
+    return Mean(values.sum(), values.new_full((), len(values)))

@@ -56,6 +56,10 @@ class RowScorer(Scorer):
                 return Score(self._mean("the losses", losses, row_ids), means)
         raise self.error("must return (losses, metrics), the metrics as a dict, by name")
 
+    def evaluate(self, chunk: Gpt, hidden: Tensor, batch: MicroBatch) -> Score:
+        """Without token accuracy, as some of the labels are those of answers to avoid."""
+        return self.score(chunk, hidden, batch, None)
+
     def _mean(self, name: str, values: object, row_ids: Tensor) -> Mean:
         if not isinstance(values, Tensor) or values.shape != row_ids.shape:
             raise self.error(f"must give {name} as a tensor with one value for each row")

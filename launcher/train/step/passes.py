@@ -1,6 +1,7 @@
 """Forward and backward over one step's micro-batches, on Megatron's pipeline schedules."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -130,9 +131,15 @@ class Passes:
 
     @torch.no_grad()
     def outputs(
-        self, batches: Sequence[Batch], read: Callable[[Gpt, Tensor, MicroBatch], Tensor]
+        self,
+        batches: Sequence[Batch],
+        read: Callable[[Gpt, Tensor, MicroBatch], Tensor],
+        are_plain_rows: bool = False,
     ) -> list[Tensor]:
-        """What `read` makes of each batch's hidden states, on one rank of each replica."""
+        """What `read` makes of each batch's hidden states, on one rank of each replica.
+
+        `are_plain_rows` says that they are no pairs, whatever the run's own data is.
+        """
 
         def forward(stream: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
             batch = next(stream)
@@ -140,8 +147,21 @@ class Passes:
 
         self._set_training(False)
         options = {"forward_only": True, "collect_non_loss_data": True}
-        found = self._run_schedule(self._arrange(batches), forward, **options)
+        arrange = self.arranger.arrange_step if are_plain_rows else self._arrange
+        found = self._run_schedule(arrange(batches), forward, **options)
         return found if self.speaks_for_replica and self.arranger.context_rank == 0 else []
+
+    @contextmanager
+    def uncompiled(self) -> Iterator[None]:
+        """For rows of other shapes, whose graphs would count towards the compiler's limit."""
+        compiled = [getattr(chunk, "compiled_layers", None) for chunk in self.state.chunks]
+        for layers in filter(None, compiled):
+            layers.is_paused = True
+        try:
+            yield
+        finally:
+            for layers in filter(None, compiled):
+                layers.is_paused = False
 
     def _arrange(self, batches: Sequence[Batch], tokens_ahead: int = 0) -> list[MicroBatch]:
         if self.shares_prompts:
@@ -217,7 +237,10 @@ class Passes:
             # Megatron divides the loss by the second value, and by the number of micro-batches.
             one = torch.tensor(1, dtype=torch.int)
             if loss_weight is None:
-                score = self.scorer.score(model.module, hidden, batch, None)
+                if self._is_training:
+                    score = self.scorer.score(model.module, hidden, batch, None)
+                else:
+                    score = self.scorer.evaluate(model.module, hidden, batch)
                 return score.loss.total.clone(), one, score  # a copy, as it divides in place
             gradient_scale = loss_weight * self.loss_scale
             with self.stragglers.timing():

@@ -79,24 +79,27 @@ class Adder:
         `figures` are scalars that are the same on all ranks, and only come along to the host.
         """
         names = self._agreed_names(scores)
-        size = 2 * (1 + len(names))
+        # The loss, the metrics, and last the token accuracy, which only an evaluation has.
+        size = 2 * (2 + len(names))
         # A place for each rank, so that a sum can carry a maximum.
         peaks = [0] * self.rank.world_size
         peaks[self.rank.index] = peak_memory_bytes(self.rank.device)
         from_host = [*[0] * size, *peaks, *divmod(tokens, TOKENS_IN_HIGH_PART), *flags]
         sums = on_device(from_host, self.rank.device)
         if scores:
-            sums[:size] = torch.stack([self._as_row(score, names) for score in scores]).sum(0)
+            rows = torch.stack([self._as_row(score, names) for score in scores])
+            sums[: rows.shape[1]] = rows.sum(0)
         self.rank.sum_over_ranks(sums)
 
         values = torch.cat([sums, divisor, *(each[None] for each in figures.values())]).tolist()
         values, fetched = values[: len(sums) + 1], values[len(sums) + 1 :]
-        loss, *metrics = (Summed(*values[start : start + 2]) for start in range(0, size, 2))
+        loss, *metrics, accuracy = (Summed(*values[at : at + 2]) for at in range(0, size, 2))
+        built_in = {"token_accuracy": accuracy} if accuracy.count else {}
         high_part, low_part, *raised, divided_by = values[size + len(peaks) :]
         return Totals(
             loss_sum=loss.total,
             count=loss.count,
-            metric_sums=dict(zip(names, metrics, strict=True)),
+            metric_sums=built_in | dict(zip(names, metrics, strict=True)),
             tokens=int(high_part * TOKENS_IN_HIGH_PART + low_part),
             divisor=divided_by,
             flags=tuple(map(bool, raised)),
@@ -106,6 +109,7 @@ class Adder:
 
     def _as_row(self, score: Score, names: Sequence[str]) -> Tensor:
         means = [score.loss, *(score.metrics[name] for name in names)]
+        means += [] if score.token_accuracy is None else [score.token_accuracy]
         parts = [part for mean in means for part in (mean.total, mean.count)]
         return torch.stack(parts) / self.copies
 
