@@ -27,8 +27,9 @@ WITH_NF4_BASE = (
     "--no-base leaves them out."
 )
 WITHOUT_NF4_BASE = (
-    "This adapter was trained on %s in nf4. Load that with BitsAndBytesConfig(load_in_4bit=True, "
-    'bnb_4bit_quant_type="nf4"), or here with finetune.lora.base_precision=nf4.'
+    "This adapter was trained on %s in nf4. In transformers, load that with BitsAndBytesConfig("
+    'load_in_4bit=True, bnb_4bit_quant_type="nf4"). The weights then differ from those of the run '
+    "only in routed experts, which it does not quantise, and where 64 does not divide a width."
 )
 MERGED_INTO_NF4 = (
     "The adapters are merged into the dequantised nf4 weights that they were trained on. "

@@ -12,7 +12,9 @@ from pydantic import ValidationError
 
 from launcher.cli.saved_run import find_model, huggingface_config, is_huggingface, is_peft_adapter
 from launcher.errors import UserError
+from launcher.files.peft import adapter_file, was_trained_on_nf4
 from launcher.options.dataset import DatasetOptions
+from launcher.options.finetune import FinetuneOptions, LoraOptions
 from launcher.options.values import Values, with_keys
 from launcher.schema import Config
 
@@ -93,15 +95,22 @@ class SourceModels:
         return source, base and replace(base, is_chat=source.is_chat)
 
 
+def _base_of(adapted: Config) -> Config:
+    """The weights that its adapter was trained on."""
+    changes: Values = {"model": adapted.model.model_copy(update={"adapter": None})}
+    key = "model.adapter"
+    if was_trained_on_nf4(adapter_file(str(adapted.model.adapter), key), key):
+        changes["finetune"] = FinetuneOptions(name="lora", lora=LoraOptions(base_precision="nf4"))
+    return adapted.model_copy(update=changes)
+
+
 def _huggingface_configs(options: argparse.Namespace) -> list[Config]:
     """That of the source, and of the model to compare it with."""
     if options.weights == "ema":
         raise UserError("--weights: only a run has EMA weights")
     if is_peft_adapter(options.source):
         adapted = huggingface_config(options.source, {"model": {"path": options.base}})
-        bare = adapted.model.model_copy(update={"adapter": None})
-        compares = options.compare is not False
-        return [adapted, *[adapted.model_copy(update={"model": bare})] * compares]
+        return [adapted] if options.compare is False else [adapted, _base_of(adapted)]
     if options.compare and options.base is None:
         raise UserError("--compare: a Hugging Face model does not name its base. Add --base MODEL")
     if options.base is not None and options.compare is False:

@@ -3,11 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from launcher.errors import UserError
 from launcher.files.hub import model_folder, read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILE = "adapter_model.safetensors"
+# Our export's entry in that file's metadata. PEFT would warn of one in adapter_config.json.
+BASE_PRECISION = "base_precision"
 # We follow these, or the tensors show what they did. Any other setting must be off.
 KNOWN_SETTINGS = {
     *("peft_type", "task_type", "auto_mapping", "peft_version", "base_model_name_or_path"),
@@ -47,6 +51,15 @@ def adapter_file(path_or_id: str, key: str) -> Path:
             "if you trust them, load and save them with PEFT"
         )
     return file
+
+
+def was_trained_on_nf4(file: Path, key: str) -> bool:
+    """Only our own exports tell."""
+    try:
+        with safe_open(file, framework="numpy") as opened:
+            return (opened.metadata() or {}).get(BASE_PRECISION) == "nf4"
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{key}: {file} is missing, cut or damaged: {error}") from error
 
 
 def unlike_plain_lora(settings: dict[str, Any]) -> str | None:

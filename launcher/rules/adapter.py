@@ -13,7 +13,7 @@ from launcher.families.description import MTP_LAYERS
 from launcher.families.registry import choose_family
 from launcher.families.tensors import ALSO_TRAINED_ROLES, SKIPPED, TensorSpec
 from launcher.files.hub import model_folder
-from launcher.files.peft import adapter_file, adapter_settings
+from launcher.files.peft import adapter_file, adapter_settings, was_trained_on_nf4
 from launcher.options.base import BelowOne, Count, Positive
 from launcher.options.finetune import LoraOptions
 from launcher.rules.draft import Draft
@@ -80,8 +80,10 @@ def fill_lora(draft: Draft) -> None:
         return
     try:
         settings = PeftSettings(**adapter_settings(lora.adapter, KEY))
-        with safe_open(adapter_file(lora.adapter, KEY), framework="numpy") as file:
+        with safe_open(path := adapter_file(lora.adapter, KEY), framework="numpy") as file:
             theirs = _trained_tensors(draft, file.keys())
+        if "base_precision" not in lora.model_fields_set and was_trained_on_nf4(path, KEY):
+            theirs["base_precision"] = "nf4"
     except ValidationError as error:
         first = error.errors()[0]
         return draft.refuse(KEY, f"its {first['loc'][0]} is {first['input']!r}")

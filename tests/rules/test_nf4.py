@@ -8,6 +8,8 @@ from launcher.errors import UserError
 from launcher.launch.preflight import prepare_inputs
 from launcher.planning.plan import make_plan
 from tests.support.configs import small_config
+from tests.weights.huggingface.models import save_model
+from tests.weights.huggingface.runs import pretrained_config
 
 NF4 = ("finetune.name=lora", "finetune.lora.base_precision=nf4")
 
@@ -30,6 +32,12 @@ NF4 = ("finetune.name=lora", "finetune.lora.base_precision=nf4")
 def test_what_would_give_other_weights_is_refused(overrides, words):
     with pytest.raises(UserError, match=words):
         small_config(None, *NF4, *overrides.split())
+
+
+def test_transformers_own_layers_are_refused(tmp_path):
+    save_model(tmp_path, "qwen3")
+    with pytest.raises(UserError, match="nf4 needs the built-in layers, and this model is on"):
+        pretrained_config(None, tmp_path, *NF4, "model.implementation=transformers")
 
 
 def test_a_missing_package_is_named_by_the_plan_and_stops_the_start(monkeypatch):

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import weakref
+from argparse import Namespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch
 from launcher.cli import plan
 from launcher.cli.eval import evaluation_config
 from launcher.cli.generating.sources import of_checkpoint
+from launcher.cli.source_models import SourceModels
 from launcher.data.storage.cache import Cache
 from launcher.errors import UserError
 from launcher.launch.changes import refuse_changes
@@ -259,6 +261,17 @@ def test_exports_generate_and_eval_have_the_base_that_was_trained_on(tmp_path, b
     assert_same_logits(peft.AutoPeftModelForCausalLM.from_pretrained(with_base), expected)
     assert_same_logits(source.load(torch.float32, cpu), expected)
     assert Origin.of(evaluation_config(run, [], "raw")).base_precision == "nf4"
+
+    # The bare adapter tells the launcher its base.
+    flags = Namespace(source=str(alone), weights="raw", base=None, compare=True, is_chat=None)
+    answering, compared = (each.load(torch.float32, cpu) for each in SourceModels(flags).open())
+    assert_same_logits(answering, expected)
+    assert_same_logits(compared, dequantised_model(base), 1e-5)
+    further = (NF4[0], f"finetune.lora.adapter={alone}")
+    for more, precision in ((), "nf4"), (("finetune.lora.base_precision=null",), None):
+        assert (
+            pretrained_config(None, base, *further, *more).finetune.lora.base_precision == precision
+        )
     with pytest.raises(UserError, match="--no-base: it needs --adapter"):
         export(run, tmp_path / "merged", "--no-base")
 

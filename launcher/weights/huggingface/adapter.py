@@ -18,7 +18,7 @@ from launcher.families.registry import choose_family
 from launcher.families.stored import place_in_stack
 from launcher.families.tensors import SKIPPED, TensorSpec, adapters_of, is_adapter
 from launcher.families.wrapper import Wrapper
-from launcher.files.peft import ADAPTER_CONFIG, ADAPTER_FILE
+from launcher.files.peft import ADAPTER_CONFIG, ADAPTER_FILE, BASE_PRECISION
 from launcher.options.finetune import LoraOptions
 from launcher.weights.huggingface.base import wrapper_of
 from launcher.weights.huggingface.export import Weights, converted, rounding_to
@@ -82,7 +82,8 @@ def write_adapter(
         pair = (f"{module}.lora_A.weight", down), (f"{module}.lora_B.weight", up)
         tensors.update(converted(pair, dtype))
     named = {PEFT_PREFIX + name: values for name, values in tensors.items()}
-    write_tensors(folder / ADAPTER_FILE, named)
+    metadata = {BASE_PRECISION: lora.base_precision} if lora.base_precision else {}
+    write_tensors(folder / ADAPTER_FILE, named, **metadata)
 
     config = {
         "peft_type": "LORA",

@@ -10,15 +10,16 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from launcher.errors import UserError, first_few
 from launcher.families.description import OUTPUT
+from launcher.families.nf4 import is_quantisable, require_package
 from launcher.families.registry import choose_family
 from launcher.families.stored import StoredAs, place_in_stack
 from launcher.families.tensors import Role, TensorSpec
 from launcher.files.hub import read_json
-from launcher.files.peft import ADAPTER_CONFIG, unlike_plain_lora
+from launcher.files.peft import ADAPTER_CONFIG, unlike_plain_lora, was_trained_on_nf4
 from launcher.options.model import ModelOptions
 from launcher.weights.huggingface.entries import (
     KEY,
@@ -204,10 +205,31 @@ def _namings(model: ModelOptions, tensors: list[TensorSpec]) -> list[Naming]:
     return [*namings, *(each.with_all_experts_stacked(tensors) for each in namings)]
 
 
+class AdapterOnNf4(AppliedAdapter):
+    """It is merged into the base as its run held that."""
+
+    def __init__(self, file: Path, model: ModelOptions, *arguments: Any) -> None:
+        super().__init__(file, model, *arguments)
+        require_package("nf4")
+        if model.is_on_transformers:
+            raise self._refusal("it was trained on an nf4 base, which needs the built-in layers")
+        self._is_unbiased = model.rounding == "unbiased"
+
+    def applied_to(self, tensor: TensorSpec, values: Tensor) -> Tensor:
+        from launcher.weights.nf4 import keeping_small_changes, through_nf4
+
+        if is_quantisable(tensor):
+            values = keeping_small_changes(values, tensor.name) if self._is_unbiased else values
+            values = through_nf4(values)
+        return super().applied_to(tensor, values)
+
+
 def merged_adapter(
     file: Path | None, model: ModelOptions, tensors: Iterable[TensorSpec], *namings: Naming
 ) -> AppliedAdapter | None:
     """That of `model_files`."""
     if file is None:
         return None
-    return AppliedAdapter(file, model, tensors, "model.adapter" if model.adapter else KEY, namings)
+    key = "model.adapter" if model.adapter else KEY
+    kind = AdapterOnNf4 if was_trained_on_nf4(file, key) else AppliedAdapter
+    return kind(file, model, tensors, key, namings)

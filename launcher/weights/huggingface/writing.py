@@ -48,8 +48,8 @@ def write_json(path: Path, document: dict[str, Any]) -> None:
     path.write_text(json.dumps(document, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    save_file(tensors, path, metadata={"format": "pt"})
+def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
+    save_file(tensors, path, metadata={"format": "pt", **metadata})
     # safetensors makes a file that only its owner can read.
     path.chmod(path.parent.stat().st_mode & 0o666)
 
