@@ -23,6 +23,7 @@ from launcher.train.start.inputs import (
     require_vocabulary,
     starting_manifest,
 )
+from launcher.train.tasks.requests import check_tasks
 
 # For clusters whose login nodes must not download or tokenise.
 IN_JOB_VARIABLE = "LAUNCHER_PREPARE_IN_JOB"
@@ -56,6 +57,8 @@ def prepare_inputs(config: Config, evaluated: str | None = None) -> None:
         require_package(lora.base_precision)
     for reference in config.train.callbacks if evaluated is None else ():
         callback_class(reference)
+    if evaluated is None:
+        check_tasks(config)
     start = starting_manifest(config, evaluated)
     model = pretrained_model(config, start)
     # A mistyped path should not show only after a download of an hour.
@@ -120,6 +123,8 @@ def _prepare_here(config: Config) -> list[str]:
             fetch_reference(config, starting_manifest(config))
     lacks_tokenizer = "model.path" in missing and config.tokenizer.path == config.model.path
     lacks_data = lacks_tokenizer or any(key.startswith(("dataset", "tokenizer")) for key in missing)
+    if not lacks_tokenizer and not any(key.startswith(("tokenizer", "train")) for key in missing):
+        check_tasks(config)
     if not lacks_data and not config.dataset.no_shared_storage:
         try:
             build_data_cache(config)

@@ -108,6 +108,21 @@ class TrainOptions(Section):
     eval_batches: Annotated[Filled[Index], FREE_ON_RESUME, REFILLABLE] = Field(
         UNSET, description="That limit in global batches, without `eval_rows`. 0: no evaluation."
     )
+    tasks: Annotated[Items[str], FREE_ON_RESUME, TRAINING_ONLY] = Field(
+        (), description="Multiple-choice tasks of lm-eval, to score at each evaluation."
+    )
+    tasks_include_path: Annotated[PathText | None, FREE_ON_RESUME, TRAINING_ONLY] = Field(
+        None, description="A folder with the YAML files of your own tasks."
+    )
+    tasks_num_fewshot: Annotated[Index | None, FREE_ON_RESUME, TRAINING_ONLY] = Field(
+        None, description="Solved examples before each question. null: each task's own number."
+    )
+    tasks_limit: Annotated[Count | None, FREE_ON_RESUME, TRAINING_ONLY] = Field(
+        None, description="Score only the first so many questions of each task."
+    )
+    tasks_chat_template: Annotated[bool, FREE_ON_RESUME, TRAINING_ONLY] = Field(
+        False, description="Put the tasks' questions into the chat template."
+    )
     early_stop: Annotated[Count | None, FREE_ON_RESUME, TRAINING_ONLY] = Field(
         None,
         description="Finish after this many evaluations in a row without a gain in "
@@ -159,6 +174,11 @@ class TrainOptions(Section):
     def most_evaluated_rows(self) -> int:
         """Of each source."""
         return self.eval_rows or self.eval_batches * self.global_batch_size
+
+    @property
+    def task_keys(self) -> list[str]:
+        """Those that shape `tasks`."""
+        return [key for key in type(self).model_fields if key.startswith("tasks_")]
 
     def planned_steps(self, seq_length: int) -> int | None:
         """Of a run that never changes. None for a length in epochs, which needs the data."""

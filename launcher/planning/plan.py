@@ -135,6 +135,8 @@ def _absent_here(config: Config) -> Iterator[str]:
             yield f"logging.{package}: it needs pip install {package}."
     if (lora := config.finetune.lora) and nf4.lacks_package(lora.base_precision):
         yield nf4.MISSING_PACKAGE
+    if config.train.tasks and find_spec("lm_eval") is None:
+        yield "train.tasks: it needs pip install 'lm-eval[hf]'."
     urls = (config.checkpoint.mirror or "", *config.dataset.paths, *config.dataset.val_paths)
     if any(url.startswith("s3://") for url in urls) and find_spec("s3fs") is None:
         yield "s3:// needs pip install s3fs."
@@ -160,6 +162,7 @@ def missing_paths(config: Config) -> Iterator[tuple[str, str]]:
             ):
                 yield key, path
     others = {"checkpoint.init_from": config.checkpoint.init_from}
+    others["train.tasks_include_path"] = config.train.tasks_include_path
     if not HUB_ID.fullmatch(config.model.path or ""):
         others["model.path"] = config.model.path
     if tokenizer.path != config.model.path and not HUB_ID.fullmatch(tokenizer.path or ""):

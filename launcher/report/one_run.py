@@ -1,5 +1,6 @@
 """Chooses what the page of one run shows."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,6 +27,7 @@ from launcher.report.runs import Curve, Run
 from launcher.units import count_text
 
 BEST_COLOUR = 3
+TASK_FIGURE = re.compile(r"val_(?P<metric>[^/]+?)(?P<ema>_ema)?/(?P<task>.+)")
 MODEL_CHARTS = {
     "Multi-token prediction": [("mtp_loss", "loss")],
     "Indexer": [("indexer_loss", "loss")],
@@ -44,6 +46,15 @@ def _logged_groups(run: Run) -> dict[str, list[tuple[str, str]]]:
     return groups
 
 
+def _task_groups(run: Run, of_sources: set[str]) -> dict[str, list[tuple[str, str]]]:
+    """The figures of train.tasks. The metrics `of_sources` have the same form of key."""
+    groups = defaultdict(list)
+    for key in run.curves:
+        if (found := TASK_FIGURE.fullmatch(key)) and found["metric"] not in of_sources:
+            groups[found["metric"]].append((key, found["task"] + ", EMA" * bool(found["ema"])))
+    return groups
+
+
 def _from_step_zero(run: Run) -> Run:
     """Each validation curve begins with the figure from before training, which the summary has."""
     curves = dict(run.curves)
@@ -53,9 +64,9 @@ def _from_step_zero(run: Run) -> Run:
     return replace(run, curves=curves)
 
 
-def _best_mark(run: Run, key: str) -> list[Line]:
+def _best_mark(run: Run, *keys: str) -> list[Line]:
     step, value = run.number("best_step"), run.number("best_value")
-    if run.summary.get("best_metric") not in (key, f"{key}_ema") or step is None or value is None:
+    if run.summary.get("best_metric") not in keys or step is None or value is None:
         return []
     point = Curve(np.array([step]), np.array([value]))
     return [Line(f"best, step {step:,.0f}", BEST_COLOUR, point, is_scatter=True, is_marked=True)]
@@ -83,7 +94,12 @@ def run_content(run: Run) -> dict[str, Any]:
 
     def lines(*choices: tuple[str, str]) -> list[Line]:
         return [
-            Line(label, index % COLOURS, curve_of(run, key), dashed=key.endswith("_ema"))
+            Line(
+                label,
+                index % COLOURS,
+                curve_of(run, key),
+                dashed=key.partition("/")[0].endswith("_ema"),
+            )
             for index, (key, label) in enumerate(choices)
             if key in run.curves
         ]
@@ -95,11 +111,16 @@ def run_content(run: Run) -> dict[str, Any]:
             (f"val_{name}_ema", "validation, EMA"),
             (f"test_{name}", "test"),
             (f"test_{name}_ema", "test, EMA"),
-        ) + _best_mark(run, f"val_{name}")
+        ) + _best_mark(run, f"val_{name}", f"val_{name}_ema")
 
     sources = [(key, key.partition("/")[2]) for key in run.curves if key.startswith("val_loss/")]
     groups = [("Loss", forms("loss"), False), ("Validation loss by source", lines(*sources), False)]
-    groups += [(name, forms(name), False) for name in metric_names([run])]
+    names = dict.fromkeys([*metric_names([run]), "token_accuracy"])
+    groups += [(name, forms(name), False) for name in names]
+    groups += [
+        (f"{metric} by task", lines(*keys) + _best_mark(run, *dict(keys)), False)
+        for metric, keys in _task_groups(run, {"loss", *names}).items()
+    ]
     groups += [(title, lines(*keys), False) for title, keys in _logged_groups(run).items()]
     groups += [(title, lines(*keys), False) for title, keys in MODEL_CHARTS.items()]
     groups += [(title, lines((key, key)), from_zero) for key, title, from_zero in PLAIN_CHARTS]

@@ -20,20 +20,20 @@ from launcher.report.several_runs import runs_content
 ASSETS = Path(__file__).parent
 # What the template shows when it is given nothing else.
 EMPTY: dict[str, Any] = {
-    **dict.fromkeys(("status", "error", "table")),
+    **dict.fromkeys(("status", "error", "table", "answers")),
     **dict.fromkeys(("warnings", "findings", "tables", "figures", "layers", "sources"), ()),
     "settings": {},
 }
 
 
-def write_page(folder: Path, output: Path) -> Path:
+def write_page(folder: Path, output: Path, answers: dict[str, Any] | None = None) -> Path:
     if not folder.is_dir():
         raise UserError(f"{folder}: no such folder")
     try:
         if is_sweep(folder) and (jobs := read_sweep(folder)):
             content = runs_content(Study(jobs))
         elif (folder / "metrics.jsonl").exists() or (folder / "config.yaml").exists():
-            content = run_content(read_run(folder))
+            content = run_content(read_run(folder)) | {"answers": answers}
         else:
             raise UserError(f"{folder}: not a run or a sweep: it has no metrics.jsonl and no jobs")
     except OSError as error:

@@ -52,6 +52,7 @@ RULES = (
     training.fill_branch_length,
     training.fill_length,
     training.fill_evaluation,
+    training.check_tasks,
     training.fill_learning_rate,
     training.fill_schedule_end,
     training.check_tuning,

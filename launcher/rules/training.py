@@ -60,6 +60,15 @@ def fill_evaluation(draft: Draft) -> None:
         draft.refuse("train.eval_rows", "train.eval_batches is given too. Set one of them to null")
 
 
+def check_tasks(draft: Draft) -> None:
+    train = draft.train
+    if train.tasks and draft.known("train.eval_batches") == 0:
+        draft.refuse("train.tasks", "train.eval_batches=0 turns every evaluation off")
+    for key in () if train.tasks else train.task_keys:
+        if getattr(train, key) is not type(train).model_fields[key].default:
+            draft.refuse(f"train.{key}", "it needs train.tasks")
+
+
 def fill_learning_rate(draft: Draft) -> None:
     if isinstance(draft.schedule, SteppedOptions) and (rates := draft.schedule.values):
         if not draft.is_open("optimizer.lr") and draft.optimizer.lr != rates[0]:

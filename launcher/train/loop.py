@@ -46,6 +46,7 @@ from launcher.train.step.evaluation import Sources, measure
 from launcher.train.step.passes import Passes
 from launcher.train.step.spikes import Spike, SpikeDetector
 from launcher.train.step.totals import Totals
+from launcher.train.tasks.scoring import TaskScores
 
 # The summary's training loss is the mean of this many steps.
 RECENT_STEPS = 10
@@ -77,7 +78,11 @@ class Loop:
                 self.scaler.load_state_dict(progress.loss_scaler)
         self.validation = data.evaluation_steps("validation")
         self.best = BestEvaluation(config, progress)
-        if config.train.early_stop and not self.validation:
+        self.tasks = TaskScores(config, state.rank) if config.train.tasks else None
+        # Tasks need no validation data, but the loss does.
+        goes_by_loss = config.checkpoint.best_metric.startswith("val_loss")
+        self._can_judge = bool(self.validation or (self.tasks and not goes_by_loss))
+        if config.train.early_stop and not self._can_judge:
             raise UserError("train.early_stop: there is no validation data to go by")
         self.eval_every = config.train.eval_every
         if self.eval_every is None:
@@ -137,8 +142,9 @@ class Loop:
             documents = DocumentLog(self.run_dir, self.state.rank, progress.step)
         spike_log = None if monitor is None else SpikeLog(self.run_dir, self.data, progress.step)
         if progress.step == 0 and self.config.first_weights.is_pretrained:
-            progress.evaluations |= measure(self.passes, self.validation, "initial_val_loss")
-            self.best.check_first(progress.evaluations)
+            progress.evaluations |= self._figures("initial_val_loss", self.validation, self.tasks)
+            if self._can_judge:
+                self.best.check_first(progress.evaluations)
             if monitor is not None:
                 monitor.show_start(progress.evaluations)
 
@@ -176,11 +182,12 @@ class Loop:
 
             is_planned = step == last_step or _is_multiple(step, self.eval_every)
             is_best = False
-            if self.validation and (is_planned or step == pause_step):
+            if (self.validation or self.tasks) and (is_planned or step == pause_step):
                 line |= self.evaluate(step)
                 self.callbacks.call("on_evaluation", line=line)
                 # A pause must not change where the run ends.
-                is_best = is_planned and self.best.judge(step, self.callbacks.training.metrics)
+                if is_planned and self._can_judge:
+                    is_best = self.best.judge(step, self.callbacks.training.metrics)
             elif is_planned:
                 self._forget_evaluation()
             if self.is_finished:
@@ -372,29 +379,35 @@ class Loop:
 
     def evaluate(self, step: int) -> dict[str, float]:
         self._forget_evaluation()
-        return self._measure(step, "val_loss", self.validation)
+        return self._measure(step, "val_loss", self.validation, self.tasks)
 
     def _forget_evaluation(self) -> None:
         """What is no longer measured would pass in the summary for a figure of these weights."""
         earlier = self.progress.evaluations
         self.progress.evaluations = {k: v for k, v in earlier.items() if k.startswith("initial_")}
 
-    def _measure(self, step: int, key: str, sources: Sources) -> dict[str, float]:
+    def _measure(
+        self, step: int, key: str, sources: Sources, tasks: TaskScores | None = None
+    ) -> dict[str, float]:
         """The held-out loss and metrics, of the raw weights and of the EMA's."""
-        if not sources:
+        if not (sources or tasks):
             return {}
         if self.state.replicas.gathers_in_forward:
             self.state.replicas.gather_weights()
         with self.state.trained_weights():
-            means = measure(self.passes, sources, key)
+            means = self._figures(key, sources, tasks)
         if self.config.optimizer.has_ema:
             with self.state.ema_weights(self.updater):
-                means |= measure(self.passes, sources, f"{key}_ema")
+                means |= self._figures(f"{key}_ema", sources, tasks)
         for name, mean in means.items():
             if not math.isfinite(mean):
                 raise not_finite(step, name, mean)
         self.progress.evaluations |= means
         return means
+
+    def _figures(self, key: str, sources: Sources, tasks: TaskScores | None) -> dict[str, float]:
+        means = measure(self.passes, sources, key)
+        return means if tasks is None else means | tasks.measure(self.passes, key)
 
     def save(self) -> None:
         self._publish()

@@ -1,8 +1,11 @@
 """`eval --answers` against transformers' own generate, one prompt at a time."""
 
+import html
 import json
 import os
 import random
+import re
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -103,6 +106,25 @@ def test_a_run_is_scored_beside_its_base(train, score, tmp_path, base, finetune,
     assert result["output"] == "rows-run-step_25" + "-ema" * (weights == "ema") + ".jsonl"
     alone, _ = score(run, rows, "--no-compare", "--limit", 2)
     assert alone["rows"] == 2 and "base_exact_match" not in alone
+
+
+@pytest.mark.slow
+def test_the_report_shows_answers_before_and_after_as_text(train, tmp_path, base):
+    keys = ("optimizer.lr=0.03", "train.eval_batches=1")
+    train(pretrained_config(run := tmp_path / "run", base, *keys))
+    questions, markup = ["<script>alert(1)</script>", "Why?"], "</td><img src=x onerror=y>&amp;"
+    rows = [alpaca(question, markup) for question in [*questions, "Beyond the limit"]]
+    (file := tmp_path / "rows.jsonl").write_text(json_lines(rows))
+    flags = ["--answers", file, "--limit", 2, "--max-new-tokens", NEW_TOKENS]
+    assert main(["report", *map(str, [run, *flags])]) == 0
+    table = (
+        (run / "report.html").read_text().partition('class="answers"')[2].partition("</table>")[0]
+    )
+    cells = re.findall("<td>([^<]*)</td>", table)
+    after = one_by_one(export(run / "checkpoints/best", tmp_path / "out"), questions)
+    expected = zip(questions, [markup] * 2, one_by_one(base, questions), after, strict=True)
+    assert [html.unescape(cell).removesuffix("…") for cell in cells] == [*chain(*expected)]
+    assert main(["report", str(run), "--limit", "2"]) == 2
 
 
 def test_each_form_of_row_gives_its_last_answer(tmp_path, base, caplog):

@@ -14,6 +14,7 @@ from tests.launch.commands import launch, summary
 from tests.support import users_layers
 from tests.support.configs import losses, metrics, saved_tensors, small_config
 from tests.support.stand_in import fused_calls, stand_in_variables
+from tests.support.tasks import task_keys, write_tasks
 from tests.weights.huggingface.models import save_model
 
 pytestmark = pytest.mark.engine
@@ -413,3 +414,13 @@ def test_callbacks_and_layer_stats_read_what_they_do_on_cpu(tmp_path, train, tra
         for name in ("npu", "cpu")
     )
     assert len(expected) == 3 * 4 and found == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_tasks_and_token_accuracy_give_the_cpus_figures(train, train_on_npu, tmp_path):
+    pytest.importorskip("lm_eval")
+    keys = " ".join(task_keys(write_tasks(tmp_path / "tasks")))
+    expected = train(config_for(tmp_path / "cpu", "cpu", keys))
+    found = train_on_npu(config_for(tmp_path / "npu", "npu", keys, LAYOUTS["tensor"]))
+    for key in ("val_likelihood/letters", "val_acc_ema/sums", "val_token_accuracy"):
+        assert found[key] == pytest.approx(expected[key], abs=1e-4)

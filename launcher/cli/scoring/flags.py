@@ -56,17 +56,26 @@ def check_scoring_flags(
     """Refuses what would have no effect."""
     if options.answers is not None and options.tasks is not None:
         raise UserError("--tasks: give either this or --answers")
-    for name, value in vars(options).items():
-        if name in FOR_THE_LOSS_TOO or value == parser.get_default(name):
-            continue
+    for name, flag in given_flags(parser, options, but=FOR_THE_LOSS_TOO).items():
         needed = ["answers"] * (name not in TASKS_ONLY) + ["tasks"] * (name not in ANSWERS_ONLY)
         if all(getattr(options, each) is None for each in needed):
-            name = ("chat" if value else "plain") if name == "is_chat" else name
-            raise UserError(f"--{name.replace('_', '-')}: it needs --{' or --'.join(needed)}")
+            raise UserError(f"{flag}: it needs --{' or --'.join(needed)}")
     if options.tasks is not None and overrides:
         raise UserError(f"{overrides[0]}: --tasks takes no keys. See eval --help")
     if options.answers is not None:
         check_answers_file(options.answers, overrides)
+
+
+def given_flags(
+    parser: argparse.ArgumentParser, options: argparse.Namespace, but: tuple[str, ...]
+) -> dict[str, str]:
+    """How each option that is not at its default is spelled."""
+    spellings = {"is_chat": "chat" if options.is_chat else "plain"}
+    return {
+        name: "--" + spellings.get(name, name.replace("_", "-"))
+        for name, value in vars(options).items()
+        if name not in but and value != parser.get_default(name)
+    }
 
 
 def check_answers_file(path: Path, overrides: list[str]) -> None:

@@ -49,9 +49,9 @@ class Monitor:
         self._progress.show(line)
 
     def show_start(self, evaluations: dict[str, float]) -> None:
-        """Shows the validation loss before the first step. The summary keeps it."""
-        if (loss := evaluations.get("initial_val_loss")) is not None:
-            self._progress.show({"step": 0, "val_loss": loss})
+        """Shows the evaluation before the first step. The summary keeps it."""
+        figures = {key.removeprefix("initial_"): value for key, value in evaluations.items()}
+        self._progress.show({"step": 0, **figures})
 
     def flush(self) -> None:
         """Put every line on disk, so that no checkpoint is ahead of the record."""
@@ -64,7 +64,7 @@ class Monitor:
 def is_recorded(line: dict[str, Any], every: int, total_steps: int) -> bool:
     """Whether `logging.every` keeps the line."""
     step = line["step"]
-    stands_out = "val_loss" in line or "spike" in line
+    stands_out = "spike" in line or any(key.startswith("val_") for key in line)
     return bool(step % every == 0 or step == total_steps or stands_out)
 
 

@@ -51,8 +51,7 @@ class ProgressDisplay:
                 self._next_line_at = now + LONGEST_SILENCE_SECONDS
                 level = logging.DEBUG if self._bar else logging.INFO
                 log.log(level, "%s  %s", self._step_text(step), self._status(now, detailed=True))
-        if "val_loss" in line or "test_loss" in line:
-            keys = [key for key in line if key.startswith(HELD_OUT_PREFIXES)]
+        if keys := [key for key in line if key.startswith(HELD_OUT_PREFIXES)]:
             means = "  ".join(f"{key} {_mean_text(line[key])}" for key in keys)
             log.info("%s  %s", self._step_text(step), means)
 

@@ -96,11 +96,14 @@ def _loses_best(config: Config, saved: Values, best_step: int, step: int) -> boo
     """Whether evaluations measure something else from now on, or their best checkpoint is gone."""
     changed = differences(saved, config.model_dump(mode="json"))
     is_gone = not Path(str(config.run_dir), "checkpoints", f"step_{best_step}").is_dir()
+    measuring = list(MEASURING)
+    if "/" in config.checkpoint.best_metric:  # It may be a task's.
+        measuring += [f"train.{key}" for key in config.train.task_keys]
     is_parents = _is_new_branch(config, saved) and best_step < step
     return (
         is_parents
         or (config.checkpoint.keep_best and is_gone)
-        or any(is_under(key, MEASURING) for key in changed)
+        or any(is_under(key, measuring) for key in changed)
     )
 
 
