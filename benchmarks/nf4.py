@@ -21,7 +21,9 @@ def qlora(device: str, sections: dict[str, Any]) -> Iterator[Step]:
     from launcher import Config
     from launcher.data.batches.loader import open_data
     from launcher.data.request import DataRequest
+    from launcher.devices.kernels.nf4 import library
 
+    library()  # Imported by transformers first, it would ask the hub for a kernel.
     four_bits = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
     )

@@ -2,9 +2,11 @@ import gc
 import logging
 import os
 import signal
+import sys
 import tempfile
 from collections import Counter
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -47,6 +49,11 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
+    # Imported by PEFT first, bitsandbytes would ask the hub for a kernel.
+    if "torch" in sys.modules and find_spec("bitsandbytes"):
+        from launcher.devices.kernels.nf4 import library
+
+        library()
     # Otherwise each full collection looks through all that the test modules imported.
     gc.freeze()
 

@@ -115,6 +115,8 @@ def _layout_advice(config: Config, capacity: Capacity, budget: int) -> str:
     if capacity.device != "cpu":
         more = "ranks (parallel.nproc, parallel.nnodes)"
     lora = "" if config.finetune.lora else f", finetune={config.finetune.name_with_adapters}"
+    if config.finetune.lora and not config.finetune.lora.base_precision:
+        lora = "" if config.model.is_on_transformers else ", finetune.lora.base_precision=nf4"
     outcome = "fits" if budget == capacity.memory_bytes else "needs much less"
     return (
         f"No layout of {config.parallel.world_size} rank(s) {outcome}. "

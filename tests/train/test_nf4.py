@@ -6,6 +6,7 @@ import math
 import os
 import weakref
 from argparse import Namespace
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -36,7 +37,8 @@ from tests.weights.huggingface.runs import (
     pretrained_config,
 )
 
-pytest.importorskip("bitsandbytes")
+if find_spec("bitsandbytes") is None:
+    pytest.skip("it needs bitsandbytes", allow_module_level=True)
 peft = pytest.importorskip("peft")
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -193,6 +195,23 @@ def test_the_plan_counts_the_bytes_that_a_rank_holds(one_rank):
     )
     assert (weights, packed) == (planned.memory.parts["weights"], planned.nf4_bytes)
     assert count == planned.nf4_parameters
+
+
+def peak_while_loading(config, rank):
+    torch.npu.reset_peak_memory_stats()
+    before = torch.npu.memory_allocated()
+    LocalModel(config, rank)
+    return torch.npu.max_memory_allocated() - before
+
+
+@pytest.mark.engine
+@pytest.mark.slow
+def test_the_device_never_holds_the_whole_model_in_16_bits(one_npu):
+    shape = ("model.num_layers=4", "model.hidden_size=256", "model.moe.num_experts=4")
+    given = (*shape, "finetune.lora.rank=1", "train.precision=bf16", "train.device=npu")
+    planned = make_plan(config := small_config(None, *NF4, *given), "npu")
+    (peak,) = one_npu.call(peak_while_loading, config)
+    assert planned.nf4_bytes < peak < 0.5 * 2 * planned.nf4_parameters
 
 
 def dequantised_and_alive(config, rank):

@@ -15,6 +15,9 @@ from torch.nn import functional
 from launcher.devices.kernels.traced import closed_operator
 from launcher.families.nf4 import BLOCK, blocks_in
 
+# Quantising has several temporaries of its input's size.
+BLOCKS_AT_ONCE = 1 << 13
+
 
 class Nf4(NamedTuple):
     """A matrix, or a stack of them."""
@@ -32,7 +35,8 @@ class Nf4(NamedTuple):
 
 
 @cache
-def _library() -> Any:
+def library() -> Any:
+    """`bitsandbytes.functional`"""
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     # torch_npu answers for CUDA, whose kernels bitsandbytes would then fail to load.
     has_cuda = torch.backends.cuda.is_built() and torch.cuda.is_available()
@@ -56,29 +60,36 @@ def _hidden(package: str) -> Iterator[None]:
 
 def levels() -> Tensor:
     """The 16 numbers that a code stands for, from -1 to 1."""
-    return _library().get_4bit_type("nf4", device="cpu")
+    return library().get_4bit_type("nf4", device="cpu")
 
 
 def in_blocks(values: Tensor) -> Tensor:
     """[..., row, block, BLOCK]"""
-    return functional.pad(values, (0, -values.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK))
+    if missing := -values.shape[-1] % BLOCK:
+        values = functional.pad(values, (0, missing))
+    return values.unflatten(-1, (-1, BLOCK))
 
 
 def quantised(values: Tensor) -> Nf4:
     """On the host, so that a value between two levels gets the same one on every device."""
     blocks = in_blocks(values.float().cpu())
-    codes, state = _library().quantize_4bit(blocks, blocksize=BLOCK, quant_type="nf4")
-    return Nf4(codes.view(*blocks.shape[:-1], -1), state.absmax.view(blocks.shape[:-1]))
+    result = Nf4.empty(values.shape, blocks.device)
+    flat = blocks.reshape(-1, BLOCK), result.codes.view(-1, BLOCK // 2), result.scales.view(-1)
+    for some, codes, scales in zip(*(each.split(BLOCKS_AT_ONCE) for each in flat), strict=True):
+        packed, state = library().quantize_4bit(some, blocksize=BLOCK, quant_type="nf4")
+        codes.copy_(packed.view_as(codes))
+        scales.copy_(state.absmax)
+    return result
 
 
 def _dequantised(codes: Tensor, scales: Tensor, columns: int, like: Tensor) -> Tensor:
-    library, shape = _library(), (*scales.shape[:-1], scales.shape[-1] * BLOCK)
-    state = library.QuantState(
+    shape = (*scales.shape[:-1], scales.shape[-1] * BLOCK)
+    state = library().QuantState(
         scales.view(-1), shape, blocksize=BLOCK, quant_type="nf4", dtype=like.dtype
     )
     # For an NPU it has plain operators, which it would try to compile in every call.
     with torch.compiler.set_stance("force_eager") if codes.device.type == "npu" else nullcontext():
-        values = library.dequantize_4bit(codes.view(-1, 1), state)
+        values = library().dequantize_4bit(codes.view(-1, 1), state)
     return values[..., :columns].contiguous()
 
 
