@@ -20,6 +20,7 @@ NAMES = (
     "sft",
     "transformers_layers",
     "dpo",
+    "distill",
     "families",
     "memory",
     "overhead",

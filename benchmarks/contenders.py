@@ -40,6 +40,7 @@ class Contender:
         self._process.start()
         theirs.close()
         self._pipe.recv()
+        self.pid = self._process.pid
         self.tokens: list[int] = []
         self.peak_gigabytes = 0.0
 

@@ -31,6 +31,11 @@ def _on_cpu(config: "Config", device: str) -> bool:
     return device == "cpu"
 
 
+def _may_build_experts(config: "Config") -> bool:
+    """A teacher may have them, whatever the student is."""
+    return config.model.moe is not None or config.finetune.teacher is not None
+
+
 PATCHES = (
     Patch(
         name="hide_cuda_extensions",
@@ -126,7 +131,7 @@ PATCHES = (
         reason="The expert dispatcher needs split sizes as arrays, and converts only CUDA ones.",
         targets=("megatron.core.transformer.moe.token_dispatcher:maybe_move_tensor_to_cpu",),
         replacement="launcher.engine.on_cpu:host_copy",
-        condition=lambda config, device: device == "cpu" and config.model.moe is not None,
+        condition=lambda config, device: device == "cpu" and _may_build_experts(config),
     ),
     Patch(
         name="cpu_uneven_gather",
@@ -156,7 +161,7 @@ PATCHES = (
         reason="Megatron 0.16's router reads a name that exists only with Transformer Engine.",
         targets=("megatron.core.transformer.moe.router:router_gating_linear",),
         replacement="launcher.engine.replacements:plain_router_gating",
-        condition=lambda config, device: config.model.moe is not None and is_before("0.17"),
+        condition=lambda config, device: _may_build_experts(config) and is_before("0.17"),
     ),
 )
 

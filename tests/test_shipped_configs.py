@@ -20,6 +20,8 @@ NEEDED = {
     "dataset=files": ["dataset.path=my.json"],
     "dataset=indexed": ["dataset.path=prefix"],
     "model=hf": [f"model.path={SMALL_MODEL}"],
+    "finetune=distill": ["finetune.distill.teacher=runs/teacher"],
+    "finetune=distill_lora": ["finetune.distill.teacher=runs/teacher"],
 }
 PUBLISHED_PARAMETERS = {
     "gpt2_124m": 124_439_808,

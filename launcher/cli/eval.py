@@ -148,7 +148,7 @@ def _with_saved_finetune(values: Values, saved: Values, given: list[str]) -> Val
     """The group picks the kind of data. Its defaults must not scale the run's adapters anew."""
     kept = {
         f"{section}.{name}": value
-        for section in ("finetune.lora", "finetune.preference")
+        for section in ("finetune.lora", "finetune.preference", "finetune.distill")
         if get_key(values, section)
         for name, value in (get_key(saved, section) or {}).items()
     }

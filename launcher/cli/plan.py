@@ -38,14 +38,19 @@ from launcher.planning.plan import (
 )
 from launcher.planning.stages import stage_layers
 from launcher.schema import PLANNED
-from launcher.train.start.inputs import cached_data, check_weights_folder
+from launcher.train.start.inputs import cached_data, check_teacher, check_weights_folder
 from launcher.train.start.length_warnings import doubts_about_length, doubts_about_repeats
 from launcher.units import bytes_text, count_text, duration_text
+from launcher.weights.reference import named_reference
 
 LAYOUTS_SHOWN = 10
 SOURCES_SHOWN = 20
 LABEL_WIDTH = 11
-PART_LABELS = {"ema": "EMA", "fp8_weights": "FP8 weights"}
+PART_LABELS = {
+    "ema": "EMA",
+    "fp8_weights": "FP8 weights",
+    "teacher_pass": "more in the teacher's pass",
+}
 
 log = logging.getLogger(__name__)
 
@@ -103,6 +108,7 @@ def main(arguments: list[str]) -> int:
     device = guess_device(config.train.device)
     if options.accelerator and config.train.device == "auto":
         device = ACCELERATORS[options.accelerator].device
+    check_teacher(config)
     plan = make_plan(config, device)
     speed = estimate_speed(plan, options.accelerator, options.mfu, options.tokens_per_s)
     warnings = [*plan.warnings, *check_weights_folder(config), *check_branch_if_here(config)]
@@ -113,17 +119,18 @@ def main(arguments: list[str]) -> int:
         warnings += doubts_about_length(config, total_steps, data.steps_per_epoch)
         warnings += doubts_about_repeats(config, sources)
     plan = replace(plan, warnings=warnings)
+    teacher = _teacher_as_json(plan, total_steps, data)
     layouts = None
     if options.device_memory:
         layouts = fitting_layouts(
             with_vocabulary(config), plan.device, plan.precision, options.device_memory
         )
     if options.json:
-        print(
-            json.dumps(_as_json(plan, total_steps, speed, layouts) | {"sources": sources}, indent=2)
-        )
+        document = _as_json(plan, total_steps, speed, layouts)
+        print(json.dumps(document | {"sources": sources, "teacher": teacher}, indent=2))
     else:
         _print_plan(plan, total_steps, options)
+        _say("Teacher", *_teacher_lines(teacher))
         _say("Sources", *_source_lines(plan, sources))
         _say("Time", *_time_lines(plan, total_steps, speed, options))
         if layouts is not None:
@@ -198,6 +205,43 @@ def _as_json(
             for layout in layouts
         ]
     return document
+
+
+def _teacher_as_json(plan: Plan, total_steps: int | None, data: Any) -> dict[str, Any] | None:
+    """Until the data is cached, its size on disk counts every row as new and full."""
+    if (teacher := plan.teacher) is None:
+        return None
+    tokens = None
+    if data is not None:
+        from launcher.train.start.stored_tokens import stored_tokens
+
+        tokens = stored_tokens(data)
+    elif total_steps is not None:
+        held_out = plan.config.train.most_evaluated_rows * plan.config.tokens_in_row
+        tokens = _tokens_in(plan, total_steps) + held_out
+    return {
+        "path": named_reference(plan.config),
+        "parameters": teacher.parameters,
+        "memory_bytes_per_rank": teacher.memory.total,
+        "bytes_per_token": teacher.bytes_per_token,
+        "bytes_on_disk": tokens and tokens * teacher.bytes_per_token,
+        "is_upper_bound": data is None,
+    }
+
+
+def _teacher_lines(teacher: dict[str, Any] | None) -> list[str]:
+    if teacher is None:
+        return []
+    size, each = teacher["bytes_on_disk"], f"{teacher['bytes_per_token']:,} bytes a trained token"
+    on_disk = f"{each} on disk; their total is known once `preview` has cached the data"
+    if size is not None:
+        about = "at most about" if teacher["is_upper_bound"] else "about"
+        on_disk = f"{about} {bytes_text(size)} on disk, at {each}"
+    return [
+        f"{teacher['path']}, {count_text(teacher['parameters'])} parameters",
+        f"its pass takes about {bytes_text(teacher['memory_bytes_per_rank'])} on the fullest rank",
+        f"its log-probabilities take {on_disk}",
+    ]
 
 
 def _time_as_json(plan: Plan, total_steps: int | None, speed: Speed) -> dict[str, Any]:

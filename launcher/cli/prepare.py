@@ -52,6 +52,11 @@ def _training_overrides(config: Config, path: str) -> list[str]:
         if (keys := finetune.dataset_additional_keys) and not finetune.objective:
             listed = json.dumps(keys, ensure_ascii=False, separators=(",", ":"))
             words.append(f"finetune.dataset_additional_keys={listed}")
+    if (distill := finetune.distill) is not None:
+        if not finetune.is_instruction_dataset:
+            words += [f"finetune={finetune.name}", "finetune.is_instruction_dataset=false"]
+        changed = distill.model_dump(exclude_defaults=True).items()
+        words += [f"finetune.distill.{k}={'null' if v is None else v}" for k, v in changed]
     if config.plugins:
         words.append(f"plugins=[{','.join(config.plugins)}]")
     if config.tokenizer.path:

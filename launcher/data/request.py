@@ -62,7 +62,8 @@ class DataRequest:
         adapters = self.finetune.trains_adapters
         if kind == "pairs":
             return "finetune=dpo_lora" if adapters else "finetune=dpo"
-        if self.finetune.name == "lora" or (self.finetune.name == "none" and kind == "text"):
+        reads_either = self.finetune.name not in ("none", "sft") and not self.finetune.scores_rows
+        if reads_either or (self.finetune.name == "none" and kind == "text"):
             return f"finetune.is_instruction_dataset={str(kind != 'text').lower()}"
         return f"finetune={'none' if kind == 'text' else 'lora' if adapters else 'sft'}"
 

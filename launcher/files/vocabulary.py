@@ -1,5 +1,6 @@
-"""The size of a tokenizer's vocabulary, read without loading the tokenizer where that can be."""
+"""A tokenizer's vocabulary and its size, read without loading the tokenizer where that can be."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from launcher.errors import UserError
@@ -21,6 +22,18 @@ def tokenizer_size(path_or_id: str, key: str = "tokenizer.path") -> int:
         return 1 + max(*ids, *map(int, added or ()), 0)
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{key}: {folder / 'tokenizer.json'} is not a tokenizer") from error
+
+
+def listed_tokens(path_or_id: str | None) -> dict[int, str]:
+    """Those in its tokenizer.json, by id. There are none if that cannot be read here."""
+    from tokenizers import Tokenizer
+
+    # The library raises bare Exceptions.
+    with suppress(Exception):
+        if path_or_id is not None:
+            file = tokenizer_folder(path_or_id, "tokenizer.path") / "tokenizer.json"
+            return {n: token for token, n in Tokenizer.from_file(str(file)).get_vocab().items()}
+    return {}
 
 
 def _size_by_loading(folder: Path, key: str) -> int:

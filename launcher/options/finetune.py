@@ -14,8 +14,17 @@ from launcher.options.base import (
     Section,
 )
 from launcher.options.choices import Choices
+from launcher.options.distillation import DistillOptions
 from launcher.options.keys import own_keys
-from launcher.options.objective import SIDES, FrozenModel, ModelPath, Objective, RowKind
+from launcher.options.objective import (
+    SIDES,
+    FrozenModel,
+    ModelPath,
+    Objective,
+    RowKind,
+    Teacher,
+    TokenObjective,
+)
 from launcher.options.preference import PreferenceOptions
 from launcher.options.traits import (
     CHANGES_TOKENS,
@@ -99,11 +108,13 @@ class FinetuneOptions(Section):
     """Training on conversations or preference pairs, with all weights or with LoRA adapters."""
 
     name: Annotated[
-        Literal["none", "sft", "lora", "dpo", "dpo_lora"], OffMeansNone, KEEPS_TOKENS
+        Literal["none", "sft", "lora", "dpo", "dpo_lora", "distill", "distill_lora"],
+        OffMeansNone,
+        KEEPS_TOKENS,
     ] = Field(
         "none",
-        description="Pretraining, supervised fine-tuning or preference training. "
-        "lora and dpo_lora train adapters.",
+        description="Pretraining, supervised fine-tuning, preference training or distillation. "
+        "lora, dpo_lora and distill_lora train adapters.",
     )
     is_instruction_dataset: Annotated[Filled[bool], CHANGES_TOKENS] = Field(
         UNSET, description="Read conversations and train on answers. null: on when fine-tuning."
@@ -135,27 +146,32 @@ class FinetuneOptions(Section):
         "trains on unpacked conversations.",
     )
     lora: Annotated[LoraOptions | None, KEEPS_TOKENS] = Field(
-        None, description="Only under finetune=lora and finetune=dpo_lora."
+        None, description="Only under finetune=lora, dpo_lora and distill_lora."
     )
     preference: Annotated[PreferenceOptions | None, KEEPS_TOKENS] = Field(
         None, description="Only under finetune=dpo and finetune=dpo_lora."
     )
+    distill: Annotated[DistillOptions | None, KEEPS_TOKENS] = Field(
+        None, description="Only under finetune=distill and finetune=distill_lora."
+    )
 
     @property
-    def objective(self) -> Objective | None:
-        """None: the loss on each trained token. A plugin's subclass declares its own."""
+    def objective(self) -> Objective | TokenObjective | None:
+        """None: the cross-entropy of each trained token. A plugin's subclass declares its own."""
         if self.name in ("dpo", "dpo_lora"):
             return (self.preference or PreferenceOptions()).objective
+        if self.name in ("distill", "distill_lora"):
+            return (self.distill or DistillOptions()).objective
         return None
 
     @property
     def scores_rows(self) -> bool:
         """Whether the loss is one of whole rows, which says nothing of perplexity."""
-        return self.objective is not None
+        return isinstance(self.objective, Objective)
 
     @property
     def row_kind(self) -> RowKind:
-        if objective := self.objective:
+        if isinstance(objective := self.objective, Objective):
             return objective.reads
         return "conversations" if self.is_instruction_dataset else "text"
 
@@ -173,12 +189,16 @@ class FinetuneOptions(Section):
         return None if (objective := self.objective) is None else objective.frozen
 
     @property
+    def teacher(self) -> Teacher | None:
+        return frozen if isinstance(frozen := self.frozen, Teacher) else None
+
+    @property
     def trains_adapters(self) -> bool:
         return self.name == "lora" or self.name.endswith("_lora")
 
     @property
     def name_with_adapters(self) -> str:
-        return f"{self.name.removesuffix('_lora')}_lora" if self.scores_rows else "lora"
+        return f"{self.name.removesuffix('_lora')}_lora" if self.objective else "lora"
 
     @model_validator(mode="after")
     def _check_key_types(self) -> Self:

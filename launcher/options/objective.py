@@ -39,6 +39,11 @@ class FrozenModel:
 
 
 @dataclass(frozen=True)
+class Teacher(FrozenModel):
+    """A frozen model of any shape. Its distribution over each trained token is stored."""
+
+
+@dataclass(frozen=True)
 class Answers:
     """The rows of a micro-batch, as fp32 tensors of [rows], or of [rows, 2] for pairs."""
 
@@ -71,3 +76,14 @@ class Objective:
             raise ValueError(f"an Objective reads conversations or pairs, not {self.reads!r}")
         if isinstance(self.columns, str) or (self.columns and self.reads == "pairs"):
             raise ValueError("an Objective's columns are a tuple of names, and pairs have none")
+
+
+@dataclass(frozen=True)
+class TokenObjective:
+    """A loss on each trained token, of text or of conversations, packed or not."""
+
+    frozen: FrozenModel | None = None
+    # As in `Objective`.
+    columns: tuple[str, ...] = ()
+    rate_share: float = 1.0
+    summary: str = ""

@@ -11,6 +11,7 @@ from typing import Any
 from launcher.planning.memory import Memory, bytes_of_value, micro_batches, stage_memories
 from launcher.planning.stages import balanced_shares, slowest_stage
 from launcher.planning.step_cost import layer_costs, step_cost
+from launcher.planning.teacher import teacher_if_readable
 from launcher.rules import RULES
 from launcher.rules.draft import Draft
 from launcher.rules.fp8 import unfit_widths
@@ -107,10 +108,16 @@ def _fastest_layouts(
         enqueue(iter(heapq.merge(*ways, key=lambda layout: layout.step_cost)))
     # The rules take longest, so they see only what would be listed.
     layouts: list[FittingLayout] = []
+    has_teacher = teacher_if_readable(config, device, precision) is not None
     while queue and len(layouts) < MOST_LAYOUTS:
         layout, further = queue.pop(0)
-        if valid := _validated(layout.config):
-            layouts.append(replace(layout, config=valid))
+        valid, needed = _validated(layout.config), layout.memory_bytes
+        if valid and has_teacher:
+            teacher = teacher_if_readable(valid, device, precision)
+            valid = valid if teacher and teacher.memory.total <= budget else None
+            needed = max(needed, teacher.memory.total if teacher else 0)
+        if valid:
+            layouts.append(replace(layout, config=valid, memory_bytes=needed))
         else:
             enqueue(further)
     return layouts

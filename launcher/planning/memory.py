@@ -14,6 +14,7 @@ from launcher.families.nf4 import has_nf4_base, is_quantisable, nf4_bytes
 from launcher.families.standard import StandardBlocks
 from launcher.options.optimizer import OptimizerOptions
 from launcher.planning.activation_memory import (
+    CHUNK_ELEMENTS,
     holds_logits,
     keeping_for,
     layer_activations,
@@ -73,6 +74,24 @@ def stage_memories(config: Config, device: str, precision: str) -> Iterator[Memo
     middle = {tuple(layers[stage]): stage for stage in range(len(layers) - 2, 0, -1)}
     for stage in sorted({0, *middle.values(), len(layers) - 1}):
         yield _memory(config, stage, Counter(layers[stage]), device, precision)
+
+
+def forward_memory(config: Config, device: str, precision: str) -> Memory:
+    """That of the fullest rank of a frozen model, which keeps nothing for backward."""
+    value_bytes, stages = bytes_of_value(precision), []
+    tokens = config.train.micro_batch_size * config.tokens_in_row / config.parallel.context
+    keeping = keeping_for(config, device, value_bytes)
+    for stage, layers in enumerate(map(Counter, layers_of_stages(config))):
+        weights = _state(config, stage, layers, has_master=False, value_bytes=value_bytes)[
+            "weights"
+        ]
+        each_token = max(sum(layer_activations(config, each, keeping).values()) for each in layers)
+        workspace = tokens * each_token
+        if stage == config.parallel.pipeline - 1:
+            logits = min(tokens * local_vocabulary(config), CHUNK_ELEMENTS[device])
+            workspace = max(workspace, logits * (value_bytes + FP32))
+        stages.append(Memory(stage, {"weights": weights, "workspace": round(workspace)}, {}))
+    return max(stages, key=lambda memory: memory.total)
 
 
 def _memory(

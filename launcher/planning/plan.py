@@ -16,6 +16,7 @@ from launcher.options.store_url import is_store_url
 from launcher.patches import Patch, select_patches
 from launcher.planning.flops import flops_per_token, fp8_flops_per_token
 from launcher.planning.memory import Memory, estimate_memory, micro_batches
+from launcher.planning.teacher import TeacherPlan, teacher_if_readable, with_teachers_pass
 from launcher.schema import Config
 
 # Stands in when the tokenizer is on another machine.
@@ -48,6 +49,7 @@ class Plan:
     fp8_flops_per_token: float
     memory: Memory
     warnings: list[str]
+    teacher: TeacherPlan | None = None
 
 
 def with_vocabulary(config: Config) -> Config:
@@ -68,7 +70,9 @@ def make_plan(config: Config, device: str) -> Plan:
     ahead = (each for layer in description.mtp_layers for each in layer.repeated_tensors)
     in_nf4 = [e for e in tensors if nf4.has_nf4_base(lora) and nf4.is_quantisable(e.tensor)]
     idle = [OFFLOAD_ON_CPU] if config.optimizer.offload and device == "cpu" else []
+    teacher = teacher_if_readable(sized, device, precision)
     return Plan(
+        teacher=teacher,
         config=config,
         device=device,
         precision=precision,
@@ -86,7 +90,7 @@ def make_plan(config: Config, device: str) -> Plan:
         nf4_bytes=sum(nf4.nf4_bytes(each.tensor.shape) * each.total for each in in_nf4),
         flops_per_token=flops_per_token(sized),
         fp8_flops_per_token=fp8_flops_per_token(sized),
-        memory=estimate_memory(sized, device, precision),
+        memory=with_teachers_pass(estimate_memory(sized, device, precision), teacher),
         warnings=[*config.warnings, *_absent_here(config), *idle],
     )
 

@@ -33,6 +33,7 @@ RULES = (
     adapter.fill_lora,
     adapter.check_parts,
     objective.check_preference,
+    objective.check_distillation,
     objective.check_objective,
     data.check_sources,
     data.check_weight_schedule,

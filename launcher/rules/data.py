@@ -24,8 +24,8 @@ def fill_finetune(draft: Draft) -> None:
     name = draft.finetune.name
     if name == "sft" or draft.finetune.scores_rows:
         draft.imply("finetune.is_instruction_dataset", f"finetune={name}")
-    # LoRA on plain text is continued pretraining, so there the switch may be turned off.
-    draft.fill("finetune.is_instruction_dataset", name == "lora")
+    # LoRA and distillation also train on plain text, so there the switch may be turned off.
+    draft.fill("finetune.is_instruction_dataset", name != "none")
     if draft.finetune.trains_adapters:
         draft.fill("finetune.lora", LoraOptions())
     elif draft.finetune.lora is not None:

@@ -1,6 +1,7 @@
-"""Rules for an objective that scores whole rows, such as DPO."""
+"""Rules for the objectives: DPO, distillation and those of plugins."""
 
 from launcher.options.dataset import PAIR_COLUMNS
+from launcher.options.distillation import DistillOptions
 from launcher.options.finetune import BATCH_KEYS
 from launcher.options.preference import PreferenceOptions
 from launcher.rules.draft import Draft
@@ -20,7 +21,6 @@ UNUSED_KEYS = {
     "dataset.reset_position_ids": NO_PACKING,
     "model.dropout": NO_DROPOUT,
     "model.attention_dropout": NO_DROPOUT,
-    "train.loss": "the objective has a loss of its own",
 }
 
 
@@ -41,13 +41,28 @@ def check_preference(draft: Draft) -> None:
             )
 
 
+def check_distillation(draft: Draft) -> None:
+    finetune, key = draft.finetune, "finetune.distill"
+    if finetune.name not in ("distill", "distill_lora"):
+        if finetune.distill is not None:
+            draft.refuse(key, "it needs finetune=distill or finetune=distill_lora")
+        return
+    draft.fill(key, DistillOptions())
+    if not draft.known(key).teacher:
+        draft.refuse(f"{key}.teacher", "give a hub id, a Hugging Face folder or a run")
+
+
 def check_objective(draft: Draft) -> None:
     finetune = draft.finetune
     if finetune.row_kind != "pairs":
         for name in sorted(draft.dataset.columns.keys() & PAIR_COLUMNS):
             draft.refuse("dataset.columns", f"{name} needs finetune=dpo or finetune=dpo_lora")
-    if objective := finetune.objective:
+    if (objective := finetune.objective) and draft.get("train.loss"):
+        reason = "the objective has a loss of its own"
+        draft.refuse("train.loss", f"under finetune={finetune.name}, {reason}. Leave it out")
+    if objective:
         _fill_columns(draft, tuple(objective.columns))
+    if finetune.scores_rows:
         _refuse_unused_keys(draft)
 
 

@@ -17,6 +17,7 @@ from launcher.store.manifest import (
 )
 from launcher.sweep.folder import SweepFolder, SweepJob
 from launcher.train.start.same_data import KEY_OF_INPUT, PICKED_BY, refuse_other_data
+from launcher.weights.reference import reference_key
 
 
 def refuse_changed_data(sweep: SweepFolder) -> None:
@@ -62,7 +63,7 @@ def refuse_other_start(sweep: SweepFolder, config: Config) -> None:
     if checkpoint_folders(Path(str(config.run_dir))):
         return
     values = config.model_dump(mode="json")
-    for key in ("checkpoint.init_from", "finetune.preference.reference"):
+    for key in filter(None, ("checkpoint.init_from", reference_key(config))):
         if (run := get_key(values, key)) is None or not holds_run_weights(Path(run)):
             continue
         alike = (job for job in sweep.jobs() if get_key(job.config, key) == run)

@@ -193,7 +193,8 @@ def evaluate(config: Config, rank: Rank, path: Path | str, weights: str = "raw")
                 "second weight above 0."
             )
     if not config.finetune.scores_rows:
-        result["perplexity"] = math.exp(min(losses["val_loss"], 700))
+        key = "val_loss" if config.finetune.objective is None else "val_cross_entropy"
+        result["perplexity"] = math.exp(min(losses.get(key, math.inf), 700))
     return result | losses
 
 

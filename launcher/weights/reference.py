@@ -11,9 +11,11 @@ from launcher.data.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from launcher.errors import UserError
 from launcher.families.config_json import read_config
 from launcher.files.peft import ADAPTER_CONFIG, adapter_file
+from launcher.files.vocabulary import tokenizer_size
 from launcher.options.keys import own_keys
 from launcher.options.model import ModelOptions
 from launcher.options.values import differences, is_under, with_keys
+from launcher.planning.teacher import teacher_config
 from launcher.schema import Config
 from launcher.store.manifest import Manifest, find_checkpoint, holds_run_weights
 from launcher.weights.huggingface.entries import model_files
@@ -28,6 +30,10 @@ def reference_key(config: Config) -> str:
     return "" if (frozen := config.finetune.frozen) is None else frozen.key
 
 
+def reference_noun(config: Config) -> str:
+    return "reference" if config.finetune.teacher is None else "teacher"
+
+
 def recorded_reference(config: Config, start: Manifest | None) -> dict[str, Any] | None:
     """What a checkpoint says of its reference, unless the config now asks for another."""
     if start is None or (record := start.progress.get("reference")) is None:
@@ -35,6 +41,8 @@ def recorded_reference(config: Config, start: Manifest | None) -> dict[str, Any]
     saved, now = StoredConfig.of(start.config).values, config.model_dump(mode="json")
     changed = differences(saved, now, ignored=["model.path"])
     deciding = [reference_key(config), "model", "megatron", "finetune.lora.base_precision"]
+    if config.finetune.teacher is not None:
+        deciding = [reference_key(config)]  # It owes nothing to the student's model.
     return None if any(is_under(key, deciding) for key in changed) else record
 
 
@@ -44,8 +52,9 @@ def reference_config(config: Config, start: Manifest | None = None) -> Config:
         return config if start is None else _as_first_started(config, start)
     # The very step that was taken at first, as that run may have gone on.
     earlier = start.reference if start and recorded_reference(config, start) else None
+    with_weights = _with_weights if config.finetune.teacher is None else teacher_config
     with blaming_the_key(config):
-        return _with_weights(config, str(earlier) if earlier and earlier.is_dir() else path)
+        return with_weights(config, str(earlier) if earlier and earlier.is_dir() else path)
 
 
 @contextmanager
@@ -95,18 +104,42 @@ def _with_weights(config: Config, path: str) -> Config:
 
 
 def require_same_vocabulary(config: Config, ours: Tokenizer, reference: Config) -> None:
-    """The reference scores the run's ids. One that comes without a tokenizer is taken on trust."""
-    theirs = None
-    with suppress(UserError):
+    """It scores the run's ids. A reference that comes without a tokenizer is taken on trust."""
+    key, path = reference_key(config), named_reference(config)
+    is_teacher = config.finetune.teacher is not None
+    try:
+        if is_teacher and reference.tokenizer.path is not None:
+            tokenizer_size(reference.tokenizer.path)  # Without files, transformers makes one up.
         theirs = load_tokenizer(reference.tokenizer, config.dataset.cache_dir)
-    if theirs is not None and theirs.fingerprint != ours.fingerprint:
+    except UserError as error:
+        if not is_teacher:
+            return
+        problem = str(error).removeprefix("tokenizer.path: ")
+        raise UserError(f"{key}: it must bring its tokenizer, to be compared. {problem}") from None
+    if theirs.fingerprint != ours.fingerprint:
         our_tokens, their_tokens = (
             {number: token for token, number in each.backend.get_vocab().items()}
             for each in (ours, theirs)
         )
-        if any(their_tokens.get(number, token) != token for number, token in our_tokens.items()):
-            key, path = reference_key(config), named_reference(config)
-            raise UserError(f"{key}: {path} has another vocabulary than this run's tokenizer")
+        # A reference is the model before its training, which may have added tokens.
+        require_same_tokens(
+            config, our_tokens, their_tokens if is_teacher else our_tokens | their_tokens
+        )
+    size = config.description.vocab_size
+    # Indexed files can hold any id of the model's.
+    used = size if config.dataset.name == "indexed" and ours.folder is None else ours.vocab_size
+    if (known := reference.description.vocab_size) < min(size, used):
+        raise UserError(f"{key}: {path} has only {known} tokens, and the data may hold {used}.")
+
+
+def require_same_tokens(config: Config, ours: dict[int, str], theirs: dict[int, str]) -> None:
+    for number, token in sorted(ours.items()):
+        if theirs.get(number) != token:
+            there = repr(theirs[number]) if number in theirs else "absent"
+            raise UserError(
+                f"{reference_key(config)}: {named_reference(config)} has another vocabulary than "
+                f"this run's tokenizer. The id {number} is {token!r} here, and {there} there."
+            )
 
 
 def weights_digest(origin: Origin, cache: Cache) -> str:

@@ -23,7 +23,11 @@ CHOICES = [
 
 @pytest.mark.parametrize(("group", "name"), CHOICES)
 def test_a_choice_by_name_is_the_groups_file(group, name):
-    assert Config(**{group: {"name": name}}) == compose_config([f"{group}={name}"])
+    section, words = {"name": name}, [f"{group}={name}"]
+    if name.startswith("distill"):
+        section["distill"] = {"teacher": "runs/teacher"}
+        words.append("finetune.distill.teacher=runs/teacher")
+    assert Config(**{group: section}) == compose_config(words)
 
 
 def test_a_section_that_is_given_as_an_object_gets_them_too():

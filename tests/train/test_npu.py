@@ -338,6 +338,21 @@ def test_host_syncs_in_a_step(one_npu, two_npus, tmp_path, settings, syncs):
         assert 2 <= len(second_step) <= syncs, second_step
 
 
+@pytest.mark.slow
+@pytest.mark.both_releases
+@pytest.mark.parametrize(("top_k", "layout"), [(4, "tensor"), ("null", "context")])
+def test_distillation_gives_the_cpus_losses_with_no_more_syncs(
+    on_cpu, two_npus, tmp_path, top_k, layout
+):
+    teacher = f"finetune.distill.teacher={on_cpu('')} finetune.distill.top_k={top_k}"
+    settings = f"{PACKED} finetune.name=distill {teacher} finetune.distill.temperature=2"
+    cache = f"dataset.cache_dir={tmp_path / 'cache'}"
+    config = config_for(tmp_path / "run", "npu", settings, cache, LAYOUTS[layout])
+    for steps in two_npus.call(syncs_in_each_step, config):
+        assert len(steps[-1]) == 2, steps[-1]
+    assert losses(tmp_path / "run") == pytest.approx(losses(on_cpu(settings)), abs=1e-4)
+
+
 @pytest.mark.parametrize("layout", ["", pytest.param(LAYOUTS["pipeline"], marks=pytest.mark.slow)])
 def test_metrics_cost_no_host_sync(one_npu, two_npus, tmp_path, layout):
     def syncs(function):

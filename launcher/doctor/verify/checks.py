@@ -53,6 +53,8 @@ def _what_is_cut(run: Rehearsal) -> str:
         text += f" Only resume keeps {', '.join(off)}."
     if key := cutting.replaced_reference(config, run.layers):
         text += f" The first weights stand in for {key}."
+    if run.teacher_layers:
+        text += f" The teacher keeps its first {run.teacher_layers} layers."
     if config.checkpoint.branch_from is not None:
         text += " It starts from the first weights, and not from checkpoint.branch_from."
     return text

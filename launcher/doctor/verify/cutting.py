@@ -14,6 +14,7 @@ from launcher.options.values import Values, get_key, with_keys
 from launcher.schema import Config
 
 ROWS, MICRO_BATCH = 4, 2
+DISTILLED_STEPS = 4
 # A layer's number in a tensor's name, ours or transformers'.
 LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
 # Those of `train` that are kept. The rest say how long a run lasts, or how large its batch is.
@@ -104,6 +105,10 @@ def one_rank_values(config: Config, typed: Values, layers: int, folder: str | No
             values = with_keys(values, {"finetune.lora": lora | {"adapter": None}})
         if key := replaced_reference(config, layers):
             values = with_keys(values, {key: None})
+    if config.finetune.teacher is not None:
+        # Or the teacher would pass over the whole run's data.
+        values["train"] |= {"steps": DISTILLED_STEPS, "epochs": None}
+        values["schedule"] = {"name": "const", "warmup_steps": 0}
     micro_batch = min(config.train.micro_batch_size, MICRO_BATCH)
     return with_keys(
         values,
@@ -138,7 +143,7 @@ def _patterns_for_first_layers(config: Config, layers: int) -> Values:
 
 def replaced_reference(config: Config, layers: int) -> str:
     """The key of a frozen model that has all layers, and so gives way to the first weights."""
-    frozen = config.finetune.frozen
+    frozen = None if config.finetune.teacher else config.finetune.frozen
     return frozen.key if frozen and frozen.path and layers < config.model.num_layers else ""
 
 

@@ -8,9 +8,11 @@ from typing import Any
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from launcher.doctor.verify.cutting import LAYER
+from launcher.data.tokenizing.tokenizer import load_tokenizer
+from launcher.doctor.verify.cutting import LAYER, layers_to_keep
 from launcher.schema import Config
 from launcher.weights.huggingface.entries import model_files
+from launcher.weights.reference import reference_config
 
 DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 NOT_LANGUAGE = re.compile(r"vis(ion|ual)|audio|projector|^mtp\.")
@@ -52,3 +54,19 @@ def write_first_layers(config: Config, layers: int, folder: str) -> bool:
                     tensors[name] = stored.get_tensor(name)
     save_file(tensors, target / "model.safetensors", {"format": "pt"})
     return True
+
+
+def write_first_layers_of_teacher(config: Config, fewest: int, folder: str) -> int | None:
+    """How many it has kept. None if it stays whole."""
+    teacher = reference_config(config)
+    layers = max(fewest, layers_to_keep(teacher, None))
+    if layers >= teacher.model.num_layers or teacher.first_weights.kind != "huggingface":
+        return None
+    if not write_first_layers(teacher, layers := layers_to_keep(teacher, layers), folder):
+        return None
+    tokenizer = Path(folder, "tokenizer")
+    load_tokenizer(teacher.tokenizer, config.dataset.cache_dir).save(tokenizer)
+    for file in tokenizer.iterdir():
+        if not Path(folder, file.name).exists():
+            file.rename(Path(folder, file.name))
+    return layers

@@ -24,6 +24,8 @@ class Rehearsal(Machine):
         self.config, self.typed = config, typed
         self.layers = cutting.layers_to_keep(config, layers)
         self.values = cutting.one_rank_values(config, typed, config.model.num_layers, None)
+        # None while the teacher is whole.
+        self.teacher_layers: int | None = None
         self.exact = cutting.without_chance(config) | {
             "train.precision": "fp32",
             "train.compile": False,
@@ -42,6 +44,11 @@ class Rehearsal(Machine):
         elif config.model.is_on_transformers:
             self.layers = config.model.num_layers
         self.values = cutting.one_rank_values(config, self.typed, self.layers, folder)
+        if (teacher := config.finetune.teacher) is not None:
+            probe, folder = "..verify.first_layers:write_first_layers_of_teacher", self.new_folder()
+            self.teacher_layers = self.without_ranks(probe, self.layers, folder)
+            if self.teacher_layers:
+                self.values = with_keys(self.values, {teacher.key: folder})
 
     def without_ranks(self, probe: str, *arguments: Any) -> Any:
         """With no time limit, as a download can take hours."""

@@ -64,7 +64,7 @@ def doubts_about_result(config: Config, progress: Progress) -> Iterator[str]:
             f"The validation loss did not fall: it was {before:.4f} before training, and is "
             f"{after:.4f}. If it fell at first the run is too long, and else optimizer.lr is off."
         )
-    elif config.train.loss is None and not config.finetune.scores_rows and progress.recent_losses:
+    elif config.train.loss is None and not config.finetune.objective and progress.recent_losses:
         loss = progress.recent_losses[-1] if after is None else after
         guessing = math.log(config.description.vocab_size)
         if loss > guessing + MARGIN_OVER_GUESSING:

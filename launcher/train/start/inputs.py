@@ -7,6 +7,7 @@ import xxhash
 
 from launcher.errors import UserError
 from launcher.files.hub import tokenizer_folder
+from launcher.files.vocabulary import listed_tokens
 from launcher.options.model import TokenizerOptions
 from launcher.planning.plan import missing_paths
 from launcher.schema import Config
@@ -112,6 +113,19 @@ def check_weights_folder(config: Config) -> list[str]:
     return []
 
 
+def check_teacher(config: Config) -> None:
+    """Refuses what its start would, as far as that shows without weights and without torch."""
+    from launcher.weights import reference
+
+    teacher = config.finetune.teacher
+    if teacher is None or teacher.key in dict(missing_paths(config)):
+        return
+    of_teacher = reference.reference_config(config)
+    ours, theirs = (listed_tokens(each.tokenizer.path) for each in (config, of_teacher))
+    # A tokenizer's settings can add tokens that its file lacks, so only conflicts count here.
+    reference.require_same_tokens(config, ours, ours | theirs)
+
+
 def fetch_weights(origin: Origin | None) -> None:
     """Download a Hugging Face model's weights, and check their names, shapes and types."""
     if origin is not None:
@@ -144,10 +158,16 @@ def is_first_weights(config: Config, evaluated: Path | str) -> bool:
 
 def fetch_reference(config: Config, start: Manifest | None) -> None:
     """Download and check a named reference. A resumed run seldom needs it, and sees to that."""
+    from launcher.data.tokenizing.tokenizer import load_tokenizer
     from launcher.weights import reference
 
+    has_tokenizer = not any(key.startswith("tokenizer.") for key, _ in missing_paths(config))
     if start is None and reference.named_reference(config):
         of_reference = reference.reference_config(config)
+        if config.finetune.teacher is not None and has_tokenizer:
+            # Before a download that may take an hour.
+            ours = load_tokenizer(tokenizer_at_hand(config), config.dataset.cache_dir)
+            reference.require_same_vocabulary(config, ours, of_reference)
         with reference.blaming_the_key(config):
             fetch_weights(Origin.of(of_reference).huggingface_root())
 

@@ -55,7 +55,8 @@ def _require_family_plugin(config: Config, checkpoint: CheckpointReader) -> None
 class LocalModel:
     """Weights come from `section` of the checkpoint, if one is given. Frozen ones are in none.
 
-    Rank 0 calls `inspect_first` when pretrained weights are about to be read.
+    Rank 0 calls `inspect_first` when pretrained weights are about to be read. A model that
+    `is_frozen` has neither gradients nor master weights.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class LocalModel:
         checkpoint: CheckpointReader | None = None,
         section: str = WEIGHT_SECTIONS["raw"],
         inspect_first: Callable[[FirstWeights], None] = lambda first: None,
+        is_frozen: bool = False,
     ) -> None:
         self.config, self.rank = config, rank
         self.dtype = compute_dtype(config.train.precision, rank.device)
@@ -72,6 +74,8 @@ class LocalModel:
         tensor_parallel.model_parallel_cuda_manual_seed(config.train.seed)
         torch.manual_seed(config.train.seed)
         self.chunks = build_chunks(config, rank.device, self.dtype)
+        for chunk in self.chunks if is_frozen else ():
+            chunk.requires_grad_(False)
         self.replicas = Replicas(self.chunks, config.parallel)
         self.table = rank.together(lambda: parameter_table(self.chunks, config))
         self._list_whole_model()
