@@ -25,7 +25,7 @@ def write_tasks(folder):
         choices = [str(a + b + 50 * (at - label)) for at in range(3)]
         sums.append({"q": "So, " * rng.randrange(9) + f"{a}+{b}=", "c": choices, "label": label})
         letters.append(
-            {"q": rng.choice(["th", "Th", "an", "the", "a"]), "c": [*"etdn"], "label": label}
+            {"q": rng.choice(["th", "Th", "an", "the", "a"]), "c": [*"et n"], "label": label}
         )
     (folder / "scoring.py").write_text(SCORING)
     write_task(folder, "sums", sums, metric_list=[{"metric": "acc"}, {"metric": "acc_norm"}])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import string
 import sys
 from functools import partial
 from importlib.util import find_spec
@@ -39,7 +40,7 @@ MORE_LAYOUTS = {
     "interleaved": ("qwen3", "parallel.pipeline=2 parallel.virtual_pipeline=2"),
     "four ranks": ("qwen3_moe", "parallel.nproc=4 parallel.tensor=2 parallel.expert=2"),
     "learned positions": ("gpt2", "parallel.tensor=2"),
-    "delta net": ("qwen3_5_moe_text", "parallel.nproc=2"),
+    "delta net": ("qwen3_next", "parallel.nproc=2"),
     "transformers": ("qwen3", "parallel.nproc=2 model.implementation=transformers"),
     "compiled": ("qwen3", "train.compile=true"),
 }
@@ -138,11 +139,11 @@ def test_they_leave_training_as_it_is_and_choose_the_best_also_after_a_resume(
     assert losses(run)[-1] == losses(tmp_path / "plain")[-1]
     curve = {line["step"]: line[metric] for line in metrics(run)}
     assert list(curve) == [2, 4, 6, 8]
-    assert ended["best_step"] == min(curve, key=curve.get) == 4
-    assert (run / "checkpoints/best").resolve().name == "step_4"
+    assert ended["best_step"] == min(curve, key=curve.get) == 2
+    assert (run / "checkpoints/best").resolve().name == "step_2"
 
     stopped = train(
-        small_config(tmp_path / "early", *keys, "checkpoint.best_mode=min", "train.early_stop=1")
+        small_config(tmp_path / "early", *keys, "checkpoint.best_mode=min", "train.early_stop=2")
     )
     assert (stopped["step"], stopped[metric]) == (6, curve[6])
 
@@ -151,9 +152,10 @@ def test_a_task_that_generates_runs_in_eval_alone(evaluate, tmp_path, tasks):
     save_model(base := tmp_path / "base", "qwen3")
     settings = {"output_type": "generate_until", "doc_to_choice": None, "doc_to_target": "a"}
     settings |= {"generation_kwargs": {"until": ["\n"], "max_gen_toks": 3}}
-    rows = [{"q": text, "a": "abc"} for text in ("One", "And two", "Three", "4")]
+    rows = [{"q": text, "a": string.printable} for text in ("One", "And two", "Three", "4")]
     write_task(tasks, "writing", rows, metric_list=[{"metric": "chrf"}], **settings)
-    assert_has(evaluate(base, names=["writing"]), in_lm_eval(base, tasks, ["writing"]))
+    assert_has(evaluate(base, names=["writing"]), expected := in_lm_eval(base, tasks, ["writing"]))
+    assert expected["chrf/writing"] > 0
     config = small_config(tmp_path / "run", *task_keys(tasks), "train.tasks=[writing]")
     with pytest.raises(UserError, match="Run writing with eval --tasks"):
         prepare_inputs(config)

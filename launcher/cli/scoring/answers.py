@@ -9,7 +9,7 @@ from typing import Any
 from launcher.cli.generating.answering import Answerer
 from launcher.cli.generating.session import placement, reporting_memory
 from launcher.cli.scoring.batches import answer_in_batches
-from launcher.cli.scoring.flags import DEFAULT_BATCH_SIZE
+from launcher.cli.scoring.flags import DEFAULT_BATCH_SIZE, MEMORY_ADVICE
 from launcher.cli.scoring.matching import FinalText, normalised
 from launcher.cli.scoring.output import check_output, write_rows
 from launcher.cli.scoring.questions import Question, read_questions
@@ -51,7 +51,7 @@ def answered_rows(models: SourceModels, overrides: list[str]) -> list[dict[str, 
     prompts = {key: [each.encode(q.prompt) for q in questions] for key, each in answerers.items()}
     rows = [{"row": q.row, "prompt": q.prompt.text, "expected": q.expected} for q in questions]
     for prefix, answerer in answerers.items():
-        with reporting_memory("Try a lower --batch-size, --dtype bf16, or another --device."):
+        with reporting_memory(MEMORY_ADVICE):
             results = list(_results(answerer, questions, prompts[prefix], options))
         for row, result in zip(rows, results, strict=True):
             row |= {prefix + key: value for key, value in result.items()}

@@ -8,6 +8,7 @@ from launcher.cli.source_models import DEFAULT_NEW_TOKENS, READING_KEY, add_mode
 from launcher.errors import UserError
 
 DEFAULT_BATCH_SIZE = 16
+MEMORY_ADVICE = "Try a lower --batch-size, --dtype bf16, or another --device."
 ANSWERS_ONLY = ("max_new_tokens", "ignore_case", "system")
 TASKS_ONLY = ("include_path", "num_fewshot", "trust_remote_code")
 FOR_THE_LOSS_TOO = ("source", "weights", "json")

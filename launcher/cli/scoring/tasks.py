@@ -2,12 +2,14 @@
 
 import argparse
 import logging
+import sys
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from typing import Any
 
 from launcher.cli.generating.session import placement, reporting_memory
 from launcher.cli.generating.sources import ModelSource
-from launcher.cli.scoring.flags import DEFAULT_BATCH_SIZE
+from launcher.cli.scoring.flags import DEFAULT_BATCH_SIZE, MEMORY_ADVICE
 from launcher.cli.scoring.output import check_output, write_rows
 from launcher.cli.source_models import SourceModels
 from launcher.train.tasks.harness import TaskChoice, Tasks, figures_of, template_variables
@@ -32,7 +34,8 @@ def score_tasks(models: SourceModels) -> dict[str, Any]:
     figures, rows = {}, []
     for prefix, source in zip(("", "base_"), models.open(), strict=True):
         if source is not None:
-            with reporting_memory("Try a lower --batch-size, --dtype bf16, or another --device."):
+            # What lm-eval prints must not come before the line of JSON.
+            with reporting_memory(MEMORY_ADVICE), redirect_stdout(sys.stderr):
                 results = tasks.run(_for_lm_eval(source, options), is_full=True)
             figures |= {prefix + name: value for name, value in figures_of(results).items()}
             rows += _rows(results, "base" if prefix else "tuned")
