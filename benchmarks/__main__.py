@@ -20,6 +20,7 @@ NAMES = (
     "sft",
     "transformers_layers",
     "dpo",
+    "nf4",
     "distill",
     "families",
     "memory",
