@@ -80,6 +80,10 @@ def _scores(options: argparse.Namespace, overrides: list[str]) -> dict[str, Any]
         options.compare = False
     models = SourceModels(options)
     about = {"step": models.manifest and models.manifest.step, "weights": options.weights}
+    if options.tasks is not None:
+        from launcher.cli.scoring.tasks import score_tasks
+
+        return about | score_tasks(models)
     from launcher.cli.scoring.answers import score_answers
 
     return about | score_answers(models, overrides)

@@ -9,7 +9,7 @@ from itertools import count
 
 from launcher.errors import UserError
 from launcher.families.description import LAYERS
-from launcher.options.run import ParallelOptions
+from launcher.options.run import ParallelOptions, TrainOptions
 from launcher.options.values import Values, get_key, with_keys
 from launcher.schema import Config
 
@@ -116,6 +116,10 @@ def one_rank_values(config: Config, typed: Values, layers: int, folder: str | No
             "train.global_batch_size": ROWS,
             "train.micro_batch_size": micro_batch,
             "train.eval_batches": 0,
+            **{
+                f"train.{key}": getattr(TrainOptions(), key)
+                for key in ("tasks", "early_stop", *config.train.task_keys)
+            },
             "dataset.seq_length": config.dataset.seq_length,
         },
     )
