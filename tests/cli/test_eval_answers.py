@@ -86,6 +86,16 @@ def test_a_batch_answers_as_transformers_does_one_by_one(score, tmp_path, varian
 
 
 @pytest.mark.slow
+def test_a_prompt_near_the_last_position_does_not_shorten_the_others(score, tmp_path):
+    save_model(folder := tmp_path / "model", "gpt2", n_positions=32)
+    short = ["a?", "bcd?"]
+    _, written = score(folder, [alpaca(question) for question in ("x" * 22, *short)])
+    assert len(written[0]["answer"]) <= 2
+    assert [row["answer"] for row in written[1:]] == one_by_one(folder, short)
+    assert len(written[1]["answer"]) > 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("finetune", "weights"), [("sft", "ema"), ("lora", "raw")])
 def test_a_run_is_scored_beside_its_base(train, score, tmp_path, base, finetune, weights):
     questions = some_questions(8, longest=12)

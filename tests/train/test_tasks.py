@@ -42,6 +42,10 @@ MORE_LAYOUTS = {
     "learned positions": ("gpt2", "parallel.tensor=2"),
     "delta net": ("qwen3_next", "parallel.nproc=2"),
     "transformers": ("qwen3", "parallel.nproc=2 model.implementation=transformers"),
+    "distillation": (
+        "qwen3",
+        "parallel.tensor=2 finetune.name=distill finetune.distill.teacher=BASE",
+    ),
     "compiled": ("qwen3", "train.compile=true"),
 }
 if os.environ.get("WHOLE_MATRIX"):
@@ -98,7 +102,13 @@ def test_each_layout_equals_lm_eval_before_and_after(train, evaluate, tmp_path, 
     )
     keys = [*task_keys(tasks), "train.tasks_chat_template=true", "train.eval_batches=1"]
     ended = train(
-        pretrained_config(run := tmp_path / "run", base, *keys, "optimizer.lr=0.01", *how.split())
+        pretrained_config(
+            run := tmp_path / "run",
+            base,
+            *keys,
+            "optimizer.lr=0.01",
+            *how.replace("BASE", str(base)).split(),
+        )
     )
     before, after = (
         in_lm_eval(model, tasks, apply_chat_template=True)

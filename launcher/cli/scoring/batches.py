@@ -13,7 +13,7 @@ def answer_in_batches(
     answerer: Answerer, prompts: Sequence[list[int]], max_new_tokens: int, batch_size: int
 ) -> list[tuple[list[int], bool]]:
     """Each answer's tokens without its stop token, and whether the model ended it."""
-    answers = {}
+    answers: dict[int, tuple[list[int], bool]] = {}
     with tqdm(total=len(prompts), unit="row", leave=False, disable=None) as bar:
         for rows in _batches(answerer, prompts, max_new_tokens, batch_size):
             found = _answer(answerer, [prompts[row] for row in rows], max_new_tokens)
@@ -42,9 +42,9 @@ def _may_pad(answerer: Answerer, length: int, max_new_tokens: int) -> bool:
     shape, settings = answerer.source.model, answerer.model.generation_config
     # Longrope takes its factors by the batch's last position.
     scaling = shape.rope_scaling
-    may_switch = scaling and scaling.type == "longrope"
+    end = length + max_new_tokens
     return not (
-        (may_switch and length + max_new_tokens > scaling.original_max_positions)
+        (scaling and scaling.type == "longrope" and end > scaling.original_max_positions)
         or answerer.room_after(length, max_new_tokens) < max_new_tokens
         # Some of transformers' models, such as RWKV, ignore the attention mask.
         or shape.is_on_transformers

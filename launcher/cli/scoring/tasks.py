@@ -31,7 +31,8 @@ def score_tasks(models: SourceModels) -> dict[str, Any]:
             trusts_remote_code=options.trust_remote_code,
         )
     )
-    figures, rows = {}, []
+    figures: dict[str, Any] = {}
+    rows: list[dict[str, Any]] = []
     for prefix, source in zip(("", "base_"), models.open(), strict=True):
         if source is not None:
             # What lm-eval prints must not come before the line of JSON.

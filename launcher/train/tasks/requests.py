@@ -53,7 +53,8 @@ class TaskRequests:
         self._model = _model_class()(config)
         self.names = list(self._figures())
         self.requests: list[Continuation] = list(self._model.responses)
-        if (highest := max(max(each.tokens) for each in self.requests)) >= config.model.vocab_size:
+        highest = max(max(each.tokens) for each in self.requests)
+        if highest >= config.description.vocab_size:
             raise UserError(f"{KEY}: a prompt has the token id {highest}, which the model lacks.")
         self._model.takes_new_requests = False
 
