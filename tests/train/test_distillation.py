@@ -1,14 +1,18 @@
 """Distillation against a plain torch loop, in every layout, and its teacher's stored values."""
 
+import errno
 import json
 import math
 import random
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from launcher.data.storage.teacher_store import ShardWriter
+from launcher.doctor.verify.first_layers import write_first_layers_of_teacher
 from launcher.errors import TrainingError, UserError
 from launcher.launch.preflight import prepare_inputs
 from launcher.planning.plan import make_plan
@@ -17,6 +21,7 @@ from launcher.train.start.stored_tokens import stored_tokens
 from tests.model.test_distillation_loss import plain_divergence
 from tests.support.configs import losses, metrics, saved_tensors
 from tests.train.test_preference import counting_references, with_first_adapters
+from tests.transformers_layers.small_models import save_small_model
 from tests.weights.huggingface.models import load_model, save_model
 from tests.weights.huggingface.runs import batches_of, export, pretrained_config, samples_of
 
@@ -177,6 +182,15 @@ def test_other_layers_and_a_teacher_with_fewer_tokens(
     assert_follows(tmp_path / "run", plain_steps(*loaded, config_of("plain", WHOLE, **models)))
 
 
+def test_models_that_make_their_own_logits(train, config_of, tmp_path):
+    """Phi's output layer has a bias, so it stays that of transformers."""
+    models = {"base": tmp_path / "student", "teacher": tmp_path / "teacher"}
+    student = save_small_model(models["base"], "phi")
+    teacher = save_small_model(models["teacher"], "phi", num_hidden_layers=1)
+    train(config := config_of("run", "train.steps=2", **models))
+    assert_follows(tmp_path / "run", plain_steps(student, teacher, config))
+
+
 def test_values_are_computed_once_for_the_same_rows_and_weights(
     one_rank, config_of, tmp_path, teacher
 ):
@@ -209,6 +223,27 @@ def test_a_pass_that_is_stopped_goes_on(one_rank, config_of):
     with pytest.raises(TrainingError, match="teacher's log-probabilities of 8 of 16 rows are kept"):
         one_rank.call(counting_references, config, 2)
     assert one_rank.call(counting_references, config)[0][0] == 2
+
+
+def with_a_full_disk_on_rank_1(config, rank):
+    from launcher.train import session
+    from launcher.train.ranks.stopping import StopRequest
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="cannot write in"):
+        if rank.index == 1:
+            patch.setattr(ShardWriter, "write", Mock(side_effect=OSError(errno.ENOSPC, "full")))
+        session.train(config, rank, StopRequest())
+
+
+def test_a_full_disk_ends_all_ranks_and_leaves_no_part_behind(two_ranks, config_of, tmp_path):
+    two_ranks.call(with_a_full_disk_on_rank_1, config_of("run", "parallel.nproc=2"))
+    assert not shards(tmp_path)
+
+
+def test_verify_takes_the_teachers_first_layers(config_of, tmp_path):
+    assert write_first_layers_of_teacher(config_of("run"), 2, str(tmp_path / "cut")) == 2
+    prepare_inputs(config_of("run", teacher=tmp_path / "cut"))
+    assert len(load_model(tmp_path / "cut").model.layers) == 2
 
 
 def test_a_resume_is_exact_whatever_became_of_the_store(train, config_of, tmp_path, teacher):
