@@ -34,7 +34,7 @@ worked out from the others, and `python -m launcher plan --json` shows the resul
 picked as in `optimizer=lars`, is laid over the defaults below.
 
 For completion and checks in an editor with the YAML language server, start a config or experiment
-file with the path of [config.schema.json](config.schema.json):
+file with the path of [config.schema.json](../config.schema.json):
 
 ```yaml
 # yaml-language-server: $schema=docs/config.schema.json
@@ -45,7 +45,7 @@ rules between keys, and knows the optimizers that `plugins` add.
 """
 MEGATRON_INTRODUCTION = """\
 The fields of Megatron's `TransformerConfig` that work with the built-in layers.
-[Other Megatron settings](training.md#other-megatron-settings) explains the last two columns."""
+[Other Megatron settings](../guides/layers.md#other-megatron-settings) explains the last two columns."""
 
 
 def _model_schema(model: type[BaseModel]) -> Schema:
@@ -239,9 +239,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m launcher.reference", description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=Path("docs"), help="default: docs")
     folder = parser.parse_args().folder
-    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "reference").mkdir(parents=True, exist_ok=True)
     for name, text in (
-        ("config-reference.md", reference_page()),
+        ("reference/config.md", reference_page()),
         ("config.schema.json", json.dumps(json_schema(), indent=1) + "\n"),
     ):
         (folder / name).write_text(text, encoding="utf-8")

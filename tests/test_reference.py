@@ -42,13 +42,13 @@ def all_fields():
 
 def test_the_generated_files_are_current(tmp_path):
     subprocess.run([sys.executable, "-m", "launcher.reference", tmp_path], check=True, cwd=ROOT)
-    for name in ("config-reference.md", "config.schema.json"):
+    for name in ("reference/config.md", "config.schema.json"):
         is_current = (tmp_path / name).read_bytes() == (ROOT / "docs" / name).read_bytes()
         assert is_current, f"docs/{name} is stale. Run: python -m launcher.reference"
 
 
 def test_every_field_has_a_description_and_a_row_in_the_reference():
-    page = (ROOT / "docs/config-reference.md").read_text(encoding="utf-8").replace("[].", ".")
+    page = (ROOT / "docs/reference/config.md").read_text(encoding="utf-8").replace("[].", ".")
     fields = list(all_fields())
     assert "model.moe.top_k" in dict(fields) and "optimizer.groups.match" in dict(fields)
     assert [key for key, field in fields if not field.description] == []

@@ -49,7 +49,7 @@ PUBLISHED_PARAMETERS = {
     "mixtral_8x7b": 46_702_792_704,
 }
 # Billions, as the reports and model cards give them, and how many of the embedding and the
-# output layer must be left out to get each. See docs/planning.md.
+# output layer must be left out to get each.
 REPORTED_COUNTS = [
     ("deepseek_v2_lite", "parameters", "15.7", 0),
     ("deepseek_v2_lite", "active_parameters", "2.4", 1),

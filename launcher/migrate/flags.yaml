@@ -1,4 +1,4 @@
-# The one table of flags. It drives the command and generates docs/migrating.md.
+# The one table of flags. It drives the command and generates docs/reference/flags.md.
 #
 # flags:       names, each with what it takes: nothing, =int, =float, =text, =path, =list, or a
 #              bare = for values that are never read. * matches any text.
@@ -117,17 +117,17 @@ Model:
       hybrid-*-pattern hybrid-*-ratio qk-l2-norm cla-share-factor= share-kvstates
       heterogeneous-layers-config-* mtp-use-repeated-layer enable-mhc-connections use-moba-attn
       export-qk-l2-norm
-    unsupported: there is no such layer. docs/models.md lists the kinds
+    unsupported: there is no such layer. docs/reference/models.md lists the kinds
     neutral: ["1"]
   - flags: >-
       geglu squared-relu swiglu-limit= fc-type= add-dense-bias add-output-layer-bias embed-layernorm
       no-post-layer-norm scale-emb= scale-depth= dim-model-base= embedding-multiplier-scale=
       output-multiplier-scale= apply-residual-connection-post-layernorm
-    unsupported: the layer has no such variant. docs/models.md lists them
+    unsupported: the layer has no such variant. docs/reference/models.md lists them
     neutral: ["1", "1.0"]
-  - {flags: use-mup, unsupported: "model.mup does the same with other defaults, which docs/mup.md lists"}
+  - {flags: use-mup, unsupported: "model.mup does the same with other defaults, which docs/guides/mup.md lists"}
   - flags: use-glm-rope dynamic-factor= square-alibi-mask fill-neg-inf yarn-scaling-factor= enable-gpt-oss
-    unsupported: there is no such kind of position. docs/models.md lists them
+    unsupported: there is no such kind of position. docs/reference/models.md lists them
     neutral: ["1", "1.0"]
   - {flags: no-rope-freq=, unsupported: see megatron.no_rope_freq}
   - {flags: yaml-cfg=, unsupported: "the model is described in that file, which is not read"}
@@ -181,7 +181,7 @@ Experts:
       fix-router moe-router-force-load-balancing num-zero-experts= n-hash-layers= moe-latent-size=
       moe-apply-probs-on-input moe-router-topk-limited-devices= moe-router-force-biased=
       moe-num-hash-layers= moe-shortcut-connection export-moe-apply-probs-on-input
-    unsupported: there is no such router. docs/models.md lists the variants
+    unsupported: there is no such router. docs/reference/models.md lists the variants
     neutral: ["0"]
   - flags: moe-*-aux-loss-coeff use-global-aux-loss moe-use-upcycling noisy-gate-policy= moe-train-capacity-factor=
     unsupported: experts are not trained in this way

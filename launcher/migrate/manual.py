@@ -1,4 +1,4 @@
-"""Writes the tables of docs/migrating.md: `python -m launcher.migrate.manual docs/migrating.md`."""
+"""Writes the tables of docs/reference/flags.md into the file that it is given."""
 
 import sys
 from pathlib import Path

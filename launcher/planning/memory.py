@@ -42,7 +42,7 @@ class Memory:
     """The memory of one rank of a pipeline stage."""
 
     stage: int
-    # In bytes. docs/planning.md says what each part is.
+    # In bytes. docs/guides/planning.md says what each part is.
     parts: dict[str, int]
     # The parts that optimizer.offload keeps on the host. They are 0 in `parts`.
     offloaded: dict[str, int]

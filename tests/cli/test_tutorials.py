@@ -2,20 +2,20 @@
 
 import json
 import os
-import re
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.launch.commands import ROOT, launch, metrics, summary
+from tests.launch.commands import launch, metrics, summary
+from tests.support import manual
 
 pytestmark = pytest.mark.slow
 
 
 def follow(page, folder):
     """Runs each of its shell blocks in `folder`, and gives what they printed."""
-    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S)
+    blocks = [code for language, code in manual.blocks(page) if language == "sh"]
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     bash = ("bash", "-euo", "pipefail", "-c")
     return [launch(folder, block, program=bash, variables=path).output for block in blocks]

@@ -1,10 +1,9 @@
 """The manual's Python examples that no other test runs, as they stand.
 
-Those of optimizers.md, conversations.md and objectives.md, `my_layers.py` and `starcoder2.py`
+Those of own-optimizers.md and objectives.md, `my_layers.py` and `starcoder2.py`
 are run beside the tests of their subjects.
 """
 
-import re
 import sys
 
 import pytest
@@ -13,18 +12,13 @@ from safetensors.torch import load_file
 
 from launcher.families.qwen3_moe import Qwen3Moe
 from launcher.families.registry import FAMILIES
-from tests.launch.commands import ROOT, launch, summary
+from tests.launch.commands import launch, summary
 from tests.support.configs import small_config
+from tests.support.manual import example
 from tests.weights.huggingface.models import load_model, logits_of, sample_ids, save_model
 from tests.weights.huggingface.runs import export, pretrained_config
 
 pytestmark = [pytest.mark.slow, pytest.mark.engine]
-
-
-def example(page, holding):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    (code,) = [code for code in blocks if holding in code]
-    return code
 
 
 def printed_by(code, folder):
@@ -39,14 +33,10 @@ def names_after(code):
     return names
 
 
-@pytest.mark.parametrize(
-    ("page", "run_dir", "steps"),
-    [("training.md", "runs/lars", 20), ("command-line.md", "runs/first", 200)],
-)
-def test_training_from_python(tmp_path, page, run_dir, steps):
-    printed = printed_by(example(page, run_dir), tmp_path)
-    ended = summary(tmp_path / run_dir)
-    assert (ended["status"], ended["step"]) == ("finished", steps)
+def test_training_from_python(tmp_path):
+    printed = printed_by(example("configs.md", 'run_dir="runs/first"'), tmp_path)
+    ended = summary(tmp_path / "runs/first")
+    assert (ended["status"], ended["step"]) == ("finished", 200)
     assert float(printed.splitlines()[-1].split()[0]) == ended["val_loss"]
 
 
@@ -54,7 +44,7 @@ def test_reading_one_tensor(train, tmp_path):
     train(small_config(tmp_path / "runs/base", "optimizer.name=fused_ema_adamw", "train.steps=2"))
     (file,) = tmp_path.glob("runs/base/checkpoints/step_2/*.safetensors")
     stored = load_file(file)["ema_model/decoder.final_layernorm.weight"]
-    code = example("checkpoints.md", "CheckpointReader")
+    code = example("files.md", "CheckpointReader")
     assert printed_by(code, tmp_path) == f"{stored}\n"
 
 

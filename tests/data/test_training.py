@@ -3,17 +3,16 @@
 import json
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from launcher.errors import UserError
 from tests.data.support import alpaca
+from tests.support import manual
 from tests.support.configs import losses, metrics, small_config
 
 pytestmark = pytest.mark.engine
 
-MANUAL = Path(__file__).parents[2] / "docs" / "conversations.md"
 # Of 8 and 24, 12 and 20, 14 and 18, and twice 16 tokens: four full rows of 32.
 ROWS = [
     alpaca("q" * (size // 4), "abcdefghijklmnopqrs"[: size - 4 - size // 4])
@@ -24,7 +23,7 @@ ROWS = [
 def weighted(losses, batch):
     """Runs the manual's own example."""
     example = {}
-    exec(re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1], example)
+    exec(manual.example("objectives.md", "def weighted"), example)
     return example["weighted"](losses, batch)
 
 

@@ -1,7 +1,6 @@
 """A family that a plugin adds is as good as a built-in one."""
 
 import json
-import re
 import shlex
 import sys
 from dataclasses import replace
@@ -21,8 +20,8 @@ from launcher.families.registry import FAMILIES
 from launcher.options.blocks import RopeScaling
 from launcher.planning.plan import make_plan
 from launcher.releases import is_before
-from tests.launch.commands import ROOT, SMALL, launch
-from tests.support import probes
+from tests.launch.commands import SMALL, launch
+from tests.support import manual, probes
 from tests.support.configs import losses, saved_tensors, small_config
 from tests.weights.huggingface import models
 from tests.weights.huggingface.runs import (
@@ -49,8 +48,7 @@ def _only_built_in_families_afterwards(monkeypatch):
 
 @pytest.mark.slow
 def test_the_manuals_family_imports_plans_trains_and_exports(tmp_path, monkeypatch):
-    manual = (ROOT / "docs/families.md").read_text()
-    plugin = re.search(r"```python\n# starcoder2.py\n(.*?)```", manual, re.DOTALL)[1]
+    plugin = manual.example("families.md", "# starcoder2.py")
     (tmp_path / "starcoder2.py").write_text(plugin)
     monkeypatch.setitem(models.VARIANTS, "starcoder2", ("starcoder2", {"norm_epsilon": 1e-3}))
     base = models.save_model(tmp_path / "base", "starcoder2")

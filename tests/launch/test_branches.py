@@ -21,7 +21,8 @@ from launcher.launch.keys import with_absolute_paths
 from launcher.launch.resuming import begin_training, open_run
 from launcher.store.manifest import checkpoint_folders
 from tests.compatibility.release import recorded, same_losses, unpack
-from tests.launch.commands import ROOT, SMALL, contents, launch, metrics, summary
+from tests.launch.commands import SMALL, contents, launch, metrics, summary
+from tests.support import manual
 from tests.support.configs import saved_tensors
 
 PARENT = (
@@ -228,8 +229,7 @@ def test_a_run_of_the_release_can_be_branched(start, tmp_path, name):
 
 @pytest.mark.slow
 def test_the_manuals_decays_equal_whole_runs_of_their_length(start, tmp_path):
-    manual = (ROOT / "docs/long-runs.md").read_text().partition("## Decays from one stable run")[2]
-    script = re.search(r"```sh\n(.*?)```", manual, re.DOTALL)[1].replace("\\\n", "")
+    script = manual.example("long-runs.md", "run_dir=runs/stable").replace("\\\n", "")
     stable, sweep = (shlex.split(line, comments=True)[3:] for line in script.splitlines())
     # The manual's steps, divided by 20.
     stable, sweep = (

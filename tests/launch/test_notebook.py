@@ -1,7 +1,6 @@
 """launcher.Config and launcher.run as a notebook uses them."""
 
 import json
-import re
 import sys
 
 import pytest
@@ -9,8 +8,8 @@ import pytest
 import launcher
 from launcher.cli.compose import compose_config
 from launcher.errors import UserError
-from tests.launch.commands import ROOT, launch
-from tests.support import callbacks
+from tests.launch.commands import launch
+from tests.support import callbacks, manual
 from tests.support.configs import losses, metrics
 
 ROWS = [{"instruction": f"Was ist {n} plus 1?", "output": f"Es wäre {n + 1}."} for n in range(40)]
@@ -113,8 +112,7 @@ except launcher.errors.UserError as error:
 
 @pytest.mark.slow
 def test_the_manuals_notebook_and_more_cells_run_in_one_process(tmp_path):
-    page = (ROOT / "docs/command-line.md").read_text()
-    example = re.search(r"### From a notebook\s+```python\n(.*?)```", page, re.S)[1]
+    example = manual.example("configs.md", "class Watch")
     example = example.replace("model=model, ", "")
     ended = launch(tmp_path, "-c", example + MORE_CELLS, program=[sys.executable])
     assert "__main__:doubled: other ranks cannot import" in ended.stdout

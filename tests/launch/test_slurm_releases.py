@@ -9,7 +9,7 @@ import torch
 from launcher.__main__ import main
 from launcher.devices import hardware
 from launcher.errors import UserError
-from tests.launch.commands import ROOT
+from tests.support import manual
 
 # As 22.05 does, it reads only its own flag and its own variable.
 SRUN = """#!/bin/sh
@@ -72,8 +72,7 @@ def test_the_cores_that_a_job_asks_for_reach_its_task(plan, tmp_path):
 
 
 def test_the_manuals_batch_script_gives_its_tasks_their_cores(tmp_path):
-    section = (ROOT / "docs/clusters.md").read_text().partition("### Your own batch script")[2]
-    assert cores_of_a_task(section.split("```")[1].removeprefix("sh\n"), tmp_path) == ["8"]
+    assert cores_of_a_task(manual.example("clusters.md", "#!/bin/bash"), tmp_path) == ["8"]
 
 
 @pytest.mark.parametrize(

@@ -464,9 +464,9 @@ def test_every_key_in_the_table_exists():
 
 
 def manual_path():
-    return Path(__file__).parents[2] / "docs" / "migrating.md"
+    return Path(__file__).parents[2] / "docs/reference/flags.md"
 
 
 def test_the_manual_is_current():
     page = manual_path().read_text(encoding="utf-8")
-    assert page == manual.updated(page), "run: python -m launcher.migrate.manual docs/migrating.md"
+    assert page == manual.updated(page), "run: python -m launcher.migrate.manual on it"

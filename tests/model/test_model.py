@@ -1,14 +1,11 @@
 """Every key of the model's shape reaches the built model."""
 
-import re
-
 import pytest
 import torch
 
 from launcher.errors import UserError
-from tests.support import probes
+from tests.support import manual, probes
 from tests.support.configs import described_shapes, losses, saved_tensors, small_config
-from tests.support.ranks import ROOT
 
 pytestmark = pytest.mark.engine
 
@@ -223,8 +220,8 @@ def stock_linear_layers(config):
 
 
 def manuals_spec(config):
-    manual, example = (ROOT / "docs/training.md").read_text(), {}
-    exec(re.search(r"```python\n# my_layers.py\n(.*?)```", manual, re.DOTALL)[1], example)
+    example = {}
+    exec(manual.example("layers.md", "# my_layers.py"), example)
     return example["tanh_layer"](config)
 
 

@@ -1,4 +1,4 @@
-"""The examples of docs/optimizers.md, run as they stand."""
+"""The examples of the pages on optimizers, run as they stand."""
 
 import importlib
 import os
@@ -19,11 +19,12 @@ from launcher.optim.kernels.cpu import CpuKernel
 from launcher.options import optimizer as optimizer_options
 from launcher.options.optimizer import parse_optimizer
 from tests.optim.formulas import NAMES, fill_grads, make_slots, updater_on
+from tests.support import manual
 from tests.support.configs import losses, saved_tensors
 
 ROOT = Path(__file__).parents[2]
-MANUAL = (ROOT / "docs" / "optimizers.md").read_text()
-BLOCKS = re.findall(r"```(\w+)\n(.*?)```", MANUAL, re.DOTALL)
+MANUAL = manual.page("optimizers.md")
+BLOCKS = manual.blocks("own-optimizers.md")
 ON_CPU = StorageFormat(torch.device("cpu"), torch.float32, None, torch.float32, flat=True)
 
 

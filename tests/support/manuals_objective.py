@@ -1,9 +1,7 @@
-"""The plugin of docs/objectives.md as it stands, under a name that every rank can import."""
+"""The manual's KTO plugin as it stands, under a name that every rank can import."""
 
-import re
-from pathlib import Path
+from tests.support import manual
 
-PAGE = (Path(__file__).parents[2] / "docs/objectives.md").read_text()
-BLOCKS = dict(re.findall(r"```(\w+)\n(.*?)```", PAGE, re.DOTALL))
+SOURCE = manual.example("objectives.md", "# kto.py")
 
-exec(BLOCKS["python"])
+exec(SOURCE)

@@ -1,15 +1,13 @@
 """The loss is a true mean over tokens, and `train.loss` can replace it."""
 
 import json
-import re
-from pathlib import Path
 
 import pytest
 import torch
 
 from launcher.errors import UserError
 from launcher.report.page import write_page
-from tests.support import probes
+from tests.support import manual, probes
 from tests.support.configs import losses, metrics, saved_tensors, small_config
 
 pytestmark = pytest.mark.engine
@@ -56,9 +54,8 @@ def with_metrics(losses, batch):
 
 
 def manuals_metrics(losses, batch, logits):
-    page = (Path(__file__).parents[2] / "docs/conversations.md").read_text()
     names = {}
-    exec(re.search(r"def with_accuracy.*?(?=```)", page, re.DOTALL)[0], names)
+    exec(manual.example("objectives.md", "def with_accuracy"), names)
     return names["with_accuracy"](losses, batch, logits)
 
 

@@ -20,7 +20,7 @@ from launcher.options.finetune import FinetuneOptions, register_objective
 from launcher.options.objective import FrozenModel, Objective
 from tests.data.support import json_lines
 from tests.launch.commands import launch
-from tests.support import manuals_objective
+from tests.support import manual, manuals_objective
 from tests.support.configs import losses, metrics, saved_tensors, small_config
 from tests.train.test_preference import counting_references, stores
 from tests.weights.huggingface.models import load_model, save_model
@@ -168,9 +168,9 @@ def test_other_keys_and_adapters_use_the_same_tokens_and_values(one_rank, config
 @pytest.mark.engine
 @pytest.mark.slow
 def test_the_manuals_commands_run_and_the_export_needs_no_plugin(tmp_path, rated):
-    (tmp_path / "kto.py").write_text(manuals_objective.BLOCKS["python"])
+    (tmp_path / "kto.py").write_text(manuals_objective.SOURCE)
     short = 'ARGS="train.steps=4 train.device=cpu model.num_layers=1 dataset.split=[19,3,0] '
-    script = manuals_objective.BLOCKS["sh"].replace('ARGS="', short)
+    script = manual.example("objectives.md", "plugins=[kto]").replace('ARGS="', short)
     script = script.replace("python ", f"{sys.executable} ")
     shown = launch(tmp_path, "-ec", script, program=["bash"]).stdout
     assert ", label 0" in shown and ", label 1" in shown and "val_reward_margin" in shown
