@@ -1,9 +1,11 @@
 """checkpoints/best: a link to the checkpoint with the best validation metric. No torch."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
-from launcher.store.manifest import BEST, Manifest
+from launcher.checkpoint.holding import link_checkpoint
+from launcher.store.manifest import BEST, DamagedCheckpointError, Manifest, read_manifest
 
 log = logging.getLogger(__name__)
 
@@ -12,6 +14,17 @@ def best_name(manifest: Manifest) -> str | None:
     """The folder that this checkpoint knows as its run's best, if the run keeps that."""
     best = manifest.progress.get("best")
     return f"step_{best['step']}" if best and manifest.config["checkpoint"]["keep_best"] else None
+
+
+def keep_former_best(run_dir: Path, name: str | None) -> None:
+    """When the search starts anew. No later checkpoint may be as good, so it is never pruned."""
+    if name is None or not (folder := run_dir / "checkpoints" / name).is_dir():
+        return
+    former = folder.with_name(f"former_{BEST}_{name}")
+    with suppress(DamagedCheckpointError):
+        if not former.exists():
+            link_checkpoint(folder, read_manifest(folder), former)
+        log.info("The best checkpoint until now is kept as %s.", former)
 
 
 def link_best(run_dir: Path, name: str | None) -> None:

@@ -155,6 +155,8 @@ def _say_how_it_ended(summary: dict[str, Any], run_dir: str) -> None:
         if summary["best_step"] != summary["step"] and (last := summary.get(metric)) is not None:
             found += f", where the last evaluation gave {last:.4f}"
         log.info("The best was %s. Its checkpoint is %s", found, best)
+        if metric.partition("/")[0].endswith("_ema"):
+            log.info("That figure is of its EMA, so add --weights ema to export or eval.")
     if summary["status"] == "finished":
         count = len(summary["warnings"])
         doubts = f" with {count} warning(s), which summary.json lists" if count else ""

@@ -324,11 +324,15 @@ def _warn_of_passed_stop(config: Config, manifest: Manifest) -> None:
         log.warning("train.stop_after_steps: step %d has passed, so the run goes on.", stop_step)
 
 
+def _has_stopped_gaining(config: Config, manifest: Manifest) -> bool:
+    patience, best = config.train.early_stop, manifest.progress.get("best")
+    return bool(patience and best and best["evaluations_since"] >= patience)
+
+
 def _goes_on(config: Config, manifest: Manifest) -> bool:
     """Whether a finished run has steps to train under this config."""
-    patience, best = config.train.early_stop, manifest.progress.get("best")
-    if patience and best and best["evaluations_since"] >= patience:
-        return bool(best["metric"] != config.checkpoint.best_metric)
+    if _has_stopped_gaining(config, manifest):
+        return bool(manifest.progress["best"]["metric"] != config.checkpoint.best_metric)
     if config.train.steps is not None:
         return config.train.steps > manifest.step
     if config.train.tokens is not None:
@@ -343,12 +347,11 @@ def _say_finished(config: Config, folder: Path, summary: dict[str, Any]) -> dict
     refuse_other_data(config, folder, "That run is finished. Pick another run_dir")
     if run_folder.hide_stored_variables(folder):
         write_report(folder)
+    limits = "train.steps, epochs or tokens"
     if checkpoint_folders(folder):
-        hold_for_finished_run(resumed_manifest(folder), folder / "checkpoints")
-    log.info(
-        "%s is already finished, at step %s. To train on, raise %s.",
-        folder,
-        summary.get("step"),
-        "train.early_stop" if summary.get("stopped_early") else "train.steps, epochs or tokens",
-    )
+        hold_for_finished_run(manifest := resumed_manifest(folder), folder / "checkpoints")
+        if _has_stopped_gaining(config, manifest):
+            limits = "train.early_stop" + f" and {limits}" * (not summary.get("stopped_early"))
+    step = summary.get("step")
+    log.info("%s is already finished, at step %s. To train on, raise %s.", folder, step, limits)
     return summary | {"run_dir": str(folder)}

@@ -1,5 +1,6 @@
 """Follows one validation metric, for `checkpoint.keep_best` and `train.early_stop`."""
 
+import logging
 import math
 import re
 from collections.abc import Mapping
@@ -8,6 +9,15 @@ from typing import Any
 from launcher.errors import UserError, did_you_mean
 from launcher.schema import Config
 from launcher.train.state.progress import Progress
+
+log = logging.getLogger(__name__)
+
+
+def start_anew(config: Config, progress: Progress) -> None:
+    """For a resume after which the best so far would not compare with the evaluations to come."""
+    if progress.best and (config.checkpoint.keep_best or config.train.early_stop):
+        log.info("The search for the best evaluation starts anew after step %d.", progress.step)
+    progress.best = None
 
 
 class BestEvaluation:
@@ -21,6 +31,20 @@ class BestEvaluation:
     def has_stopped_gaining(self) -> bool:
         best = self._progress.best
         return bool(best and self._patience and best["evaluations_since"] >= self._patience)
+
+    def note_tasks(self, digests: dict[str, str]) -> None:
+        """Forgets the figures of each task that has changed, or is no longer scored."""
+        progress = self._progress
+        changed = [name for name, was in progress.task_digests.items() if digests.get(name) != was]
+
+        def is_outdated(key: str) -> bool:
+            # A filter's name may follow the task's.
+            return any(f"{key.partition('/')[2]}/".startswith(f"{name}/") for name in changed)
+
+        progress.evaluations = {k: v for k, v in progress.evaluations.items() if not is_outdated(k)}
+        progress.task_digests = digests
+        if is_outdated(self._options.best_metric):
+            start_anew(self._config, progress)
 
     def check_first(self, initial: Mapping[str, float]) -> None:
         """By the evaluation before training, so that a typo does not wait for the next one."""
@@ -44,6 +68,7 @@ class BestEvaluation:
         value, sign = figures.get(metric, math.nan), 1 if self._options.lower_is_better else -1
         if math.isfinite(value) and (best is None or sign * value < sign * best["value"]):
             best = {"metric": metric, "step": step, "value": value, "evaluations_since": 0}
+            best["val_loss"] = figures.get("val_loss")
         elif best is not None:
             best = best | {"evaluations_since": best["evaluations_since"] + 1}
         self._progress.best = best

@@ -79,6 +79,7 @@ class Loop:
         self.validation = data.evaluation_steps("validation")
         self.best = BestEvaluation(config, progress)
         self.tasks = TaskScores(config, state.rank) if config.train.tasks else None
+        self.best.note_tasks(self.tasks.digests if self.tasks else {})
         # Tasks need no validation data, but the loss does.
         goes_by_loss = config.checkpoint.best_metric.startswith("val_loss")
         self._can_judge = bool(self.validation or (self.tasks and not goes_by_loss))

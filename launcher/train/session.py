@@ -11,7 +11,7 @@ from typing import Any
 
 from megatron.core import parallel_state
 
-from launcher.checkpoint.best import best_name, link_best
+from launcher.checkpoint.best import best_name, keep_former_best, link_best
 from launcher.checkpoint.finding import newest_whole_checkpoint, open_checkpoint, set_aside
 from launcher.checkpoint.holding import hold
 from launcher.checkpoint.provenance import record_start
@@ -126,6 +126,8 @@ def train(
             set_aside(damaged)
             note_saved_step(run_dir, progress.step)
             if start is not None:
+                if progress.best is None:
+                    keep_former_best(run_dir, best_name(start))
                 link_best(run_dir, best_name(start) if progress.best else None)
             facts = {"command": list(command), "devices": devices, "data_digests": digests}
             record_start(run_dir, progress.step, facts)

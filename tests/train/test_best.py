@@ -52,6 +52,7 @@ def test_the_export_of_the_best_has_the_lowest_loss_also_after_a_resume(
     value, step = lowest(run)
     assert 4 < step < 30 and value < ended["val_loss"] - 0.3
     assert (ended["best_step"], ended["best_value"]) == (step, value)
+    assert ended["best_val_loss"] == value
     assert kept(run) == ["step_40", f"step_{step}"]
 
     with pytest.raises(UserError, match="only 1 checkpoint"):
@@ -88,9 +89,21 @@ def test_any_validation_figure_can_decide(tmp_path, train, overfitting):
     ended = train(small_config(tmp_path / "run", *keys, "checkpoint.best_metric=val_loss_ema"))
     assert (ended["best_value"], ended["best_step"]) == lowest(tmp_path / "run", "val_loss_ema")
     longer = ("train.steps=48", "checkpoint.best_mode=max")
+    best = saved_tensors(tmp_path / "run/checkpoints/best")
     assert train(small_config(tmp_path / "run", *keys, *longer))["best_step"] in (44, 48)
+    former = saved_tensors(tmp_path / f"run/checkpoints/former_best_step_{ended['best_step']}")
+    torch.testing.assert_close(former, best, rtol=0, atol=0)
     with pytest.raises(UserError, match=r"gives no val_loss_emma\. Did you mean val_loss_ema"):
         train(small_config(tmp_path / "typo", *keys, "checkpoint.best_metric=val_loss_emma"))
+
+
+def test_a_resume_cannot_go_by_a_figure_that_it_no_longer_measures(tmp_path, train, overfitting):
+    keys = [*overfitting, "train.early_stop=9", "checkpoint.best_metric=val_loss_ema"]
+    ema = ["optimizer.name=fused_ema_adamw", "train.stop_after_steps=4"]
+    train(small_config(tmp_path / "run", *keys, *ema))
+    anew = ["checkpoint.allow_changes=[optimizer]", "checkpoint.load_optimizer=false"]
+    with pytest.raises(UserError, match="gives no val_loss_ema"):
+        train(small_config(tmp_path / "run", *keys, *anew))
 
 
 @pytest.mark.parametrize(

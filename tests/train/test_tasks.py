@@ -158,6 +158,30 @@ def test_they_leave_training_as_it_is_and_choose_the_best_also_after_a_resume(
     assert (stopped["step"], stopped[metric]) == (6, curve[6])
 
 
+def test_a_resume_compares_no_figure_with_one_of_other_questions(train, tmp_path):
+    tasks, run = write_tasks(tmp_path / "tasks"), tmp_path / "run"
+    # Nothing is learned, so an evaluation ties with the last unless its task has changed.
+    keys = [*task_keys(tasks), "optimizer.lr=1e-12", "train.eval_every=1", "train.early_stop=9"]
+    keys += ["checkpoint.best_metric=val_acc/sums"]
+
+    def best_after(step, *more):
+        return train(small_config(run, *keys, f"train.stop_after_steps={step}", *more))["best_step"]
+
+    def relabel(name, label):
+        rows = map(json.loads, (path := tasks / f"{name}.jsonl").read_text().splitlines())
+        path.write_text("".join(json.dumps(row | {"label": label}) + "\n" for row in rows))
+
+    assert best_after(1) == 1
+    relabel("letters", 0)
+    assert best_after(2) == 1
+    # The prompts stay as they are, and the accuracy falls to 0.
+    relabel("sums", 7)
+    assert best_after(3) == 3
+    assert (run / "checkpoints/former_best_step_1").is_dir()
+    with pytest.raises(UserError, match="gives no val_acc/sums"):
+        best_after(4, "train.tasks=[letters]")
+
+
 def test_a_task_that_generates_runs_in_eval_alone(evaluate, tmp_path, tasks):
     save_model(base := tmp_path / "base", "qwen3")
     settings = {"output_type": "generate_until", "doc_to_choice": None, "doc_to_target": "a"}
@@ -179,6 +203,7 @@ def test_a_task_that_generates_runs_in_eval_alone(evaluate, tmp_path, tasks):
         ({"metric_list": [{"metric": "someone/metric"}]}, [], "would be downloaded as code"),
         ({"unsafe_code": True}, [], "runs code that the model writes"),
         ({}, ["checkpoint.best_metric=val_acc/mytask"], "Did you mean val_acc/my_task"),
+        ({}, [EMA, "checkpoint.best_metric=val_acc_ema/old"], "tasks give no val_acc_ema/old"),
     ],
 )
 def test_a_fault_shows_before_a_rank_starts(tmp_path, monkeypatch, changes, keys, problem):

@@ -87,6 +87,7 @@ def summarize(loop: Loop, warnings: list[str], signal: int | None = None) -> dic
         "total_steps": total_steps,
         "stopped_early": is_finished and progress.step < total_steps,
         **{f"best_{key}": best.get(key) for key in ("step", "metric", "value")},
+        "best_val_loss": best.get("val_loss") if loop.config.checkpoint.keep_best else None,
         "skipped_steps": progress.skipped_steps,
         "restarts": len(recorded_restarts(loop.run_dir)),
         "spikes": progress.spikes,

@@ -18,6 +18,7 @@ from launcher.options.traits import FREE_ON_RESUME
 from launcher.options.values import Values, differences, is_under
 from launcher.schema import Config, keys_with
 from launcher.store.tensors import CheckpointReader
+from launcher.train.best import start_anew
 from launcher.train.start.same_data import (
     changed_inputs,
     input_digests,
@@ -73,12 +74,8 @@ def starting_point(
         _refuse_idle_start(config, data, progress, saved)
     if has_other_data or _changes_what_is_usual(config, saved, progress.step):
         progress.forget_usual_steps()
-    if progress.best and (
-        has_other_data or _loses_best(config, saved, progress.best["step"], progress.step)
-    ):
-        if config.checkpoint.keep_best or config.train.early_stop:
-            log.info("The search for the best evaluation starts anew after step %d.", progress.step)
-        progress.best = None
+    if has_other_data or _loses_best(config, saved, progress):
+        start_anew(config, progress)
     for doubt in data.course.doubts:
         log.warning("%s", doubt)
     if not has_other_data:
@@ -92,14 +89,19 @@ def starting_point(
     return progress
 
 
-def _loses_best(config: Config, saved: Values, best_step: int, step: int) -> bool:
+def _loses_best(config: Config, saved: Values, progress: Progress) -> bool:
     """Whether evaluations measure something else from now on, or their best checkpoint is gone."""
+    if progress.best is None:
+        return False
+    best_step, metric = progress.best["step"], config.checkpoint.best_metric
     changed = differences(saved, config.model_dump(mode="json"))
     is_gone = not Path(str(config.run_dir), "checkpoints", f"step_{best_step}").is_dir()
     measuring = list(MEASURING)
-    if "/" in config.checkpoint.best_metric:  # It may be a task's.
-        measuring += [f"train.{key}" for key in config.train.task_keys]
-    is_parents = _is_new_branch(config, saved) and best_step < step
+    if metric.partition("/")[0].endswith("_ema") and not config.optimizer.has_ema:
+        measuring.append("optimizer.name")
+    if metric not in progress.evaluations:  # It is a callback's.
+        measuring.append("train.callbacks")
+    is_parents = _is_new_branch(config, saved) and best_step < progress.step
     return (
         is_parents
         or (config.checkpoint.keep_best and is_gone)

@@ -54,6 +54,8 @@ class Progress:
     is_planned_stop: bool = False
     # See `launcher.train.best`.
     best: dict[str, Any] | None = None
+    # Of the questions and right answers of each of train.tasks.
+    task_digests: dict[str, str] = field(default_factory=dict)
 
     def forget_usual_steps(self) -> None:
         """After a change that gives the loss or the gradient's norm another level."""

@@ -1,12 +1,14 @@
 """What `train.tasks` ask of the model, and their figures from its answers. It needs no rank."""
 
 import io
+import json
 import tempfile
 from collections.abc import Sequence
 from contextlib import redirect_stderr
 from functools import cache
 from typing import Any, NamedTuple
 
+from launcher.data.storage.cache import digest
 from launcher.errors import UserError, did_you_mean, first_few
 from launcher.schema import Config
 from launcher.train.start.inputs import tokenizer_at_hand
@@ -57,6 +59,9 @@ class TaskRequests:
         if highest >= config.description.vocab_size:
             raise UserError(f"{KEY}: a prompt has the token id {highest}, which the model lacks.")
         self._model.takes_new_requests = False
+        own = {name: _digest_of(task) for name, task in tasks.items()}
+        # A group's figures may come from any of the tasks.
+        self.digests = {name.split("/")[1]: digest(own) for name in self.names} | own
 
     def figures(self, responses: Sequence[Response]) -> dict[str, float]:
         """From one response to each of `requests`."""
@@ -66,6 +71,13 @@ class TaskRequests:
     def _figures(self) -> dict[str, float]:
         with redirect_stderr(io.StringIO()):
             return figures_of(self._tasks.run(self._model))
+
+
+def _digest_of(task: Any) -> str:
+    """Of the prompts that it last made, their rows and their right answers."""
+    asked = [(each.args, each.doc, task.doc_to_target(each.doc)) for each in task.instances]
+    # The text of another object may hold its address.
+    return digest(json.dumps(asked, default=lambda _: None))
 
 
 def check_tasks(config: Config) -> None:
@@ -78,7 +90,7 @@ def check_tasks(config: Config) -> None:
     best = config.checkpoint.best_metric
     # Any other name may be a figure of the validation data, or a callback's.
     metric, _, task = best.removeprefix("val_").partition("/")
-    is_a_tasks = task and any(metric == own or task == of for own, of in names)
+    is_a_tasks = task and any(metric.removesuffix("_ema") == own or task == of for own, of in names)
     if is_a_tasks and best not in known and not config.train.callbacks:
         hint = did_you_mean(best, known) or f" They give {first_few(known)}."
         raise UserError(f"checkpoint.best_metric: the tasks give no {best}.{hint}")

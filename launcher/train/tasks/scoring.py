@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class TaskScores:
-    """It keeps no state from one evaluation to the next, so a resume needs none."""
+    """It keeps no state from one evaluation to the next. A resume compares its `digests`."""
 
     def __init__(self, config: Config, rank: Rank) -> None:
         self.config, self.rank = config, rank
@@ -28,6 +28,7 @@ class TaskScores:
             config, rank, None, lambda: TaskRequests(config) if rank.index == 0 else None
         )
         self._requests = _on_every_rank(self._tasks.requests if self._tasks else [], rank)
+        self.digests: dict[str, str] = rank.broadcast_json(self._tasks and self._tasks.digests)
 
     def measure(self, passes: Passes, loss_key: str) -> dict[str, float]:
         """Named like the loss: beside val_loss_ema stands val_acc_ema/TASK."""
