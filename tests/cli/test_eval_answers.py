@@ -86,6 +86,20 @@ def test_a_batch_answers_as_transformers_does_one_by_one(score, tmp_path, varian
 
 
 @pytest.mark.slow
+def test_only_results_that_are_named_are_replaced(score, base):
+    rows = [alpaca(question, "a") for question in some_questions(3)]
+    first, written = score(base, rows)
+    second, _ = score(base, rows, "--limit", 1)
+    assert second["output"] == first["output"].replace(".jsonl", "-2.jsonl")
+    assert Path(first["output"]).read_text().count("\n") == len(written) == 3
+    assert len(score(base, rows, "--limit", 2, "--output", first["output"])[1]) == 2
+
+    Path("train.jsonl").write_text(json_lines(rows))
+    assert main(["eval", str(base), "--answers", "rows.jsonl", "--output", "train.jsonl"]) == 2
+    assert Path("train.jsonl").read_text() == json_lines(rows)
+
+
+@pytest.mark.slow
 def test_a_prompt_near_the_last_position_does_not_shorten_the_others(score, tmp_path):
     save_model(folder := tmp_path / "model", "gpt2", n_positions=32)
     short = ["a?", "bcd?"]

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from launcher.__main__ import main
+from launcher.cli.scoring.output import check_output
 from launcher.errors import ConfigError, UserError
 from launcher.launch.preflight import prepare_inputs
 from tests.report.test_page import Page
@@ -122,6 +123,7 @@ def test_each_layout_equals_lm_eval_before_and_after(train, evaluate, tmp_path, 
         assert_has(result, after)
         assert_has(result, before, "base_{}")
         assert len((tmp_path / "rows.jsonl").read_text().splitlines()) == 2 * (13 + 26)
+        check_output(tmp_path / "rows.jsonl")  # The same command may run again.
 
 
 def test_they_leave_training_as_it_is_and_choose_the_best_also_after_a_resume(
@@ -174,8 +176,7 @@ def test_a_resume_compares_no_figure_with_one_of_other_questions(train, tmp_path
     assert best_after(1) == 1
     relabel("letters", 0)
     assert best_after(2) == 1
-    # The prompts stay as they are, and the accuracy falls to 0.
-    relabel("sums", 7)
+    relabel("sums", 0)  # The prompts stay as they are.
     assert best_after(3) == 3
     assert (run / "checkpoints/former_best_step_1").is_dir()
     with pytest.raises(UserError, match="gives no val_acc/sums"):

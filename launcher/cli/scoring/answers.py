@@ -3,6 +3,7 @@
 import argparse
 import logging
 from collections.abc import Iterator, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -84,9 +85,11 @@ def _results(
 
 
 def _default_output(models: SourceModels) -> Path:
-    """Named so that the results of two checkpoints do not replace each other."""
+    """A new file, as one of that name may be of another run, or of other flags."""
     options, parts = models.options, [Path(models.options.source).resolve().name]
     if models.manifest is not None:
         parts = [models.folder.resolve().parent.parent.name, f"step_{models.manifest.step}"]
     parts += ["ema"] * (options.weights == "ema")
-    return Path("-".join([options.answers.stem, *parts]) + ".jsonl")
+    stem = "-".join([options.answers.stem, *parts])
+    paths = (Path(stem + f"-{number}" * (number > 1) + ".jsonl") for number in count(1))
+    return next(path for path in paths if not path.exists())
