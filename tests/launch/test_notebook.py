@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -55,6 +56,28 @@ def test_rows_train_as_their_file_does(tmp_path, train):
     assert [row["loss"] for row in launcher.read_metrics(tmp_path / "list")] == losses(
         tmp_path / "file"
     )
+
+
+@pytest.mark.slow
+def test_a_dataset_gives_the_rows_that_the_notebook_sees():
+    datasets = pytest.importorskip("datasets")
+
+    def shouted(batch):
+        return {"instruction": batch["instruction"], "output": [*map(str.upper, batch["output"])]}
+
+    def path_of(rows):
+        return launcher.Config(dataset=rows).dataset.path
+
+    rows = [row | {"input": "a note", "ids": [1, 2]} for row in ROWS]
+    whole, loud = (
+        datasets.Dataset.from_list(rows),
+        [row | {"output": row["output"].upper()} for row in ROWS],
+    )
+    assert path_of(whole.with_transform(shouted)) == path_of(loud)
+    assert path_of(whole.with_format("numpy", columns=list(ROWS[0]))) == path_of(ROWS)
+    assert path_of(whole.with_format("torch")) == path_of(rows)
+    splits = datasets.DatasetDict({f"split_{number}": whole for number in range(9)})
+    assert len(list(Path(path_of(splits)).iterdir())) == 9
 
 
 def test_the_same_rows_have_the_same_path_and_others_another():
