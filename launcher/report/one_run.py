@@ -55,15 +55,6 @@ def _task_groups(run: Run, of_sources: set[str]) -> dict[str, list[tuple[str, st
     return groups
 
 
-def _from_step_zero(run: Run) -> Run:
-    """Each validation curve begins with the figure from before training, which the summary has."""
-    curves = dict(run.curves)
-    for key, curve in run.curves.items():
-        if (initial := run.number(f"initial_{key.replace('_ema', '')}")) is not None:
-            curves[key] = Curve(np.append(0, curve.steps), np.append(initial, curve.values))
-    return replace(run, curves=curves)
-
-
 def _best_mark(run: Run, *keys: str) -> list[Line]:
     step, value = run.number("best_step"), run.number("best_value")
     if run.summary.get("best_metric") not in keys or step is None or value is None:
@@ -90,7 +81,7 @@ def _described(run: Run) -> Iterator[str]:
 
 
 def run_content(run: Run) -> dict[str, Any]:
-    run = _from_step_zero(run)
+    run = replace(run, curves={key: run.from_step_zero(key) for key in run.curves})
 
     def lines(*choices: tuple[str, str]) -> list[Line]:
         return [

@@ -23,6 +23,7 @@ PLAIN_CHARTS = (
     ("loss_scale", "Loss scale", False),
 )
 FIGURES = (
+    ("best_val_loss", "Best checkpoint's loss", "{:#.5g}".format),
     ("val_loss", "Validation loss", "{:#.5g}".format),
     ("val_loss_ema", "Validation, EMA", "{:#.5g}".format),
     ("val_reward_margin", "Validation margin", "{:#.4g}".format),

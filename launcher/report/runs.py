@@ -83,6 +83,20 @@ class Run:
             return value
         return float(self.curves[key].values[-1]) if key in self.curves else None
 
+    def result(self, measure: str) -> float | None:
+        """The loss that it is compared by: that of its best checkpoint, if it keeps one."""
+        best = self.number(f"best_{measure}")
+        return self.number(measure) if best is None else best
+
+    def from_step_zero(self, key: str) -> Curve:
+        """A validation curve begins with the figure from before training, which the summary has."""
+        curve, (metric, slash, source) = self.curves[key], key.partition("/")
+        # An EMA starts as the raw weights.
+        initial = self.number(f"initial_{metric.removesuffix('_ema')}{slash}{source}")
+        if initial is None:
+            return curve
+        return Curve(np.append(0, curve.steps), np.append(initial, curve.values))
+
 
 def read_run(folder: Path, error: str | None = None) -> Run:
     """`error` is what its sweep recorded."""
@@ -199,27 +213,3 @@ def _setting_text(value: Any) -> str:
     if isinstance(value, str):
         return without_secrets(value)
     return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def differing_keys(runs: list[Run]) -> list[str]:
-    """The settings that tell a sweep's jobs apart.
-
-    A key that only some jobs have, such as one optimizer's own, counts when it varies among them.
-    """
-    values: dict[str, set[str]] = defaultdict(set)
-    for run in runs:
-        for key, value in run.settings.items():
-            values[key].add(value)
-    configured = [run for run in runs if run.settings]
-    return [
-        key
-        for key, found in values.items()
-        if key != "run_dir"
-        and (
-            len(found) > 1
-            or (
-                not key.startswith(("optimizer.", "schedule."))
-                and any(key not in run.settings for run in configured)
-            )
-        )
-    ]

@@ -10,7 +10,7 @@ import numpy as np
 from launcher.errors import first_few
 from launcher.options.values import show_value
 from launcher.report.charts import Chart, Line, logarithmic_chart
-from launcher.report.comparing.axes import Typed, settings_by_run
+from launcher.report.comparing.axes import Typed, differing_keys, settings_by_run
 from launcher.report.comparing.costs import loss_curve
 from launcher.report.comparing.study import Study
 from launcher.report.comparing.trials import Trial, overrides_text
@@ -26,8 +26,8 @@ from launcher.report.parts import (
     step_charts,
     steps_text,
 )
-from launcher.report.ranking import ranked
-from launcher.report.runs import Curve, Run, differing_keys
+from launcher.report.ranking import RANKING_KEYS, ranked
+from launcher.report.runs import Curve, Run
 from launcher.units import count_text
 
 SIZES = (("parameters", "Parameters", count_text), ("flops", "FLOPs", "{:.2e}".format))
@@ -50,7 +50,9 @@ def runs_content(study: Study) -> dict[str, Any]:
             if key in run.curves
         ]
 
-    differing = differing_keys(runs)
+    differing = [
+        key for key in differing_keys([run.config for run in runs]) if _needs_column(key, runs)
+    ]
     settings = settings_by_run([Typed(run.overrides, run.config) for run in runs])
     others = [key for key in differing if key not in settings[0]]
     columns = [
@@ -64,7 +66,7 @@ def runs_content(study: Study) -> dict[str, Any]:
             "colour": job % COLOURS,
             "run": run,
             "status": run.status,
-            **{key: run.number(key) for key in ("val_loss", "loss")},
+            **{key: run.number(key) for key in RANKING_KEYS},
             "settings": [
                 "" if value is None else show_value(value) for value in settings[job].values()
             ],
@@ -114,6 +116,12 @@ def runs_content(study: Study) -> dict[str, Any]:
         },
         "settings": by_section(shared),
     }
+
+
+def _needs_column(key: str, runs: Sequence[Run]) -> bool:
+    """One optimizer's or schedule's own key does only if it varies among the runs that have it."""
+    values = {run.settings[key] for run in runs if key in run.settings}
+    return len(values) > 1 or not key.startswith(("optimizer.", "schedule."))
 
 
 def _warnings(runs: Sequence[Run], noun: str) -> list[str]:

@@ -32,9 +32,7 @@ def loss_curve(run: Run, measure: str) -> Curve | None:
         sums, ends = np.append(0, np.cumsum(curve.values)), np.arange(1, len(curve.values) + 1)
         starts = np.searchsorted(curve.steps, curve.steps - SMOOTHED_STEPS, "right")
         return Curve(curve.steps, (sums[ends] - sums[starts]) / (ends - starts))
-    if (initial := run.number("initial_val_loss")) is None:
-        return curve
-    return Curve(np.append(0, curve.steps), np.append(initial, curve.values))
+    return run.from_step_zero(measure)
 
 
 def common_target(contests: Sequence[Sequence[Trial]]) -> float | None:

@@ -54,7 +54,7 @@ class Trial:
 
     @cached_property
     def losses(self) -> list[float]:
-        return [run.number(self.measure) or 0.0 for run in self.finished]
+        return [run.result(self.measure) or 0.0 for run in self.finished]
 
     @property
     def has_result(self) -> bool:
