@@ -19,6 +19,7 @@ from launcher.launch.job import Failure, Job, publish
 from launcher.launch.keys import with_absolute_paths
 from launcher.launch.meeting import mark_as_used, wait_while_used
 from launcher.launch.messages import log_to_file, log_to_terminal
+from launcher.launch.notebook import defined_by_caller
 from launcher.launch.preflight import preflight
 from launcher.launch.processes import PARENT_VARIABLE, STOP_SIGNALS, end_with_parent
 from launcher.launch.rate_change import describe_rate_change
@@ -132,7 +133,7 @@ def _train(
         fitted = config.on_device(rank.device.type)
         summary = train(fitted, rank, stop, on_start, job.command, history, pulse)
         if rank.index == 0:
-            _say_how_it_ended(summary, str(config.run_dir))
+            _say_how_it_ended(summary, config)
         if job.rank_opens_folder:
             _wait_for_mirror(config, rank, folder)
         return {**summary, "run_dir": config.run_dir}
@@ -146,7 +147,8 @@ def _wait_for_mirror(config: Config, rank: Any, folder: ExitStack) -> None:
         patiently(config, rank, None, folder.pop_all().close)
 
 
-def _say_how_it_ended(summary: dict[str, Any], run_dir: str) -> None:
+def _say_how_it_ended(summary: dict[str, Any], config: Config) -> None:
+    run_dir = str(config.run_dir)
     if summary["stopped_early"]:
         log.info("Ended early, at step %d, as it has stopped gaining.", summary["step"])
     if (best := Path(run_dir, "checkpoints", BEST)).exists():
@@ -163,7 +165,10 @@ def _say_how_it_ended(summary: dict[str, Any], run_dir: str) -> None:
         log.info("Finished%s. The run is in %s", doubts, run_dir)
     else:
         steps = f"step {summary['step']} of {summary['total_steps']}"
-        log.info("Saved at %s. To go on: python -m launcher resume %s", steps, shlex.quote(run_dir))
+        how = f"python -m launcher resume {shlex.quote(run_dir)}"
+        if defined_by_caller(config):  # No command can import those.
+            how = f"call launcher.run again, with run_dir={run_dir!r}"
+        log.info("Saved at %s. To go on: %s", steps, how)
 
 
 def _compare(job: Job, rank: Any) -> None:

@@ -139,4 +139,5 @@ def test_the_manuals_notebook_and_more_cells_run_in_one_process(tmp_path):
     example = example.replace("model=model, ", "")
     ended = launch(tmp_path, "-c", example + MORE_CELLS, program=[sys.executable])
     assert "__main__:doubled: other ranks cannot import" in ended.stdout
+    assert f"To go on: call launcher.run again, with run_dir='{tmp_path}/second'" in ended.stderr
     assert [row["step"] for row in metrics(tmp_path / "second")][:3] == [1, 2, 3]
