@@ -22,7 +22,7 @@ PYTEST := $(RUN) -m pytest --numprocesses $(WORKERS) --dist worksteal
 # The tests start Python hundreds of times, and each start would compile the launcher again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run install tools test test-slow test-all test-engine test-release test-gpu lint bench
+.PHONY: run install tools test test-slow test-all test-engine test-release test-gpu lint bench docs
 
 run: $(RUNTIME)
 	$(RUN) -m launcher optimizer=fused_ema_adamw $(ARGS)
@@ -54,6 +54,9 @@ lint: $(TOOLS)
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+
+docs: $(TOOLS)
+	$(RUN) -m mkdocs build
 
 bench: $(TOOLS)
 	@$(RUN) -m benchmarks $(ARGS)
