@@ -68,7 +68,7 @@ class BestEvaluation:
         value, sign = figures.get(metric, math.nan), 1 if self._options.lower_is_better else -1
         if math.isfinite(value) and (best is None or sign * value < sign * best["value"]):
             best = {"metric": metric, "step": step, "value": value, "evaluations_since": 0}
-            best["val_loss"] = figures.get("val_loss")
+            best["figures"] = {k: v for k, v in figures.items() if k.startswith("val_")}
         elif best is not None:
             best = best | {"evaluations_since": best["evaluations_since"] + 1}
         self._progress.best = best

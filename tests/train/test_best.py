@@ -53,6 +53,7 @@ def test_the_export_of_the_best_has_the_lowest_loss_also_after_a_resume(
     assert 4 < step < 30 and value < ended["val_loss"] - 0.3
     assert (ended["best_step"], ended["best_value"]) == (step, value)
     assert ended["best_val_loss"] == value
+    assert ended["best_val_token_accuracy"] == metrics(run)[step - 1]["val_token_accuracy"]
     assert kept(run) == ["step_40", f"step_{step}"]
 
     with pytest.raises(UserError, match="only 1 checkpoint"):

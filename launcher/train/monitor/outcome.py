@@ -78,6 +78,7 @@ def summarize(loop: Loop, warnings: list[str], signal: int | None = None) -> dic
     """`signal` is one that asked any rank to stop."""
     progress, total_steps = loop.progress, loop.data.total_steps
     is_finished, best = loop.is_finished, progress.best or {}
+    of_kept_best = best.get("figures", {}) if loop.config.checkpoint.keep_best else {}
     held_out = dict.fromkeys(("val_loss", "val_loss_ema", "test_loss", "initial_val_loss"))
     return {
         "format_version": SUMMARY_VERSION,
@@ -87,7 +88,7 @@ def summarize(loop: Loop, warnings: list[str], signal: int | None = None) -> dic
         "total_steps": total_steps,
         "stopped_early": is_finished and progress.step < total_steps,
         **{f"best_{key}": best.get(key) for key in ("step", "metric", "value")},
-        "best_val_loss": best.get("val_loss") if loop.config.checkpoint.keep_best else None,
+        **{f"best_{key}": value for key, value in ({"val_loss": None} | of_kept_best).items()},
         "skipped_steps": progress.skipped_steps,
         "restarts": len(recorded_restarts(loop.run_dir)),
         "spikes": progress.spikes,
