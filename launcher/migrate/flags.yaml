@@ -450,7 +450,7 @@ Checkpoints and logging:
   - {flags: save=path, key: run_dir}
   - flags: load=path pretrained-checkpoint=path enable-hf2mg-convert finetune
     rule: model.path checkpoint.init_from
-    note: See [Weights](#weights)
+    note: See [Weights](../guides/migrating.md#weights)
   - {flags: save-interval=int, key: checkpoint.every, default: 0, note: "`checkpoint.keep` is null, as Megatron keeps them all"}
   - {flags: async-save, key: checkpoint.async_save, value: true}
   - {flags: no-load-optim, rule: checkpoint.load_optimizer, note: Only when `--load` is the `--save` folder}
