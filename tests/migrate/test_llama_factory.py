@@ -86,6 +86,8 @@ def test_a_silent_file_gets_llama_factorys_defaults(migrated, tmp_path):
         ("max_samples=5", "dataset.max_rows", 5),
         ("template=qwen3", "dataset.enable_thinking", True),
         ("stage=pt", "dataset.columns", {"text": "q"}),
+        ("stage=dpo dataset=pairs,pairs", "dataset.path", ["hf://datasets/acme/pairs"]),
+        ("fp8=false fp8_backend=auto", "train.precision", "fp32"),
         ("stage=dpo dataset=pairs", "dataset.path", ["hf://datasets/acme/pairs"]),
         ("stage=dpo dataset=pairs", "dataset.parts", {"train": "best"}),
         ("stage=dpo dataset=pairs lora_dropout=0.1", "finetune.lora.dropout", None),
@@ -148,6 +150,19 @@ def test_what_makes_another_run_is_named(migrated, argument, words):
 def test_a_bad_file_gets_a_short_error(migrated, text, words):
     with pytest.raises(UserError, match=words):
         migrated(text)
+
+
+@pytest.mark.parametrize(
+    "more",
+    ["quantization_bit: 4", "use_unsloth: true", "deepspeed: {zero_optimization: {stage: 3}}"],
+)
+def test_an_adapter_that_llama_factory_cannot_merge_is_trained_further(migrated, more):
+    status, values, account = migrated(
+        f"{START}adapter_name_or_path: acme/a\ncreate_new_adapter: true\n{more}\n"
+    )
+    assert (status, values["finetune"]["lora"]["adapter"]) == (0, "acme/a")
+    assert "adapter" not in values["model"]
+    assert "LLaMA-Factory ignores it" in account
 
 
 def test_no_secret_is_printed(migrated):

@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from launcher.migrate.draft import Fate
 
@@ -19,6 +19,8 @@ def _strategy(value: Any) -> Any:
 
 
 Names = Annotated[list[str], BeforeValidator(_split_at_commas)]
+# LLaMA-Factory reads a data set once, however often it is named.
+Datasets = Annotated[Names, AfterValidator(lambda names: list(dict.fromkeys(names)))]
 Strategy = Annotated[str, BeforeValidator(_strategy)]
 Size = Annotated[int, Field(ge=1, le=10**9)]
 
@@ -52,8 +54,8 @@ class Arguments(BaseModel):
     ref_model: str | None = None
     ref_model_quantization_bit: int | None = None
 
-    dataset: Names = []
-    eval_dataset: Names = []
+    dataset: Datasets = []
+    eval_dataset: Datasets = []
     dataset_dir: str = "data"
     template: str | None = None
     enable_thinking: bool | None = True
@@ -139,7 +141,7 @@ ALWAYS: dict[tuple[Fate, str], str] = {
     ("unneeded", "it only tunes another argument"): (
         "galore_* apollo_* badam_* pissa_iter pissa_convert loraplus_lr_embedding oft_* ppo_* "
         "module_dropout freeze_trainable_* freeze_extra_modules kto_* reward_model* kt_* "
-        "quantization_device_map asft_alpha eaft_alpha"
+        "quantization_device_map asft_alpha eaft_alpha fp8_*"
     ),
     ("unneeded", "a model's own code runs only if you add model.trust_remote_code=true"): (
         "trust_remote_code"
@@ -183,7 +185,7 @@ SWITCHES = {
         "ref_model_adapters"
     ),
     "tokens are read from the data sets. Name them as `dataset`": "tokenized_path",
-    "see train.precision=fp8": "fp8*",
+    "see train.precision=fp8": "fp8",
     "that is another trainer": "use_kt use_mca use_megatron_bridge use_hyper_parallel",
 }
 

@@ -12,7 +12,7 @@ FINETUNES = {"pt": ("none", "lora"), "sft": ("sft", "lora"), "dpo": ("dpo", "dpo
 WHOLE_MODULES = {"embed_tokens": "embedding", "lm_head": "output_layer", "norm": "norms"}
 
 
-def carry_method(draft: Migration, given: Arguments) -> None:
+def carry_method(draft: Migration, given: Arguments, is_zero_3: bool) -> None:
     draft.pick("model", "hf")
     path = given.model_name_or_path
     draft.set("model.path", _place(path) if path else Missing("the model"), "model_name_or_path")
@@ -28,7 +28,7 @@ def carry_method(draft: Migration, given: Arguments) -> None:
     if given.finetuning_type not in ("lora", "full"):
         draft.account("unsupported", "all weights train, or LoRA's adapters", "finetuning_type")
     if has_adapters:
-        _carry_lora(draft, given)
+        _carry_lora(draft, given, is_zero_3)
     elif given.adapter_name_or_path:
         draft.account("unsupported", "it needs finetuning_type: lora", "adapter_name_or_path")
     if given.stage == "dpo":
@@ -40,15 +40,22 @@ def _place(path_or_id: str) -> str:
     return os.path.abspath(path_or_id) if os.path.exists(path_or_id) else path_or_id
 
 
-def _carry_lora(draft: Migration, given: Arguments) -> None:
+def _carry_lora(draft: Migration, given: Arguments, is_zero_3: bool) -> None:
     if given.stage == "pt":
         draft.set("finetune.is_instruction_dataset", False)
     merged, names = list(given.adapter_name_or_path), ("adapter_name_or_path", "create_new_adapter")
-    continued = merged.pop() if merged and not given.create_new_adapter else None
+    can_merge = not (given.quantization_bit or is_zero_3 or draft.flag("use_unsloth"))
+    continued = merged.pop() if merged and not (given.create_new_adapter and can_merge) else None
     if merged:
         draft.set("model.adapter", _place(merged[0]), *names)
     if continued:
         draft.set("finetune.lora.adapter", _place(continued), *names)
+        if given.create_new_adapter:
+            reason = (
+                "LLaMA-Factory ignores it under quantisation, ZeRO-3 or Unsloth, and trains the "
+                "adapter further. So does this run"
+            )
+            draft.account("assumed", reason, "create_new_adapter")
     else:
         _carry_new_adapters(draft, given)
     if merged[1:]:

@@ -50,15 +50,18 @@ def carry_batch(draft: Migration, given: Arguments, devices: int | None) -> None
         draft.set("train.recompute", "full", "disable_gradient_checkpointing", comment=comment)
 
 
-def carry_deepspeed(draft: Migration, given: Arguments, roots: Sequence[Path]) -> None:
-    if not (named := given.deepspeed):
+def deepspeed_settings(given: Arguments, roots: Sequence[Path]) -> dict[str, Any] | None:
+    """None without any, or if their file is not found."""
+    if not isinstance(named := given.deepspeed, str):
+        return named
+    file = next((root / named for root in roots if os.path.isfile(root / named)), None)
+    return None if file is None else read_json(file, "deepspeed")
+
+
+def carry_deepspeed(draft: Migration, given: Arguments, settings: dict[str, Any] | None) -> None:
+    if not given.deepspeed:
         return
-    settings: dict[str, Any]
-    if isinstance(named, dict):
-        settings = named
-    elif file := next((root / named for root in roots if os.path.isfile(root / named)), None):
-        settings = read_json(file, "deepspeed")
-    else:
+    if settings is None:
         reason = "the file was not found, and is taken to set no optimizer or schedule"
         return draft.account("assumed", reason, "deepspeed")
     stage = get_key(settings, "zero_optimization.stage")

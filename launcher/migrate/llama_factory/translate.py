@@ -15,7 +15,7 @@ from launcher.migrate.llama_factory import data, method, training
 from launcher.migrate.llama_factory.arguments import Arguments, fate_of
 from launcher.migrate.secrets import Secrets
 from launcher.migrate.shell.state import Unknowns
-from launcher.options.values import with_keys
+from launcher.options.values import get_key, with_keys
 from launcher.schema import Config
 
 SUFFIXES = (".yaml", ".yml")
@@ -47,11 +47,12 @@ def translate(text: str, path: Path, overrides: Sequence[str], devices: int | No
             draft.outcomes[name] = FlagOutcome(name, *fate_of(name, value))
     # LLaMA-Factory is started in the root of its checkout, which mostly lies above the file.
     roots = [Path.cwd(), *path.absolute().parents]
-    method.carry_method(draft, given)
+    deepspeed = training.deepspeed_settings(given, roots)
+    method.carry_method(draft, given, get_key(deepspeed or {}, "zero_optimization.stage") == 3)
     data.carry_sources(draft, given, roots)
     data.carry_rows(draft, given)
     training.carry_batch(draft, given, devices)
-    training.carry_deepspeed(draft, given, roots)
+    training.carry_deepspeed(draft, given, deepspeed)
     training.carry_optimizer(draft, given)
     training.carry_schedule(draft, given)
     training.carry_output(draft, given)
