@@ -68,7 +68,8 @@ def brackets(configs: Mapping[int, Config]) -> list[list[Candidate]]:
         size = model.path, model.num_layers, model.hidden_size, model.ffn_hidden_size, experts
         data, objective = config.dataset, config.finetune.objective
         held_out = data.val_path or (data.name, data.path, data.subset)
-        loss = repr([held_out, config.tokenizer, objective and objective.summary])
+        kind = objective and (objective.summary, objective.frozen)
+        loss = repr([held_out, config.tokenizer, kind])
         return config.optimizer.name, *size, train.steps, train.epochs, train.tokens, loss
 
     def without_seed(number: int) -> str:

@@ -13,7 +13,9 @@ from launcher.errors import StoppedError, TrainingError, UserError
 from launcher.launch.cluster import find_placement, placed_config
 from launcher.launch.processes import STOP_SIGNALS, StopSignals
 from launcher.launch.start import train
+from launcher.report.comparing.cross_entropy import by_cross_entropy, may_differ_in_distillation
 from launcher.report.ranking import objective
+from launcher.report.runs import read_run
 from launcher.schema import Config
 from launcher.sweep.fairness import refuse_other_start
 from launcher.sweep.folder import SweepFolder
@@ -55,6 +57,8 @@ def run_job(
     elif in_sweep_process:
         for received in signals.received:
             signal.raise_signal(received)
+    if summary and may_differ_in_distillation(sweep.swept_keys):
+        summary = by_cross_entropy(read_run(sweep.folder_of(number))).summary
     return objective(summary)
 
 

@@ -11,8 +11,10 @@ from launcher.files.atomic import write_atomically
 from launcher.hiding import HIDDEN
 from launcher.options.values import show_value
 from launcher.report.comparing.axes import Typed, settings_by_run
+from launcher.report.comparing.cross_entropy import by_cross_entropy, differ_in_distillation
 from launcher.report.comparing.study import Study, Table
 from launcher.report.ranking import ranked
+from launcher.report.runs import read_run
 from launcher.report.terminal import print_lines, print_table
 from launcher.store.manifest import checkpoint_folders
 from launcher.sweep.folder import SweepFolder, SweepJob
@@ -39,7 +41,12 @@ def ranked_rows(sweep: SweepFolder) -> list[Row]:
     jobs = sorted(sweep.jobs(), key=lambda job: job.number)
     _number_hidden_values(sweep, jobs)
     settings = settings_by_run([Typed(job.overrides, job.config) for job in jobs])
-    return ranked(_row(sweep, job, own) for job, own in zip(jobs, settings, strict=True))
+    rows = [_row(sweep, job, own) for job, own in zip(jobs, settings, strict=True)]
+    if differ_in_distillation(job.config for job in jobs):
+        for row in rows:
+            summary = by_cross_entropy(read_run(sweep.folder_of(row["job"]))).summary
+            row |= {key: summary.get(key) for key in RESULT_KEYS}
+    return ranked(rows)
 
 
 def with_costs(rows: list[Row], study: Study) -> list[Row]:

@@ -42,6 +42,13 @@ def test_jobs_compete_only_if_they_are_scored_on_the_same_data():
     assert competing("dataset.val_path=held.txt") == [[[0], [1], [2], [3]]]
 
 
+def test_jobs_compete_only_under_the_same_teacher():
+    choices = product(("acme/small", "acme/large"), (1, 2))
+    jobs = [(f"finetune.distill.teacher={t}", f"optimizer.lr_scale={s}") for t, s in choices]
+    configs = [small_config(None, "finetune.name=distill", *job) for job in jobs]
+    assert brackets(dict(enumerate(configs))) == [[[0], [1]], [[2], [3]]]
+
+
 def halve(folder, train, jobs, fails=lambda number, share: False, most_rounds=99):
     """Drives the rounds as a sweep does. Gives each one's share and jobs."""
     sweep, rounds = SweepFolder(folder), []

@@ -18,6 +18,8 @@ from launcher.report.comparing.scaling import CONFIDENCE, Law
 from launcher.report.comparing.study import OTHER_TOKENS, Study
 from launcher.report.comparing.trials import noise_between
 from launcher.report.runs import read_runs, read_sweep
+from launcher.sweep.folder import SweepFolder
+from launcher.sweep.table import ranked_rows
 from tests.report.test_page import MARKUP, Page
 
 
@@ -283,3 +285,35 @@ def test_fit_refuses_runs_of_one_budget():
     sizes = np.array([(1e7 * 2**rung, 2e10 / 2**rung) for rung in range(5)])
     with pytest.raises(UserError, match="trade parameters for tokens"):
         Law.fit(sizes, chinchilla(sizes))
+
+
+def distilled(weight, **keys):
+    section = {"finetune.distill.teacher": "acme/large", "finetune.distill.weight": weight}
+    return {"finetune.name": "distill", **section, **keys}
+
+
+def test_other_distillations_are_compared_by_their_cross_entropy(tmp_path):
+    """A higher weight lowers the loss of any student, as the KL is the smaller term."""
+    jobs = [
+        (distilled(1.0), 0.5, {"val_cross_entropy": 4.0}),
+        (distilled(0.5), 1.5, {"val_cross_entropy": 2.0}),
+        ({"finetune.name": "sft"}, 3.0),
+    ]
+    study = make_sweep(tmp_path, jobs)
+    assert [trial.mean for trial in study.trials] == [2, 3, 4]
+    assert "cross-entropy alone" in study.findings[-1]
+    records = [
+        {"number": int(run.name), "overrides": run.overrides, "config": run.config}
+        for run in study.runs
+    ]
+    write_record(tmp_path / "sweep.json", {"jobs": records})
+    rows = ranked_rows(SweepFolder(tmp_path))
+    assert [(row["job"], row["val_loss"]) for row in rows] == [(1, 2), (2, 3), (0, 4)]
+
+
+def test_the_same_distillation_is_compared_by_its_own_loss(tmp_path):
+    jobs = [
+        (distilled(1.0, **{"optimizer.lr": rate}), loss, {"val_cross_entropy": 5 - loss})
+        for rate, loss in ((0.1, 2.0), (0.2, 1.0))
+    ]
+    assert [trial.mean for trial in make_sweep(tmp_path, jobs).trials] == [1, 2]

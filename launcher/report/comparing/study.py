@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from launcher.options.values import get_key
+from launcher.report.comparing import cross_entropy
 from launcher.report.comparing.costs import Cost, common_target, cost_of_reaching
 from launcher.report.comparing.edges import edge_findings
 from launcher.report.comparing.trials import (
@@ -55,6 +56,9 @@ class Table:
 class Study:
     def __init__(self, runs: Sequence[Run], is_sweep: bool = True) -> None:
         """Runs that are no sweep have no grid, so each choice of settings stands alone."""
+        self.is_by_cross_entropy = cross_entropy.differ_in_distillation(run.config for run in runs)
+        if self.is_by_cross_entropy:
+            runs = list(map(cross_entropy.by_cross_entropy, runs))
         self.runs, self.is_sweep = runs, is_sweep
         self.trials = trials_of(runs)
         self.measure = self.trials[0].measure
@@ -72,6 +76,7 @@ class Study:
         edges = (text for each in self.contests for text in edge_findings(each, self.tuned))
         cautions = [OTHER_DATA] * have_other_data(self.runs)
         cautions += [OTHER_TOKENS] * any(map(_have_other_batches_for_as_many_steps, self.contests))
+        cautions += [cross_entropy.EXPLANATION] * self.is_by_cross_entropy
         return [*self._verdict(), *edges, *cautions]
 
     def _verdict(self) -> Iterator[str]:
