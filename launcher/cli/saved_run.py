@@ -11,10 +11,10 @@ from launcher.cli.hydra.request import Request
 from launcher.errors import ConfigError, UserError
 from launcher.families.registry import FAMILIES
 from launcher.files.hub import HUB_ID
-from launcher.files.peft import ADAPTER_CONFIG, is_adapter_alone
+from launcher.files.peft import ADAPTER_CONFIG, is_peft_adapter
 from launcher.launch.cluster import find_placement, place
 from launcher.launch.refilling import validate_refilling
-from launcher.options.values import Values, with_keys
+from launcher.options.values import Values, get_key, with_keys
 from launcher.schema import Config, import_plugins
 from launcher.store.manifest import Manifest, find_checkpoint, holds_run_weights
 
@@ -34,18 +34,13 @@ def is_huggingface(source: str) -> bool:
     return False
 
 
-def is_peft_adapter(source: str) -> bool:
-    """Of a source that `is_huggingface`."""
-    try:
-        return is_adapter_alone(source, "model.path")
-    except UserError:  # Reading it as a model says what is wrong.
-        return False
-
-
 def huggingface_config(source: str, values: Values | None = None) -> Config:
     """The Config of a run that starts from this model or adapter. Errors name no key for it."""
     path = os.path.abspath(source) if os.path.exists(source) else source
     key = "model.adapter" if is_peft_adapter(source) else "model.path"
+    lora = get_key(values or {}, "finetune.lora") or {}
+    if key == "model.adapter" and lora.get("base_precision") and not lora.get("adapter"):
+        key = "finetune.lora.adapter"  # As in QLoRA: merged first, it would be quantised too.
     try:
         return Config(**with_keys(values or {}, {"model.name": "hf", key: path}))
     except ConfigError as error:

@@ -24,13 +24,16 @@ KNOWN_SETTINGS = {
 PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def is_adapter_alone(path_or_id: str, key: str) -> bool:
+def is_peft_adapter(path_or_id: str) -> bool:
     """Whether it holds an adapter, and no model."""
 
     def has(name: str) -> bool:
-        return (model_folder(path_or_id, key, [name]) / name).exists()
+        return (model_folder(path_or_id, "model.path", [name]) / name).exists()
 
-    return not has("config.json") and has(ADAPTER_CONFIG)
+    try:
+        return not has("config.json") and has(ADAPTER_CONFIG)
+    except UserError:  # Reading it as a model says what is wrong.
+        return False
 
 
 def adapter_settings(path_or_id: str, key: str) -> dict[str, Any]:

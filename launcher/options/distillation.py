@@ -13,7 +13,7 @@ class DistillOptions(Section):
 
     teacher: ModelPath = Field(
         None,
-        description="A hub id, a Hugging Face folder, a run or a checkpoint. "
+        description="A hub id, a Hugging Face folder, a PEFT adapter, a run or a checkpoint. "
         "It needs the student's tokenizer.",
     )
     temperature: Positive = Field(1.0, description="T, which divides both models' logits.")
@@ -26,7 +26,8 @@ class DistillOptions(Section):
         "one. null: the whole vocabulary.",
     )
     trust_remote_code: bool = Field(
-        False, description="Run the Python files that come with the teacher."
+        False,
+        description="Run the teacher on transformers' layers, with the code that it brings.",
     )
 
     @property

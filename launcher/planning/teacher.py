@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import ConfigError, UserError
+from launcher.files.peft import is_peft_adapter
 from launcher.options.distillation import DistillOptions
 from launcher.options.values import with_keys
 from launcher.planning.memory import Memory, forward_memory
@@ -26,9 +27,15 @@ def teacher_config(config: Config, path: str) -> Config:
     """A run on the student's ranks and batches, whose first weights are those at `path`."""
     assert config.finetune.distill is not None
     is_run, values = holds_run_weights(Path(path)), config.model_dump(mode="json")
-    model: dict[str, Any] = {"name": "hf", "path": None if is_run else path}
-    model |= {"mtp": {"num_layers": 0}}
+    model: dict[str, Any] = {"name": "hf", "mtp": {"num_layers": 0}}
+    if not is_run:
+        model["adapter" if is_peft_adapter(path) else "path"] = path
     if config.finetune.distill.trust_remote_code:
+        if is_run:
+            raise UserError(
+                "a run brings no code. Leave finetune.distill.trust_remote_code out, or give an "
+                "export of the run."
+            )
         model |= {"implementation": "transformers", "trust_remote_code": True}
     alone: dict[str, Any] = {
         "plugins": values["plugins"],
@@ -46,8 +53,7 @@ def teacher_config(config: Config, path: str) -> Config:
         changes["parallel"] = _layout(config, shape.num_layers, shape.moe is not None)
         teacher = Config(**with_keys(alone, changes))
     except ConfigError as error:
-        problems = " ".join(line.removeprefix("model.path: ") for line in error.problems)
-        raise UserError(problems) from None
+        raise UserError(error.problems[0]) from None  # The others mostly follow from it.
     return teacher
 
 

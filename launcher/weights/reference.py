@@ -1,5 +1,6 @@
 """Which weights are an objective's frozen model, and a digest that names them. No torch."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,7 +11,8 @@ from launcher.data.storage.cache import Cache, digest
 from launcher.data.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from launcher.errors import UserError
 from launcher.families.config_json import read_config
-from launcher.files.peft import ADAPTER_CONFIG, adapter_file
+from launcher.families.nf4 import has_nf4_base
+from launcher.files.peft import ADAPTER_CONFIG, adapter_file, is_peft_adapter
 from launcher.files.vocabulary import tokenizer_size
 from launcher.options.keys import own_keys
 from launcher.options.model import ModelOptions
@@ -20,6 +22,18 @@ from launcher.schema import Config
 from launcher.store.manifest import Manifest, find_checkpoint, holds_run_weights
 from launcher.weights.huggingface.entries import model_files
 from launcher.weights.origin import Origin
+
+FIRST_WEIGHTS_KEY = re.compile(r"^(model\.path|model\.adapter|checkpoint\.init_from): ")
+# Advice that names a key of `model` would change the run's own model.
+REFERENCE_ADVICE = {
+    "Give it as model.path": "Correct base_model_name_or_path in its adapter_config.json",
+    "Give model.path": "Set base_model_name_or_path in its adapter_config.json",
+    "Give that folder": "Export the run, and give the export",
+}
+TEACHER_ADVICE = REFERENCE_ADVICE | {
+    "model.trust_remote_code": "finetune.distill.trust_remote_code",
+    "model.implementation=transformers": "finetune.distill.trust_remote_code=true",
+}
 
 
 def named_reference(config: Config) -> str | None:
@@ -65,7 +79,10 @@ def blaming_the_key(config: Config) -> Iterator[None]:
     except UserError as error:
         if named_reference(config) is None:
             raise
-        problem = str(error).removeprefix("model.path: ").removeprefix("checkpoint.init_from: ")
+        problem = FIRST_WEIGHTS_KEY.sub("", str(error))
+        advice = REFERENCE_ADVICE if config.finetune.teacher is None else TEACHER_ADVICE
+        for of_model, instead in advice.items():
+            problem = problem.replace(of_model, instead)
         raise UserError(f"{reference_key(config)}: {problem}") from None
 
 
@@ -82,14 +99,19 @@ def _with_weights(config: Config, path: str) -> Config:
     is_run = holds_run_weights(Path(path))
     shared = {"spec", "spec_fields", "rounding", "apply_adapter"}
     kept = config.model.model_dump(include={*shared, "implementation", "trust_remote_code"})
+    named = {} if is_run else {"adapter" if is_peft_adapter(path) else "path": path}
     # LoRA stays, so that the reference takes no more memory. New adapters add nothing.
     changes: dict[str, Any] = {
-        "model": {"name": "hf", "path": None if is_run else path, **kept},
+        "model": {"name": "hf", **named, **kept},
         "tokenizer": {},
         "checkpoint": {"init_from": path if is_run else None},
         "model.mtp": {"num_layers": 0},
     }
-    if config.finetune.lora is not None:
+    if "adapter" in named and has_nf4_base(config.finetune.lora):
+        # As in QLoRA: merged first, it would be quantised too.
+        adapter = changes["model"].pop("adapter")
+        changes["finetune.lora"] = {"adapter": adapter, "base_precision": "nf4"}
+    elif config.finetune.lora is not None:
         changes["finetune.lora.adapter"] = None
     reference = Config(**with_keys(config.model_dump(mode="json"), changes))
     model = reference.model.model_copy(update={"mtp": config.model.mtp})

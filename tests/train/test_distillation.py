@@ -22,6 +22,7 @@ from tests.model.test_distillation_loss import plain_divergence
 from tests.support.configs import losses, metrics, saved_tensors
 from tests.train.test_preference import counting_references, with_first_adapters
 from tests.transformers_layers.small_models import save_small_model
+from tests.transformers_layers.test_features import save_remote_model
 from tests.weights.huggingface.models import load_model, save_model
 from tests.weights.huggingface.runs import batches_of, export, pretrained_config, samples_of
 
@@ -189,6 +190,28 @@ def test_models_that_make_their_own_logits(train, config_of, tmp_path):
     teacher = save_small_model(models["teacher"], "phi", num_hidden_layers=1)
     train(config := config_of("run", "train.steps=2", **models))
     assert_follows(tmp_path / "run", plain_steps(student, teacher, config))
+
+
+def test_a_teachers_code_runs_only_once_it_is_trusted(train, config_of, tmp_path, student):
+    teacher = save_remote_model(folder := tmp_path / "remote", always_counts=False)
+    with (folder / "own.py").open("a") as code:
+        code.write(f"\nopen({str(tmp_path / 'has run')!r}, 'w').close()\n")
+    with pytest.raises(UserError, match=r"add finetune\.distill\.trust_remote_code=true"):
+        prepare_inputs(config_of("run", teacher=folder))
+    assert not (tmp_path / "has run").exists()
+    trusted = (f"{DISTILL}.trust_remote_code=true", "train.steps=2")
+    train(config := config_of("run", *trusted, teacher=folder))
+    assert (tmp_path / "has run").exists()
+    assert_follows(tmp_path / "run", plain_steps(load_model(student), teacher, config))
+
+
+def test_a_peft_adapter_teaches(train, config_of, tmp_path, student, teacher):
+    peft = pytest.importorskip("peft")
+    settings = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(load_model(teacher), settings)
+    adapted.save_pretrained(tmp_path / "adapter")
+    train(config := config_of("run", WHOLE, "train.steps=2", teacher=tmp_path / "adapter"))
+    assert_follows(tmp_path / "run", plain_steps(load_model(student), adapted, config))
 
 
 def test_values_are_computed_once_for_the_same_rows_and_weights(

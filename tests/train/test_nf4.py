@@ -7,12 +7,13 @@ import os
 import weakref
 from argparse import Namespace
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 
 from launcher.cli import plan
-from launcher.cli.eval import evaluation_config
+from launcher.cli.eval import evaluation_config, huggingface_evaluation_config
 from launcher.cli.generating.sources import of_checkpoint
 from launcher.cli.source_models import SourceModels
 from launcher.data.storage.cache import Cache
@@ -28,11 +29,13 @@ from launcher.weights.reference import reference_config, weights_digest
 from tests.launch.commands import SMALL, launch
 from tests.support import probes
 from tests.support.configs import losses, metrics, saved_tensors, small_config
+from tests.train.test_distillation import write_rows
 from tests.weights.huggingface.models import VARIANTS, load_model, logits_of, sample_ids, save_model
 from tests.weights.huggingface.runs import (
     NO_UPDATE,
     batches_of,
     export,
+    loss_and_backward,
     plain_adamw_losses,
     pretrained_config,
 )
@@ -261,6 +264,25 @@ def test_a_stopped_run_goes_on_and_keeps_its_base(tmp_path, train, base, run):
 
 @pytest.mark.engine
 @pytest.mark.slow
+def test_eval_puts_an_outside_adapter_on_the_quantised_base(tmp_path, one_rank, base):
+    theirs = with_new_adapter(base, adapter := tmp_path / "adapter")
+    write_rows(rows := tmp_path / "rows.json")
+    keys = ["finetune=lora", NF4[1], f"dataset.path={rows}", f"dataset.cache_dir={tmp_path}/cache"]
+    config = huggingface_evaluation_config(str(adapter), keys, "raw")
+    (result,) = one_rank.call(evaluated_model, config)
+    data = ("dataset.name=files", *keys[2:], "dataset.split=[1,0,0]", "train.global_batch_size=16")
+    every_row = batches_of(pretrained_config(None, base, *data))[0]
+    assert result["val_loss"] == pytest.approx(loss_and_backward(theirs, every_row), abs=1e-4)
+
+
+def evaluated_model(config, rank):
+    from launcher.train.session import evaluate
+
+    return evaluate(config, rank, Path(config.model.path))
+
+
+@pytest.mark.engine
+@pytest.mark.slow
 def test_exports_generate_and_eval_have_the_base_that_was_trained_on(tmp_path, base, run, caplog):
     import transformers
 
@@ -307,6 +329,17 @@ def test_dpo_compares_with_the_quantised_base(tmp_path, train, base):
     origins = (Origin.of(reference_config(each)) for each in (named, config(NF4[1]), config()))
     ours, unnamed, plain = (weights_digest(each, Cache(str(tmp_path))) for each in origins)
     assert ours == unnamed != plain
+
+
+@pytest.mark.engine
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["nf4", "null"])
+def test_an_adapter_as_dpos_reference_is_that_adapter_on_the_base(tmp_path, train, base, precision):
+    with_new_adapter(base, adapter := tmp_path / "adapter")
+    keys = [f"finetune.{key}={adapter}" for key in ("lora.adapter", "preference.reference")]
+    keys += ["finetune.name=dpo_lora", f"finetune.lora.base_precision={precision}", "train.steps=1"]
+    train(pretrained_config(tmp_path / "run", base, *keys))
+    assert losses(tmp_path / "run") == pytest.approx([math.log(2)], abs=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(3))
