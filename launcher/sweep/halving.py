@@ -138,8 +138,13 @@ def _losses_at(run: Run, step: int) -> Losses:
     evaluations = (
         {} if held_out is None else dict(zip(held_out.steps, held_out.values, strict=True))
     )
+    validation, checkpoint = evaluations.get(step), run.config.get("checkpoint", {})
+    keeps_lowest = checkpoint.get("keep_best") and checkpoint.get("best_metric") == "val_loss"
+    if validation is not None and keeps_lowest:
+        # In the end it will rank by its best checkpoint, even if it overfits from there on.
+        validation = min(value for at, value in evaluations.items() if 0 < at <= step)
     training = math.inf if trained is None else np.interp(step, trained.steps, trained.values)
-    return Losses(evaluations.get(step), float(training))
+    return Losses(validation, float(training))
 
 
 def _comparable_means(candidates: Sequence[Sequence[Losses]]) -> list[float]:

@@ -30,9 +30,12 @@ RESULT_KEYS = (
     "seconds",
     "parameters",
     "flops",
+    "best_val_loss",
+    "best_step",
 )
 COST_KEYS = ("target_loss", "tokens_to_target", "seconds_to_target")
 SHOWN_FORMATS = {"val_loss": ".4f", "val_loss_ema": ".4f", "loss": ".4f", "step": "d"}
+SHOWN_FORMATS |= {"best_val_loss": ".4f", "best_step": "d"}
 
 Row = dict[str, Any]
 
@@ -111,6 +114,8 @@ def write_csv(sweep: SweepFolder, rows: list[Row]) -> None:
 
 def print_jobs(rows: list[Row]) -> None:
     hidden = {*RESULT_KEYS, *COST_KEYS, "run_dir", "error"} - set(SHOWN_FORMATS)
+    if all(row["best_val_loss"] is None for row in rows):
+        hidden.add("best_step")  # No checkpoint of that step is kept.
     columns = [k for k in rows[0] if k not in hidden and any(row[k] is not None for row in rows)]
     texts = [[_shown(key, row[key]) for key in columns] for row in rows]
     numbers = ("rank", "job", *SHOWN_FORMATS)

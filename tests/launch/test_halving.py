@@ -3,14 +3,16 @@
 import math
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.errors import TrainingError, UserError
+from launcher.report.runs import Curve, Run
 from launcher.sweep.folder import SweepFolder
-from launcher.sweep.halving import Halving, brackets, rungs
+from launcher.sweep.halving import Halving, _losses_at, brackets, rungs
 from launcher.sweep.table import ranked_rows
 from tests.launch.commands import SMALL, launch, metrics, summary
 from tests.launch.test_sweeps import table
@@ -124,3 +126,11 @@ def test_a_survivor_is_the_run_that_was_left_alone_and_a_pruned_job_can_be_resum
     assert "its keys are for a sweep" in ended.stderr
     launch(tmp_path, "resume", "sweep/0")
     assert summary(sweep / "0")["status"] == "finished"
+
+
+@pytest.mark.parametrize(("keeps_best", "loss"), [(True, 2.0), (False, 3.0)])
+def test_a_job_that_has_begun_to_overfit_meets_a_rung_with_its_best(keeps_best, loss):
+    curves = {"val_loss": Curve(np.array([2, 4, 6]), np.array([2.0, 3.0, 1.0]))}
+    config = small_config(None, f"checkpoint.keep_best={keeps_best}").model_dump()
+    run = Run("0", {}, {"initial_val_loss": 1.5}, curves, "", config)
+    assert _losses_at(run, 4).validation == loss

@@ -15,9 +15,10 @@ from launcher.errors import UserError
 from launcher.options.values import with_keys
 from launcher.report import write_report
 from launcher.report.comparing.scaling import CONFIDENCE, Law
-from launcher.report.comparing.study import OTHER_TOKENS, Study
+from launcher.report.comparing.study import BY_BEST, OTHER_TOKENS, Study
 from launcher.report.comparing.trials import noise_between
 from launcher.report.runs import read_runs, read_sweep
+from launcher.report.several_runs import runs_content
 from launcher.sweep.folder import SweepFolder
 from launcher.sweep.table import ranked_rows
 from tests.report.test_page import MARKUP, Page
@@ -317,3 +318,29 @@ def test_the_same_distillation_is_compared_by_its_own_loss(tmp_path):
         for rate, loss in ((0.1, 2.0), (0.2, 1.0))
     ]
     assert [trial.mean for trial in make_sweep(tmp_path, jobs).trials] == [1, 2]
+
+
+def test_a_job_that_keeps_its_best_checkpoint_ranks_by_that(tmp_path):
+    jobs = [
+        ({"optimizer.lr": 0.1}, 2.0, {"best_val_loss": 2.0, "best_step": 10}),
+        ({"optimizer.lr": 0.2}, 3.0, {"best_val_loss": 1.0, "best_step": 2}),
+    ]
+    study = make_sweep(tmp_path, jobs)
+    assert study.findings[0].startswith("optimizer.lr=0.2 is best, with val_loss 1.0000")
+    assert BY_BEST in study.findings
+    assert [row["job"] for row in runs_content(study)["table"]["rows"]] == [1, 0]
+    records = [
+        {"number": int(run.name), "overrides": run.overrides, "config": run.config}
+        for run in study.runs
+    ]
+    write_record(tmp_path / "sweep.json", {"jobs": records})
+    first = ranked_rows(SweepFolder(tmp_path))[0]
+    assert (first["job"], first["val_loss"], first["best_val_loss"]) == (1, 3, 1)
+
+
+def test_the_best_checkpoints_of_other_distillations_compare_by_cross_entropy_too(tmp_path):
+    jobs = [
+        (distilled(1.0), 0.5, {"best_val_loss": 0.4, "best_val_cross_entropy": 4.0}),
+        ({"finetune.name": "sft"}, 3.0, {"best_val_loss": 2.0}),
+    ]
+    assert [trial.mean for trial in make_sweep(tmp_path, jobs).trials] == [2, 4]

@@ -25,6 +25,7 @@ from launcher.units import count_text
 
 BATCH_KEYS = ("train.global_batch_size", "dataset.seq_length")
 OTHER_DATA = "The runs differ in their data or their tokenizer, so their losses may not compare."
+BY_BEST = "A run that keeps checkpoints/best counts with the val_loss of that, and not its last."
 OTHER_TOKENS = (
     "In as many steps, larger batches have seen more tokens. To compare them fairly, give "
     "train.tokens in place of train.steps."
@@ -76,6 +77,7 @@ class Study:
         edges = (text for each in self.contests for text in edge_findings(each, self.tuned))
         cautions = [OTHER_DATA] * have_other_data(self.runs)
         cautions += [OTHER_TOKENS] * any(map(_have_other_batches_for_as_many_steps, self.contests))
+        cautions += [BY_BEST] * any(r.result("val_loss") != r.number("val_loss") for r in self.runs)
         cautions += [cross_entropy.EXPLANATION] * self.is_by_cross_entropy
         return [*self._verdict(), *edges, *cautions]
 
