@@ -20,6 +20,7 @@ from launcher.planning.flops import flops_per_token
 from launcher.train.best import BestEvaluation
 from launcher.train.callbacks.base import TensorKind, Training
 from launcher.train.callbacks.calling import CallbackError, Callbacks
+from launcher.train.checkpointing import Checkpointing
 from launcher.train.divergence import (
     DivergedError,
     NotFiniteError,
@@ -100,9 +101,7 @@ class Loop:
         self.callbacks = Callbacks(training, state.rank, self._whole_tensor)
         # What turns the gradient in the buffers into that of the step's mean loss.
         self._to_mean_gradient = 1.0
-        self._saved_at = time.monotonic()
-        # The checkpoint that was begun last, until the callbacks have heard of it.
-        self._unannounced: Path | None = None
+        self.checkpoints = Checkpointing(self.saver, progress, self.callbacks)
 
     @property
     def is_finished(self) -> bool:
@@ -125,8 +124,8 @@ class Loop:
                     with suppress(TrainingError):
                         self.saver.publish()
                 raise
-            self._publish()
-            self._prune()
+            self.checkpoints.publish()
+            self.checkpoints.prune()
             self.profiler.write()
             self.callbacks.training.is_finished = self.is_finished
             self.callbacks.call("on_end")
@@ -152,7 +151,7 @@ class Loop:
         # They ride on the step's one collective, so all ranks act on them at the same step.
         def flags() -> tuple[bool, bool, bool]:
             is_stop_due = stop.is_due(options.time_limit_minutes)
-            return is_stop_due, self.saver.is_writing, self._is_due_by_clock()
+            return is_stop_due, self.saver.is_writing, self.checkpoints.is_due_by_clock()
 
         is_stopping = False
         while not self.is_finished and not is_stopping:
@@ -181,7 +180,7 @@ class Loop:
             is_stopping = is_asked_to_stop or is_planned_stop
             self.profiler.after_step(step, is_last=is_stopping or step == last_step)
 
-            is_planned = step == last_step or _is_multiple(step, self.eval_every)
+            is_planned = step == last_step or bool(self.eval_every and step % self.eval_every == 0)
             is_best = False
             if (self.validation or self.tasks) and (is_planned or step == pause_step):
                 line |= self.evaluate(step)
@@ -200,12 +199,12 @@ class Loop:
             if self.spikes.has_skipped_too_many:
                 raise too_many_skips(progress)
             if not is_any_rank_writing:
-                self._publish()
+                self.checkpoints.publish()
             if line["loss"] is not None:
-                self._prune()
+                self.checkpoints.prune()
             asked = self.callbacks.take_requests()
             is_stopping = is_stopping or "stop" in asked
-            is_due = self.is_finished or is_stopping or self._is_checkpoint_due(step)
+            is_due = self.is_finished or is_stopping or self.checkpoints.is_due_at(step)
             is_due = is_due or "save" in asked
             if is_due or is_due_by_clock or (is_best and self.config.checkpoint.keep_best):
                 if monitor is not None:
@@ -232,25 +231,6 @@ class Loop:
     def _whole_tensor(self, kind: TensorKind, name: str) -> Tensor:
         whole = whole_tensor(self.state, self.updater, kind, name)
         return whole.mul_(self._to_mean_gradient) if kind == "gradient" else whole
-
-    def _is_due_by_clock(self) -> bool:
-        minutes = self.config.checkpoint.every_minutes
-        return minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
-
-    def _publish(self) -> None:
-        self.saver.publish()
-        checkpoint, self._unannounced = self._unannounced, None
-        if checkpoint is not None:
-            self.callbacks.call("on_save", checkpoint)
-
-    def _prune(self) -> None:
-        # If a series of skips ends the run, the way back is a checkpoint from before it.
-        if not self.progress.spike_skips_in_a_row:
-            self.saver.prune()
-
-    def _is_checkpoint_due(self, step: int) -> bool:
-        options = self.config.checkpoint
-        return _is_multiple(step, options.every) or options.keeps_for_good(step)
 
     def _train_and_judge(
         self,
@@ -411,18 +391,8 @@ class Loop:
         return means if tasks is None else means | tasks.measure(self.passes, key)
 
     def save(self) -> None:
-        self._publish()
-        self.progress.callbacks = self.callbacks.states()
         self.progress.frozen_digests = self.state.frozen_digests
         self.progress.data_position = asdict(self.data.course.bookmark(self.progress.step))
         self.progress.updates = self.updater.update_count
         self.progress.loss_scaler = None if self.scaler is None else self.scaler.state_dict()
-        self.saver.save(self.progress.step, self.data.total_steps, asdict(self.progress))
-        self._unannounced = self.saver.root / f"step_{self.progress.step}"
-        if not self.config.checkpoint.async_save:
-            self._publish()
-        self._saved_at = time.monotonic()
-
-
-def _is_multiple(step: int, every: int | None) -> bool:
-    return bool(every and step % every == 0)
+        self.checkpoints.save(self.data.total_steps)
