@@ -99,6 +99,7 @@ def train(
             position = on_first_rank(config, rank, stop, partial(saved_position, start, data))
         starting = (history or History()).for_start_from(start, config)
         progress = starting_point(starting, data, digests, checkpoint, position)
+        earlier_spikes = progress.spikes
         warn(doubts_about_length(config, data.total_steps, data.steps_per_epoch))
         _fetch_on_each_node(config, rank, start, stop)
         inspect_first = partial(warn_of_untrained_stop_tokens, config, data)
@@ -146,7 +147,7 @@ def train(
             raise
         stack.close()
         if loop.is_finished:
-            warn(doubts_about_result(config, progress))
+            warn(doubts_about_result(config, progress, earlier_spikes))
         signal = next(filter(None, rank.gather_json(stop.signal)), None)
         summary: dict[str, Any] = rank.broadcast_json(summarize(loop, warnings, signal))
         if rank.index == 0:

@@ -134,6 +134,12 @@ def test_a_resumed_run_has_the_history_and_records_no_spike_twice(train, tmp_pat
     assert result["skipped_spikes"] == 1
 
 
+def test_a_spike_before_a_resume_is_among_the_last_warnings(train, tmp_path):
+    train(config_for(tmp_path, "run", SKIP, f"train.stop_after_steps={BAD_STEP + 1}"))
+    result = train(config_for(tmp_path, "run", SKIP))
+    assert "1 step(s) spiked before the last resume. See spikes.jsonl." in result["warnings"]
+
+
 @pytest.mark.slow
 def test_a_long_series_of_skips_stops_the_run_across_a_resume_too(train, tmp_path):
     def config(*more):

@@ -45,8 +45,11 @@ def collecting_warnings(messages: list[str]) -> Iterator[None]:
         logger.removeHandler(collector)
 
 
-def doubts_about_result(config: Config, progress: Progress) -> Iterator[str]:
+def doubts_about_result(config: Config, progress: Progress, earlier_spikes: int) -> Iterator[str]:
     """Why a run that reached its last step may not have worked."""
+    # Their own warnings went to an earlier start, which a restart may have ended unseen.
+    if earlier_spikes:
+        yield f"{earlier_spikes} step(s) spiked before the last resume. See spikes.jsonl."
     overflows = progress.skipped_steps - progress.skipped_spikes - progress.passed_steps
     if progress.skipped_spikes > USUAL_SKIPPED_SHARE * progress.step:
         yield (
