@@ -94,12 +94,14 @@ def test_every_shipped_config_composes_and_validates_to_itself(choice):
     assert type(config)(**config.model_dump(mode="json")) == config
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("choice", [choice for choice in CHOICES if "experiment=" in choice])
 def test_a_recipe_takes_another_optimizer_and_length(choice):
-    data = ["dataset.path=x.json"] * (compose_config([choice]).dataset.name != "demo")
+    recipe = compose_config([choice])
+    data = ["dataset.path=x.json"] * (recipe.dataset.name != "demo")
     config = compose_config([choice, "optimizer=lars", "train.steps=3", *data])
     assert (config.optimizer.name, config.train.steps) == ("lars", 3)
-    assert config.optimizer.lr != compose_config([choice]).optimizer.lr
+    assert config.optimizer.lr != recipe.optimizer.lr
 
 
 @pytest.mark.parametrize("name", sorted({f.stem for f in CONF.glob("model/*")} - {"tiny", "hf"}))

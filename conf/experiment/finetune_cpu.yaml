@@ -1,5 +1,5 @@
 # @package _global_
-# Fine-tunes a small chat model on a laptop:
+# Fine-tunes SmolLM2-135M-Instruct, with an EMA. Fits a laptop with 8 GB. Has run for 3 steps.
 #   python -m launcher experiment=finetune_cpu dataset.path=my.json run_dir=out
 defaults:
   - override /model: hf

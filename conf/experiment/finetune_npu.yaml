@@ -1,5 +1,5 @@
 # @package _global_
-# Fine-tunes Qwen3-8B on one node of 8 Ascend NPUs of 64 GB. Never run on an NPU.
+# Fine-tunes all weights of Qwen3-8B. Fits 8 NPUs of 64 GB. Only planned, never run.
 #   python -m launcher experiment=finetune_npu dataset.path=my.json run_dir=out
 # For a model of another shape, add model=hf model.path=...
 defaults:

@@ -1,5 +1,5 @@
 # @package _global_
-# Trains four sizes whose shape and length follow one width. It runs on a laptop:
+# Trains four tiny sizes for a scaling law. Fits a laptop with 4 GB. Has run to its end.
 #   python -m launcher experiment=ladder run_dir=runs/ladder
 #   python -m launcher fit runs/ladder
 hydra:

@@ -1,5 +1,5 @@
 # @package _global_
-# Compares four optimizers, each at six rates, on the demo. It runs on a laptop:
+# Sweeps four optimizers at six rates on the demo. Fits a laptop with 4 GB. Has run to its end.
 #   python -m launcher experiment=optimizers run_dir=runs/optimizers
 hydra:
   mode: MULTIRUN

@@ -1,5 +1,5 @@
 # @package _global_
-# Pretrains 0.6 billion parameters on 21 billion tokens, on one node of 8 GPUs. Never run on a GPU.
+# Pretrains Qwen3-0.6B on 21B tokens. Fits 8 GPUs of 40 GB. Only planned, never run.
 #   python -m launcher experiment=pretrain_8gpu dataset.path=/data/corpus run_dir=out
 defaults:
   - override /model: qwen3_600m

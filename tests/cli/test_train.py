@@ -5,7 +5,9 @@ import sys
 import pytest
 import yaml
 
+from launcher.cli import COMMANDS
 from launcher.cli.hydra.completion import suggestions
+from launcher.cli.hydra.config_files import shipped_folder
 from tests.launch.commands import launch
 
 
@@ -16,9 +18,13 @@ def without_torch(tmp_path):
     return tmp_path
 
 
-def test_help_lists_commands_groups_and_keys(without_torch):
+def test_help_lists_commands_recipes_and_groups(without_torch):
     text = launch(without_torch, "--help").stdout
-    assert "resume RUN_DIR" in text and "fused_ema_adamw" in text and "stop_after_steps" in text
+    assert [command for command in COMMANDS if f"\n  {command} " not in text] == []
+    assert "fused_ema_adamw" in text and "--cfg job" in text and ": null" not in text
+    lines = [line.split(maxsplit=1) for line in text.splitlines()]
+    for path in (shipped_folder() / "experiment").iterdir():
+        assert [path.stem, path.read_text().splitlines()[1].removeprefix("# ")] in lines
     assert "SOURCE" in launch(without_torch, "eval", "--help").stdout
 
 

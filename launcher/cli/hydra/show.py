@@ -11,8 +11,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from launcher.cli.hydra.interpolation import limited_interpolation
 from launcher.cli.hydra.request import Request
+from launcher.cli.recipes import shipped_recipes
 from launcher.errors import ConfigError, UserError
 from launcher.hiding import shown_override, without_secrets
+
+# Where conf/hydra/help/launcher.yaml has the list of recipes.
+RECIPES_MARK = "<recipes>"
 
 
 @limited_interpolation()
@@ -42,4 +46,9 @@ def show(request: Request) -> None:
                 hydra.show_info(flags.info, name, overrides)
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(str(error).split(os.linesep + "    object_type")[0]) from error
-    print(without_secrets(text.getvalue()), end="")
+    shown = without_secrets(text.getvalue())
+    print(shown.replace(RECIPES_MARK, _recipe_list()) if flags.help else shown, end="")
+
+
+def _recipe_list() -> str:
+    return "\n".join(f"  {each.name:<19}  {each.summary}" for each in shipped_recipes())

@@ -1,0 +1,45 @@
+# @package _global_
+# Pretrains Qwen3-8B in FP8 on 200B tokens. Fits 64 GPUs of 80 GB. Only planned, never run.
+#   python -m launcher experiment=fp8_64gpu dataset.path=/data/tokens run_dir=/shared/out \
+#       hydra/launcher=slurm hydra.launcher.partition=gpu
+# FP8 needs compute capability 8.9, as in an H100. On older GPUs add train.precision=bf16.
+# dataset.path is the prefix of .bin and .idx files, such as `python -m launcher prepare` writes.
+defaults:
+  - override /model: qwen3_8b
+  - override /dataset: indexed
+
+tokenizer:
+  path: Qwen/Qwen3-8B-Base
+vars:
+  adamw_lr: 3.0e-4
+optimizer:
+  lr: ${oc.select:vars.${optimizer.name}_lr,auto} # that rate under AdamW, and auto under another
+schedule:
+  warmup_fraction: 0.01
+  final_lr_ratio: 0.1
+dataset:
+  path: data/tokens
+  seq_length: 4096
+  split: [9999, 1, 0]
+train:
+  device: cuda
+  precision: fp8
+  tokens: 2.0e+11
+  global_batch_size: 1024
+  micro_batch_size: 1
+  skip_spikes: 10
+  eval_every: 1000
+  eval_rows: 1024
+parallel:
+  nnodes: 8
+  nproc: 8
+  tensor: 2
+  sequence: true
+  distributed_optimizer: true
+  overlap_grad_reduce: true
+  overlap_param_gather: true
+checkpoint:
+  every: 1000
+  async_save: true
+logging:
+  log_throughput: true
