@@ -3,13 +3,12 @@
 import gc
 import importlib
 import io
-import keyword
 import os
 import signal
 import sys
 from types import ModuleType
 
-from launcher.cli import COMMANDS
+from launcher.cli import COMMANDS, module_of
 from launcher.errors import TrainingError, UserError
 from launcher.hiding import shown_override
 from launcher.launch.messages import log_to_terminal, show_error
@@ -49,7 +48,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _import_command(command: str) -> ModuleType:
-    name = f"launcher.cli.{command}{'_' * keyword.iskeyword(command)}"
+    name = module_of(command)
     if name in sys.modules:
         return sys.modules[name]
     # Imports make many objects and no garbage. Collecting them, now or later, would take a fifth

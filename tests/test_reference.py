@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +10,9 @@ import pytest
 import yaml
 from pydantic import BaseModel
 
+from launcher.cli import COMMANDS
 from launcher.errors import ConfigError
+from launcher.reference.commands import parser_of
 from launcher.schema import UNIONS, Config
 
 ROOT = Path(__file__).parent.parent
@@ -42,7 +46,8 @@ def all_fields():
 
 def test_the_generated_files_are_current(tmp_path):
     subprocess.run([sys.executable, "-m", "launcher.reference", tmp_path], check=True, cwd=ROOT)
-    for name in ("reference/config.md", "config.schema.json"):
+    pages = [f"reference/{name}.md" for name in ("commands", "config", "flags", "recipes")]
+    for name in (*pages, "config.schema.json"):
         is_current = (tmp_path / name).read_bytes() == (ROOT / "docs" / name).read_bytes()
         assert is_current, f"docs/{name} is stale. Run: python -m launcher.reference"
 
@@ -54,6 +59,25 @@ def test_every_field_has_a_description_and_a_row_in_the_reference():
     assert [key for key, field in fields if not field.description] == []
     absent = {key for key, _ in fields if f"| `{key}` |" not in page and f"## {key}\n" not in page}
     assert absent == {"optimizer.name", "schedule.name"}  # these are the headings
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_command_explains_every_flag_and_its_example_parses(command):
+    parser = parser_of(command)
+    assert [each.dest for each in parser._actions if len((each.help or "").split()) < 4] == []
+    section = (ROOT / "docs/reference/commands.md").read_text().split(f"\n## {command}\n")[1]
+    flags = {flag for each in parser._actions for flag in each.option_strings} - {"-h", "--help"}
+    assert flags <= set(re.findall(r"-[\w-]+", section.partition("\n## ")[0]))
+    example = parser.format_help().partition(f"example:\n  {parser.prog} ")[2]
+    _, rest = parser.parse_known_args(shlex.split(example.partition(" > ")[0]))
+    assert example and [word for word in rest if not re.match(r"[\w.]+=", word)] == []
+
+
+def test_the_page_of_recipes_has_every_named_shape():
+    page = (ROOT / "docs/reference/recipes.md").read_text()
+    shapes = {path.stem for path in ROOT.glob("conf/model/*")} - {"tiny", "hf"}
+    assert set(re.findall(r"^\| `model=(\w+)`", page, re.MULTILINE)) == shapes
+    assert "| `model=gpt2_124m` | GPT-2 (124M) | 124,439,808 |" in page
 
 
 def test_the_schema_is_a_schema():

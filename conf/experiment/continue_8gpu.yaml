@@ -1,8 +1,8 @@
 # @package _global_
 # Continues Qwen3-8B-Base on 5B tokens of your text. Fits 8 GPUs of 80 GB. Only planned, never run.
 #   python -m launcher experiment=continue_8gpu dataset.path=/data/corpus run_dir=out
-# So that it forgets less, blend in general text: 'dataset.path=[mine,web]' 'dataset.weights=[3,1]'
-# For a model of another shape, add model=hf model.path=... model.max_positions=null
+# So that it forgets less, blend in general text: 'dataset.path=[mine,web]' 'dataset.weights=[3,1]'.
+# For a model of another shape, add model=hf model.path=FOLDER_OR_HUB_ID model.max_positions=null.
 defaults:
   - override /model: qwen3_8b # so that `plan` works before anything is downloaded
   - override /dataset: files

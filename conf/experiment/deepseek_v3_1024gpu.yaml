@@ -2,9 +2,10 @@
 # Pretrains DeepSeek-V3 on 14.8T tokens. Fits 1,024 GPUs of 80 GB. Only planned, never run.
 #   python -m launcher experiment=deepseek_v3_1024gpu dataset.path=/data/tokens run_dir=/shared/out \
 #       hydra/launcher=slurm hydra.launcher.partition=gpu
-# The peak rate, the first and last batch, the length and the first weights follow its technical
-# report. That run had 2,048 GPUs and FP8, and ended with 500B tokens at constant low rates.
-# dataset.path is the prefix of .bin and .idx files, such as `python -m launcher prepare` writes.
+# The peak rate, the first and last batch, the length and model.init_std follow DeepSeek's
+# technical report. That run had 2,048 GPUs and FP8, and ended at constant low rates.
+# It reads .bin and .idx files. To write them with this recipe's tokenizer, first run
+# `python -m launcher prepare /data/tokens experiment=deepseek_v3_1024gpu dataset=files dataset.path=TEXT`.
 defaults:
   - override /model: deepseek_v3
   - override /schedule: wsd

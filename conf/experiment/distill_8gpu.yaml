@@ -1,7 +1,7 @@
 # @package _global_
 # Distils Qwen3-8B into Qwen3-0.6B. Fits 8 GPUs of 40 GB. Only planned, never run.
 #   python -m launcher experiment=distill_8gpu dataset.path=my.json run_dir=out
-# For a student of another shape, add model=hf model.path=...
+# For a student of another shape, add model=hf model.path=FOLDER_OR_HUB_ID.
 defaults:
   - override /model: qwen3_600m # so that `plan` works before anything is downloaded
   - override /finetune: distill

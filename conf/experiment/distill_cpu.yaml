@@ -1,5 +1,5 @@
 # @package _global_
-# Distils SmolLM2-360M-Instruct into the 135M. Fits a laptop with 8 GB. Has run for 3 steps.
+# Distils SmolLM2-360M-Instruct into its 135M size. Fits a laptop with 8 GB. Has run for 3 steps.
 #   python -m launcher experiment=distill_cpu dataset.path=my.json run_dir=out
 defaults:
   - override /model: hf

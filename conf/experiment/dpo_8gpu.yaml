@@ -2,7 +2,7 @@
 # DPO on all weights of Qwen3-8B. Fits 8 GPUs of 80 GB. Only planned, never run.
 #   python -m launcher experiment=dpo_8gpu dataset.path=pairs.jsonl run_dir=out
 # The rate, beta, warm-up and epochs are those of Zephyr-7B-beta in the Alignment Handbook.
-# For a model of another shape, add model=hf model.path=...
+# For a model of another shape, add model=hf model.path=FOLDER_OR_HUB_ID.
 defaults:
   - override /model: qwen3_8b # so that `plan` works before anything is downloaded
   - override /finetune: dpo

@@ -1,7 +1,7 @@
 # @package _global_
 # Fine-tunes all weights of Qwen3-8B. Fits 8 NPUs of 64 GB. Only planned, never run.
 #   python -m launcher experiment=finetune_npu dataset.path=my.json run_dir=out
-# For a model of another shape, add model=hf model.path=...
+# For a model of another shape, add model=hf model.path=FOLDER_OR_HUB_ID.
 defaults:
   - override /model: qwen3_8b # so that `plan` works before anything is downloaded
   - override /finetune: sft

@@ -2,8 +2,9 @@
 # Pretrains Qwen3-8B in FP8 on 200B tokens. Fits 64 GPUs of 80 GB. Only planned, never run.
 #   python -m launcher experiment=fp8_64gpu dataset.path=/data/tokens run_dir=/shared/out \
 #       hydra/launcher=slurm hydra.launcher.partition=gpu
-# FP8 needs compute capability 8.9, as in an H100. On older GPUs add train.precision=bf16.
-# dataset.path is the prefix of .bin and .idx files, such as `python -m launcher prepare` writes.
+# FP8 needs compute capability 8.9 or above, as in an H100. On older GPUs add train.precision=bf16.
+# It reads .bin and .idx files. To write them with this recipe's tokenizer, first run
+# `python -m launcher prepare /data/tokens experiment=fp8_64gpu dataset=files dataset.path=TEXT`.
 defaults:
   - override /model: qwen3_8b
   - override /dataset: indexed

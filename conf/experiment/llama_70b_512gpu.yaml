@@ -2,8 +2,9 @@
 # Pretrains Llama-3.1-70B on 2T tokens. Fits 512 GPUs of 80 GB. Only planned, never run.
 #   python -m launcher experiment=llama_70b_512gpu dataset.path=/data/tokens run_dir=/shared/out \
 #       hydra/launcher=slurm hydra.launcher.partition=gpu
-# dataset.path is the prefix of .bin and .idx files, such as `python -m launcher prepare` writes.
 # The hub gives this tokenizer only to those who accept Meta's licence.
+# It reads .bin and .idx files. To write them with this recipe's tokenizer, first run
+# `python -m launcher prepare /data/tokens experiment=llama_70b_512gpu dataset=files dataset.path=TEXT`.
 defaults:
   - override /model: llama3_70b
   - override /dataset: indexed

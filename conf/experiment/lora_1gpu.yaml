@@ -2,7 +2,7 @@
 # LoRA on Qwen3-8B. Fits 1 GPU of 24 GB. Only planned, never run.
 #   python -m launcher experiment=lora_1gpu dataset.path=my.json run_dir=out
 # The rank, batch, epochs and warm-up are those of LLaMA-Factory's llama3_lora_sft.yaml.
-# For a model of another shape, add model=hf model.path=...
+# For a model of another shape, add model=hf model.path=FOLDER_OR_HUB_ID.
 defaults:
   - override /model: qwen3_8b # so that `plan` works before anything is downloaded
   - override /finetune: lora

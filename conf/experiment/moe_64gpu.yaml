@@ -2,7 +2,8 @@
 # Pretrains the MoE Qwen3-30B-A3B on 300B tokens. Fits 64 GPUs of 80 GB. Only planned, never run.
 #   python -m launcher experiment=moe_64gpu dataset.path=/data/tokens run_dir=/shared/out \
 #       hydra/launcher=slurm hydra.launcher.partition=gpu
-# dataset.path is the prefix of .bin and .idx files, such as `python -m launcher prepare` writes.
+# It reads .bin and .idx files. To write them with this recipe's tokenizer, first run
+# `python -m launcher prepare /data/tokens experiment=moe_64gpu dataset=files dataset.path=TEXT`.
 defaults:
   - override /model: qwen3_30b_a3b
   - override /schedule: wsd

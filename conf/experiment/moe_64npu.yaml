@@ -3,7 +3,8 @@
 #   python -m launcher experiment=moe_64npu dataset.path=/data/tokens run_dir=/shared/out \
 #       parallel.master_addr=node0 parallel.node_rank=0
 # Run it on each of the 8 nodes, with that node's own node_rank.
-# dataset.path is the prefix of .bin and .idx files, such as `python -m launcher prepare` writes.
+# It reads .bin and .idx files. To write them with this recipe's tokenizer, first run
+# `python -m launcher prepare /data/tokens experiment=moe_64npu dataset=files dataset.path=TEXT`.
 defaults:
   - override /model: qwen3_30b_a3b
   - override /schedule: wsd

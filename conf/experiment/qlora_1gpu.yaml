@@ -1,8 +1,8 @@
 # @package _global_
 # QLoRA on Qwen3-32B, with the base in 4 bits. Fits 1 GPU of 40 GB. Only planned, never run.
 #   python -m launcher experiment=qlora_1gpu dataset.path=my.json run_dir=out
-# It needs the nf4 extra. The adapters, batch and clipping are those of QLoRA's script for Guanaco 33B.
-# For a model of another shape, add model=hf model.path=...
+# It needs the nf4 extra. The adapters, batch and clipping follow QLoRA's Guanaco 33B script.
+# For a model of another shape, add model=hf model.path=FOLDER_OR_HUB_ID.
 defaults:
   - override /model: qwen3_32b # so that `plan` works before anything is downloaded
   - override /finetune: lora

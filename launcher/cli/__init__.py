@@ -1,4 +1,6 @@
-"""The commands. Each module has `main(arguments) -> exit status`."""
+"""The commands. Each has `make_parser()`, and `main(arguments)`, which returns the exit status."""
+
+import keyword
 
 COMMANDS = (
     "resume",
@@ -16,3 +18,7 @@ COMMANDS = (
     "import",
     "doctor",
 )
+
+
+def module_of(command: str) -> str:
+    return f"launcher.cli.{command}{'_' * keyword.iskeyword(command)}"

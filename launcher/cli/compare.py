@@ -1,8 +1,9 @@
-"""Show what differs between runs: their settings, code and data, and their results.
+"""Show how runs differ in their settings, code and data, and what each achieved.
 
-Also writes a page with their curves together. A sweep's folder stands for all its jobs.
+It also writes an HTML page with the curves of all of them.
 """
 
+import argparse
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -24,19 +25,36 @@ RESULT_KEYS = ("val_loss", "val_loss_ema", "test_loss", "loss", "step", "paramet
 COST_KEYS = ("trained_tokens", "flops", "seconds")
 
 
-def main(arguments: list[str]) -> int:
-    parser = command_parser("compare", __doc__, "RUN RUN... [-o FILE] [--json]")
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run or a sweep")
-    parser.add_argument(
+def make_parser() -> argparse.ArgumentParser:
+    parser = command_parser(
+        "compare", __doc__, "RUN RUN... [-o FILE] [--json]", example="runs/adamw runs/muon"
+    )
+    add = parser.add_argument
+    add(
+        "runs",
+        nargs="+",
+        type=Path,
+        metavar="RUN",
+        help="a run's folder, or a sweep's, which stands for all its jobs",
+    )
+    add(
         "-o",
         "--output",
         type=Path,
         default="compare.html",
         metavar="FILE",
-        help="default: compare.html",
+        help="the page to write (default: compare.html)",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    options = parser.parse_args(arguments)
+    add(
+        "--json",
+        action="store_true",
+        help="print the differences and the results as one JSON object",
+    )
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = make_parser().parse_args(arguments)
     runs = read_runs([folder.expanduser() for folder in options.runs])
     if len(runs) < 2:
         raise UserError("compare: give at least two different runs")

@@ -1,4 +1,9 @@
-"""Show versions, devices and fast paths. With --train, prove the machine by short runs."""
+"""Check this machine: its package versions, devices and fast kernels.
+
+With --train it also trains small models on this node's devices, or on two CPU
+ranks, and checks the results. It downloads nothing, and does not check the links
+between nodes. It exits with 1 if something is missing or a check fails.
+"""
 
 import argparse
 import json
@@ -6,22 +11,47 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
+from launcher.cli.arguments import command_parser
 from launcher.errors import UserError
 
 
-def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="python -m launcher doctor", description=__doc__)
-    parser.add_argument("--train", action="store_true", help="train, and check the results")
-    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
-    parser.add_argument(
+def make_parser() -> argparse.ArgumentParser:
+    parser = command_parser(
+        "doctor",
+        __doc__,
+        "[--train [--only CHECK]... [--json] [overrides]]",
+        example="--train train.device=cuda parallel.nproc=4",
+    )
+    add = parser.add_argument
+    add("--train", action="store_true", help="run short trainings, and check their results")
+    add(
+        "--json",
+        action="store_true",
+        help="with --train, print the report as one JSON object, and the progress on standard "
+        "error",
+    )
+    add(
         "--only",
         action="append",
         default=[],
         metavar="CHECK",
-        help="run this check, or this group of them, such as layout; can be repeated",
+        help="with --train, run only the start-up check and this check or group of checks, such "
+        "as layout or kernel/attention. It can be repeated",
     )
-    parser.add_argument("overrides", nargs="*", help="such as train.device=cuda parallel.nproc=4")
-    flags = parser.parse_intermixed_args(arguments)
+    add(
+        "overrides",
+        nargs="*",
+        help="with --train: train.device, parallel.nproc, train.precision (check only that one),"
+        " optimizer and its keys (default: fused_ema_adamw), and parallel.timeout_minutes "
+        "(the limit for each run, 3 by default). env.NAME, plugins, train.seed, "
+        "parallel.disable_gloo_group and megatron.deterministic_mode work as in training. "
+        "Other keys are refused",
+    )
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    flags = make_parser().parse_intermixed_args(arguments)
     if flags.train:
         return _prove(flags.overrides, flags.only, flags.json)
     if given := [*flags.overrides, *["--json"] * flags.json, *["--only"] * len(flags.only)]:

@@ -1,10 +1,11 @@
-"""Print the loss of a run's newest checkpoint, of a checkpoint folder or of a Hugging Face model.
+"""Score a run's newest checkpoint, another checkpoint or a Hugging Face model.
 
-It takes the run's validation data, or all of another file with dataset.path=FILE (at most
-train.eval_rows rows of it). Nothing in the run's folder is changed.
+By default it prints the loss on the run's validation data. For other data, add
+dataset.path=FILE. At most train.eval_rows rows are read.
 
-With --answers it answers the prompts of a file, and gives the exact match with the file's own
-answers. With --tasks it runs tasks of lm-eval.
+With --answers it answers the prompts in a file, and prints the share that match
+the file's own answers exactly. With --tasks it runs benchmarks of lm-eval.
+Nothing in the run's folder is changed.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from launcher.checkpoint.run_folder import read_config_values, run_folder_of, stored_config_in
-from launcher.cli.arguments import source_parser
+from launcher.cli.arguments import add_weights_flag, source_parser
 from launcher.cli.hydra.request import Request
 from launcher.cli.saved_run import (
     find_plugins_of,
@@ -47,12 +48,21 @@ DATA_KEYS = ("dataset", "dataset.path", "dataset.val_path")
 log = logging.getLogger(__name__)
 
 
-def main(arguments: list[str]) -> int:
-    usage = "SOURCE [--answers FILE | --tasks A,B] [options] [overrides]"
-    parser = source_parser("eval", __doc__, usage)
-    parser.add_argument("--weights", choices=("raw", "ema"), default="raw", help="default: raw")
-    parser.add_argument("--json", action="store_true", help="print one line of JSON")
+def make_parser() -> argparse.ArgumentParser:
+    parser = source_parser(
+        "eval",
+        __doc__,
+        "SOURCE [--answers FILE | --tasks A,B] [options] [overrides]",
+        example="runs/first dataset.path=held_out.txt",
+    )
+    add_weights_flag(parser)
+    parser.add_argument("--json", action="store_true", help="print the result as one line of JSON")
     add_scoring_flags(parser)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    parser = make_parser()
     options, overrides = parser.parse_known_args(arguments)
     check_scoring_flags(parser, options, overrides)
     if options.answers is not None or options.tasks is not None:

@@ -1,4 +1,7 @@
-"""Write a run's weights as a Hugging Face model, with its config and tokenizer."""
+"""Write a run's model as a Hugging Face folder, with its config and tokenizer.
+
+The adapters of a LoRA run are merged into the weights, unless you give --adapter.
+"""
 
 import argparse
 import math
@@ -7,46 +10,89 @@ from pathlib import Path
 
 from launcher.checkpoint.pruning import regular_checkpoints
 from launcher.checkpoint.run_folder import run_folder_of
-from launcher.cli.arguments import number_argument
+from launcher.cli.arguments import (
+    add_ignore_spec_flag,
+    add_weights_flag,
+    command_parser,
+    number_argument,
+)
 from launcher.cli.saved_run import find_model
 from launcher.errors import UserError
-from launcher.store.manifest import WEIGHT_SECTIONS, Manifest, find_checkpoint, step_in_name
+from launcher.store.manifest import Manifest, find_checkpoint, step_in_name
 from launcher.weights.huggingface.entries import ADAPTER_BASE
 from launcher.weights.origin import Origin
 
 
-def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="python -m launcher export", description=__doc__)
+def make_parser() -> argparse.ArgumentParser:
+    parser = command_parser(
+        "export", __doc__, "RUN_DIR OUT_DIR [options]", example="runs/first my-model --dtype bf16"
+    )
     add = parser.add_argument
-    add("run", type=_path, metavar="RUN_DIR", help="a run, or one of its checkpoint folders")
-    add("output", type=_path, metavar="OUT_DIR")
-    add("--weights", choices=WEIGHT_SECTIONS, default="raw")
+    add(
+        "run",
+        type=_path,
+        metavar="RUN_DIR",
+        help="a run, whose newest checkpoint is taken, or a checkpoint folder such as "
+        "RUN_DIR/checkpoints/best",
+    )
+    add(
+        "output",
+        type=_path,
+        metavar="OUT_DIR",
+        help="the folder to write. It must be new or empty, unless you give --overwrite",
+    )
+    add_weights_flag(parser)
     is_count = number_argument(int, "a whole number above 0", lambda value: value > 0)
     add(
         "--average",
         type=is_count,
         default=1,
         metavar="N",
-        help="the mean of the last N checkpoints",
+        help="write the mean of the last N checkpoints that the run has kept, up to the one that"
+        " you name. Earlier ones that were saved only as the best, or by "
+        "checkpoint.every_minutes, are left out. A LoRA run's adapters are merged first",
     )
-    add("--adapter", action="store_true", help="a LoRA run as a PEFT adapter, not merged")
-    add("--no-base", action="store_true", help="an nf4 run's adapter without the dequantised base")
+    add(
+        "--adapter", action="store_true", help="write a LoRA run's adapters alone, in PEFT's format"
+    )
+    add(
+        "--no-base",
+        action="store_true",
+        help="with --adapter, for a run whose base is in nf4: do not write the dequantised base "
+        "beside the adapter",
+    )
     add(
         "--dtype",
         choices=("auto", "fp32", "bf16", "fp16"),
         default="auto",
-        help="auto: the base model's if that rounds no weight, else fp32",
+        help="the type of the written weights. auto, the default, keeps the base model's type if"
+        " no weight would be rounded, and is fp32 otherwise. bf16 is half the size of fp32",
     )
     is_size = number_argument(float, "a number above 0", lambda value: 0 < value < math.inf)
-    add("--shard-gb", type=is_size, default=4.0, metavar="GB", help="largest file (default: 4)")
-    add("--overwrite", action="store_true", help="replace a model in OUT_DIR; other files stay")
-    add("--base", metavar="PATH", help="where the run's model.path is now, if it has moved")
     add(
-        "--ignore-spec",
-        action="store_true",
-        help="the run's model.spec computes the same as the standard layers",
+        "--shard-gb",
+        type=is_size,
+        default=4.0,
+        metavar="GB",
+        help="the size of the largest file of weights (default: 4)",
     )
-    options = parser.parse_args(arguments)
+    add(
+        "--overwrite",
+        action="store_true",
+        help="replace the model and tokenizer files in OUT_DIR. Other files stay",
+    )
+    add(
+        "--base",
+        metavar="PATH",
+        help="where the run's model.path is now, if it has moved. After checkpoint.init_from, "
+        "give the earlier run's base model",
+    )
+    add_ignore_spec_flag(parser)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = make_parser().parse_args(arguments)
     checkpoint, manifest = find_model(
         options.run, options.weights, options.base, options.ignore_spec
     )

@@ -1,8 +1,10 @@
-"""Fit a scaling law to finished runs, draw it, and predict the loss of a larger run.
+"""Fit a scaling law to finished runs, draw it, and predict a larger run's loss.
 
-Each size counts once, with its best settings and the mean over their seeds.
+For each size of model and data it takes the best settings, and the mean loss
+over their seeds. The recipe experiment=ladder trains a set of such runs.
 """
 
+import argparse
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -43,23 +45,40 @@ class Point(NamedTuple):
         return cls(parameters, tokens, trial.mean, run.name)
 
 
-def main(arguments: list[str]) -> int:
-    usage = "SWEEP... [--predict PARAMETERS TOKENS] [-o FILE] [--json]"
-    parser = command_parser("fit", __doc__, usage)
-    parser.add_argument("sweeps", nargs="+", type=Path, metavar="SWEEP", help="a sweep or a run")
+def make_parser() -> argparse.ArgumentParser:
+    parser = command_parser(
+        "fit",
+        __doc__,
+        "SWEEP... [--predict PARAMETERS TOKENS] [-o FILE] [--json]",
+        example="runs/ladder --predict 4e5 1.3e6",
+    )
+    add = parser.add_argument
+    add("sweeps", nargs="+", type=Path, metavar="SWEEP", help="the folder of a sweep or of a run")
     count = number_argument(float, "a count such as 7e9", lambda value: 1 <= value < math.inf)
-    parser.add_argument(
+    add(
         "--predict",
         nargs=2,
         type=count,
         metavar=("PARAMETERS", "TOKENS"),
-        help="the run to predict",
+        help="predict the loss of a model of this size after so many tokens, with an interval",
     )
-    parser.add_argument(
-        "-o", "--output", type=Path, metavar="FILE", help="default: fit.html in the first folder"
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="the page to write (default: fit.html in the first folder)",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    options = parser.parse_args(arguments)
+    add(
+        "--json",
+        action="store_true",
+        help="print one JSON object, with law, points, predicted_loss, low and high",
+    )
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = make_parser().parse_args(arguments)
     folders = [folder.expanduser() for folder in options.sweeps]
     points = _points(folders)
     law = Law.fit(np.array([point[:2] for point in points]), np.array([p.loss for p in points]))

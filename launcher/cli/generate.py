@@ -1,28 +1,30 @@
-"""Answer prompts with a run, a checkpoint or a Hugging Face model. Nothing is written to disk.
+"""Answer prompts with a run, a checkpoint or a Hugging Face model.
 
-Without --prompt and --file it reads the prompts from the terminal, as a chat. A model that was
-trained on plain text continues them.
+Without --prompt and --file it starts a chat in the terminal: /new begins again,
+and Ctrl-D ends it. A model that was trained on plain text continues the prompt
+instead of answering it. No file is written.
 """
 
 import argparse
 import math
 from pathlib import Path
 
-from launcher.cli.arguments import number_argument, source_parser
+from launcher.cli.arguments import add_weights_flag, number_argument, source_parser
 from launcher.cli.source_models import (
     DEFAULT_NEW_TOKENS,
+    NEW_TOKENS_HELP,
     READING_KEY,
+    SYSTEM_HELP,
     SourceModels,
     add_model_flags,
     reading_options,
 )
 from launcher.errors import UserError
 from launcher.options.dataset import DatasetOptions
-from launcher.store.manifest import WEIGHT_SECTIONS
 
 
 def main(arguments: list[str]) -> int:
-    options, overrides = _parser().parse_known_args(arguments)
+    options, overrides = make_parser().parse_known_args(arguments)
     options.reading = _reading_options(overrides, bool(options.file))
     _check_flags(options)
     source, base = SourceModels(options).open()
@@ -33,36 +35,74 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = source_parser("generate", __doc__, "SOURCE [--prompt TEXT]... [options]")
+def make_parser() -> argparse.ArgumentParser:
+    parser = source_parser(
+        "generate",
+        __doc__,
+        "SOURCE [--prompt TEXT]... [options]",
+        example='out --prompt "Name a planet." --compare',
+    )
     add = parser.add_argument
-    add("--prompt", action="append", default=[], metavar="TEXT", help="may be given many times")
+    add(
+        "--prompt",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="a prompt to answer. It can be repeated",
+    )
     add(
         "--file",
         action="append",
         default=[],
         type=lambda text: Path(text).expanduser(),
-        help="prompts: one a line, or rows of training data, less their last answers",
+        metavar="FILE",
+        help="a text file with a prompt on each line, a table with a prompt column, or training "
+        "data, whose last answers are left out. The overrides dataset.columns.NAME, "
+        "dataset.encoding and dataset.document say how to read it",
     )
-    add("--system", metavar="TEXT", help="the system text of prompts that have none")
-    add("--weights", choices=WEIGHT_SECTIONS, default="raw", help="default: raw")
-    add("--compare", action="store_true", help="also show the base model's answer")
-    add("--json", action="store_true", help="print a line of JSON for each prompt")
+    add("--system", metavar="TEXT", help=SYSTEM_HELP)
+    add_weights_flag(parser)
+    add(
+        "--compare",
+        action="store_true",
+        help="also answer with the weights that the run started from. Both models must fit on "
+        "the device, and in a chat each sees its own earlier answers",
+    )
+    add(
+        "--json",
+        action="store_true",
+        help="print a line of JSON for each prompt, with prompt, answer and, under --compare, "
+        "base_answer",
+    )
+    is_count = number_argument(int, "a count", lambda value: value > 0)
     add(
         "--max-new-tokens",
-        type=number_argument(int, "a count", lambda value: value > 0),
+        type=is_count,
         default=DEFAULT_NEW_TOKENS,
         metavar="N",
-        help=f"default: {DEFAULT_NEW_TOKENS}",
+        help=NEW_TOKENS_HELP,
     )
     is_temperature = number_argument(
         float, "0, or 0.001 or more", lambda v: v == 0 or 1e-3 <= v < math.inf
     )
-    add("--temperature", type=is_temperature, metavar="T", help="sample; default: greedy")
+    add(
+        "--temperature",
+        type=is_temperature,
+        metavar="T",
+        help="sample at this temperature (default: always take the likeliest token). The rest of"
+        " the base model's generation_config.json applies either way. If that has no top_k,"
+        " transformers samples from the likeliest 50 tokens",
+    )
     is_share = number_argument(float, "above 0 and at most 1", lambda value: 0 < value <= 1)
-    add("--top-p", type=is_share, metavar="P", help="default: the base model's")
+    add(
+        "--top-p",
+        type=is_share,
+        metavar="P",
+        help="sample from the likeliest tokens whose probabilities add up to P (default: the "
+        "base model's setting)",
+    )
     is_seed = number_argument(int, "a number from 0", lambda value: 0 <= value < 2**63)
-    add("--seed", type=is_seed, metavar="N", help="makes sampling repeatable")
+    add("--seed", type=is_seed, metavar="N", help="a seed that makes sampling repeatable")
     add_model_flags(parser)
     return parser
 

@@ -1,8 +1,13 @@
-"""Turn a checkpoint of Megatron-LM or MindSpeed-LLM into a run folder. No code in it is run.
+"""Convert a checkpoint of Megatron-LM or MindSpeed-LLM to a run folder.
 
-It takes the weights, and not the optimizer's state. The shape comes from the stored arguments, and
-tokenizer.path=FOLDER_OR_HUB_ID gives the tokenizer. export, eval, generate and
-checkpoint.init_from take the result.
+It takes the weights but not the optimizer's state, and runs no code from the
+checkpoint. Give the result to export, eval, generate or checkpoint.init_from.
+
+Give the tokenizer as tokenizer.path=FOLDER_OR_HUB_ID, unless the run used the
+NullTokenizer. The shape comes from the stored arguments. If a converter wrote
+the checkpoint, add model.path=FOLDER_OR_HUB_ID for the model that it came from.
+model.vocab_size=N leaves out the rows that pad the vocabulary, and
+model.mtp=null leaves out multi-token prediction.
 """
 
 import argparse
@@ -31,15 +36,39 @@ OTHER_SHAPES = ("model", "model.path")
 log = logging.getLogger(__name__)
 
 
-def main(arguments: list[str]) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = command_parser(
-        "import", __doc__, "MEGATRON_DIR OUT_DIR [--weights raw|ema] [overrides]"
+        "import",
+        __doc__,
+        "MEGATRON_DIR OUT_DIR [--weights raw|ema] [overrides]",
+        example="/ckpt/qwen imported tokenizer.path=Qwen/Qwen3-8B",
     )
     add = parser.add_argument
-    add("source", metavar="MEGATRON_DIR", type=folder_argument, help="--save's, or one iteration's")
-    add("output", metavar="OUT_DIR", type=folder_argument, help="a new or empty folder")
-    add("--weights", choices=("raw", "ema"), default="raw", help="ema: MindSpeed's ema_model")
-    options, overrides = parser.parse_known_args(arguments)
+    add(
+        "source",
+        metavar="MEGATRON_DIR",
+        type=folder_argument,
+        help="the folder that Megatron's --save named, for its latest iteration, or one "
+        "iteration's folder, such as /ckpt/qwen/iter_0005000",
+    )
+    add(
+        "output",
+        metavar="OUT_DIR",
+        type=folder_argument,
+        help="the run folder to write. It must be new or empty",
+    )
+    add(
+        "--weights",
+        choices=("raw", "ema"),
+        default="raw",
+        help="the trained weights (raw, the default), or the moving average that MindSpeed's "
+        "fused_ema_adamw kept (ema)",
+    )
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options, overrides = make_parser().parse_known_args(arguments)
     _check_request(Request(overrides), options.output)
     config, step = _import(options, overrides)
     parameters = sum(

@@ -1,6 +1,9 @@
-"""Print a launch script, or a LLaMA-Factory YAML file, as an experiment file.
+"""Convert a Megatron launch script or a LLaMA-Factory config to an experiment file.
 
-The script is one of Megatron-LM or MindSpeed-LLM. It is never run.
+It reads scripts of Megatron-LM and MindSpeed-LLM, and never runs them. The YAML
+goes to standard output, and an account of every flag to standard error. If it
+prints YAML but exits with 2, that YAML would not train the same run, and the
+comment at its top says why.
 """
 
 import argparse
@@ -8,7 +11,7 @@ import re
 import sys
 from pathlib import Path
 
-from launcher.cli.arguments import number_argument
+from launcher.cli.arguments import command_parser, number_argument
 from launcher.errors import UserError
 from launcher.migrate.llama_factory import translate as llama_factory
 from launcher.migrate.render import render_account, render_yaml
@@ -17,24 +20,27 @@ from launcher.migrate.shell.state import MOST_CHARACTERS, NAME
 from launcher.migrate.translate import translate
 
 
-def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m launcher migrate",
-        description=__doc__,
-        epilog="Exit status 2 with YAML printed: it is not the same run. Its header says why.",
+def make_parser() -> argparse.ArgumentParser:
+    parser = command_parser(
+        "migrate",
+        __doc__,
+        "[SCRIPT] [ARGUMENT...] [options]",
+        example="old.sh > conf/experiment/mine.yaml",
     )
     add = parser.add_argument
     add(
         "script",
         nargs="?",
         metavar="SCRIPT",
-        help="or FILE.yaml. none or -: a script or flags on stdin",
+        help="a shell script, or LLaMA-Factory's YAML file. Leave it out, or give -, to read a "
+        "script or bare flags from standard input",
     )
     add(
         "arguments",
         nargs="*",
         metavar="ARGUMENT",
-        help="the script's own $1, $2, ...; for a YAML file, NAME=VALUE",
+        help="the script's own $1, $2 and so on. Put -- before them if one starts with a dash. "
+        "For a YAML file, NAME=VALUE changes an argument, as with llamafactory-cli",
     )
     add(
         "--env",
@@ -42,16 +48,28 @@ def main(arguments: list[str]) -> int:
         default=[],
         type=_variable,
         metavar="NAME=VALUE",
-        help="a variable that the script expects from outside",
+        help="set a variable that the script expects from outside. Your own environment is not "
+        "read. It can be repeated",
     )
-    add("--command", type=int, metavar="N", help="which training command, if it has several")
+    add(
+        "--command",
+        type=int,
+        metavar="N",
+        help="convert the Nth training command, if the script has several",
+    )
     add(
         "--devices",
         type=number_argument(int, "a count", lambda value: 0 < value <= 10**5),
         metavar="N",
-        help="how many devices LLaMA-Factory trained on; default: 1",
+        help="how many devices LLaMA-Factory trained on, which multiplies its batch (default: "
+        "the file's ray_num_workers, or 1)",
     )
     add("--explain", action="store_true", help="also list the key that each flag went to")
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    parser = make_parser()
     before, after = arguments, []
     if "--" in arguments:
         before, after = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]

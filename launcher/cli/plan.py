@@ -1,4 +1,9 @@
-"""Validate a config and show what it would run: layout, batch, patches, memory and time."""
+"""Check a config, and show its model, layout, batch, memory and time.
+
+It takes the same overrides as training, but starts nothing and needs none of
+the hardware. To plan for another machine, set train.device or --accelerator.
+The time is an estimate, unless you give --mfu or --tokens-per-s from a run.
+"""
 
 import argparse
 import json
@@ -55,48 +60,61 @@ PART_LABELS = {
 log = logging.getLogger(__name__)
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = command_parser(
         "plan",
         __doc__,
-        "[--json] [--patches] [--device-memory SIZE] [--accelerator NAME] "
-        "[--mfu SHARE | --tokens-per-s N] [--sbatch] [overrides]",
+        "[options] [overrides]",
+        example="experiment=pretrain_8gpu --device-memory 80GB",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--patches", action="store_true", help="say why each patch is applied")
-    parser.add_argument(
+    add = parser.add_argument
+    add(
+        "--json", action="store_true", help="print the plan and the whole config as one JSON object"
+    )
+    add(
+        "--patches",
+        action="store_true",
+        help="list each patch of Megatron that the run needs, with its reason",
+    )
+    add(
         "--device-memory",
         type=parse_size,
         metavar="SIZE",
-        help="list the layouts that fit devices of this size, such as 80GB",
+        help="say whether the run fits in 90%% of a device of this size, and list the layouts of"
+        " the same ranks that do. 80, 80GB and 80GiB all mean 80 GiB",
     )
-    parser.add_argument(
+    add(
         "--accelerator",
         type=_accelerator_name,
         metavar="NAME",
-        help=f"the device whose peak gives the time: {', '.join(ACCELERATORS)}",
+        help=f"the device to estimate the time for: {', '.join(ACCELERATORS)}. "
+        "Under train.device=auto it also chooses CUDA or NPU (default: H100 on CUDA, 910B on NPU)",
     )
-    speed = parser.add_mutually_exclusive_group()
-    speed.add_argument(
+    speed = parser.add_mutually_exclusive_group().add_argument
+    speed(
         "--mfu",
         type=number_argument(float, "above 0 and at most 1, such as 0.4", lambda mfu: 0 < mfu <= 1),
         metavar="SHARE",
-        help="a measured share of that peak, in place of the assumed one",
+        help="the share of the device's peak speed that a run has reached, such as 0.42. Use it"
+        " to carry a measured speed over to more ranks",
     )
-    speed.add_argument(
+    speed(
         "--tokens-per-s",
         type=number_argument(float, "at least 0.001", lambda speed: 1e-3 <= speed < math.inf),
         metavar="N",
-        help="the measured speed of all ranks together, as a run logs it",
+        help="the measured speed of all ranks together, as a run logs it. This works for any "
+        "device, also a CPU",
     )
-    parser.add_argument(
-        "--sbatch", action="store_true", help="print the batch script of a Slurm launch instead"
+    add(
+        "--sbatch",
+        action="store_true",
+        help="print only the batch script that a launch with hydra/launcher=slurm would submit",
     )
     return parser
 
 
 def main(arguments: list[str]) -> int:
-    options, overrides = _parser().parse_known_args(arguments)
+    options, overrides = make_parser().parse_known_args(arguments)
     if options.sbatch:
         if any(value for flag, value in vars(options).items() if flag != "sbatch"):
             raise UserError("--sbatch: it prints only the script. Leave out the other flags")

@@ -1,5 +1,11 @@
-"""Tokenise raw files to Megatron's .bin/.idx pairs, for dataset=indexed or any other trainer."""
+"""Tokenise data into Megatron's .bin and .idx files.
 
+Overrides name the data and the tokenizer, as in training. Train on the result
+with dataset=indexed dataset.path=OUT_PREFIX, or with Megatron itself. Older
+files are replaced only once the new ones are complete.
+"""
+
+import argparse
 import json
 import logging
 import shlex
@@ -16,9 +22,23 @@ from launcher.schema import Config
 logger = logging.getLogger(__name__)
 
 
+def make_parser() -> argparse.ArgumentParser:
+    parser = command_parser(
+        "prepare",
+        __doc__,
+        "OUT_PREFIX [overrides]",
+        example="out/web dataset=files dataset.path=web/ tokenizer.path=Qwen/Qwen3-0.6B",
+    )
+    parser.add_argument(
+        "prefix",
+        metavar="OUT_PREFIX",
+        help="how the files' paths begin: for text, out/web gives out/web_text_document.bin",
+    )
+    return parser
+
+
 def main(arguments: list[str]) -> int:
-    parser = command_parser("prepare", __doc__, "OUT_PREFIX [overrides]")
-    parser.add_argument("prefix", metavar="OUT_PREFIX", help="the start of the files' paths")
+    parser = make_parser()
     if arguments and not arguments[0].startswith("-"):
         options, overrides = parser.parse_args(arguments[:1]), arguments[1:]
     else:

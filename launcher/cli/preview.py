@@ -1,5 +1,11 @@
-"""Show samples in file order as training sees them, with what was cut, dropped and padded."""
+"""Show the first samples of the data as training will see them.
 
+It takes the same overrides as training. Trained tokens are green, or in [[ ]]
+where there is no colour. A summary then says how many rows were cut, dropped
+or skipped, how long they are, and how much packing would save.
+"""
+
+import argparse
 import json
 import logging
 import sys
@@ -31,14 +37,32 @@ VISIBLE_CONTROLS = {
 logger = logging.getLogger(__name__)
 
 
-def main(arguments: list[str]) -> int:
-    parser = command_parser("preview", __doc__, "[--rows N] [--json] [overrides]")
-    count = number_argument(int, "a count", lambda value: 0 <= value <= sys.maxsize)
-    parser.add_argument(
-        "--rows", type=count, metavar="N", help=f"samples to show: {DEFAULT_ROWS}, or all as JSON"
+def make_parser() -> argparse.ArgumentParser:
+    parser = command_parser(
+        "preview",
+        __doc__,
+        "[--rows N] [--json] [overrides]",
+        example="experiment=finetune_cpu dataset.path=my.json",
     )
-    parser.add_argument("--json", action="store_true", help="print ids and labels, a line a sample")
-    options, overrides = parser.parse_known_args(arguments)
+    add = parser.add_argument
+    count = number_argument(int, "a count", lambda value: 0 <= value <= sys.maxsize)
+    add(
+        "--rows",
+        type=count,
+        metavar="N",
+        help=f"how many samples to show (default: {DEFAULT_ROWS}, and all with --json)",
+    )
+    add(
+        "--json",
+        action="store_true",
+        help="print a line of JSON for each sample, with its input_ids and labels, neither "
+        "padded nor shifted. The summary goes to standard error",
+    )
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options, overrides = make_parser().parse_known_args(arguments)
     config = compose_config(overrides)
     request = DataRequest.from_config(config)
     tokenizer = load_tokenizer(config.tokenizer, config.dataset.cache_dir)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from launcher.cli.hydra.config_files import shipped_folder
 
 SUMMARY = re.compile(
-    r"(?P<purpose>.+)\. Fits (?P<hardware>(?:a laptop with|(?P<count>[\d,]+) (?P<kind>GPU|NPU)s? of)"
+    r"(?P<purpose>.+)\. Fits "
+    r"(?P<hardware>(?:a laptop with|(?P<count>[\d,]+) (?P<kind>GPU|NPU)s? of)"
     r" (?P<gigabytes>\d+) GB)\. (?P<status>.+)\."
 )
 DEVICES = {None: "cpu", "GPU": "cuda", "NPU": "npu"}

@@ -1,32 +1,60 @@
-"""Write one self-contained HTML page with the curves of a run or a sweep."""
+"""Write an HTML page with the curves of a run or a sweep. It needs no other file."""
 
 import argparse
 from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.run_folder import is_run
+from launcher.cli.arguments import add_weights_flag, command_parser
 from launcher.cli.scoring.flags import check_answers_file, count, file_argument, given_flags
-from launcher.cli.source_models import DEFAULT_NEW_TOKENS, SourceModels, add_model_flags
+from launcher.cli.source_models import NEW_TOKENS_HELP, SourceModels, add_model_flags
 from launcher.errors import UserError
 from launcher.report import write_report
-from launcher.store.manifest import BEST, WEIGHT_SECTIONS
+from launcher.store.manifest import BEST
 
 SHOWN_ANSWERS = 5
 
 
-def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="python -m launcher report", description=__doc__)
-    parser.add_argument("folder", type=Path, metavar="RUN_OR_SWEEP_DIR")
-    parser.add_argument(
-        "-o", "--output", type=Path, metavar="FILE", help="default: report.html in that folder"
+def make_parser() -> argparse.ArgumentParser:
+    parser = command_parser(
+        "report",
+        __doc__,
+        "RUN_OR_SWEEP_DIR [-o FILE] [--answers FILE] [options]",
+        example="runs/first",
+    )
+    add = parser.add_argument
+    add("folder", type=Path, metavar="RUN_OR_SWEEP_DIR", help="the folder of a run or of a sweep")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="the page to write (default: report.html in that folder)",
     )
     group = parser.add_argument_group("a few answers before and after training")
     add = group.add_argument
-    add("--answers", type=file_argument, metavar="FILE", help="rows with prompts and answers")
-    add("--limit", type=count, default=SHOWN_ANSWERS, metavar="N", help="default: %(default)s rows")
-    add("--max-new-tokens", type=count, metavar="N", help=f"default: {DEFAULT_NEW_TOKENS}")
-    add("--weights", choices=WEIGHT_SECTIONS, default="raw", help="default: raw")
+    add(
+        "--answers",
+        type=file_argument,
+        metavar="FILE",
+        help="conversations whose prompts are answered by the base model and by the run's best "
+        "checkpoint, or else its newest. The flags below need this one",
+    )
+    add(
+        "--limit",
+        type=count,
+        default=SHOWN_ANSWERS,
+        metavar="N",
+        help="how many prompts to answer (default: %(default)s)",
+    )
+    add("--max-new-tokens", type=count, metavar="N", help=NEW_TOKENS_HELP)
+    add_weights_flag(group)
     add_model_flags(group)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    parser = make_parser()
     options, overrides = parser.parse_known_args(arguments)
     folder, answers = options.folder.expanduser(), None
     if options.answers is not None:

@@ -1,13 +1,16 @@
-"""Continue a run from its folder's own config, from any working directory.
+"""Continue a run with the config that is saved in its folder.
 
-Overrides follow RUN_DIR: train.steps=... extends a finished run, and parallel.* changes the layout.
-A change to what is learned must be listed in checkpoint.allow_changes.
-With checkpoint.mirror=URL, a RUN_DIR that is gone is first fetched from there.
+Overrides change that config: train.steps=N extends a finished run, and the
+parallel keys change its layout. A key that changes what is learned must also
+be listed in checkpoint.allow_changes. If RUN_DIR is gone, add
+checkpoint.mirror=URL to fetch it from its mirror.
 
-With RUN_DIR/checkpoints/step_N and run_dir=NEW it starts a branch: a run of its own that goes on
-from that step, with the optimizer's state and the data position. The parent is left as it is.
+To start a branch, name RUN_DIR/checkpoints/step_N and add run_dir=NEW. The
+branch is a new run that goes on from that step, with the same optimizer state
+and position in the data. The first run is left as it is.
 """
 
+import argparse
 import os
 import shlex
 from pathlib import Path
@@ -37,12 +40,24 @@ from launcher.schema import Config, config_keys
 from launcher.store.manifest import MANIFEST_NAME, behind_link, checkpoint_folders, resumed_manifest
 
 
-def main(arguments: list[str]) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = command_parser(
-        "resume", __doc__, "RUN_DIR[/checkpoints/step_N run_dir=NEW] [overrides]"
+        "resume",
+        __doc__,
+        "RUN_DIR[/checkpoints/step_N run_dir=NEW] [overrides]",
+        example="runs/first train.steps=2000",
     )
-    parser.add_argument("run_dir", metavar="RUN_DIR", type=folder_argument)
-    options, overrides = parser.parse_known_args(arguments)
+    parser.add_argument(
+        "run_dir",
+        metavar="RUN_DIR",
+        type=folder_argument,
+        help="the run's folder, or for a branch one of its checkpoint folders",
+    )
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options, overrides = make_parser().parse_known_args(arguments)
     path = options.run_dir
     if not (path / CONFIG_NAME).exists():
         refuse_megatron_checkpoint(path, TRAIN_ON)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from launcher.cli.arguments import add_ignore_spec_flag
 from launcher.cli.saved_run import find_model, huggingface_config, is_huggingface, is_peft_adapter
 from launcher.errors import UserError
 from launcher.files.peft import adapter_file, was_trained_on_nf4
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from launcher.cli.generating.sources import ModelSource
 
 DEFAULT_NEW_TOKENS = 256
+NEW_TOKENS_HELP = f"the most tokens in an answer (default: {DEFAULT_NEW_TOKENS})"
+SYSTEM_HELP = "a system message for the prompts that have none"
 READING_KEY = re.compile(r"dataset\.(columns\.\w+|encoding|document|format|quoted_cells)=(.+)")
 
 log = logging.getLogger(__name__)
@@ -33,19 +36,41 @@ def add_model_flags(parser: Any) -> None:
     add(
         "--base",
         metavar="PATH",
-        help="where a run's or adapter's base is now; for another model, the one to compare with",
+        help="where the base model of a run or an adapter is now, if it has moved. For a Hugging"
+        " Face model, the model to compare it with",
     )
     either = parser.add_mutually_exclusive_group().add_argument
-    either("--chat", dest="is_chat", action="store_const", const=True, help="use the chat template")
-    either("--plain", dest="is_chat", action="store_const", const=False, help="continue plain text")
-    add("--device", choices=("auto", "cpu", "cuda", "npu"), default="auto", help="default: auto")
+    either(
+        "--chat",
+        dest="is_chat",
+        action="store_const",
+        const=True,
+        help="put prompts into the chat template. This is the default for a run that trained on "
+        "conversations, and for a Hugging Face model that has a template, except with eval "
+        "--tasks",
+    )
+    either(
+        "--plain",
+        dest="is_chat",
+        action="store_const",
+        const=False,
+        help="continue prompts as plain text, without the chat template",
+    )
+    add(
+        "--device",
+        choices=("auto", "cpu", "cuda", "npu"),
+        default="auto",
+        help="where the model runs. It must fit on one device (default: auto, which takes CUDA, "
+        "then NPU, then the CPU)",
+    )
     add(
         "--dtype",
         choices=("auto", "fp32", "bf16", "fp16"),
         default="auto",
-        help="auto: fp32 on CPU, and bf16 elsewhere",
+        help="the precision that it runs in (default: auto, which is fp32 on a CPU and bf16 "
+        "elsewhere)",
     )
-    add("--ignore-spec", action="store_true", help="as for export")
+    add_ignore_spec_flag(parser)
 
 
 def reading_options(overrides: Sequence[str], saved: Values | None = None) -> DatasetOptions:

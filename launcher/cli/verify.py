@@ -1,30 +1,45 @@
-"""Check this very config on this machine, against transformers and against one plain rank."""
+"""Check that a config trains correctly on this machine, before a long job.
+
+It takes the same overrides as training. It runs the model's first layers on a
+few rows, and compares the results with those of transformers and of a single
+rank. It exits with 1 if a check fails.
+"""
 
 import argparse
 import sys
 from contextlib import redirect_stdout
 
-from launcher.cli.arguments import number_argument
+from launcher.cli.arguments import command_parser, number_argument
 from launcher.cli.compose import validate
 from launcher.cli.doctor import conclude
 from launcher.cli.hydra.request import Request
 
 
-def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m launcher verify",
-        description=__doc__,
-        epilog="All other arguments are those of the run: overrides, --config-dir and so on.",
-        allow_abbrev=False,
+def make_parser() -> argparse.ArgumentParser:
+    parser = command_parser(
+        "verify",
+        __doc__,
+        "[--layers N] [--json] [overrides]",
+        example="parallel.nproc=2 parallel.tensor=2",
     )
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--layers",
         type=number_argument(int, "a whole number above 0", lambda value: value > 0),
         metavar="N",
-        help="keep the first N layers (default: enough for each kind of layer)",
+        help="keep the first N layers (default: the fewest that include each kind of layer, and "
+        "at least two)",
     )
-    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
-    flags, rest = parser.parse_known_args(arguments)
+    add(
+        "--json",
+        action="store_true",
+        help="print the report as one JSON object, and the progress on standard error",
+    )
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    flags, rest = make_parser().parse_known_args(arguments)
     from launcher.doctor.verify.checks import verify
 
     with redirect_stdout(sys.stderr if flags.json else sys.stdout):

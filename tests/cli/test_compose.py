@@ -209,6 +209,12 @@ def test_an_experiment_cannot_quietly_outlive_a_switched_group(experiment, caplo
     assert "override /optimizer: fused_ema_adamw" in refusal(*named, "optimizer=adamw")
 
 
+def test_a_rate_that_follows_the_optimizer_is_not_warned_of(caplog):
+    assert compose_config(["experiment=gpt2_8gpu"]).optimizer.lr == 6e-4
+    assert compose_config(["experiment=gpt2_8gpu", "optimizer=lars"]).optimizer.lr != 6e-4
+    assert "also under" not in caplog.text
+
+
 def test_a_file_named_like_a_shipped_one_is_warned_of_or_put_first(tmp_path, caplog):
     (tmp_path / "conf/optimizer").mkdir(parents=True)
     (tmp_path / "conf/optimizer/adamw.yaml").write_text("name: adamw\neps: 0.5")

@@ -16,11 +16,11 @@ from omegaconf import OmegaConf
 
 from launcher.cli import migrate, plan
 from launcher.errors import ConfigError, UserError
-from launcher.migrate import manual, table
+from launcher.migrate import table
 from launcher.migrate.render import render_account, render_yaml
 from launcher.migrate.translate import translate
 from launcher.options.values import get_key
-from launcher.reference import json_schema
+from launcher.reference.schema import json_schema
 from launcher.rules.megatron.allowed import ALLOWED
 from tests.migrate.flags import ROPE, SFT, SHAPE, script
 
@@ -461,12 +461,3 @@ def test_every_key_in_the_table_exists():
     for key in (key for row in table.rows() for key in (row.key or row.rule or "").split()):
         section, *names = key.split(".")
         assert set(names) <= (set(ALLOWED) if section == "megatron" else known), key
-
-
-def manual_path():
-    return Path(__file__).parents[2] / "docs/reference/flags.md"
-
-
-def test_the_manual_is_current():
-    page = manual_path().read_text(encoding="utf-8")
-    assert page == manual.updated(page), "run: python -m launcher.migrate.manual on it"

@@ -162,7 +162,12 @@ class ConfigLoader(ConfigLoaderImpl):
                     f"{group}={choice}. In its defaults write: override /{group}: {section['name']}"
                 )
             elif group in UNIONS and getattr(own.get(group), "value", None) != choice:
-                keys = [f"{group}.{key}" for key in section if f"{group}.{key}" not in picked]
+                keys = [
+                    f"{group}.{key}"
+                    for key, value in section.items()
+                    # A value that refers to the choice follows it.
+                    if f"{group}.{key}" not in picked and f"${{{group}.name}}" not in str(value)
+                ]
                 warning = f"Experiment {name} sets {', '.join(keys)}, also under {group}={choice}."
                 if keys and warning not in self._warned:
                     self._warned.add(warning)

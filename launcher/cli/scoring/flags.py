@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from launcher.cli.arguments import number_argument
-from launcher.cli.source_models import DEFAULT_NEW_TOKENS, READING_KEY, add_model_flags
+from launcher.cli.source_models import NEW_TOKENS_HELP, READING_KEY, SYSTEM_HELP, add_model_flags
 from launcher.errors import UserError
 
 DEFAULT_BATCH_SIZE = 16
@@ -22,31 +22,72 @@ def file_argument(text: str) -> Path:
 
 def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("exact match").add_argument
-    add("--answers", type=file_argument, metavar="FILE", help="rows with prompts and answers")
-    add("--max-new-tokens", type=count, metavar="N", help=f"default: {DEFAULT_NEW_TOKENS}")
-    add("--ignore-case", action="store_true", help="capitals make no difference")
-    add("--system", metavar="TEXT", help="the system text of prompts that have none")
+    add(
+        "--answers",
+        type=file_argument,
+        metavar="FILE",
+        help="conversations in any format that training reads. Each row's last answer is the "
+        "expected one",
+    )
+    add("--max-new-tokens", type=count, metavar="N", help=NEW_TOKENS_HELP)
+    add(
+        "--ignore-case",
+        action="store_true",
+        help="count an answer that differs only in upper and lower case as a match",
+    )
+    add("--system", metavar="TEXT", help=SYSTEM_HELP)
 
     add = parser.add_argument_group("lm-eval").add_argument
-    add("--tasks", metavar="A,B", help="names of tasks, groups or tags")
-    add("--include-path", type=file_argument, metavar="DIR", help="a folder with your own tasks")
+    add(
+        "--tasks",
+        metavar="A,B",
+        help="lm-eval's tasks, groups or tags, such as hellaswag,arc_easy. It needs the eval extra",
+    )
+    add(
+        "--include-path",
+        type=file_argument,
+        metavar="DIR",
+        help="a folder with the YAML files of your own tasks. They can run Python, so give only "
+        "one that you trust",
+    )
     is_index = number_argument(int, "a number from 0", lambda value: value >= 0)
-    add("--num-fewshot", type=is_index, metavar="N", help="default: each task's own")
+    add(
+        "--num-fewshot",
+        type=is_index,
+        metavar="N",
+        help="how many solved examples come before each question (default: each task's own number)",
+    )
     add(
         "--trust-remote-code",
         action="store_true",
-        help="let a task download a metric's code, or run what the model writes",
+        help="let a task download a metric's code, or run code that the model writes",
     )
 
     both = parser.add_argument_group("for --answers and --tasks")
     add = both.add_argument
-    add("--limit", type=count, metavar="N", help="only the first N rows of the file or each task")
-    add("--batch-size", type=count, metavar="N", help=f"default: {DEFAULT_BATCH_SIZE}")
-    add("--output", type=file_argument, metavar="FILE", help="where each row's result is written")
+    add(
+        "--limit",
+        type=count,
+        metavar="N",
+        help="score only the first N rows of the file, or of each task",
+    )
+    add(
+        "--batch-size",
+        type=count,
+        metavar="N",
+        help=f"how many prompts the model takes at once (default: {DEFAULT_BATCH_SIZE})",
+    )
+    add(
+        "--output",
+        type=file_argument,
+        metavar="FILE",
+        help="where to write each row's result, as JSONL (default for --answers: a file in the "
+        "working directory)",
+    )
     add(
         "--compare",
         action=argparse.BooleanOptionalAction,
-        help="also score the base model; default: with --answers",
+        help="also score the base model (default: on with --answers, off with --tasks)",
     )
     add_model_flags(both)
 

@@ -1,12 +1,14 @@
-"""Writes the tables of docs/reference/flags.md into the file that it is given."""
-
-import sys
-from pathlib import Path
+"""The page of Megatron's flags, from migrate/flags.yaml."""
 
 from launcher.migrate import table
 from launcher.migrate.table import FlagRow
 
-MARKER = "<!-- The rest is generated from launcher/migrate/flags.yaml. -->"
+INTRODUCTION = """\
+# Megatron's flags
+
+What [`migrate`](../guides/migrating.md) makes of each flag. `*` stands for any text, and "Default"
+is what it writes when the script has no such flag.
+This page is generated from `launcher/migrate/flags.yaml` by `python -m launcher.reference`."""
 
 
 def _code(value: object) -> str:
@@ -28,20 +30,11 @@ def _fate(row: FlagRow) -> str:
     return ". ".join(part for part in parts if part)
 
 
-def tables() -> str:
-    lines = []
+def flags_page() -> str:
+    lines = [INTRODUCTION]
     for title, rows in table.sections().items():
-        lines += ["", f"### {title}", "", "| flag | here |", "|---|---|"]
+        lines += ["", f"## {title}", "", "| Flag | Here |", "|---|---|"]
         for row in rows:
             flags = " ".join(_code(f"--{entry.name}") for entry in table.entries_of(row))
             lines.append(f"| {flags} | {_fate(row)} |")
     return "\n".join(lines) + "\n"
-
-
-def updated(page: str) -> str:
-    return f"{page.partition(MARKER)[0]}{MARKER}\n{tables()}"
-
-
-if __name__ == "__main__":
-    path = Path(sys.argv[1])
-    path.write_text(updated(path.read_text(encoding="utf-8")), encoding="utf-8")

@@ -1,0 +1,1 @@
+"""The generated files of the manual. `python -m launcher.reference` writes them."""
