@@ -15,7 +15,7 @@ SUMMARY = re.compile(
 DEVICES = {None: "cpu", "GPU": "cuda", "NPU": "npu"}
 
 
-class Recipe(NamedTuple):
+class RecipeHeader(NamedTuple):
     name: str
     # The file's first line, which the next six are read from.
     summary: str
@@ -29,7 +29,7 @@ class Recipe(NamedTuple):
     notes: list[str]
 
 
-def read_recipe(path: Path) -> Recipe | None:
+def read_recipe(path: Path) -> RecipeHeader | None:
     """After Hydra's `@package` come the summary, the commands (indented) and any notes.
 
     None for a file without such a summary, as one that a user has added to a checkout.
@@ -38,7 +38,7 @@ def read_recipe(path: Path) -> Recipe | None:
     header = [line[2:] for line in takewhile(lambda line: line.startswith("#"), lines)]
     if not header or (parts := SUMMARY.fullmatch(header[0])) is None:
         return None
-    return Recipe(
+    return RecipeHeader(
         name=path.stem,
         summary=header[0],
         purpose=parts["purpose"],
@@ -52,7 +52,7 @@ def read_recipe(path: Path) -> Recipe | None:
     )
 
 
-def shipped_recipes() -> list[Recipe]:
+def shipped_recipes() -> list[RecipeHeader]:
     """Those for a laptop first, and then by their number of devices."""
     recipes = filter(None, map(read_recipe, shipped_folder().glob("experiment/*.yaml")))
     return sorted(recipes, key=lambda each: (each.device != "cpu", each.device_count, each.name))
