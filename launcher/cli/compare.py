@@ -69,7 +69,7 @@ def main(arguments: list[str]) -> int:
     content["tables"] = [*content["tables"], *tables]
     page = render("comparison", content, options.output.expanduser())
     if options.json:
-        results = [_result(run, study) for run in runs]
+        results = [_result(run, study) for run in study.runs]
         found = {"runs": results, "target_loss": study.target, "findings": study.findings}
         print(json.dumps({"format_version": 1, **found, **differences}, indent=2))
         return 0

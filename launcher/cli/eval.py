@@ -24,7 +24,6 @@ from launcher.cli.saved_run import (
     find_plugins_of,
     huggingface_config,
     is_huggingface,
-    is_peft_adapter,
     override,
     validate_saved,
 )
@@ -32,6 +31,7 @@ from launcher.cli.scoring.flags import add_scoring_flags, check_scoring_flags
 from launcher.cli.source_models import SourceModels
 from launcher.devices import guess_device
 from launcher.errors import ConfigError, StoppedError
+from launcher.files.peft import is_peft_adapter
 from launcher.launch.cluster import find_placement, place
 from launcher.launch.start import evaluate
 from launcher.options.dataset import DatasetOptions

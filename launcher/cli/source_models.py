@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from launcher.cli.arguments import add_ignore_spec_flag
-from launcher.cli.saved_run import find_model, huggingface_config, is_huggingface, is_peft_adapter
+from launcher.cli.saved_run import find_model, huggingface_config, is_huggingface
 from launcher.errors import UserError
-from launcher.files.peft import adapter_file, was_trained_on_nf4
+from launcher.files.peft import adapter_file, is_peft_adapter, was_trained_on_nf4
 from launcher.options.dataset import DatasetOptions
 from launcher.options.finetune import FinetuneOptions, LoraOptions
 from launcher.options.values import Values, with_keys

@@ -293,7 +293,7 @@ def distilled(weight, **keys):
     return {"finetune.name": "distill", **section, **keys}
 
 
-def test_other_distillations_are_compared_by_their_cross_entropy(tmp_path):
+def test_other_distillations_are_compared_by_their_cross_entropy(tmp_path, capsys):
     """A higher weight lowers the loss of any student, as the KL is the smaller term."""
     jobs = [
         (distilled(1.0), 0.5, {"val_cross_entropy": 4.0}),
@@ -303,6 +303,8 @@ def test_other_distillations_are_compared_by_their_cross_entropy(tmp_path):
     study = make_sweep(tmp_path, jobs)
     assert [trial.mean for trial in study.trials] == [2, 3, 4]
     assert "cross-entropy alone" in study.findings[-1]
+    assert compare.main([str(tmp_path), "--json", "-o", str(tmp_path / "page.html")]) == 0
+    assert [run["val_loss"] for run in json.loads(capsys.readouterr().out)["runs"]] == [4, 2, 3]
     records = [
         {"number": int(run.name), "overrides": run.overrides, "config": run.config}
         for run in study.runs
