@@ -36,3 +36,9 @@ def with_absolute_paths(config: Config) -> Config:
     paths = {key: absolute(key, path) for key in keys if (path := get_key(values, key))}
     changed = with_keys(values, paths)
     return config if changed == values else Config.restore(changed, config.implied)
+
+
+def defined_by_caller(config: Config) -> list[str]:
+    """The functions and classes in the config that belong to the notebook or the main script."""
+    references = (config.train.loss, config.model.spec, *config.train.callbacks)
+    return [each for each in references if each and each.startswith("__main__:")]

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from launcher.errors import UserError
 from launcher.launch.job import Failure, Job
-from launcher.launch.keys import with_absolute_paths
+from launcher.launch.keys import defined_by_caller, with_absolute_paths
 from launcher.launch.messages import log_to_terminal
 from launcher.launch.preflight import preflight
 from launcher.launch.processes import StopSignals, rank_variables
@@ -18,12 +18,6 @@ from launcher.schema import Config
 from launcher.train.ranks.stopping import StopRequest
 
 log = logging.getLogger(__name__)
-
-
-def defined_by_caller(config: Config) -> list[str]:
-    """The functions and classes in the config that belong to the notebook or the main script."""
-    references = (config.train.loss, config.model.spec, *config.train.callbacks)
-    return [each for each in references if each and each.startswith("__main__:")]
 
 
 class _CellSignals(StopSignals):

@@ -16,10 +16,9 @@ from typing import Any, NoReturn
 from launcher.checkpoint.restarts import History, record_restarts
 from launcher.errors import UserError
 from launcher.launch.job import Failure, Job, publish
-from launcher.launch.keys import with_absolute_paths
+from launcher.launch.keys import defined_by_caller, with_absolute_paths
 from launcher.launch.meeting import mark_as_used, wait_while_used
 from launcher.launch.messages import log_to_file, log_to_terminal
-from launcher.launch.notebook import defined_by_caller
 from launcher.launch.preflight import preflight
 from launcher.launch.processes import PARENT_VARIABLE, STOP_SIGNALS, end_with_parent
 from launcher.launch.rate_change import describe_rate_change

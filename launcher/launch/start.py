@@ -16,9 +16,9 @@ from launcher.devices import guess_device
 from launcher.errors import StoppedError, TrainingError, UserError
 from launcher.launch.cluster import find_placement, is_repeated_command, placed_config
 from launcher.launch.job import Failure, Job
-from launcher.launch.keys import with_absolute_paths
+from launcher.launch.keys import defined_by_caller, with_absolute_paths
 from launcher.launch.messages import note_in_log, show_error, stopping_notice
-from launcher.launch.notebook import defined_by_caller, train_here
+from launcher.launch.notebook import train_here
 from launcher.launch.preflight import preflight
 from launcher.launch.processes import STOP_SIGNALS, StopSignals, end_with_parent, rank_variables
 from launcher.launch.resuming import open_run
