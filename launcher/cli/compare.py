@@ -21,7 +21,15 @@ from launcher.report.runs import Run, read_runs
 from launcher.report.several_runs import runs_content
 from launcher.report.terminal import print_lines, print_study, print_table
 
-RESULT_KEYS = ("val_loss", "val_loss_ema", "test_loss", "loss", "step", "parameters")
+RESULT_KEYS = (
+    "val_loss",
+    "best_val_loss",
+    "val_loss_ema",
+    "test_loss",
+    "loss",
+    "step",
+    "parameters",
+)
 COST_KEYS = ("trained_tokens", "flops", "seconds")
 
 

@@ -1,4 +1,4 @@
-"""The keys that hold paths, and making those independent of the working directory."""
+"""The keys that depend on the caller: paths, made absolute, and what a notebook defines."""
 
 import os
 from functools import cache
