@@ -81,7 +81,9 @@ class Config(Section):
     """A whole run. Building one raises ConfigError with every problem that it has."""
 
     run_dir: Annotated[PathText | None, PER_NODE] = Field(
-        None, description="The run's folder; the same one again resumes. null: new, under runs/."
+        None,
+        description="The run's folder. Giving the same folder again resumes the run. null: a "
+        "new folder under runs/.",
     )
     env: Annotated[Variables, PER_NODE] = Field(
         default_factory=dict, description="Variables set in every rank.", repr=False

@@ -28,26 +28,44 @@ class RopeScaling(Section):
         "llama3", description="The method."
     )
     factor: Positive = Field(8.0, description="How many times longer the context is made.")
-    low_freq_factor: Positive = Field(1.0, description="llama3: where stretching is complete.")
-    high_freq_factor: Positive = Field(4.0, description="llama3: where stretching starts.")
+    low_freq_factor: Positive = Field(
+        1.0,
+        description="llama3: wavelengths above `original_max_positions` / this are scaled in full.",
+    )
+    high_freq_factor: Positive = Field(
+        4.0, description="llama3: wavelengths below `original_max_positions` / this are not scaled."
+    )
     original_max_positions: Count = Field(
-        8192, description="llama3, yarn, longrope: the length first trained."
+        8192, description="llama3, yarn, longrope: the context length before it was extended."
     )
     beta_fast: Positive = Field(
-        32.0, description="yarn: pairs that make more turns in that length are not stretched."
+        32.0,
+        description="yarn: frequencies with more rotations than this in the original context are "
+        "not scaled.",
     )
     beta_slow: Positive = Field(
-        1.0, description="yarn: pairs that make fewer turns are stretched in full."
+        1.0,
+        description="yarn: frequencies with fewer rotations than this in the original context are "
+        "scaled in full.",
     )
-    truncate: bool = Field(True, description="yarn: round those two bounds to whole pairs.")
+    truncate: bool = Field(
+        True,
+        description="yarn: round the bounds from `beta_fast` and `beta_slow` to whole dimensions.",
+    )
     mscale: NonNegative = Field(
-        0.0, description="yarn: DeepSeek's temperature for the turned values. 0: none."
+        0.0,
+        description="yarn: DeepSeek's mscale, the attention temperature for the dimensions that "
+        "rope rotates. 0: none.",
     )
     mscale_all_dim: NonNegative = Field(
-        0.0, description="yarn: the same for all values of latent attention. 0: none."
+        0.0,
+        description="yarn: DeepSeek's attention temperature for all dimensions of latent "
+        "attention. 0: none.",
     )
     attention_factor: Positive | None = Field(
-        None, description="yarn, longrope: multiplies the turned values. null: by `factor`."
+        None,
+        description="yarn, longrope: multiplies the rotated queries and keys. null: worked out "
+        "from `factor`.",
     )
     short_factors: Items[Positive] | None = Field(
         None, description="longrope: what each pair's frequency is divided by."
@@ -72,8 +90,8 @@ class MoeOptions(Section):
     aux_loss_over: Annotated[Filled[Literal["sample", "micro_batch"]], IfAbsent("micro_batch")] = (
         Field(
             UNSET,
-            description="The tokens that it balances together. null: each sample, but the "
-            "micro-batch if a `megatron` field changes that loss.",
+            description="Whether the balancing loss is measured on each sample or on a "
+            "micro-batch. null: sample, or micro_batch if a `megatron` field changes that loss.",
         )
     )
     sequence_aux_loss_coeff: NonNegative = Field(
@@ -115,19 +133,22 @@ class MoeOptions(Section):
 class LatentAttentionOptions(Section):
     """Queries, keys and values are made from narrow latents, as in DeepSeek (MLA)."""
 
-    key_value_rank: Filled[Count] = Field(UNSET, description="Width of the keys' and values' one.")
+    key_value_rank: Filled[Count] = Field(
+        UNSET, description="Width of the latent that keys and values are made from."
+    )
     query_rank: Count | None = Field(
-        None, description="Width of the queries' one. null: they are made directly."
+        None,
+        description="Width of the latent that queries are made from. null: queries have no latent.",
     )
     rope_head_size: Filled[Count] = Field(
-        UNSET, description="The part of `model.head_size` that rope turns. null: half."
+        UNSET, description="The part of `model.head_size` that rope rotates. null: half."
     )
     value_head_size: Filled[Count] = Field(
         UNSET, description="Width of a value head. null: `model.head_size`."
     )
-    norm_epsilon: Positive = Field(1e-6, description="Of the latents' norms.")
+    norm_epsilon: Positive = Field(1e-6, description="Epsilon of the latents' norms.")
     rope_interleaved: bool = Field(
-        True, description="Rope turns neighbouring pairs, and not the two halves."
+        True, description="Rope pairs neighbouring dimensions, and not the two halves of a head."
     )
 
 
@@ -137,11 +158,13 @@ class DeltaNetOptions(Section):
     num_key_heads: Filled[Count] = Field(
         UNSET, description="Query and key heads. null: `model.num_heads`."
     )
-    num_value_heads: Filled[Count] = Field(UNSET, description="Value heads. null: as many.")
+    num_value_heads: Filled[Count] = Field(UNSET, description="Value heads. null: `num_key_heads`.")
     key_head_size: Filled[Count] = Field(
         UNSET, description="Width of a query or key head. null: `model.head_size`."
     )
-    value_head_size: Filled[Count] = Field(UNSET, description="Of a value head. null: the same.")
+    value_head_size: Filled[Count] = Field(
+        UNSET, description="Width of a value head. null: `key_head_size`."
+    )
     conv_size: Count = Field(4, description="Tokens that the causal convolution spans.")
 
 
@@ -152,14 +175,19 @@ class IndexerOptions(Section):
     num_heads: Count = Field(64, description="The indexer's query heads. They share one key.")
     head_size: Count = Field(128, description="Width of one of its heads.")
     rope_interleaved: bool = Field(
-        False, description="Its rope turns neighbouring pairs, and not the two halves."
+        False,
+        description="The indexer's rope pairs neighbouring dimensions, and not the two halves of "
+        "a head.",
     )
     shared_layers: Items[Index] = Field(
-        (), description="Layers, from 0, that have no indexer and take the last one's choice."
+        (),
+        description="Layers, counted from 0, that have no indexer and reuse the keys that the "
+        "previous indexer chose.",
     )
     loss_weight: Filled[NonNegative] = Field(
         UNSET,
-        description="Weight of its own loss. 0 freezes it. null: 1, and 0 in a fine-tune.",
+        description="Weight of the loss that trains the indexer. 0 freezes the indexer. null: 1, "
+        "and 0 in a fine-tune.",
     )
 
 
@@ -173,13 +201,19 @@ class Gemma4Options(Section):
         None, description="Key heads in `full` layers. null: `model.num_query_groups`."
     )
     full_rope_share: Fraction = Field(
-        0.25, description="Share of a head's pairs that rope turns in `full` layers: the fastest."
+        0.25,
+        description="In `full` layers, rope keeps only this share of its frequencies, the highest "
+        "ones.",
     )
-    keys_are_values: bool = Field(False, description="`full` layers have no matrix for values.")
+    keys_are_values: bool = Field(
+        False, description="`full` layers make their values with the keys' matrix."
+    )
     shared_layers: Index = Field(
         0, description="How many of the last layers take an earlier one's keys and values."
     )
-    double_wide_mlp: bool = Field(False, description="Those layers' MLPs are twice as wide.")
+    double_wide_mlp: bool = Field(
+        False, description="The MLPs of the `shared_layers` are twice as wide."
+    )
     layer_embedding_size: Index = Field(
         0, description="Width of a further embedding that each layer has. 0: none."
     )
@@ -188,7 +222,9 @@ class Gemma4Options(Section):
 class MupOptions(Section):
     """µP: a rate that was found on a narrow model holds on a wide one."""
 
-    base_hidden_size: Count = Field(description="The width that rates and first values are for.")
+    base_hidden_size: Count = Field(
+        description="The `hidden_size` of the narrow model on which the learning rate was tuned."
+    )
     base_head_size: Count = Field(
         64, description="Attention's scores are multiplied by sqrt(this) / `head_size`."
     )
@@ -197,5 +233,9 @@ class MupOptions(Section):
 class MtpOptions(Section):
     """Multi-token prediction: further layers that each look one more token ahead, in training."""
 
-    num_layers: Index = Field(1, description="How many. 0 leaves out those of a run's weights.")
-    loss_weight: Positive = Field(0.1, description="Weight of the mean of their losses.")
+    num_layers: Index = Field(
+        1,
+        description="Layers of multi-token prediction. 0 drops those that an earlier run's "
+        "weights have.",
+    )
+    loss_weight: Positive = Field(0.1, description="Weight of those layers' mean loss.")

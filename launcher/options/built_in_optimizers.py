@@ -48,8 +48,8 @@ class FusedEmaAdamWOptions(AdamOptions):
     """AdamW and a moving average of the weights, in one pass."""
 
     name: Literal["fused_ema_adamw"] = Field("fused_ema_adamw", description="The algorithm.")
-    ema_decay: Fraction = Field(0.9999, description="Share of the average that each step keeps.")
-    ema_warmup: bool = Field(True, description="Cap the decay at (1+n)/(10+n) in step n.")
+    ema_decay: Fraction = Field(0.9999, description="Decay of the weights' moving average (EMA).")
+    ema_warmup: bool = Field(True, description="In step n, cap the EMA's decay at (1+n)/(10+n).")
 
     @property
     def adds_ema(self) -> bool:
@@ -59,8 +59,10 @@ class FusedEmaAdamWOptions(AdamOptions):
 class MomentumOptions(DecayOptions):
     """What SGD and LARS have."""
 
-    momentum: BelowOne = Field(0.9, description="Share of the velocity that each step keeps.")
-    nesterov: bool = Field(False, description="Look one step ahead along the velocity.")
+    momentum: BelowOne = Field(
+        0.9, description="Momentum: the share of the previous update that each step keeps."
+    )
+    nesterov: bool = Field(False, description="Use Nesterov momentum.")
 
     @model_validator(mode="after")
     def _nesterov_needs_momentum(self) -> Self:
@@ -122,12 +124,16 @@ class RmsPropOptions(OptimizerOptions):
     auto_rates: ClassVar[Mapping[str, float]] = {"new": 2e-4, "pretrained": 5e-6, "lora": 5e-5}
 
     name: Literal["rmsprop"] = Field("rmsprop", description="The algorithm.")
-    momentum: BelowOne = Field(0.9, description="Share of the velocity that each step keeps.")
+    momentum: BelowOne = Field(
+        0.9, description="Momentum: the share of the previous update that each step keeps."
+    )
     base_decay_exponent: Exponent = Field(
         -14.0, description="The mean square decays by 1 - 2^this * global_batch_size."
     )
     epsilon: Positive = Field(
-        1e-7, description="Added under the root with momentum, and after the root without."
+        1e-7,
+        description="Added to the mean square before its root is taken. With momentum=0 it is "
+        "added to the root.",
     )
 
     def rho(self, global_batch_size: int) -> float:
@@ -167,16 +173,20 @@ class MuonOptions(AdamOptions):
     """Orthogonalized momentum for the hidden matrices, and AdamW for the other parameters."""
 
     name: Literal["muon"] = Field("muon", description="The algorithm.")
-    momentum: BelowOne = Field(0.95, description="Share of the mean gradient that each step keeps.")
-    nesterov: bool = Field(True, description="Look one step ahead along the mean gradient.")
+    momentum: BelowOne = Field(
+        0.95, description="Momentum: the decay of the gradient's moving average."
+    )
+    nesterov: bool = Field(True, description="Use Nesterov momentum.")
     ns_steps: Annotated[Count, Field(le=100)] = Field(5, description="Newton-Schulz iterations.")
     coefficients: Annotated[Literal["simple", "quintic"], AnyCase] = Field(
-        "simple", description="Of the iteration: simple is torch's, and quintic is Megatron's."
+        "simple",
+        description="The Newton-Schulz coefficients: simple is torch's, and quintic is "
+        "Megatron's, which needs ns_steps to be a multiple of 5.",
     )
     scale: Annotated[Literal["match_rms_adamw", "spectral"], AnyCase] = Field(
         "match_rms_adamw",
-        description="A matrix's step is multiplied by the root of its longer side (spectral), or "
-        "by a fifth of that, which suits AdamW's rate.",
+        description="spectral multiplies a matrix's update by sqrt(max(rows, columns)). "
+        "match_rms_adamw takes a fifth of that, so that AdamW's learning rate suits Muon too.",
     )
     adamw_for: Items[NamePattern] = Field(
         USUAL_ADAMW_NAMES, description="Regular expressions for matrices that get AdamW."

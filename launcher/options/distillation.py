@@ -18,12 +18,14 @@ class DistillOptions(Section):
     )
     temperature: Positive = Field(1.0, description="T, which divides both models' logits.")
     weight: Annotated[NonNegative, Field(le=1)] = Field(
-        0.5, description="The share of the KL. The rest is the cross-entropy of the data's tokens."
+        0.5,
+        description="The weight of the KL in the loss. The cross-entropy with the data's tokens "
+        "gets 1 minus this.",
     )
     top_k: Count | None = Field(
         64,
-        description="How many of the teacher's likeliest tokens are stored. The others count as "
-        "one. null: the whole vocabulary.",
+        description="How many of the teacher's likeliest tokens are stored. All other tokens "
+        "together count as one outcome. null: the whole vocabulary.",
     )
     trust_remote_code: bool = Field(
         False,

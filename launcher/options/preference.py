@@ -25,7 +25,9 @@ class PreferenceOptions(Section):
     )
     beta: Positive = Field(0.1, description="Higher keeps the model nearer to its reference.")
     label_smoothing: Annotated[NonNegative, AfterValidator(_below_half)] = Field(
-        0.0, description="Under sigmoid, the share of pairs that are taken to be the wrong way."
+        0.0,
+        description="Under sigmoid, the share of pairs in which chosen and rejected are assumed "
+        "to be swapped.",
     )
     sft_weight: NonNegative = Field(
         0.0, description="Adds this times the chosen answer's mean cross-entropy."

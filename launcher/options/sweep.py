@@ -12,8 +12,8 @@ class SweepOptions(Section):
 
     halving: Annotated[Count, Field(ge=2)] | None = Field(
         None,
-        description="Pause the jobs early, and go on with the best 1/N of each optimizer's. "
-        "null: every job runs to its end.",
+        description="Pause all jobs early, and continue only the best 1/N of each optimizer's "
+        "jobs. null: every job runs to its end.",
     )
     parallel: Annotated[Count, Field(ge=1)] | None = Field(
         None,
