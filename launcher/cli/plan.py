@@ -17,7 +17,7 @@ from launcher.cli.compose import compose_config
 from launcher.cli.planning import as_text
 from launcher.cli.planning.as_json import plan_as_json, teacher_as_json
 from launcher.devices import guess_device
-from launcher.errors import UserError
+from launcher.errors import ConfigError, UserError
 from launcher.launch.preflight import check_branch_if_here
 from launcher.planning.accelerators import ACCELERATORS
 from launcher.planning.duration import estimate_speed
@@ -28,11 +28,17 @@ from launcher.planning.plan import (
     make_plan,
     with_vocabulary,
 )
-from launcher.schema import PLANNED
+from launcher.schema import PLANNED, Config
 from launcher.train.start.inputs import cached_data, check_teacher, check_weights_folder
 from launcher.train.start.length_warnings import doubts_about_length, doubts_about_repeats
 
 log = logging.getLogger(__name__)
+
+# Data parallelism alone, which suits every model and number of ranks.
+UNSPLIT = (
+    *("parallel.tensor=1", "parallel.sequence=false", "parallel.context=1", "parallel.expert=1"),
+    *("parallel.pipeline=1", "parallel.virtual_pipeline=1", "parallel.layers_per_stage=null"),
+)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -97,7 +103,7 @@ def main(arguments: list[str]) -> int:
 
         print(sbatch_script(overrides), end="")
         return 0
-    config = compose_config(overrides, PLANNED)
+    config = _config(overrides, searches_layouts=bool(options.device_memory))
     device = guess_device(config.train.device)
     if options.accelerator and config.train.device == "auto":
         device = ACCELERATORS[options.accelerator].device
@@ -131,6 +137,25 @@ def main(arguments: list[str]) -> int:
     for warning in plan.warnings:
         log.warning("%s", warning)
     return 0
+
+
+def _config(overrides: list[str], searches_layouts: bool) -> Config:
+    try:
+        return compose_config(overrides, PLANNED)
+    except ConfigError as error:
+        if not (searches_layouts and _is_helped_by_unsplit(overrides, error)):
+            raise
+        advice = f"--device-memory: the search starts from a valid layout. Add {' '.join(UNSPLIT)}"
+        raise ConfigError([*error.problems, advice]) from None
+
+
+def _is_helped_by_unsplit(overrides: list[str], error: ConfigError) -> bool:
+    problems = {problem for problem in error.problems if problem.startswith("parallel.")}
+    try:
+        compose_config([*overrides, *UNSPLIT], PLANNED)
+    except ConfigError as left:
+        problems -= set(left.problems)
+    return bool(problems)
 
 
 def parse_size(text: str) -> int:

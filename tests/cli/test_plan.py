@@ -138,6 +138,36 @@ def test_when_nothing_fits_it_says_what_to_try(capsys):
     assert "No layout of 1 rank" in capsys.readouterr().out
 
 
+def test_a_search_from_a_layout_that_cannot_be_says_how_to_start(plan):
+    search = ["experiment=moe_64gpu", "model=deepseek_v2_lite", "--device-memory=40GB"]
+    search += ["parallel.nnodes=3", "parallel.nproc=4", "train.global_batch_size=768"]
+    with pytest.raises(UserError, match="does not divide") as refusal:
+        main(search)
+    advice = str(refusal.value).rpartition("Add ")[2].split()
+    result = plan(*search, *advice)
+    assert result["world_size"] == 12 and result["layouts"]
+
+
+@pytest.mark.parametrize("mistake", ["parallel.nproc=0", "train.setps=3"])
+def test_no_other_layout_is_advised_where_it_would_not_help(mistake):
+    with pytest.raises(UserError) as refusal:
+        main([mistake, "--device-memory=40GB"])
+    assert "--device-memory" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"),
+    [
+        ("hydra.launcher.partition", "Each choice of hydra/launcher has its own keys."),
+        ("hydra.verbos", "Did you mean hydra.verbose?"),
+    ],
+)
+def test_an_unknown_key_of_hydra_is_refused_like_any_other(key, advice):
+    with pytest.raises(UserError) as refusal:
+        main([f"{key}=gpu"])
+    assert str(refusal.value) == f"{key}: unknown key. {advice}"
+
+
 def test_sizes_are_read_as_devices_are_sold():
     assert {parse_size(text) for text in ("80", "80G", "80gb", "80 GiB", "81920MB")} == {80 * 2**30}
 

@@ -14,7 +14,7 @@ from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf, open_dict, read_write
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, OmegaConfBaseException
 from pydantic import BaseModel
 
 from launcher.cli.hydra.config_files import STILL_NEEDED, Repository, replace_values
@@ -22,6 +22,7 @@ from launcher.cli.hydra.interpolation import limited_interpolation
 from launcher.errors import ConfigError, UserError, did_you_mean
 from launcher.hiding import HIDDEN, private_variables
 from launcher.options.keys import own_keys
+from launcher.options.values import is_under
 from launcher.schema import UNIONS, Config
 
 GROUPS = ("optimizer", "schedule", "dataset", "finetune", "model", "experiment")
@@ -181,6 +182,8 @@ class ConfigLoader(ConfigLoaderImpl):
             problem = _no_such_choice(group or "--config-name", name, choices)
             return f"{problem} (in the defaults of {origin[1]})" if origin else problem
         cause = error.__cause__ or error.__context__
+        if isinstance(cause, ConfigAttributeError) and is_under(str(cause.full_key), ["hydra"]):
+            return _no_such_hydra_key(cause)
         texts = [str(error), str(cause) if isinstance(cause, OmegaConfBaseException) else ""]
         if isinstance(error, UserError):
             del texts[1]
@@ -189,6 +192,14 @@ class ConfigLoader(ConfigLoaderImpl):
             lines.append("Inside ${...}, parentheses need quotes: ${calc:'max(1, 2)'}")
         noise = ("object_type", "reference_type", "To append to your")
         return " ".join(line for line in lines if line and not line.startswith(noise))
+
+
+def _no_such_hydra_key(error: ConfigAttributeError) -> str:
+    section, _, name = str(error.full_key).rpartition(".")
+    advice = did_you_mean(name, map(str, error.parent_node or ()), f"{section}.")
+    if not advice and section in ("hydra.launcher", "hydra.sweeper"):
+        advice = f" Each choice of {section.replace('.', '/')} has its own keys."
+    return f"{error.full_key}: unknown key.{advice}"
 
 
 def _hide_variables(config: DictConfig) -> None:
