@@ -9,6 +9,12 @@ def count_text(count: float) -> str:
     return f"{count:.0f}" if count >= 10 or count == int(count) else f"{count:.2g}"
 
 
+def counted(count: float, noun: str, plural: str = "") -> str:
+    """As in "1 row" and "1,024 rows"."""
+    number = f"{count:,}" if isinstance(count, int) else f"{count:g}"
+    return f"{number} {noun if count == 1 else plural or noun + 's'}"
+
+
 def bytes_text(size: float) -> str:
     """1536 is "1.5 KiB"."""
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):

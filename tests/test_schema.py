@@ -74,7 +74,7 @@ def test_all_problems_come_at_once_with_full_keys():
         ("parallel.node_rank=1", "parallel.node_rank"),
         ("model.num_heads=5", "model.hidden_size: .* Use 60 or 65"),
         ("model.num_query_groups=3", "model.num_heads: .* Use 3 or 6"),
-        ("model.head_size=7", "model.head_size: rope turns pairs"),
+        ("model.head_size=7", "model.head_size: RoPE would rotate"),
         ("model.position_embedding=learned model.rope_theta=5", "model.rope_theta"),
         ("model.max_positions=32 dataset.seq_length=64", "dataset.seq_length: 64 exceeds"),
         ("model.name=hf", "model.path"),

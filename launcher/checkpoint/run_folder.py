@@ -222,7 +222,11 @@ def _acquire(file: TextIO, path: Path, deadline: float) -> None:
                 ) from None
             time.sleep(0.05)
         except OSError as error:
-            log.warning("%s cannot be locked (%s). Start one run in it at most.", path, error)
+            log.warning(
+                "%s cannot be locked (%s). Make sure that only one run uses this folder.",
+                path,
+                error,
+            )
             return
 
 

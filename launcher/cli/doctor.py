@@ -55,7 +55,7 @@ def main(arguments: list[str]) -> int:
     if flags.train:
         return _prove(flags.overrides, flags.only, flags.json)
     if given := [*flags.overrides, *["--json"] * flags.json, *["--only"] * len(flags.only)]:
-        raise UserError(f"{given[0].partition('=')[0]}: it goes with --train")
+        raise UserError(f"{given[0].partition('=')[0]}: it needs --train")
     from launcher.doctor.installation import print_installation
 
     return 0 if print_installation() else 1

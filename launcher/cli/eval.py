@@ -112,7 +112,10 @@ def evaluation_config(path: Path, overrides: list[str], weights: str) -> Config:
     values, given, problems = override(_saved_values(stored.values, run_dir), overrides)
     problems += _training_keys(values, given)
     if get_key(values, "model.mup") != get_key(stored.values, "model.mup"):
-        problems.append("model.mup: the weights hold only under the one they were trained with.")
+        problems.append(
+            "model.mup: the weights work only with the µP settings that they were trained with. "
+            "Leave it out."
+        )
     if manifest.progress.get("imported_from") and not any(k in given for k in DATA_KEYS):
         problems.append("dataset.path: imported weights have no data of their own. Give a file.")
     if "dataset" in given:
@@ -140,11 +143,14 @@ def huggingface_evaluation_config(source: str, overrides: list[str], weights: st
     # An adapter's base may have moved.
     named = "model.adapter" if is_peft_adapter(source) else "model.path"
     for key in {"run_dir", "model", "model.name", named}.intersection(given):
-        problems.append(f"{key}: the command's first argument names the model.")
+        problems.append(f"{key}: the command's first argument names the model. Leave this key out.")
     if weights == "ema":
         problems.append("--weights: only a run has EMA weights.")
     if not any(key.startswith("dataset") for key in given) and not get_key(values, "dataset.path"):
-        problems.append("dataset.path: a Hugging Face model has no data of its own. Give a file.")
+        problem = "dataset.path: a Hugging Face model has no data of its own. Give a file."
+        if not Path(source).exists():  # It may be a mistyped run.
+            problem += f" (There is no folder {source}, so it is taken as a hub id.)"
+        problems.append(problem)
     values = _with_data(place(values, given, problems), given)
     if problems:
         raise ConfigError(problems)

@@ -122,7 +122,8 @@ def _earlier_checkpoints(
         return []
     if options.adapter:
         raise UserError(
-            "--average: the mean of adapters is no adapter of that rank. Export it merged"
+            "--average: LoRA adapters cannot be averaged at the same rank. Leave out "
+            "--adapter to average the merged weights"
         )
     folders = regular_checkpoints(run_folder_of(checkpoint))
     before = [each for each in folders if (step_in_name(each) or 0) < manifest.step]
@@ -143,11 +144,16 @@ def _check_request(options: argparse.Namespace, checkpoint: Path, manifest: Mani
     if options.adapter and not config["finetune"]["lora"]:
         raise UserError("--adapter: this run did not use finetune=lora")
     if options.adapter and not Origin.of_checkpoint(manifest).source.is_pretrained:
-        raise UserError("--adapter: this run's base weights were random, so export it merged")
+        raise UserError(
+            "--adapter: this run's base weights were random, so export it merged, without --adapter"
+        )
     if options.no_base and not (options.adapter and Origin.of_checkpoint(manifest).base_precision):
         raise UserError("--no-base: it needs --adapter, and a run with a base in nf4")
     if options.adapter and config["model"].get("mup"):
-        raise UserError("--adapter: PEFT has no place for µP's multipliers, so export it merged")
+        raise UserError(
+            "--adapter: PEFT has no place for µP's multipliers, so export it merged, without "
+            "--adapter"
+        )
     output, run_dir = options.output.resolve(), run_folder_of(checkpoint)
     inputs = [checkpoint, run_dir / "tokenizer", config["model"]["path"], options.base]
     inputs.append(config["model"].get("adapter"))

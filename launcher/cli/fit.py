@@ -41,7 +41,9 @@ class Point(NamedTuple):
         spent = (run.number("tokens_per_s") or 0) * (run.number("seconds") or 0)
         tokens = run.number("trained_tokens") or round(spent)
         if not tokens or not (parameters := run.number("parameters")) or trial.mean <= 0:
-            raise UserError(f"fit: {run.name} has no parameters, no tokens or no loss above 0")
+            raise UserError(
+                f"fit: {run.name} lacks a parameter count, a token count or a loss above 0"
+            )
         return cls(parameters, tokens, trial.mean, run.name)
 
 
@@ -118,7 +120,9 @@ def _points(folders: Sequence[Path]) -> list[Point]:
     if not trials:
         raise UserError("fit: no run has finished")
     if have_other_data([run for trial in trials for run in trial.finished]):
-        raise UserError("fit: the runs differ in their data or tokenizer, so one law cannot hold")
+        raise UserError(
+            "fit: the runs differ in their data or tokenizer, so one scaling law cannot fit them"
+        )
     return sorted(group[0] for group in grouped(map(Point.of, trials), lambda point: point[:2]))
 
 

@@ -124,7 +124,7 @@ def _reading_options(overrides: list[str], has_file: bool) -> DatasetOptions:
 def _check_flags(options: argparse.Namespace) -> None:
     for flag, value in (("--top-p", options.top_p), ("--seed", options.seed)):
         if value is not None and not options.temperature:
-            raise UserError(f"{flag}: answers are greedy without --temperature")
+            raise UserError(f"{flag}: it needs --temperature. Without that, decoding is greedy")
     for path in options.file:
         if not path.exists():
             raise UserError(f"--file: {path} does not exist")

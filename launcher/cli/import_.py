@@ -134,7 +134,10 @@ def _values(source: "MegatronCheckpoint", overrides: list[str]) -> Values:
                 "tokenizer.path: give the tokenizer that the model was trained with, as a Hugging "
                 "Face folder or hub id. For the built-in bytes, give null."
             )
-        log.warning("It was trained on bare ids. Without tokenizer.path, text is read as bytes.")
+        log.warning(
+            "The checkpoint was trained on token ids with no tokenizer (NullTokenizer). Without "
+            "tokenizer.path, text is read as bytes."
+        )
     return values
 
 

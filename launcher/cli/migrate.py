@@ -88,7 +88,7 @@ def main(arguments: list[str]) -> int:
             raise UserError("--env and --command are for a script, and this is a YAML file")
         draft, noun = llama_factory.translate(text, path, given, options.devices), "arguments"
     elif options.devices:
-        raise UserError("--devices is for a YAML file. A script names its own")
+        raise UserError("--devices is for a YAML file. A script sets its own number of devices")
     else:
         draft = translate(
             text,

@@ -24,6 +24,7 @@ from launcher.data.request import DataRequest
 from launcher.data.source import Source
 from launcher.data.sources import open_sources
 from launcher.data.tokenizing.tokenizer import Tokenizer, load_tokenizer
+from launcher.units import counted
 
 DEFAULT_ROWS = 3
 MOST_TOKENS_SHOWN = 2048
@@ -88,7 +89,8 @@ def main(arguments: list[str]) -> int:
             for side, (ids, labels, values) in row.items():
                 name = f"{number} {side}".strip()
                 trained = int((labels != IGNORED).sum())
-                title = f"\n--- {name} ({source.name}): {len(ids):,} tokens, {trained:,} trained"
+                size = f"{counted(len(ids), 'token')}, {trained:,} trained"
+                title = f"\n--- {name} ({source.name}): {size}"
                 title += "".join(f", {column} {value:g}" for column, value in values.items())
                 console.print(Text(title, "bold"))
                 console.print(_show(ids, labels, tokenizer, coloured))
@@ -137,7 +139,7 @@ def _show(ids: np.ndarray, labels: np.ndarray, tokenizer: Tokenizer, coloured: b
             shown += _mark(tokenizer.decode(ids[end - 1 : end]), False, coloured)
         start = end
     if start < len(ids):
-        shown += Text(f" ... and {len(ids) - start:,} more tokens", "italic")
+        shown += Text(f" ... and {counted(len(ids) - start, 'more token')}", "italic")
     return shown
 
 
@@ -149,10 +151,10 @@ def _summary(source: Source, request: DataRequest) -> Iterator[str]:
     )
     if marked := source.count("marked_bad") + source.count("all_marked"):
         counts += f", {marked:,} marked as not to be trained"
-    unit = {"text": "documents", "conversations": "samples", "pairs": "pairs"}[request.kind]
-    yield f"{source.name}: {source.row_count:,} {unit}; {counts}"
+    unit = {"text": "document", "conversations": "sample", "pairs": "pair"}[request.kind]
+    yield f"{source.name}: {counted(source.row_count, unit)}; {counts}"
     if source.labels is None:
-        yield f"{total:,} tokens, about {max(1, total // length):,} rows of {length:,}"
+        yield f"{total:,} tokens, about {counted(max(1, total // length), 'row')} of {length:,}"
     else:
         trained = int(np.count_nonzero(source.labels.values != IGNORED))
         yield f"{total:,} tokens, {trained:,} trained ({trained / total:.1%})"
@@ -163,7 +165,7 @@ def _summary(source: Source, request: DataRequest) -> Iterator[str]:
         packed = np.array([lengths[row].sum() for row in pack(lengths.tolist(), length)])
         for name, rows in (("One sample a row", lengths), ("Packed", packed)):
             share = total / np.maximum(rows, length).sum(dtype=np.int64)
-            yield f"{name}: {len(rows):,} rows of {length:,}, {share:.1%} real tokens"
+            yield f"{name}: {counted(len(rows), 'row')} of {length:,}, {share:.1%} real tokens"
     shortest, median, longest = np.percentile(lengths, [0, 50, 100])
     yield f"Lengths: shortest {shortest:,.0f}, median {median:,.0f}, longest {longest:,.0f}"
     yield from _histogram(lengths)

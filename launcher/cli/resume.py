@@ -84,8 +84,8 @@ def resumed_config(run_dir: Path, overrides: list[str]) -> Config:
     if "run_dir" in map(override_key, overrides):
         newest = next(iter(checkpoint_folders(run_dir)), run_dir / "checkpoints/step_N")
         raise UserError(
-            "run_dir: the command's first argument names the folder. To branch into another, "
-            f"name a checkpoint there, such as {newest}"
+            "run_dir: the command's first argument names the folder. To branch into a new "
+            f"run_dir, make that argument a checkpoint, such as {newest}"
         )
     changes = {"run_dir": str(run_dir), **_spent(stored.values, run_dir)}
     return _overridden(stored, changes, overrides)
@@ -134,7 +134,10 @@ def branch_config(checkpoint: Path, overrides: list[str]) -> Config:
     if config.checkpoint.branch_from != str(checkpoint):
         raise UserError("checkpoint.branch_from: the command's first argument names the checkpoint")
     if get_key(stored.values, MIRROR_KEY) and MIRROR_KEY not in map(override_key, overrides):
-        lost = f"{MIRROR_KEY}: the parent's is not the branch's. Give it one of its own, or null."
+        lost = (
+            f"{MIRROR_KEY}: a branch does not inherit its parent's mirror. Give it one of its "
+            "own, or null."
+        )
         return config.with_warnings([lost])
     return config
 

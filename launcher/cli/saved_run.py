@@ -63,8 +63,8 @@ def find_model(
         raise UserError("--base: this run did not start from a model.path")
     if model["spec"] and not ignores_spec:
         raise UserError(
-            f"model.spec: transformers has no {model['spec']}. "
-            "If it computes the same as the standard layers, add --ignore-spec"
+            f"model.spec: transformers cannot run the custom layers of {model['spec']}. If they "
+            "compute the same as the standard layers, add --ignore-spec"
         )
     return checkpoint, manifest
 
@@ -85,7 +85,9 @@ def override(
     values, problems = request.values()
     given = request.given_keys
     if "run_dir" in given and not takes_run_dir:
-        problems.append("run_dir: the command's first argument names the folder.")
+        problems.append(
+            "run_dir: the command's first argument names the folder. Leave this key out."
+        )
     problems += [f"{k}: this command has no use for it." for k in given if k.startswith("hydra")]
     return place(values, given, problems), given, problems
 

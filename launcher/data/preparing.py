@@ -47,7 +47,10 @@ def prepare(out_prefix: str, request: DataRequest) -> Prepared:
                 f"and give dataset.{key} when you train."
             )
     if options.max_rows and len(options.paths) > 1 and not request.conversations:
-        raise UserError("dataset.max_rows: prepare reads all text as one. Give one dataset.path.")
+        raise UserError(
+            "dataset.max_rows: prepare joins all paths into one source, so it cannot limit each. "
+            "Give one dataset.path."
+        )
     prefix = Path(out_prefix).expanduser()
     if not prefix.name or out_prefix.endswith(os.sep):
         raise UserError(f"OUT_PREFIX must end in a name, such as {prefix / 'corpus'}.")

@@ -137,7 +137,9 @@ def _open_files(
             facts = write_documents(folder / STEM, reading, tokenizer)
         for path, before in zip(files, digests, strict=True):
             if cache.file_digest(path) != before:
-                raise UserError(f"{path}: changed while it was read. Run again when it is whole.")
+                raise UserError(
+                    f"{path}: changed while it was read. Run again once it is fully written."
+                )
         return {**facts, "files": list(map(str, files))}
 
     entry = cache.entry(request.kind, key, write)

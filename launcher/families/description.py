@@ -109,7 +109,9 @@ class Description:
         for block in (block for layer in self.mtp_layers for block in layer.blocks.values()):
             missing += block.takes()
         if missing:
-            raise UserError(f"model: a layer takes the {missing[0].name}, which none hands it")
+            raise UserError(
+                f"model: a layer needs the {missing[0].name}, which no earlier layer provides"
+            )
         return under_way
 
     @cached_property

@@ -113,7 +113,7 @@ def choose_family(model: ModelOptions) -> Family:
     if model.family is not None:
         family = family_named(model.family)
         if reasons := misfits(model, family):
-            raise UserError(f"model.family: {model.family} can't hold {', '.join(reasons)}")
+            raise UserError(f"model.family: {model.family} cannot represent {', '.join(reasons)}")
         return family
     # Without a family the model has the standard layers.
     candidates = [
@@ -128,8 +128,8 @@ def choose_family(model: ModelOptions) -> Family:
     )
     if reasons := misfits(model, nearest):
         raise UserError(
-            "no Hugging Face family can hold this model. "
-            f"The nearest, {nearest.model_type}, can't hold {', '.join(reasons)}"
+            f"no Hugging Face family can represent this model. The nearest, {nearest.model_type}, "
+            f"cannot represent {', '.join(reasons)}"
         )
     return nearest
 

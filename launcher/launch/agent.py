@@ -118,7 +118,9 @@ def report(
         return
     if any(scratch.glob("*.pid.json")):
         reason = f"{type(error).__name__}: {first_line(error)}"
-        failure = Failure("contact", [f"the ranks' starter failed while they ran: {reason}"])
+        failure = Failure(
+            "contact", [f"the elastic agent that started the ranks failed while they ran: {reason}"]
+        )
     else:
         failure = _rendezvous_failure(error, parallel)
         if may_pass:

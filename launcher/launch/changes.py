@@ -89,7 +89,8 @@ def _refuse_other_past(manifest: Manifest, saved: Values, config: Config) -> Non
         advice = f": 'train.batch_schedule={text}'"
     raise UserError(
         f"train.batch_schedule: the first {step} steps took {rows} rows, and with these sizes "
-        f"they would have taken {new.rows_in(step)}. Keep those of the steps that are done{advice}"
+        f"they would have taken {new.rows_in(step)}. Keep the batch sizes of the steps that are "
+        f"done{advice}"
     )
 
 
@@ -102,7 +103,7 @@ def _skips_same_past(manifest: Manifest, saved: Values, config: Config) -> bool:
     if late := sorted(new - old):
         raise UserError(
             f"train.skip_steps: the checkpoint of step {manifest.step} has trained step {late[0]} "
-            "already. To pass over it, branch from an earlier checkpoint"
+            "already. To skip it, branch from an earlier checkpoint"
         )
     return old == new
 

@@ -93,7 +93,10 @@ def _one_rank(
     started_by: str, rank: int, local_rank: int, tasks: int, nodes: int, address: str, port: int
 ) -> Placement:
     if tasks % nodes:
-        raise UserError(f"{started_by} started {tasks} ranks on {nodes} nodes. Give each as many")
+        raise UserError(
+            f"{started_by} started {tasks} ranks on {nodes} nodes. Start the same number on each "
+            "node"
+        )
     variables = {
         "RANK": rank,
         "LOCAL_RANK": local_rank,
@@ -127,7 +130,10 @@ def place(values: Values, given: Iterable[str], problems: list[str]) -> Values:
         if asked is None:
             changes[key] = actual
         elif asked != actual and key not in keys_with(ADDRESS):
-            problems.append(f"{key}: {asked}, but {placement.started_by} made it {actual}.")
+            problems.append(
+                f"{key}: {asked}, but {placement.started_by} made it {actual}. Leave the key out, "
+                "or make the two agree."
+            )
     return with_keys(values, changes)
 
 

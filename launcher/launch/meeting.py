@@ -36,4 +36,4 @@ def wait_while_used(address: str, port: int, seconds: float) -> None:
         while store.check([USED_KEY]) and time.monotonic() < deadline:
             time.sleep(PAUSE_SECONDS)
     if time.monotonic() >= deadline:
-        raise TrainingError(f"the ranks of another start still use {address}:{port}")
+        raise TrainingError(f"the ranks of another launch still use {address}:{port}")

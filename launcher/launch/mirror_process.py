@@ -68,7 +68,9 @@ class _Watcher:
                     if isinstance(error, MirrorTakenError):
                         return 1
                 else:
-                    self._warn(f"{error} The run goes on, and prunes nothing that has no copy.")
+                    self._warn(
+                        f"{error} The run goes on, and deletes no checkpoint until it is copied."
+                    )
                 continue
             if self.failures:
                 log.info("%s: %s is up to date again.", KEY, self.options.mirror)

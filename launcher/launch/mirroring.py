@@ -129,7 +129,7 @@ def _end(process: _CopyingProcess, config: Config, is_hurried: bool) -> None:
     options, run_dir = config.checkpoint, Path(str(config.run_dir))
     if not checkpoint_folders(run_dir):
         return
-    log.info("Copying to %s. Ctrl-C ends that.", options.mirror)
+    log.info("Copying to %s. Ctrl-C stops the copy.", options.mirror)
     with StopSignals() as signals:
         cause = process.last_copy(options.mirror_wait_minutes * 60, is_hurried, signals)
     if cause is not None:

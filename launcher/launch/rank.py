@@ -149,7 +149,7 @@ def _wait_for_mirror(config: Config, rank: Any, folder: ExitStack) -> None:
 def _say_how_it_ended(summary: dict[str, Any], config: Config) -> None:
     run_dir = str(config.run_dir)
     if summary["stopped_early"]:
-        log.info("Ended early, at step %d, as it has stopped gaining.", summary["step"])
+        log.info("Ended early, at step %d, as the evaluations stopped improving.", summary["step"])
     if (best := Path(run_dir, "checkpoints", BEST)).exists():
         metric = summary["best_metric"]
         found = f"{metric} {summary['best_value']:.4f}, at step {summary['best_step']}"
@@ -157,7 +157,7 @@ def _say_how_it_ended(summary: dict[str, Any], config: Config) -> None:
             found += f", where the last evaluation gave {last:.4f}"
         log.info("The best was %s. Its checkpoint is %s", found, best)
         if metric.partition("/")[0].endswith("_ema"):
-            log.info("That figure is of its EMA, so add --weights ema to export or eval.")
+            log.info("That result is for the EMA weights, so add --weights ema to export or eval.")
     if summary["status"] == "finished":
         count = len(summary["warnings"])
         doubts = f" with {count} warning(s), which summary.json lists" if count else ""

@@ -43,7 +43,7 @@ def describe_rate_change(
     if math.isclose(before, after) and math.isclose(after, last):
         return f"{change} The learning rate stays at {after:.3g}."
     return (
-        f"{change} The schedule is laid over the new length: the learning rate goes from "
-        f"{before:.3g} at step {first_step} to {after:.3g} at step {first_step + 1}, "
-        f"and ends at {last:.3g}."
+        f"{change} The schedule is recomputed for the new length: the learning rate goes from "
+        f"{before:.3g} at step {first_step} to {after:.3g} at step {first_step + 1}, and ends at "
+        f"{last:.3g}."
     )

@@ -121,11 +121,14 @@ def _objection(
         )
     if restart.step is not None and restart.step in (each.step for each in history.restarts):
         return (
-            f"That is the second failure at step {restart.step}, so the run is not restarted. "
-            "If its batch is the cause, train.skip_steps passes over it."
+            f"That is the second failure at step {restart.step}, so the run is not restarted. If "
+            "its batch is the cause, skip it with train.skip_steps."
         )
     if (count := _in_a_row(history, restart.saved_step)) >= config.train.max_restarts:
-        return f"{count} restart(s) have brought no new checkpoint, which is train.max_restarts."
+        return (
+            f"{count} restart(s) have brought no new checkpoint, which is the limit "
+            "(train.max_restarts)."
+        )
     return None
 
 

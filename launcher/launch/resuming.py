@@ -101,8 +101,8 @@ def _check_mirrored_run(config: Config, manifest: Manifest, records: Path) -> No
     parent, url = config.checkpoint.branch_from, config.checkpoint.mirror
     if parent is not None and not branch.is_branch_of(records, Path(parent)):
         raise UserError(
-            f"checkpoint.mirror: {url} holds a run that is no branch of {parent}. "
-            "Give the branch a mirror of its own"
+            f"checkpoint.mirror: {url} holds a run that is not a branch of {parent}. Give the "
+            "branch a mirror of its own"
         )
     config, _ = _settle(config, _stored_in(records))
     # That folder's tokenizer stands in for one that is gone.
@@ -152,10 +152,13 @@ def _refuse_branch_in_parent(config: Config) -> None:
     if checkpoint.parent.name == "checkpoints":
         parent, place = checkpoint.parent.parent.resolve(), folder.resolve()
         if place == parent or place.is_relative_to(parent / "checkpoints"):
-            raise UserError(f"run_dir: {folder} is the parent's. A branch needs its own folder")
+            raise UserError(
+                f"run_dir: {folder} belongs to the parent run. A branch needs its own folder"
+            )
     if not is_new_branch(config) and not branch.is_branch_of(folder, checkpoint):
         raise UserError(
-            f"run_dir: {folder} holds a run that is no branch of {checkpoint}. Pick another run_dir"
+            f"run_dir: {folder} holds a run that is not a branch of {checkpoint}. Pick "
+            "another run_dir"
         )
 
 
@@ -306,7 +309,8 @@ def _check_resume(config: Config, folder: Path) -> dict[str, Any] | None:
         if (path := manifest.config["model"]["path"]) != config.model.path:
             raise UserError(
                 f"model.path: {folder} is a finished run from {path}. Pick another run_dir. If "
-                "that has only moved, give `eval` this model.path, and `export` a --base"
+                "that model has only moved, give its new path to `eval` as model.path, and to "
+                "`export` as --base"
             )
         return _say_finished(config, folder, summary)
     if (saved_step := last_saved_step(folder)) > (step_in_name(checkpoint_folders(folder)[0]) or 0):
@@ -353,5 +357,7 @@ def _say_finished(config: Config, folder: Path, summary: dict[str, Any]) -> dict
         if _has_stopped_gaining(config, manifest):
             limits = "train.early_stop" + f" and {limits}" * (not summary.get("stopped_early"))
     step = summary.get("step")
-    log.info("%s is already finished, at step %s. To train on, raise %s.", folder, step, limits)
+    log.info(
+        "%s is already finished, at step %s. To train further, raise %s.", folder, step, limits
+    )
     return summary | {"run_dir": str(folder)}

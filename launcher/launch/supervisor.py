@@ -199,7 +199,7 @@ class _Ranks:
             return Failure(kind, [f"{who} ended without a result (exit status {status})"])
         message = f"{who} was killed by signal {-status} ({signal.strsignal(-status)})"
         if status == -signal.SIGKILL and kills_for_memory() == self._earlier_kills is not None:
-            message += ", and not by the system for lack of memory"
+            message += ", but not by the system's out-of-memory killer"
         elif status == -signal.SIGKILL:
             message += ". The system does that when memory runs out"
             if self._started:

@@ -37,7 +37,10 @@ def stored_model(arguments: Mapping[str, Any], source: str) -> tuple[Values, lis
     for rule in (*MODEL_RULES, layout.drop_noop_layers):
         rule(draft)
     if problems := _problems(draft):
-        lines = [f"{source} was trained with arguments that we cannot honour:", *problems]
+        lines = [
+            f"{source} was trained with arguments that the launcher does not support:",
+            *problems,
+        ]
         raise UserError("\n  ".join(lines))
     values = with_keys({}, {k: v for k, v in draft.values.items() if k not in _TRAINING_KEYS})
     megatron = values.get("megatron", {})

@@ -47,7 +47,9 @@ class LossScaler:
         if not (self.dynamic and self.scale > LARGEST_SCALE):
             self._overflows_in_a_row += 1
         if self._overflows_in_a_row >= self.most_overflows_in_a_row:
-            advice = "Lower the rate, or use bf16" if self.dynamic else "Lower it, or use auto"
+            advice = (
+                "Lower the learning rate, or use bf16" if self.dynamic else "Lower it, or use auto"
+            )
             raise TrainingError(
                 f"The gradient overflowed in {self._overflows_in_a_row} steps in a row, "
                 f"the last at a loss_scale of {self.scale:g}. {advice}."

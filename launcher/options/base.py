@@ -50,7 +50,9 @@ def _path_text(value: Any) -> Any:
     if isinstance(value, str) and (not value.strip() or "\0" in value):
         raise ValueError("the path is empty or holds a NUL. Write null for no path")
     if isinstance(value, str) and re.match(r"(?!hf:)\w+://.*[@?]", value):
-        raise ValueError("a URL with a login or a query is no path. Download it first")
+        raise ValueError(
+            "a URL with a login or a query cannot be used as a path. Download the file first"
+        )
     return os.path.expanduser(value) if isinstance(value, str) else value
 
 
@@ -70,7 +72,8 @@ def _name_of_function(value: Any) -> Any:
             return name
     if callable(value) or type(value).__module__ != "builtins":
         raise ValueError(
-            "give a function or a class itself, defined at the top of a cell or module"
+            "give a function or a class (not an instance or a lambda), defined at the top of "
+            "a cell or module"
         )
     return value
 

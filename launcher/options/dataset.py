@@ -61,8 +61,8 @@ def _known_columns(columns: dict[str, str]) -> dict[str, str]:
     for name in columns:
         if name not in known:
             raise ValueError(
-                f"{name} is not one of our fields ({', '.join(known)}). "
-                f"Write OURS: YOURS.{did_you_mean(name, known)}"
+                f"{name} is not a field that the launcher reads ({', '.join(known)}). Write "
+                f"dataset.columns.FIELD=YOUR_COLUMN.{did_you_mean(name, known)}"
             )
     return columns
 
@@ -89,9 +89,12 @@ def _known_parts(parts: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]
         if part not in PARTS:
             raise ValueError(f"{part} is not one of {', '.join(PARTS)}.{did_you_mean(part, PARTS)}")
         if EVERY_FILE in splits and parts != {"train": (EVERY_FILE,)}:
-            raise ValueError(f"{EVERY_FILE} stands alone, as in dataset.parts.train={EVERY_FILE}")
+            raise ValueError(
+                f"{EVERY_FILE} cannot be combined with other splits or parts. Write only "
+                f"dataset.parts.train={EVERY_FILE}"
+            )
     if parts.get("train") == ():
-        raise ValueError("train needs a split")
+        raise ValueError("train needs at least one split, as in dataset.parts.train=train")
     if both := set(parts.get("train", ())) & {*parts.get("validation", ()), *parts.get("test", ())}:
         raise ValueError(f"{min(both)} cannot be both trained on and held out")
     return parts

@@ -60,7 +60,10 @@ BATCH_KEYS = (
 def _usable_keys(keys: tuple[str, ...]) -> tuple[str, ...]:
     for key in keys:
         if key in BATCH_KEYS:
-            raise ValueError(f"the batch has a {key} of its own. Rename that column in your files")
+            raise ValueError(
+                f"the name {key} is reserved for the batch's own tensor. Rename that column in "
+                "your files"
+            )
         if not key.strip() or "/" in key or "\0" in key or keys.count(key) > 1:
             raise ValueError(f"{key!r}: a name must not be empty, repeated, or hold a slash")
     return keys

@@ -57,7 +57,7 @@ Switch = Annotated[Filled[bool], Fallback(False), IfAbsent(False)]
 
 def _json_object(text: str | None) -> str | None:
     if text is not None and not isinstance(json.loads(text), dict):
-        raise ValueError("it is no JSON object. Leave it out")
+        raise ValueError("it is not a JSON object. Leave it out")
     return text
 
 

@@ -128,7 +128,7 @@ class OptimizerOptions(Section):
     def _ema_keys_take_effect(self) -> Self:
         if self.adds_ema:
             return self
-        is_its_own = f"{self.name} keeps its own average, which this key does not steer"
+        is_its_own = f"{self.name} keeps its own EMA, on which this key has no effect"
         if self.ema_decay is not None and not self._declares("ema_decay"):
             raise ValueError(f"ema_decay: {is_its_own}")
         if not self.ema_warmup and not self._declares("ema_warmup"):

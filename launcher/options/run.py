@@ -165,9 +165,11 @@ class TrainOptions(Section):
     @classmethod
     def _is_a_multiple(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
         if isinstance(given, bool):
-            raise ValueError("it is a multiple of the median, such as 10, or null")
+            raise ValueError("give a multiple of the median gradient norm, such as 10, or null")
         if (factor := validate(given)) is not None and factor <= 1:
-            raise ValueError("it is a multiple of the median, so it must be above 1. Try 10")
+            raise ValueError(
+                "it is a multiple of the median gradient norm, so it must be above 1. Try 10"
+            )
         return factor
 
     @property
@@ -381,7 +383,7 @@ class LoggingOptions(Section):
     @classmethod
     def _profile_is_a_pair(cls, steps: object) -> object:
         if steps is not None and not is_pair(steps):
-            raise ValueError("it is [first_step,last_step], such as [5,7]")
+            raise ValueError("write it as [first_step,last_step], such as [5,7]")
         return steps
 
     @model_validator(mode="after")

@@ -55,7 +55,7 @@ class ScheduleOptions(Section):
         for keys in self.alternatives:
             given = [key for key in keys if getattr(self, key, None) is not None]
             if len(given) > 1:
-                raise ValueError(f"{' and '.join(given)} say the same thing. Give one")
+                raise ValueError(f"{' and '.join(given)} set the same thing. Give only one")
         has_length = self.warmup_steps or self.warmup_epochs or self.warmup_fraction
         if self.warmup_mode == "none" and has_length:
             raise ValueError("a warm-up length is given, but warmup_mode is none")
@@ -181,8 +181,8 @@ class SteppedOptions(ScheduleOptions):
     def rate_problems(self, lr: float, lr_scale: float, global_batch_size: int) -> list[str]:
         if self.values and lr_scale != 1:
             return [
-                "optimizer.lr_scale: schedule.values are the rates themselves, so it would have "
-                "no effect. Use schedule.factors."
+                "optimizer.lr_scale: it has no effect, as schedule.values sets the learning "
+                "rates directly. Use schedule.factors."
             ]
         return []
 

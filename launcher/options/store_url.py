@@ -31,14 +31,14 @@ def checked_store_url(url: str) -> str:
 
 def _mirror_url(url: Any) -> str:
     if not isinstance(url, str) or not is_store_url(url):
-        raise ValueError("it is a URL, such as s3://BUCKET/runs/NAME or file:///mnt/backup/NAME")
+        raise ValueError("give a URL, such as s3://BUCKET/runs/NAME or file:///mnt/backup/NAME")
     checked_store_url(url)
     if re.search(r"[*\[\0]", url):
         raise ValueError("it names one folder, so it cannot hold * or [")
     if url.startswith(("memory://", "http://", "https://")):
         raise ValueError(
-            "that kind of URL cannot keep a copy. For an S3 server of your own, write "
-            "s3://BUCKET/PATH and set AWS_ENDPOINT_URL"
+            "checkpoints cannot be stored at that kind of URL. For an S3 server of your own, "
+            "write s3://BUCKET/PATH and set AWS_ENDPOINT_URL"
         )
     return url.rstrip("/")
 

@@ -74,7 +74,10 @@ def _misfit(name: str, plan: Plan) -> str | None:
     if accelerator.device != plan.device:
         return f"the {name} needs train.device={accelerator.device}, not {plan.device}"
     if plan.precision == "fp32":
-        return "its peak is for 16 bits and FP8. For fp32, give --tokens-per-s alone"
+        return (
+            "its peak FLOP/s is known only for bf16, fp16 and FP8. For fp32, give --tokens-per-s "
+            "alone"
+        )
     if plan.precision == "fp8" and not accelerator.has_fp8:
         return f"the {name} has no FP8. Use train.precision=bf16"
     return None

@@ -33,8 +33,8 @@ def teacher_config(config: Config, path: str) -> Config:
     if config.finetune.distill.trust_remote_code:
         if is_run:
             raise UserError(
-                "a run brings no code. Leave finetune.distill.trust_remote_code out, or give an "
-                "export of the run."
+                "a run's folder holds no remote code. Leave finetune.distill.trust_remote_code "
+                "out, or give an export of the run."
             )
         model |= {"implementation": "transformers", "trust_remote_code": True}
     alone: dict[str, Any] = {

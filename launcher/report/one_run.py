@@ -137,7 +137,7 @@ def run_content(run: Run) -> dict[str, Any]:
             f"The best was {best}, at step {step:,.0f}. Its checkpoint is checkpoints/best."
         ]
     if run.summary.get("stopped_early"):
-        findings += ["The run ended early, as it had stopped gaining."]
+        findings += ["The run ended early, as the evaluations stopped improving."]
     return {
         "status": run.status,
         "error": run.error,

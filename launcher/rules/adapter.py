@@ -38,7 +38,10 @@ def fill_base(draft: Draft) -> None:
     """As PEFT's AutoPeftModel and AutoPeftTokenizer find them."""
     lora = draft.finetune.lora
     if draft.model.adapter and draft.checkpoint.init_from:
-        draft.refuse("model.adapter", "checkpoint.init_from gives the weights. Leave one out")
+        draft.refuse(
+            "model.adapter",
+            "checkpoint.init_from also gives the first weights. Leave one of the two out",
+        )
     named = {KEY: lora.adapter if lora else None, "model.adapter": draft.model.adapter}
     for key, path in named.items():
         if path is None or (draft.is_pretrained and draft.tokenizer.path):
@@ -56,9 +59,12 @@ def fill_base(draft: Draft) -> None:
 def _base_of(settings: dict[str, Any]) -> str:
     base, revision = settings.get("base_model_name_or_path"), settings.get("revision")
     if not isinstance(base, str) or not base or not base.isprintable():
-        raise UserError("it names no base model. Give model.path")
+        raise UserError("the adapter names no base model. Give model.path")
     if revision not in (None, "main"):
-        raise UserError(f"its base is revision {revision!r} of {base}. Give that as model.path")
+        raise UserError(
+            f"its base is revision {revision!r} of {base}. Download that revision, and give its "
+            "folder as model.path"
+        )
     try:
         model_folder(base, "its base model", ["config.json"])
     except UserError as error:
@@ -88,7 +94,7 @@ def fill_lora(draft: Draft) -> None:
         first = error.errors()[0]
         return draft.refuse(KEY, f"its {first['loc'][0]} is {first['input']!r}")
     except (OSError, SafetensorError) as error:
-        return draft.refuse(KEY, f"its weights are cut or damaged: {error}")
+        return draft.refuse(KEY, f"its weights are truncated or damaged: {error}")
     except UserError as error:
         return draft.refuse(KEY, str(error).removeprefix(f"{KEY}: ").rstrip("."))
     # Narrower factors are padded with zeros, which get no gradient.
@@ -116,7 +122,10 @@ def check_parts(draft: Draft) -> None:
     try:
         family = choose_family(model)
     except UserError as error:
-        return draft.refuse("finetune.lora.separate_parts", f"it needs a family's names. {error}")
+        return draft.refuse(
+            "finetune.lora.separate_parts",
+            f"it needs a model that can be exported to Hugging Face. {error}",
+        )
     parts: set[str] = set()
     for tensor in _base_tensors(draft, lora):
         if tensor.lora_parts and tensor.lora_target in lora.targets:
@@ -126,7 +135,7 @@ def check_parts(draft: Draft) -> None:
     # Those of a routed expert are one tensor in transformers too.
     parts -= {"gate_proj", "up_proj"} if model.moe else set()
     if odd := [name for name in lora.skipped_parts or () if name not in parts]:
-        draft.refuse(key, f"{odd[0]} is no separate part of this model's targets")
+        draft.refuse(key, f"{odd[0]} is not a separate part of any layer in finetune.lora.targets")
 
 
 def _base_tensors(draft: Draft, lora: LoraOptions | None) -> list[TensorSpec]:

@@ -57,7 +57,9 @@ def check_sources(draft: Draft) -> None:
     if dataset.name == "demo":
         for key in ("path", "val_path"):
             if getattr(dataset, key) is not None:
-                draft.refuse(f"dataset.{key}", "the demo reads no files. Add dataset=files")
+                draft.refuse(
+                    f"dataset.{key}", "the default, dataset=demo, reads no files. Add dataset=files"
+                )
     if dataset.name != "files":
         for key in _keys_in_use(draft, FILES_ONLY):
             draft.refuse(key, "it applies to dataset=files only")
@@ -67,7 +69,8 @@ def check_sources(draft: Draft) -> None:
     is_rendered = dataset.name == "indexed" and draft.finetune.is_instruction_dataset
     if is_rendered and dataset.enable_thinking is not None:
         draft.refuse(
-            "dataset.enable_thinking", "indexed files are tokenised already. Give it to prepare"
+            "dataset.enable_thinking",
+            "indexed files are tokenised already. Set this key when you run `prepare`",
         )
     if dataset.use_chat_template is False:
         for key, off in (("enable_thinking", None), ("tools_as_text", False)):
@@ -100,12 +103,18 @@ def check_weight_schedule(draft: Draft) -> None:
             )
     for other in ("dataset.padded_samples", "finetune.full_shuffle_instruction_dataset"):
         if draft.get(other):
-            draft.refuse(key, f"it conflicts with {other}, which keeps no position for a source")
+            draft.refuse(
+                key,
+                f"it conflicts with {other}, which does not track how far each source has been "
+                "read",
+            )
 
 
 def fill_packing(draft: Draft) -> None:
     if draft.dataset.eod_mask_loss and draft.known("finetune.is_instruction_dataset"):
-        draft.refuse("dataset.eod_mask_loss", "it is for text. No conversation trains past its end")
+        draft.refuse(
+            "dataset.eod_mask_loss", "it is for plain text, not conversations. Leave it out"
+        )
     for name, key in draft.keys().items():
         if (follows := key.trait(Follows)) and follows.cause == "dataset.neat_pack":
             if draft.dataset.neat_pack:

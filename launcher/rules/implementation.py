@@ -31,7 +31,11 @@ WHOLE_MODEL = "each rank holds the whole model. Use data parallelism (parallel.n
 REFUSED: tuple[tuple[str, Any, str], ...] = (
     *((f"parallel.{name}", None, WHOLE_MODEL) for name in ("tensor", "pipeline", "context")),
     ("parallel.expert", None, WHOLE_MODEL),
-    ("parallel.overlap_param_gather", None, "a layer could read a weight before it has arrived"),
+    (
+        "parallel.overlap_param_gather",
+        None,
+        "a layer could read a weight before its all-gather ends. Set it to false",
+    ),
     ("train.precision", "fp8", "there are no FP8 matmuls. Use bf16"),
     ("train.recompute", "selective", "only whole layers can be recomputed. Use full"),
     ("train.compile", True, "nothing is compiled. Use auto or false"),
@@ -108,9 +112,15 @@ def fill_implementation(draft: Draft) -> None:
     model = draft.model
     found = "megatron" if model.transformers_config is None else "transformers"
     if model.implementation not in ("auto", found):
-        cause = "it needs a Hugging Face model as model.path, or a run that was trained so"
+        cause = (
+            "it needs a Hugging Face model as model.path, or a run that was trained on "
+            "transformers' layers"
+        )
         if found == "transformers":
-            cause = "these weights are those of transformers' own layers. Export them first"
+            cause = (
+                "these weights were trained on transformers' layers. Export that run, and give "
+                "the export as model.path"
+            )
         draft.refuse(KEY, cause)
     draft.set(KEY, found)
     if found == "megatron":
@@ -174,4 +184,4 @@ def _check_adapters(draft: Draft, lora: LoraOptions) -> None:
         draft.refuse("finetune.lora", "this model's layers have no nn.Linear to adapt")
     for name, role in ("router", Role.ROUTER), ("norms", Role.NORM):
         if name in (lora.also_train or ()) and role not in roles:
-            draft.refuse("finetune.lora.also_train", f"no {name} can be told among its tensors")
+            draft.refuse("finetune.lora.also_train", f"found no {name} among this model's tensors")

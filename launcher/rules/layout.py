@@ -39,8 +39,8 @@ def fill_ranks(draft: Draft) -> None:
         nodes = needed // math.gcd(needed, nproc)
         draft.refuse(
             "parallel.nproc",
-            f"{nproc} on {parallel.nnodes} node(s) is no multiple of the {needed} ranks that "
-            f"{splits} need. Use parallel.nnodes={nodes * math.ceil(parallel.nnodes / nodes)}",
+            f"{nproc} rank(s) x {parallel.nnodes} node(s) is not a multiple of the {needed} ranks "
+            f"that {splits} need. Use parallel.nnodes={nodes * math.ceil(parallel.nnodes / nodes)}",
         )
     else:
         draft.require_multiple("parallel.nproc", per_node, f"{splits} on {parallel.nnodes} node(s)")
@@ -76,9 +76,9 @@ def check_model_split(draft: Draft) -> None:
         if not left_over and own_heads % parallel.context:
             draft.refuse(
                 "parallel.context",
-                f"the delta net shares out its key heads, and {parallel.context} does not divide "
-                f"the {own_heads} of a tensor rank (model.delta_net.num_key_heads). "
-                f"Use {_nearest_divisors(own_heads, parallel.context)}",
+                f"{parallel.context} does not divide the delta net's {own_heads} key head(s) per "
+                "tensor-parallel rank (model.delta_net.num_key_heads). Use "
+                f"{_nearest_divisors(own_heads, parallel.context)}",
             )
     # Layers may differ in the size that a key stands for.
     sizes = dict.fromkeys(each for block in blocks for each in block.split_sizes().items())
@@ -103,11 +103,11 @@ def check_context_algorithm(draft: Draft) -> None:
         if not left_over and own_heads % parallel.context:
             whose = f"model.num_heads ({heads})"
             if parallel.tensor > 1:
-                whose = f"the {own_heads} head(s) of a tensor rank"
+                whose = f"the {own_heads} head(s) per tensor-parallel rank"
             draft.refuse(
                 "parallel.context_algorithm",
-                f"all_to_all shares out the heads, and parallel.context ({parallel.context}) does "
-                f"not divide {whose}. Use all_gather, or "
+                "all_to_all splits the heads over the ranks, and parallel.context "
+                f"({parallel.context}) does not divide {whose}. Use all_gather, or "
                 f"parallel.context={_nearest_divisors(own_heads, parallel.context)}",
             )
 
@@ -144,7 +144,9 @@ def check_stages(draft: Draft) -> None:
         )
     elif min(stages) < chunks:
         draft.refuse(
-            "parallel.layers_per_stage", f"each stage needs {chunks} layers, one for each chunk"
+            "parallel.layers_per_stage",
+            f"each stage needs at least {chunks} layers, one for each chunk of "
+            "parallel.virtual_pipeline",
         )
 
 
@@ -152,7 +154,7 @@ def check_row_split(draft: Draft) -> None:
     draft.require_multiple(
         "dataset.seq_length",
         draft.parallel.width_multiple,
-        "2 x parallel.context, and parallel.tensor under parallel.sequence",
+        "2 x parallel.context if that is above 1, times parallel.tensor if parallel.sequence is on",
     )
 
 

@@ -293,8 +293,8 @@ def check_blocks(draft: Draft) -> None:
         raise UndecidedError(key)
     if model.spec is None and (reasons := misfits(model, FAMILIES[model.family])):
         draft.warnings.append(
-            f"model.family: {model.family} can't hold {', '.join(reasons)}, "
-            "so export will refuse this run."
+            f"model.family: {model.family} cannot represent {', '.join(reasons)}, so export will "
+            "refuse this run."
         )
     for block in described_blocks(draft):
         if key := _key_that_the_run_needs(block, model):

@@ -11,7 +11,7 @@ def check_base(draft: Draft) -> None:
         return
     if draft.model.is_on_transformers:
         return draft.refuse(
-            KEY, "nf4 needs the built-in layers, and this model is on transformers'"
+            KEY, "nf4 needs the built-in layers, but this model runs on transformers' layers"
         )
     if draft.model.spec:
         return draft.refuse(KEY, "nf4 needs the built-in layers, which model.spec replaces")
@@ -35,7 +35,7 @@ def _check_split(draft: Draft, ranks: int) -> None:
         fitting = [n for n in fewer if not any(width % (BLOCK * n) for width in widths)]
         draft.refuse(
             "parallel.tensor",
-            f"nf4 quantises blocks of {BLOCK} inputs, and {ranks} ranks cannot share the {cut[0]} "
-            f"of {widths[cut[0]]} in whole blocks. Use parallel.tensor={max(fitting, default=1)}, "
-            "and parallel.pipeline to split the model",
+            f"nf4 quantises blocks of {BLOCK} inputs, and {ranks} ranks cannot split the {cut[0]} "
+            f"inputs of {widths[cut[0]]} into whole blocks. Use "
+            f"parallel.tensor={max(fitting, default=1)}, and parallel.pipeline to split the model",
         )

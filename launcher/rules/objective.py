@@ -12,7 +12,7 @@ LOSSES_OF_KEY = {
     "gamma": ("simpo",),
     "reference": ("sigmoid", "hinge", "ipo"),
 }
-NO_PACKING = "each row is scored by itself, and rows are laid end to end without padding already"
+NO_PACKING = "each row is scored by itself, and batches have no padding even without packing"
 NO_DROPOUT = "the model is compared with its reference without dropout"
 UNUSED_KEYS = {
     "dataset.neat_pack": NO_PACKING,
@@ -69,7 +69,10 @@ def check_objective(draft: Draft) -> None:
 def _fill_columns(draft: Draft, columns: tuple[str, ...]) -> None:
     """An objective's columns are read, cached and batched as those of `train.loss` are."""
     for name in sorted(set(columns) & set(BATCH_KEYS)):
-        draft.refuse("finetune.name", f"it reads a column {name}, but the batch has its own")
+        draft.refuse(
+            "finetune.name",
+            f"its objective reads a column {name}, but that name is reserved. Rename the column",
+        )
     types = dict.fromkeys(columns, "number")
     for name, value in (("dataset_additional_keys", columns), ("additional_key_types", types)):
         if draft.get(key := f"finetune.{name}") and draft.get(key) != value:

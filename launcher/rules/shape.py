@@ -38,7 +38,8 @@ def check_layer_types(draft: Draft) -> None:
     layers = draft.known("model.num_layers")
     for unused in sorted(set(types) - set(types[:layers])):
         draft.warnings.append(
-            f"model.layer_types: the {layers} layer(s) end before the first {unused} one."
+            f"model.layer_types: the model has no {unused} layer, as its {layers} layer(s) "
+            "end before the pattern reaches one."
         )
     if model.delta_net is not None:
         key_heads = draft.known("model.delta_net.num_key_heads")
@@ -60,7 +61,7 @@ def check_latent_attention(draft: Draft) -> None:
             wanted = str(value).lower()
             draft.refuse(f"model.{key}", f"latent attention needs model.{key}={wanted}")
     if draft.known("model.latent_attention.rope_head_size") > model.head_size:
-        message = f"it is a part of model.head_size, which is {model.head_size}"
+        message = f"it must not exceed model.head_size, which is {model.head_size}"
         draft.refuse("model.latent_attention.rope_head_size", message)
 
 
@@ -71,16 +72,22 @@ def check_indexer(draft: Draft) -> None:
     if model.latent_attention is None:
         draft.refuse("model.indexer", "it needs model.latent_attention")
     elif indexer.head_size < (turned := draft.known("model.latent_attention.rope_head_size")):
-        draft.refuse("model.indexer.head_size", f"rope turns {turned} of its values")
+        draft.refuse(
+            "model.indexer.head_size",
+            f"it must be at least model.latent_attention.rope_head_size ({turned})",
+        )
     for key in ("sliding_window", "attention_soft_cap", "attention_sinks", "attention_dropout"):
         if getattr(model, key):
-            draft.refuse(f"model.{key}", "sparse attention (model.indexer) has none")
+            draft.refuse(f"model.{key}", "sparse attention (model.indexer) does not support it")
     layers, shared = draft.known("model.num_layers"), indexer.shared_layers
     attending = [number for number in range(layers) if model.layer_type(number) != "linear"]
     if not attending:
         draft.refuse("model.indexer", "it needs a full layer in model.layer_types")
     elif not set(shared) <= set(attending[1:]):
-        message = f"they are full layers up to {layers - 1}, and the first needs its own indexer"
+        message = (
+            f"list only full-attention layers up to {layers - 1}, and not the first, which needs "
+            "its own indexer"
+        )
         draft.refuse("model.indexer.shared_layers", message)
     if indexer.loss_weight and draft.finetune.trains_adapters:
         draft.refuse("model.indexer.loss_weight", "LoRA leaves the indexer frozen. Set it to 0")
@@ -98,18 +105,26 @@ def check_gemma4(draft: Draft) -> None:
         return
     for key in ("latent_attention", "delta_net", "attention_gate"):
         if getattr(model, key):
-            draft.refuse(f"model.{key}", "Gemma 4's attention has none")
+            draft.refuse(f"model.{key}", "Gemma 4's attention does not support it")
     if groups := options.full_num_query_groups:
         draft.require_multiple("model.num_heads", groups, "model.gemma4.full_num_query_groups")
     if (options.full_head_size or 0) % 2:
-        draft.refuse("model.gemma4.full_head_size", "rope turns pairs, so it must be even")
+        draft.refuse(
+            "model.gemma4.full_head_size", "it must be even, as RoPE rotates pairs of dimensions"
+        )
     types = [model.layer_type(number) for number in range(draft.known("model.num_layers"))]
     if alone := set(types) - set(types[: max(0, len(types) - options.shared_layers)]):
-        draft.refuse("model.gemma4.shared_layers", f"no {min(alone)} layer is left to share keys")
+        draft.refuse(
+            "model.gemma4.shared_layers",
+            f"no earlier {min(alone)} layer is left to take keys and values from. Lower it",
+        )
     if options.double_wide_mlp and not options.shared_layers:
         draft.warnings.append("model.gemma4.double_wide_mlp has no effect without shared_layers.")
     if model.num_mtp_layers and (options.shared_layers or options.layer_embedding_size):
-        draft.refuse("model.mtp", "its layers can neither share keys nor have embeddings")
+        draft.refuse(
+            "model.mtp",
+            "it does not work with model.gemma4.shared_layers or model.gemma4.layer_embedding_size",
+        )
 
 
 def check_experts(draft: Draft) -> None:
@@ -156,7 +171,8 @@ def check_rope(draft: Draft) -> None:
         is_plain = not (model.latent_attention or model.sliding_rope_theta or model.rope_layers)
         if not (model.rope_scaling and model.rope_fraction == 1 and is_plain):
             message = (
-                "it needs model.rope_scaling, for whole heads of plain attention in all layers"
+                "it needs model.rope_scaling and model.rope_fraction=1, and no "
+                "model.latent_attention, model.sliding_rope_theta or model.rope_layers"
             )
             draft.refuse("model.query_growth", message)
     if draft.known("model.position_embedding") != "rope":
@@ -176,7 +192,10 @@ def check_rope(draft: Draft) -> None:
     draft.known(key)
     draft.known("model.head_size")
     if (turned := model.rope_width) == 0 or turned % 2:
-        draft.refuse(key, f"rope turns pairs, so it cannot turn {turned} values of each head")
+        draft.refuse(
+            key,
+            f"RoPE would rotate {turned} dimensions of each head, but needs an even number above 0",
+        )
     elif model.rope_scaling is not None:
         _check_scaling(draft, model.rope_scaling, turned // 2)
         _warn_of_unread_scaling(draft, model.rope_scaling)
@@ -200,7 +219,9 @@ def _check_scaling(draft: Draft, scaling: RopeScaling, pairs: int) -> None:
             refuse("original_max_positions", "longrope needs more than 1")
         for name in ("short_factors", "long_factors"):
             if len(getattr(scaling, name) or ()) != pairs:
-                refuse(name, f"give {pairs} numbers, one for each pair that rope turns")
+                refuse(
+                    name, f"give {pairs} numbers, one for each pair of dimensions that RoPE rotates"
+                )
 
 
 def _warn_of_unread_scaling(draft: Draft, scaling: RopeScaling) -> None:

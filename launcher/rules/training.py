@@ -39,7 +39,9 @@ def fill_length(draft: Draft) -> None:
         draft.refuse(given[1], f"{given[0]} is given too. Set one of them to null")
     if "train.tokens" in given and draft.known("finetune.is_instruction_dataset"):
         draft.refuse(
-            "train.tokens", "it is for text, whose rows are full. Give train.epochs or train.steps"
+            "train.tokens",
+            "it is for plain text, as conversations vary in length. Give train.epochs or "
+            "train.steps",
         )
     if given:
         return
@@ -72,7 +74,11 @@ def check_tasks(draft: Draft) -> None:
 def fill_learning_rate(draft: Draft) -> None:
     if isinstance(draft.schedule, SteppedOptions) and (rates := draft.schedule.values):
         if not draft.is_open("optimizer.lr") and draft.optimizer.lr != rates[0]:
-            draft.refuse("optimizer.lr", "schedule.values are the rates. Use schedule.factors")
+            draft.refuse(
+                "optimizer.lr",
+                "schedule.values already sets the learning rates. Leave optimizer.lr out, or use "
+                "schedule.factors",
+            )
         draft.set("optimizer.lr", rates[0])
     if not draft.is_open("optimizer.lr"):
         return
@@ -121,11 +127,20 @@ def check_mup(draft: Draft) -> None:
         draft.refuse("model.mup", f"µP has no rules for {optimizer.name}. Use one of {known}")
     if optimizer.l2_regularization or not getattr(optimizer, "adam_w_mode", True):
         key = "l2_regularization" if optimizer.l2_regularization else "adam_w_mode"
-        draft.refuse(f"optimizer.{key}", "L2 has another strength at each width under model.mup")
+        draft.refuse(
+            f"optimizer.{key}",
+            "under model.mup, the strength of L2 would change with the width. Use decoupled "
+            "weight decay",
+        )
     if model.scale_embeddings:
-        draft.refuse("model.scale_embeddings", "it grows with the width, which model.mup prevents")
+        draft.refuse(
+            "model.scale_embeddings",
+            "this scale grows with the width, which breaks model.mup. Set it to false",
+        )
     if model.path is not None:
-        draft.refuse("model.mup", "the weights of model.path were not trained under it")
+        draft.refuse(
+            "model.mup", "the weights of model.path were not trained with µP. Leave it out"
+        )
 
 
 def check_optimizer_batch(draft: Draft) -> None:
@@ -154,11 +169,15 @@ def check_loss_scale(draft: Draft) -> None:
 def fill_best(draft: Draft) -> None:
     checkpoint, train = draft.checkpoint, draft.train
     if draft.known("train.eval_batches") == 0 and train.early_stop:
-        draft.refuse("train.early_stop", "train.eval_batches=0 leaves no evaluation to go by")
+        draft.refuse(
+            "train.early_stop", "train.eval_batches=0 turns off the evaluations that it needs"
+        )
     if train.early_stop and train.eval_every == 0:
-        draft.refuse("train.early_stop", "train.eval_every=0 evaluates only at the end")
+        draft.refuse(
+            "train.early_stop", "train.eval_every=0 evaluates only at the end. Set that above 0"
+        )
     if not checkpoint.best_metric.startswith("val_") and not train.callbacks:
-        draft.refuse("checkpoint.best_metric", "name a validation figure, such as val_loss")
+        draft.refuse("checkpoint.best_metric", "name a validation metric, such as val_loss")
     draft.fill("checkpoint.keep_best", draft.finetune.name != "none" or bool(train.early_stop))
 
 

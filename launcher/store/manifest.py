@@ -179,8 +179,8 @@ def named_checkpoint(path: Path) -> Path:
         return path
     if path.name == BEST and checkpoint_folders(path.parent.parent):
         raise UserError(
-            f"{path}: that run has kept no best checkpoint. It takes validation data, and "
-            "checkpoint.keep_best=true"
+            f"{path}: that run has kept no best checkpoint. A run keeps one only with validation "
+            "data and checkpoint.keep_best=true"
         )
     folders, saved_step = checkpoint_folders(path), last_saved_step(path)
     if saved_step > (step_in_name(folders[0]) or 0 if folders else 0):

@@ -27,7 +27,7 @@ def refuse_changed_data(sweep: SweepFolder) -> None:
             config = run_folder.load_config(folder)
         except UserError:
             continue  # The job reports that itself, if it is run.
-        refuse_other_data(config, folder, "Its jobs would not compare. Pick another run_dir")
+        refuse_other_data(config, folder, "Its jobs would not be comparable. Pick another run_dir")
 
 
 def fail_jobs_of_other_data(sweep: SweepFolder) -> None:
@@ -75,5 +75,5 @@ def refuse_other_start(sweep: SweepFolder, config: Config) -> None:
         if then is not None and then.name != (now := named_checkpoint(Path(run))).name:
             raise UserError(
                 f"{key}: job {begun.name} took {then.name} of {run}, which is now at {now.name}, "
-                f"so this job would not compare. Name a checkpoint, and pick another run_dir"
+                "so this job would not be comparable. Name a checkpoint, and pick another run_dir"
             )

@@ -79,9 +79,9 @@ def brackets(configs: Mapping[int, Config]) -> list[list[Candidate]]:
     found = [grouped(jobs, without_seed) for jobs in grouped(configs, bracket)]
     if all(len(candidates) == 1 for candidates in found):
         raise UserError(
-            "sweep.halving: it prunes among jobs of one optimizer, size, length and validation "
-            "data, and this sweep has one of each. Sweep optimizer.lr_scale too, or give "
-            "sweep.halving=null"
+            "sweep.halving: it compares jobs with the same optimizer, size, length and "
+            "validation data, and no two configs of this sweep share these. Sweep "
+            "optimizer.lr_scale too, or give sweep.halving=null"
         )
     return found
 

@@ -60,7 +60,10 @@ def divide_machine(
             continue
         has_accelerator, needed = True, min(max(ranks), len(visible))
         if variable in given_variables:
-            lacks(f"the jobs set {variable} themselves", "Set it in the shell, to be divided")
+            lacks(
+                f"the jobs set {variable} themselves",
+                "Set it in the shell instead, and the sweep divides those devices among the jobs",
+            )
             continue
         if count * max(ranks) > len(visible):
             lacks(

@@ -16,7 +16,11 @@ log = logging.getLogger(__name__)
 def start_anew(config: Config, progress: Progress) -> None:
     """For a resume after which the best so far would not compare with the evaluations to come."""
     if progress.best and (config.checkpoint.keep_best or config.train.early_stop):
-        log.info("The search for the best evaluation starts anew after step %d.", progress.step)
+        log.info(
+            "Only evaluations after step %d count for the best checkpoint, as earlier ones are "
+            "not comparable.",
+            progress.step,
+        )
     progress.best = None
 
 

@@ -24,10 +24,9 @@ class NotFiniteError(DivergedError):
 def bad_batch(spike: Spike, samples: range, config: Config, data: Data) -> DivergedError:
     steps = ",".join(map(str, sorted([*(config.train.skip_steps or ()), spike.step])))
     return DivergedError(
-        f"{spike} {name_documents(data, data.documents_of(samples))} Stopped, and "
-        f"kept the earlier checkpoints. To pass over this batch, resume with "
-        f"'train.skip_steps=[{steps}]'. If its data is sound, a lower optimizer.lr or "
-        "optimizer.clip_grad may help."
+        f"{spike} {name_documents(data, data.documents_of(samples))} Stopped, and kept the "
+        f"earlier checkpoints. To skip this batch, resume with 'train.skip_steps=[{steps}]'. If "
+        "its data is sound, a lower optimizer.lr or optimizer.clip_grad may help."
     )
 
 

@@ -85,7 +85,10 @@ class Loop:
         goes_by_loss = config.checkpoint.best_metric.startswith("val_loss")
         self._can_judge = bool(self.validation or (self.tasks and not goes_by_loss))
         if config.train.early_stop and not self._can_judge:
-            raise UserError("train.early_stop: there is no validation data to go by")
+            raise UserError(
+                "train.early_stop: there is no validation data. Give dataset.val_path, or "
+                "dataset.split with a second weight above 0"
+            )
         self.eval_every = config.train.eval_every
         if self.eval_every is None:
             evenly = math.ceil(data.total_steps / EVALUATIONS_PER_RUN)

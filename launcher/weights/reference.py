@@ -137,7 +137,10 @@ def require_same_vocabulary(config: Config, ours: Tokenizer, reference: Config) 
         if not is_teacher:
             return
         problem = str(error).removeprefix("tokenizer.path: ")
-        raise UserError(f"{key}: it must bring its tokenizer, to be compared. {problem}") from None
+        raise UserError(
+            f"{key}: the teacher needs its tokenizer files, so that the vocabularies can be "
+            f"compared. {problem}"
+        ) from None
     if theirs.fingerprint != ours.fingerprint:
         our_tokens, their_tokens = (
             {number: token for token, number in each.backend.get_vocab().items()}

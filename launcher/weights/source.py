@@ -45,8 +45,8 @@ class FirstWeights:
             reader = checkpoint or CheckpointReader(*find_checkpoint(Path(origin.source.path)))
             if reader.manifest.config["model"].get("mup") != origin.model.model_dump()["mup"]:
                 raise UserError(
-                    f"model.mup: {reader.folder} was trained under another, and its weights hold "
-                    "only under that. Give the same"
+                    f"model.mup: {reader.folder} was trained with other µP settings, and its "
+                    "weights work only with those. Give the same model.mup"
                 )
             self._trained = RunWeights(
                 reader,
@@ -127,7 +127,9 @@ class FirstWeights:
         if self.origin.model.adapter:
             return "Restore that base model and its model.adapter."
         if source.kind == "huggingface" and (adapter := model_files(self.origin.model)[1]):
-            return f"If {adapter} came there later, move it and its config away."
+            return (
+                f"If {adapter} was added after training, move it and its config out of that folder."
+            )
         return "Restore that base model."
 
 

@@ -63,8 +63,8 @@ def test_doctor_explains_a_torch_that_does_not_import():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--json", "--json: it goes with --train"),
-        ("train.device=cpu", "train.device: it goes with --train"),
+        ("--json", "--json: it needs --train"),
+        ("train.device=cpu", "train.device: it needs --train"),
         ("--train parallel.tensor=2", "parallel.tensor: doctor chooses its own"),
         ("--train model=llama3_8b", "model: doctor chooses its own"),
         ("--train train.devise=cpu", "Did you mean train.device?"),

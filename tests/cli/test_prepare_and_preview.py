@@ -58,6 +58,14 @@ def test_preview_marks_trained_text_and_obeys_nothing_in_it(overrides, capsys, m
     assert "\x1b[32ma<|end|>\x1b[0m" in capsys.readouterr().out
 
 
+def test_preview_counts_one_of_a_thing_in_the_singular(tmp_path, capsys):
+    path = Bench(tmp_path).write([alpaca("Is Oslo far?", "No.")])
+    given = ["finetune=sft", "dataset=files", f"dataset.path={path}", "dataset.seq_length=64"]
+    preview.main([*given, f"dataset.cache_dir={tmp_path / 'cache'}"])
+    shown = capsys.readouterr().out
+    assert ": 1 sample;" in shown and "Packed: 1 row of 64" in shown
+
+
 def test_prepare_says_how_to_train_on_what_it_wrote(overrides, tmp_path, capsys):
     preview.main(["--json", *overrides])
     expected = capsys.readouterr().out

@@ -239,7 +239,7 @@ def test_numbers_in_quotes_are_text_with_a_warning(bench, warnings_shown):
 
 
 def test_additional_keys_cannot_take_the_batchs_own_names(bench):
-    with pytest.raises(ConfigError, match="labels of its own"):
+    with pytest.raises(ConfigError, match="the name labels is reserved"):
         bench.config(None, dataset_additional_keys=["labels"])
 
 

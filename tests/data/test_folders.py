@@ -91,8 +91,8 @@ def test_a_files_own_keyword_wins_over_a_folders_train(bench, inner, glob):
 @pytest.mark.parametrize(
     ("names", "glob", "validated", "warning"),
     [
-        (["a.jsonl", "testSet.jsonl"], "", False, "(testSet.jsonl), named like held-out"),
-        (["a.jsonl", "holdout_2.jsonl"], "", False, "(holdout_2.jsonl), named like held-out"),
+        (["a.jsonl", "testSet.jsonl"], "", False, "(testSet.jsonl) named like held-out"),
+        (["a.jsonl", "holdout_2.jsonl"], "", False, "(holdout_2.jsonl) named like held-out"),
         (["val.jsonl", "test.jsonl"], "/*.jsonl", False, "named like held-out"),
         (["a.jsonl"], "", True, "val_loss is a loss on trained data"),
     ],
@@ -278,7 +278,7 @@ def test_a_broken_readme_is_named(bench, card, problem):
         ("dataset.subset=en", "dataset.subset: the data has no subset en"),
         ("dataset.parts.train=trian", "dataset.parts.train: the data has no split trian"),
         ("dataset.parts.val=test", "val is not one of train, validation, test"),
-        ("dataset.parts.test=all", "all stands alone"),
+        ("dataset.parts.test=all", "all cannot be combined"),
         ("dataset.parts={train:test,test:test}", "both trained on and held out"),
     ],
 )

@@ -267,8 +267,11 @@ def test_a_position_after_a_trillion_tokens_of_500_sources_is_found_at_once(benc
         ({"weight_schedule": [[1, [0, 0]]]}, "no source has a weight"),
         ({"weight_schedule": [[1, [1]]]}, "1 weights from step 1, for 2 paths"),
         ({"weight_schedule": [[1, [1, 1]]], "weights": [1, 1]}, "dataset.weights is given too"),
-        ({"weight_schedule": [[1, [1, 1]]], "padded_samples": True}, "keeps no position"),
-        ({"tokens": 100}, "it is for text"),
+        (
+            {"weight_schedule": [[1, [1, 1]]], "padded_samples": True},
+            "does not track how far each source",
+        ),
+        ({"tokens": 100}, "it is for plain text"),
         ({"tokens": 100, "steps": 3, "sft": False}, "train.steps is given too"),
     ],
 )

@@ -208,7 +208,10 @@ def test_a_new_model_takes_the_first_family_that_holds_it(fields, family):
         ({"rope_fraction": 0.5, "qk_norm": True}, "model.rope_fraction=0.5"),
         ({"post_norms": True}, "model.post_norms=True"),
         ({"latent_attention": {"key_value_rank": 8}}, "model.latent_attention"),
-        ({"moe": {"num_experts": 4, "scale": 2.0}}, "mixtral, can't hold model.moe.scale=2.0"),
+        (
+            {"moe": {"num_experts": 4, "scale": 2.0}},
+            "mixtral, cannot represent model.moe.scale=2.0",
+        ),
         ({"activation": "gelu"}, "model.activation=gelu"),
         ({**CLASSIC, "num_query_groups": 2}, "model.num_query_groups=2"),
         ({"family": "qwen2"}, "model.qkv_bias"),

@@ -29,7 +29,7 @@ def test_a_new_hybrid_is_exported_as_one_of_them(more, family):
 
 def test_none_of_them_holds_a_window():
     sliding = {"layer_types": ["linear", "sliding"], "sliding_window": 8}
-    with pytest.raises(UserError, match=r"qwen3_5_text, can't hold .*model\.layer_types"):
+    with pytest.raises(UserError, match=r"qwen3_5_text, cannot represent .*model\.layer_types"):
         choose_family(Config(model=HYBRID | sliding).model)
 
 

@@ -135,7 +135,7 @@ def test_a_norm_of_two_dimensions_is_exempt_from_decay_by_its_role(train, tmp_pa
     ("family", "complaint"),
     [
         ("too_little", r"a parameter decoder.layers.1.pre_mlp_layernorm.weight .* no such tensor"),
-        ("too_much", r"description has decoder.layers.1.pre_mlp_layernorm.absent"),
+        ("too_much", r"config calls for decoder.layers.1.pre_mlp_layernorm.absent"),
     ],
 )
 def test_the_built_model_must_be_the_described_one(train, tmp_path, family, complaint):

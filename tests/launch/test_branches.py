@@ -163,12 +163,12 @@ def test_a_branch_needs_a_folder_of_its_own(start, parent, tmp_path):
     other = shutil.copytree(parent, tmp_path / "other")
     with pytest.raises(UserError, match="Add run_dir=NEW"):
         branch_config(parent / "checkpoints/step_3", [])
-    with pytest.raises(UserError, match=r"name a checkpoint there, such as .*step_8"):
+    with pytest.raises(UserError, match=r"make that argument a checkpoint, such as .*step_8"):
         resumed_config(parent, [f"run_dir={tmp_path / 'new'}"])
     for folder in (parent, parent / "checkpoints/step_4"):
-        with pytest.raises(UserError, match="is the parent's"):
+        with pytest.raises(UserError, match="belongs to the parent run"):
             start(branch(parent, 3, folder))
-    with pytest.raises(UserError, match="no branch of"):
+    with pytest.raises(UserError, match="not a branch of"):
         start(branch(parent, 3, other))
     assert contents(parent, but=()) == contents(other, but=()) == before
 

@@ -29,7 +29,7 @@ def test_rungs_rise_and_there_is_one_if_there_is_a_choice(candidates, factor):
 def test_jobs_with_no_rival_are_refused(tmp_path):
     keys = ["optimizer.name=sgd", "optimizer.name=lars", "model.hidden_size=32", "train.steps=4"]
     configs = [small_config(None, key, f"train.seed={seed}") for key in keys for seed in (1, 2)]
-    with pytest.raises(UserError, match="this sweep has one of each"):
+    with pytest.raises(UserError, match="no two configs of this sweep share"):
         brackets(dict(enumerate(configs)))
 
 

@@ -117,7 +117,7 @@ def test_another_runs_mirror_is_refused_and_left_alone(runs, store, mirrored):
             r"(?s)train\.seed: 1234 -> 7.*another checkpoint\.mirror",
         ),
         (["run_dir=other", "train.seed=7"], "holds another run"),
-        (["run_dir=new", "checkpoint.branch_from=run/checkpoints/step_4"], "no branch of"),
+        (["run_dir=new", "checkpoint.branch_from=run/checkpoints/step_4"], "not a branch of"),
         (["run_dir=new", f"checkpoint.mirror={store.url}/papers"], "holds other files"),
         (["run_dir=new", "checkpoint.mirror=s3://no-such-bucket/run"], "bucket does not exist"),
         (["run_dir=new", "checkpoint.mirror=nonsense://a/b"], "nonsense"),

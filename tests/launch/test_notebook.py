@@ -91,7 +91,7 @@ def test_the_same_rows_have_the_same_path_and_others_another():
         ({"dataset": [ROWS[0], "text"]}, "row 1 is no dict"),
         ({"dataset": [{"image": b"x"}]}, "row 0: Object of type bytes"),
         ({"train": {"loss": lambda losses, batch: None}}, "defined at the top"),
-        ({"train": {"callbacks": [callbacks.Empty()]}}, "a class itself"),
+        ({"train": {"callbacks": [callbacks.Empty()]}}, "not an instance"),
     ],
 )
 def test_what_no_rank_could_get_is_refused(values, said):

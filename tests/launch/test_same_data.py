@@ -132,7 +132,7 @@ def test_a_finished_run_answers_only_for_the_data_that_it_had(runs, stored_as, c
             runs.start(*line, allowing("dataset"))
     Path("train.jsonl").unlink()
     assert runs.start(*line)["loss"] == loss
-    assert "cannot be compared" in caplog.text
+    assert "cannot be checked for changes" in caplog.text
 
 
 def test_eval_scores_the_runs_own_validation_data_or_data_that_is_named(runs):

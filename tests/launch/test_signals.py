@@ -111,7 +111,7 @@ def test_a_killed_rank_is_named_and_ends_its_waiting_peer(tmp_path, two_rank_job
         ended = command.ended()
         assert ended.status == 1 and "rank 1 was killed by signal 9" in ended.stderr
         if kills_for_memory() is not None:
-            assert "not by the system for lack of memory" in ended.stderr
+            assert "not by the system's out-of-memory killer" in ended.stderr
             assert "needs about" not in ended.stderr
         else:
             assert "A rank needs about" in ended.stderr

@@ -119,7 +119,7 @@ def test_joblib_spreads_its_jobs_over_the_gpus_and_may_share_them(divided):
         ("sweep.parallel=2 parallel.nproc=2", "need 4 CUDA devices, and 3 can be seen"),
         ("sweep.parallel=3 train.device=cpu", "need a core each, and there are 2"),
         ("sweep.parallel=2 env.CUDA_VISIBLE_DEVICES=0", "set CUDA_VISIBLE_DEVICES themselves"),
-        ("sweep.parallel=2 hydra/launcher=slurm", "decides by its own keys"),
+        ("sweep.parallel=2 hydra/launcher=slurm", "has its own setting"),
         ("sweep.parallel=2 hydra/sweeper=optuna hydra.sweeper.n_jobs=1", "proposes fewer"),
     ],
 )

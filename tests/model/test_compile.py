@@ -140,7 +140,7 @@ def test_every_layout_and_block_is_traced_whole(both, case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("settings", "reason"), [(SPARSE, "sparse attention"), (GEMMA4, "hand on")]
+    ("settings", "reason"), [(SPARSE, "sparse attention"), (GEMMA4, "pass on")]
 )
 def test_a_layer_that_is_not_compiled_says_why(both, settings, reason):
     graphs, warnings = both(f"{settings} model.num_query_groups=4")

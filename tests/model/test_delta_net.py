@@ -69,7 +69,9 @@ def test_the_plan_knows_the_kernels_sizes():
 
 
 def test_context_ranks_must_divide_a_tensor_ranks_key_heads(tmp_path):
-    with pytest.raises(UserError, match=r"parallel\.context: .* 2 does not divide the 1 of a"):
+    with pytest.raises(
+        UserError, match=r"parallel\.context: 2 does not divide the delta net's 1 key"
+    ):
         config_with(tmp_path, "parallel.context=2 parallel.tensor=2")
 
 

@@ -74,7 +74,7 @@ def test_what_is_unknown_is_null(time_of):
     [
         ("--accelerator=910B train.device=cuda", "needs train.device=npu"),
         ("--accelerator=A100 train.precision=fp8", "has no FP8"),
-        ("--accelerator=H100 train.precision=fp32", "16 bits"),
+        ("--accelerator=H100 train.precision=fp32", "only for bf16, fp16 and FP8"),
         ("--mfu=0.4 train.device=cpu", "no peak is known"),
         ("--accelerator=H100 --tokens-per-s=1e12", "1 x H100 can reach at most"),
         ("--mfu=0.4 --sbatch", "only the script"),

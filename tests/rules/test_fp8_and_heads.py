@@ -63,7 +63,7 @@ def test_the_advised_widths_are_accepted(values):
     ("overrides", "message"),
     [
         ("parallel.context=8", "does not divide model.num_heads (4). Use all_gather, or "),
-        ("parallel.context=4 parallel.tensor=2", "2 head(s) of a tensor rank"),
+        ("parallel.context=4 parallel.tensor=2", "2 head(s) per tensor-parallel rank"),
         (
             "parallel.context=2 model.layer_types=[linear,full] model.delta_net.num_key_heads=1",
             "the delta net",

@@ -21,11 +21,11 @@ NF4 = ("finetune.name=lora", "finetune.lora.base_precision=nf4")
         ("model.spec=tests.support.users_layers:spec", "which model.spec replaces"),
         ("finetune.lora.base_precision=int8", "nf4"),
         ("finetune.name=sft", "finetune.lora"),
-        ("parallel.tensor=2", "cannot share the 64 of linear_proj"),
+        ("parallel.tensor=2", "cannot split the 64 inputs of linear_proj"),
         (
             "parallel.tensor=4 model.hidden_size=256 model.moe.num_experts=2 "
             "model.moe.ffn_hidden_size=128",
-            "the 128 of experts.linear_fc2 in whole blocks. Use parallel.tensor=2",
+            "the 128 inputs of experts.linear_fc2 into whole blocks. Use parallel.tensor=2",
         ),
     ],
 )
@@ -36,7 +36,7 @@ def test_what_would_give_other_weights_is_refused(overrides, words):
 
 def test_transformers_own_layers_are_refused(tmp_path):
     save_model(tmp_path, "qwen3")
-    with pytest.raises(UserError, match="nf4 needs the built-in layers, and this model is on"):
+    with pytest.raises(UserError, match="nf4 needs the built-in layers, but this model runs on"):
         pretrained_config(None, tmp_path, *NF4, "model.implementation=transformers")
 
 

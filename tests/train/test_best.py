@@ -111,8 +111,8 @@ def test_a_resume_cannot_go_by_a_figure_that_it_no_longer_measures(tmp_path, tra
     ("keys", "said"),
     [
         (["checkpoint.best_metric=val_spread"], "best_mode: say whether"),
-        (["checkpoint.best_metric=loss"], "name a validation figure"),
-        (["train.early_stop=1", "train.eval_batches=0"], "no evaluation to go by"),
+        (["checkpoint.best_metric=loss"], "name a validation metric"),
+        (["train.early_stop=1", "train.eval_batches=0"], "turns off the evaluations"),
     ],
 )
 def test_what_could_not_take_effect_is_refused(keys, said):
@@ -146,7 +146,7 @@ def test_it_stands_wherever_a_checkpoint_can_and_comes_back_from_a_mirror(tmp_pa
     value, step = lowest(tmp_path / "run")
     assert f"The best was val_loss {value:.4f}, at step {step}, where the last" in ended.stderr
     shutil.rmtree(tmp_path / "run")
-    assert "To train on, raise train.early_stop" in launch(tmp_path, *keys).stderr
+    assert "To train further, raise train.early_stop" in launch(tmp_path, *keys).stderr
 
     best = "run/checkpoints/best"
     assert json.loads(launch(tmp_path, "eval", best, "--json").stdout)["val_loss"] == value

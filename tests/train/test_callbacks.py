@@ -107,7 +107,7 @@ def test_a_callback_logs_saves_stops_and_resumes_without_changing_the_run(tmp_pa
         ("Misspelt", UserError, "on_steps would never be called. Did you mean on_step"),
         ("NumberedState", UserError, "with text as keys, and it has 1"),
         ("UnknownTensor", TrainingError, "Did you mean decoder.final_layernorm.weight"),
-        ("LogsLoss", TrainingError, "'loss' cannot name a figure"),
+        ("LogsLoss", TrainingError, "'loss' cannot name a metric"),
     ],
 )
 def test_a_mistake_ends_all_ranks_before_a_step_is_recorded(

@@ -370,5 +370,5 @@ def test_another_tokenizer_is_refused_before_a_rank_starts(config_of, tmp_path, 
         prepare_inputs(config_of("run", teacher=own))
     for file in own.glob("tokenizer*"):
         file.unlink()
-    with pytest.raises(UserError, match=r"distill\.teacher: it must bring its tokenizer"):
+    with pytest.raises(UserError, match=r"distill\.teacher: the teacher needs its tokenizer"):
         prepare_inputs(config_of("run", teacher=own))

@@ -197,10 +197,10 @@ def test_a_run_hands_it_on_with_its_weights(tmp_path, train):
     start = f"checkpoint.init_from={tmp_path / 'base'} train.steps=1"
     assert train(config_of(tmp_path / "next", start))["initial_val_loss"] == ended["val_loss"]
     assert evaluation_config(tmp_path / "base", [MUP], "raw").model.mup.base_hidden_size == 64
-    with pytest.raises(UserError, match="the one they were trained with"):
+    with pytest.raises(UserError, match="settings that they were trained with"):
         evaluation_config(tmp_path / "base", ["model.mup=null"], "raw")
     train(config_of(tmp_path / "plain", "train.steps=1"))
-    with pytest.raises(UserError, match="was trained under another"):
+    with pytest.raises(UserError, match="was trained with other µP settings"):
         train(config_of(tmp_path / "wrong", f"checkpoint.init_from={tmp_path / 'plain'}", MUP))
 
 

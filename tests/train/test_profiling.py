@@ -138,5 +138,5 @@ def test_a_bad_range_is_refused(setting):
 
 @pytest.mark.parametrize("steps", ["5", "[5]", "[1,2,3]"])
 def test_a_range_of_another_form_is_shown_the_right_one(steps):
-    with pytest.raises(ConfigError, match=r"logging.profile: it is \[first_step,last_step\]"):
+    with pytest.raises(ConfigError, match=r"logging.profile: write it as \[first_step,last_step\]"):
         small_config(None, f"logging.profile={steps}")

@@ -92,8 +92,8 @@ def _of_row(fields: Fields, template: ChatTemplate | None) -> Prompt:
     else:
         needed = "messages, conversations, instruction, prompt" if template else "prompt"
         raise BadRow(
-            f"the row has the fields {shorten([*fields.written])}, but needs something in {needed} "
-            "or text. Name yours with dataset.columns.prompt=NAME"
+            f"the row has the fields {shorten([*fields.written])}, but needs something in "
+            f"{needed} or text. Name your column with dataset.columns.prompt=NAME"
         )
     prompt.conversation.unused.extend(
         name for name in fields.unread() if plain_key(name) not in ANSWERS

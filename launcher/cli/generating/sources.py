@@ -116,7 +116,7 @@ def _base_of(saved: SavedModel) -> Base:
         if saved.base_path is not None:
             raise UserError(f"--base: {error}") from None
         log.warning(
-            "%s. Its generation settings are not used; --base gives its new place.",
+            "%s. The base model's generation settings are not used. If it has moved, give --base.",
             str(error).rstrip("."),
         )
         return Base()

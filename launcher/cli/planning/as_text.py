@@ -23,7 +23,7 @@ from launcher.planning.plan import (
     weights_origin,
 )
 from launcher.planning.stages import stage_layers
-from launcher.units import bytes_text, count_text, duration_text
+from launcher.units import bytes_text, count_text, counted, duration_text
 
 LAYOUTS_SHOWN = 10
 SOURCES_SHOWN = 20
@@ -66,11 +66,6 @@ def say(label: str, *lines: str) -> None:
         label = ""
 
 
-def _counted(count: float, noun: str, plural: str = "") -> str:
-    number = f"{count:,}" if isinstance(count, int) else f"{count:g}"
-    return f"{number} {noun if count == 1 else plural or noun + 's'}"
-
-
 def print_plan(plan: Plan, total_steps: int | None, options: argparse.Namespace) -> None:
     config = plan.config
     dataset, train = config.dataset, config.train
@@ -90,19 +85,19 @@ def print_plan(plan: Plan, total_steps: int | None, options: argparse.Namespace)
     at_most = "up to " if config.finetune.is_instruction_dataset else ""
     say(
         "Batch",
-        f"{_counted(train.global_batch_size, unit)} = {config.parallel.data_parallel} data "
-        f"x {_counted(plan.micro_batches, 'micro-batch', 'micro-batches')} "
-        f"x {_counted(train.micro_batch_size, unit)}",
+        f"{counted(train.global_batch_size, unit)} = {config.parallel.data_parallel} data "
+        f"x {counted(plan.micro_batches, 'micro-batch', 'micro-batches')} "
+        f"x {counted(train.micro_batch_size, unit)}",
         f"{at_most}{config.tokens_in_row:,} tokens a {unit}, "
         f"{at_most}{plan.tokens_per_step:,} a step",
         f"that is the largest batch: {train.batch_sizes}" if train.batch_schedule else "",
     )
-    epochs = [] if train.epochs is None else [_counted(train.epochs, "epoch")]
+    epochs = [] if train.epochs is None else [counted(train.epochs, "epoch")]
     if total_steps is None:
         say("Length", f"{epochs[0]}; the data fixes the step count")
     else:
         tokens = f"{at_most}{count_text(tokens_in(plan, total_steps))} tokens"
-        say("Length", ", ".join([*epochs, _counted(total_steps, "step"), tokens]))
+        say("Length", ", ".join([*epochs, counted(total_steps, "step"), tokens]))
     say(
         "Optimizer",
         f"{config.optimizer.name}, peak rate {plan.peak_lr:g}, {config.schedule.name} schedule",
@@ -188,13 +183,13 @@ def _model_lines(plan: Plan) -> list[str]:
     config, model = plan.config, plan.config.model
     lines = [
         model.name,
-        f"{_counted(model.num_layers, 'layer')} of width {model.hidden_size}, "
-        f"{_counted(model.num_heads, 'head')}, vocabulary {model.vocab_size or 'unknown'}",
+        f"{counted(model.num_layers, 'layer')} of width {model.hidden_size}, "
+        f"{counted(model.num_heads, 'head')}, vocabulary {model.vocab_size or 'unknown'}",
         "on transformers' own layers" if model.is_on_transformers else _widths(model),
         f"{plan.parameters:,} parameters ({count_text(plan.parameters)})",
     ]
     if model.num_mtp_layers:
-        ahead = _counted(model.num_mtp_layers, "more layer")
+        ahead = counted(model.num_mtp_layers, "more layer")
         lines.append(
             f"of them {count_text(plan.mtp_parameters)} in {ahead} for multi-token prediction"
         )
@@ -246,7 +241,7 @@ def _layout_lines(plan: Plan) -> list[str]:
         f"{config.train.recompute} recompute": config.train.recompute != "none",
     }
     lines = [
-        f"{_counted(parallel.world_size, 'rank')} on {_counted(parallel.nnodes, 'node')} = "
+        f"{counted(parallel.world_size, 'rank')} on {counted(parallel.nnodes, 'node')} = "
         f"{parallel.data_parallel} data x {parallel.tensor} tensor "
         f"x {parallel.pipeline} pipeline x {parallel.context} context",
         ", ".join(name for name, is_on in switches.items() if is_on),
@@ -268,7 +263,7 @@ def print_layouts(plan: Plan, layouts: list[FittingLayout], device_bytes: int) -
         f"{bytes_text(device_bytes)}."
     )
     scope = (
-        f"{_counted(config.parallel.world_size, 'rank')} and a global batch of "
+        f"{counted(config.parallel.world_size, 'rank')} and a global batch of "
         f"{config.train.global_batch_size}"
     )
     if not layouts:

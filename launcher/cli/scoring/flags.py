@@ -128,4 +128,6 @@ def check_answers_file(path: Path, overrides: list[str]) -> None:
                 "dataset.encoding and dataset.quoted_cells. See --help"
             )
     if not path.is_file():
-        raise UserError(f"--answers: {path} {'is no file' if path.exists() else 'does not exist'}")
+        raise UserError(
+            f"--answers: {path} {'is not a file' if path.exists() else 'does not exist'}"
+        )

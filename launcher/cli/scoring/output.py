@@ -14,7 +14,7 @@ from launcher.files.atomic import write_atomically
 def check_output(path: Path) -> None:
     """Before the model runs, which may take hours."""
     if path.exists() and not path.is_file():
-        raise UserError(f"--output: {path} is no file")
+        raise UserError(f"--output: {path} is not a file")
     if path.exists() and not _holds_results(path):
         raise UserError(f"--output: it would replace {path}, which holds no results of eval")
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):

@@ -153,9 +153,9 @@ class Course:
         if "fixed" in (old.kind, first.kind):
             if not is_unchanged or old.kind != first.kind:
                 self.doubts.append(
-                    "dataset.padded_samples and finetune.full_shuffle_instruction_dataset keep no "
-                    "position for a source, so after this change some samples will repeat and "
-                    "others be missed."
+                    "dataset.padded_samples and finetune.full_shuffle_instruction_dataset do not "
+                    "track how far each source has been read, so after this change some samples "
+                    "will repeat and others be missed."
                 )
             return replace(mark, stage=first)
         if is_unchanged:
@@ -176,8 +176,9 @@ class Course:
                 altered.append(extent.name)
         if altered:
             self.doubts.append(
-                f"{first_few(altered)}: the rows to train on have changed. The run goes on as far "
-                "into them as it was, so in this epoch some may repeat and others be missed."
+                f"{first_few(altered)}: the rows to train on have changed. The run keeps its "
+                "relative position in them, so in this epoch some may repeat and others be "
+                "missed."
             )
         dropped = tuple(each for number, each in enumerate(known) if number not in matches)
         stage = Stage("turns", mark.samples, weights, tuple(positions), dropped)

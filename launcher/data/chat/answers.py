@@ -106,7 +106,8 @@ class AnswerFinder:
                 return replace(answer, with_thought=last.body, prefills=last.prefills)
         hint = f". {TOOLS_HINT}" if "tool_calls" in message else ""
         raise BadRow(
-            f"the chat template shows turn {place + 1} in a way that cannot be labelled{hint}"
+            f"the chat template shows turn {place + 1} in such a way that its answer cannot "
+            f"be located{hint}"
         )
 
     def _look_up(self, text: str, last: _LastTurn, floor: int) -> Answer | None:

@@ -99,7 +99,9 @@ def read_pair(fields: Fields, names: tuple[str, str], template: ChatTemplate) ->
         elif (shared := _shared_prompt(*sides)) is not None:
             first_scored = [shared, shared]
         else:
-            raise OtherPromptsError("its two conversations differ before either answers")
+            raise OtherPromptsError(
+                "its two conversations differ before the first answer, so they share no prompt"
+            )
     form = PROMPT_FIELDS.get(name, "messages")
     first, second = (
         replace(
@@ -241,7 +243,7 @@ def _scoring_from(start: int, turns: list[Turn]) -> list[Turn]:
     if not any(turn.role == "user" for turn in earlier):
         raise BadRow(
             f"the pair has no prompt. It needs one of {', '.join(PROMPT_FIELDS)}, or a start that "
-            "both answers share. Name yours, as in dataset.columns.prompt=NAME"
+            "both answers share. Name your column, as in dataset.columns.prompt=NAME"
         )
     if earlier[-1].role == "assistant":
         raise BadRow("the prompt must not end with an answer of its own", earlier[-1].origin)

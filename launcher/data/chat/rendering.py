@@ -175,7 +175,9 @@ class Renderer:
         ):
             text, thought = f"{THINK.opening}{thought}{THINK.closing}{text}", ""
         if thought and any(start > len(text) + 2 for start, _ in turn.untrained):
-            raise BadRow("a thought can be left untrained only with its turn", turn.origin)
+            raise BadRow(
+                "a thought cannot be left untrained by itself. Mark its whole turn", turn.origin
+            )
         if (text, thought) == (turn.text, turn.thought):
             return turn
         return replace(turn, text=text, thought=thought)
@@ -199,7 +201,10 @@ class Renderer:
         rendered.kind[answer.start : ending.end] = TRAINED
         text_start, text_end = whole.texts.get(place, (answer.body, answer.body))
         if not answer.body <= text_start <= text_end <= answer.end:
-            raise BadRow("the chat template shows this turn's text apart from it", turn.origin)
+            raise BadRow(
+                "the chat template puts this turn's text outside the assistant's answer",
+                turn.origin,
+            )
         in_call = IN_CALL if turn.calls or "function_calls" in turn.details else 0
         if in_call:
             call_start = text_end if text[text_end : answer.end].strip() else answer.body
@@ -213,7 +218,10 @@ class Renderer:
             stop = self.stops.of_call
             called = text.find(stop, answer.body, ending.end)
             if called < 0:
-                problem = "the chat template shows these in a way that cannot be labelled"
+                problem = (
+                    "the chat template shows these tool replies in such a way that they cannot "
+                    "be masked"
+                )
                 raise BadRow(problem, f"{turn.origin}.tool_responses")
             rendered.stops.add(stop)
             has_text = text_start > called

@@ -59,8 +59,8 @@ class Stops:
         self.of_call = call.stop or self.of_answer
         if not self.of_answer:
             raise template.refusal(
-                "it cannot be labelled, as it ends an answer with no token of this tokenizer, "
-                "which has no eos_token either. Take the tokenizer.path that it was written for"
+                "it does not end an answer with a token of this tokenizer, and the tokenizer has "
+                "no eos_token. Give the tokenizer.path that the template was written for"
             )
         self.falls_back_on_eos = not (last.stop or earlier.stop)
         self.closings = sorted(

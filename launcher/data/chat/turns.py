@@ -233,7 +233,10 @@ class TurnReader:
         if set(marks) == {False}:
             content.mark, content.untrained = False, []
         elif masks_more_than_text:
-            raise BadRow("a thought or a call can be left untrained only with its turn", origin)
+            raise BadRow(
+                "a thought or a tool call cannot be left untrained by itself. Mark its whole turn",
+                origin,
+            )
         return content
 
     def _listed_calls(self, item: dict[str, Any], origin: str) -> tuple[dict[str, Any], ...]:
@@ -256,7 +259,9 @@ class TurnReader:
         """In OpenAI's layout, with the arguments as an object, which is what templates expect."""
         call = as_object(value, origin)
         if call.keys() & TRAIN_MARKS.keys() and take_mark(call, origin) is False:
-            raise BadRow("a call can be left untrained only with its turn", origin)
+            raise BadRow(
+                "a tool call cannot be left untrained by itself. Mark its whole turn", origin
+            )
         identity = {"id": as_text(call.pop("id"), f"{origin}.id")} if "id" in call else {}
         if call.pop("type", "function") not in ("function", "tool_call"):
             self.unused.append(f"{origin}.type")

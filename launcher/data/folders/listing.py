@@ -132,7 +132,10 @@ def list_entry(entry: str, key: str, options: DatasetOptions, may_fetch: bool = 
             names.append(str(match.relative_to(root)))
             named.add(names[-1])
         else:
-            raise UserError(f"{key}: {match} is not a regular file, which is needed to read twice.")
+            raise UserError(
+                f"{key}: {match} is not a regular file. The data is read twice, so save it to a "
+                "file first."
+            )
     kind: Literal["file", "glob"] = "file" if is_file else "glob"
     # The glob itself may have led into a link.
     searched = {str(folder) for name in names for folder in Path(name).parents} if links else set()

@@ -111,8 +111,8 @@ class RemoteData:
         size = self._versions[name][0]
         if not has_arrived or size not in (None, (self.root / name).stat().st_size):
             raise UserError(
-                f"{self.key}: {self._bucket_url}/{name} changed while it was fetched. "
-                "Run again when it is whole."
+                f"{self.key}: {self._bucket_url}/{name} changed while it was fetched. Run again "
+                "once it is fully written."
             )
         self._write_note(self._note_of(name), self._stamp(name))
 

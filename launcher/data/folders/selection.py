@@ -137,8 +137,8 @@ def _hold_out_hinted(selection: Selection) -> None:
         for name, part in parts.items():
             splits.setdefault(part, []).append(name)
         selection.warnings.append(
-            f"is not trained on {counted(hinted)}, named like held-out data. "
-            f"To train on every file, add dataset.parts.train={EVERY_FILE}"
+            f"has {counted(hinted)} named like held-out data, left out of training. To train on "
+            f"every file, add dataset.parts.train={EVERY_FILE}"
         )
 
 
@@ -155,7 +155,7 @@ def _take_subsets(selection: Selection, subsets: list[Subset], wanted: Sequence[
             )
     if others := [subset for subset in subsets if subset not in chosen]:
         selection.notes.append(
-            f"is read in its subset {' and '.join(subset.name for subset in chosen)}. "
+            f"is read with the subset {' and '.join(subset.name for subset in chosen)}. "
             f"dataset.subset can also be {_listed([subset.name for subset in others])}."
         )
     for subset in chosen:
@@ -253,7 +253,9 @@ def _assign(selection: Selection, options: DatasetOptions, validated: set[str]) 
         selection.warnings.append("is dataset.val_path too, so val_loss is a loss on trained data.")
     odd = [name for name in selection.parts["train"] if looks_held_out(Path(name).name)]
     if odd and len(selection.readable) > 1 and "train" not in options.parts:
-        selection.warnings.append(f"is trained on {counted(odd)}, named like held-out data.")
+        selection.warnings.append(
+            f"has {counted(odd)} named like held-out data, but used for training."
+        )
     _warn_of_unused(selection, chosen, options)
 
 

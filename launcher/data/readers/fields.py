@@ -53,7 +53,7 @@ MEDIA_OF_CONVERSATIONS = (
     *(kind + ending for kind in ("image", "video", "audio") for ending in ("", "_url", "_path")),
     *(f"rejected_{kind}" for kind in MEDIA),
 )
-ONLY_TEXT = "only text can be trained, and the row would be trained without this"
+ONLY_TEXT = "only text can be trained, so this field's content would be lost"
 
 
 class Columns:
@@ -130,7 +130,7 @@ class Columns:
         example = "instruction=NAME dataset.columns.output" if self.conversations else "text"
         raise BadRow(
             f"the row has the fields {shorten([*fields.written])}, but needs one of: {expected}. "
-            f"Name yours, as in dataset.columns.{example}=NAME"
+            f"Name your columns, as in dataset.columns.{example}=NAME"
         )
 
 

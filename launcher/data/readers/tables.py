@@ -58,7 +58,7 @@ def read_table(text: IO[str], path: Path, score: HeaderScore, options: DatasetOp
             return
         raise UserError(
             f"{path}, line 1: found no header with columns such as text, or instruction and "
-            f"output, in {shorten(first.strip())}. Add one, or name yours, as in "
+            f"output, in {shorten(first.strip())}. Add a header, or name your columns, as in "
             "dataset.columns.instruction=question dataset.columns.output=answer."
         )
     header_line, separator = found

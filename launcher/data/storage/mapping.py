@@ -66,7 +66,8 @@ class MappedFile:
         change = "cut short" if now.st_size < before.st_size else "written to"
         raise TrainingError(
             f"{self.path}: was {change} while the run was reading it. Nothing was trained on the "
-            "change. A cache is built again when you resume; a file of your own needs restoring."
+            "changed data. If the file is your own, restore it. A cache is rebuilt when you "
+            "resume."
         )
 
 

@@ -52,8 +52,9 @@ class SampleFiles:
         facts = write_samples(prefix, self._samples(units), Reading(name, [], self.request))
         if units is None and facts["counts"]["cut"]:
             facts["remarks"].append(
-                "its cuts may split a character or a tool call, as the run's tokenizer lacks some "
-                "of its ids. Set tokenizer.path to the tokenizer that wrote it."
+                "truncating its rows may split a character or a tool call, as the run's "
+                "tokenizer lacks some of its ids. Set tokenizer.path to the tokenizer that wrote "
+                "it."
             )
         return {**facts, "largest_tokens": largest}
 

@@ -49,7 +49,7 @@ class Pairs(Conversations):
         if not isinstance(record.value, dict):
             return f"this is plain text, but {needs}. Use {request.override_for('text')}"
         return (
-            f"the row has the fields {shorten([*record.value])}, but {needs}. Name yours with "
-            "dataset.columns.chosen=NAME dataset.columns.rejected=NAME. To train on single "
+            f"the row has the fields {shorten([*record.value])}, but {needs}. Name your columns "
+            "with dataset.columns.chosen=NAME dataset.columns.rejected=NAME. To train on single "
             f"answers, use {request.override_for('conversations')}"
         )

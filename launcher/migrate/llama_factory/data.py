@@ -110,7 +110,11 @@ def carry_rows(draft: Migration, given: Arguments) -> None:
         held_out = round(100 * share, 9)
         draft.set("dataset.split", [100 - held_out, held_out, 0], "val_size")
     if given.val_size >= 1:
-        draft.account("unsupported", "dataset.split takes a share, and no count", "val_size")
+        draft.account(
+            "unsupported",
+            "dataset.split takes a fraction of the rows, not a number of rows",
+            "val_size",
+        )
     if given.disable_shuffling:
         draft.set("dataset.no_shuffle", True, "disable_shuffling")
     if given.dataloader_num_workers:

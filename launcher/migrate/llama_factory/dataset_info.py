@@ -96,7 +96,7 @@ class DatasetEntry(BaseModel):
         odd = [tag for tag, role in TAG_ROLES.items() if ROLES.get(tags.get(tag) or role) != role]
         if tags.get("function_tag") not in (None, "function_call", "tool_call", "function"):
             odd.append("function_tag")
-        return f"its {odd[0]} is no role that the launcher knows" if odd else None
+        return f"its {odd[0]} is not a role that the launcher knows" if odd else None
 
 
 def filled_columns(path: str) -> set[str]:

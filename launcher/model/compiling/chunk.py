@@ -69,7 +69,7 @@ def _why_not_compiled(layer: Any, run: Config, device: torch.device) -> str:
         if isinstance(module, SparseAttention):
             return "sparse attention works through blocks of queries"
         if isinstance(module, Carrier):
-            return "the layers hand on more than the residual stream"
+            return "the layers pass on more than the residual stream"
         if isinstance(module, CoreAttention) and module.dropout:
             return "compiled attention has no dropout"
         if isinstance(module, CoreAttention) and module.soft_cap and has_kernel_for_caps:

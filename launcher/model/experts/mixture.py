@@ -99,8 +99,8 @@ def group_experts(chunk: nn.Module, lora: LoraOptions | None, dithers: bool) -> 
             mixture.experts = GroupedExperts(mixture.experts, lora, dithers)
         elif mixture.config.add_bias_linear and mixture.config.tensor_model_parallel_size > 1:
             raise UserError(
-                "parallel.tensor: these experts have biases, and an activation or layers that run "
-                "in Megatron's own code, which cannot split them. Use parallel.expert."
+                "parallel.tensor: Megatron cannot split experts that have biases, and this "
+                "model's activation or layers need Megatron's own experts. Use parallel.expert."
             )
 
 

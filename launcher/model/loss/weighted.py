@@ -99,7 +99,10 @@ class _HoldingLogits(torch.autograd.Function):
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (hidden,), use = context.saved_tensors, context.use
         if len(hidden) and not context.held:
-            raise UserError("The loss's logits are held for one backward pass, but a second came.")
+            raise UserError(
+                "The loss's logits are kept for one backward pass only, but backward was called "
+                "again."
+            )
         total = use.destination()
         gradient, factors = torch.empty_like(hidden), upstream[:, None] / KEPT_SCALE
         while context.held:

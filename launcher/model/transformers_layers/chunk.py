@@ -116,7 +116,7 @@ class TransformersChunk(MegatronModule):
             "Its layers are not compiled, so train.compile is off." * (run.train.compile == "auto"),
             "It trains in its evaluation mode: any dropout in config.json is off, and buffers stay."
             * (not self.is_in_training_mode),
-            "It takes its samples singly, as packing them would change its results."
+            "It runs one sample at a time, as packing would change its results."
             * (not self.runner.row_length),
             f"No gradient reaches {first_few(self.unreached)}, which stay as they are."
             * bool(self.unreached),

@@ -76,9 +76,10 @@ class Law:
             own = self.variables[0]
             fitting = self.on_line((parameters, tokens)[own])
             raise UserError(
-                "--predict: in these runs the parameters and the tokens do not vary apart, so the "
-                f"law holds only along their line, as at {count_text(fitting[0])} parameters and "
-                f"{count_text(fitting[1])} tokens. Sweep both to predict elsewhere"
+                "--predict: in these runs the parameters and the tokens do not vary "
+                "independently, so the law holds only along their line, as at "
+                f"{count_text(fitting[0])} parameters and {count_text(fitting[1])} tokens. Sweep "
+                "both to predict elsewhere"
             )
         terms = _terms(logs[None, self.variables], self.exponents)[:, 0]
         losses = (terms * self.coefficients).sum(1)

@@ -24,11 +24,15 @@ from launcher.report.runs import Run
 from launcher.units import count_text
 
 BATCH_KEYS = ("train.global_batch_size", "dataset.seq_length")
-OTHER_DATA = "The runs differ in their data or their tokenizer, so their losses may not compare."
-BY_BEST = "A run that keeps checkpoints/best counts with the val_loss of that, and not its last."
+OTHER_DATA = (
+    "The runs differ in their data or their tokenizer, so their losses may not be comparable."
+)
+BY_BEST = (
+    "A run that keeps checkpoints/best counts with that checkpoint's val_loss, and not its last."
+)
 OTHER_TOKENS = (
-    "In as many steps, larger batches have seen more tokens. To compare them fairly, give "
-    "train.tokens in place of train.steps."
+    "In the same number of steps, larger batches have seen more tokens. To compare them fairly, "
+    "give train.tokens in place of train.steps."
 )
 
 

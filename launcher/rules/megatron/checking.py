@@ -52,7 +52,7 @@ def _problem_with_name(name: str) -> str | None:
     if name in KEY_THAT_SETS:
         return f"set {KEY_THAT_SETS[name]} instead."
     if name in DECIDED_BY_THE_LOOP:
-        return "the launcher's own loop decides this, so it would have no effect."
+        return "the launcher's own loop decides this, so it would have no effect. Leave it out."
     return None
 
 
@@ -70,11 +70,11 @@ def _check_undeclared(draft: Draft, names: list[str]) -> None:
             unread.append(name)
     override = f"'model.spec_fields=[{','.join([*declared, *unread])}]'"
     if draft.model.spec is None:
-        advice = f"Supply layers that do through model.spec, and add {override}"
+        advice = f"To use it, supply your own layers through model.spec, and add {override}"
     else:
-        advice = f"If those of {draft.model.spec} do, add {override}. If not, remove it"
+        advice = f"If the layers of {draft.model.spec} read it, add {override}. If not, remove it"
     for name in unread:
-        ours = f", and take {KEY_OF_BLOCK[name]}" if name in KEY_OF_BLOCK else ""
+        ours = f" (they read {KEY_OF_BLOCK[name]})" if name in KEY_OF_BLOCK else ""
         draft.refuse(f"megatron.{name}", f"the built-in layers do not read it{ours}. {advice}")
 
 

@@ -245,7 +245,8 @@ def _groups_fill_the_pipeline(draft: Draft, group_size: int) -> bool:
 
 
 FULL_GROUPS = Need(
-    "groups, the last too, of parallel.pipeline micro-batches or more, within a step",
+    "a size that splits a step's micro-batches into groups of at least parallel.pipeline, "
+    "the last group included",
     _groups_fill_the_pipeline,
 )
 NO_BATCHING_WHEN_INTERLEAVED = Need(

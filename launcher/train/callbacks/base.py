@@ -52,11 +52,11 @@ class Training:
             raise ValueError(f"log works in {', '.join(LOGGING_HOOKS)}, and not in {self._hook}")
         if not isinstance(name, str) or not is_metric_name(name.partition("/")[0]):
             raise ValueError(
-                f"{shorten(name)} cannot name a figure. Use letters, digits and _, and neither a "
-                "key of metrics.jsonl, nor val_, test_ or _ema"
+                f"{shorten(name)} cannot name a metric. Use letters, digits and _, do not start "
+                "with val_ or test_ or end in _ema, and avoid the keys of metrics.jsonl"
             )
         if not isinstance(value, Real) and not hasattr(value, "item"):
-            raise TypeError(f"the figure {name} must be a number, not {shorten(value)}")
+            raise TypeError(f"the metric {name} must be a number, not {shorten(value)}")
         self._logged[name] = float(value if isinstance(value, Real) else value.item())
 
     def save(self) -> None:

@@ -65,7 +65,8 @@ def doubts_about_result(config: Config, progress: Progress, earlier_spikes: int)
     if before is not None and after is not None and after >= before:
         yield (
             f"The validation loss did not fall: it was {before:.4f} before training, and is "
-            f"{after:.4f}. If it fell at first the run is too long, and else optimizer.lr is off."
+            f"{after:.4f}. If it fell at first, shorten the run. Otherwise try another "
+            "optimizer.lr."
         )
     elif config.train.loss is None and not config.finetune.objective and progress.recent_losses:
         loss = progress.recent_losses[-1] if after is None else after

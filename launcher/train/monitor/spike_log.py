@@ -41,7 +41,9 @@ class SpikeLog:
         if not warn or self._has_warned_enough(spike.step):
             return
         self._warned_steps.append(spike.step)
-        pause = " For a while, more spikes go only there." * self._has_warned_enough(spike.step + 1)
+        pause = (
+            " For a while, further spikes are logged only in that file."
+        ) * self._has_warned_enough(spike.step + 1)
         log.warning("%s %s%s", spike, name_documents(self.data, rows), pause)
 
     def _has_warned_enough(self, step: int) -> bool:

@@ -22,7 +22,7 @@ def doubts_about_length(config: Config, total_steps: int, steps_per_epoch: float
         advice = f"Add more data, or train.epochs={epochs}."
         if config.finetune.scores_rows:
             rows = f"{config.finetune.row_noun}s"
-            advice = f"Add more {rows}. Many epochs over a few can spoil the answers."
+            advice = f"Add more {rows}. Many epochs on so little data can make the model worse."
         yield (
             f"One epoch of this data is {total_steps} step(s), which will hardly change the model. "
             + advice

@@ -105,7 +105,7 @@ def refuse_other_data(config: Config, run_dir: Path, advice: str) -> None:
     try:
         keys = keys_with_other_content(config, record) if record.get("data_fingerprint") else []
     except UserError as error:
-        log.warning("The data of %s cannot be compared with today's. %s", run_dir, error)
+        log.warning("The data of %s cannot be checked for changes. %s", run_dir, error)
         return
     if keys:
         raise UserError(f"{what_changed(config, keys, f'{run_dir} was trained')}. {advice}")

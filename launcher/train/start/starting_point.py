@@ -182,5 +182,5 @@ def refuse_other_validation_data(config: Config, data: Data, checkpoint: Checkpo
         again = "dataset=demo" if config.dataset.name == "demo" else f"{keys[0]}=..."
         raise UserError(
             f"{what_changed(config, keys, f'{checkpoint.folder} was saved')}, so the loss would "
-            f"not compare with the run's. To score on it all the same, name it: {again}"
+            f"not be comparable with the run's. To score on it anyway, name it: {again}"
         )

@@ -150,8 +150,8 @@ class TeacherValues(FrozenValues):
         longest = 1 + max(int(batch["position_ids"].max()) for batch in batches)
         if longest > (most := teacher.model.max_positions or longest):
             raise UserError(
-                f"finetune.distill.teacher: it takes {most} tokens, and a row has {longest}. "
-                "Leave finetune.no_cut_token out."
+                f"finetune.distill.teacher: the teacher takes at most {most} tokens, and a row "
+                f"has {longest}. Leave finetune.no_cut_token out."
             )
 
     def _score(self, passes: Passes, batches: list[Batch], vocab_size: int) -> None:

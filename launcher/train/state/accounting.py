@@ -16,7 +16,10 @@ def check_nothing_is_missing(config: Config, built: Collection[str]) -> None:
     """A `model.spec` may leave described tensors out. Anything else that does is a fault."""
     missing = [name for name in config.description.tensors if name not in built]
     if missing and config.model.spec is None:
-        raise UserError(f"model: its description has {first_few(missing)}, and its layers do not.")
+        raise UserError(
+            f"model: the config calls for {first_few(missing)}, but the built layers have no such "
+            "tensor."
+        )
 
 
 def check_nothing_is_unused(

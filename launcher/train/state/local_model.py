@@ -160,7 +160,8 @@ class LocalModel:
             own = sorted({key for chunk in self.chunks for key in keys_left_to_spec(chunk, config)})
             if left := sorted({key for part in self.rank.gather_json(own) for key in part}):
                 log.warning(
-                    "model.spec replaces the modules that compute %s. Its own must do so.",
+                    "model.spec replaces the modules that compute %s. Make sure that your "
+                    "modules implement that.",
                     ", ".join(left),
                 )
         if unsaved := unsaved_buffers(self.chunks, config):

@@ -120,7 +120,7 @@ def _manager_of(choice: TaskChoice) -> Any:
     folder, names = choice.include_path, set(choice.names)
     if folder is not None:
         if not Path(folder).is_dir():
-            raise UserError(f"{choice.key}: the include path {folder} is no folder.")
+            raise UserError(f"{choice.key}: the include path {folder} is not a folder.")
         # Listing lm-eval's own tasks takes seconds.
         own = TaskManager(include_path=folder, include_defaults=False)
         if names <= set(own.all_subtasks):

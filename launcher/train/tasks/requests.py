@@ -126,7 +126,8 @@ def _model_class() -> Any:
             if not (context and 0 < len(choice) <= self.positions):
                 raise UserError(
                     f"{KEY}: a prompt has {len(context):,} tokens and its choice {len(choice):,}. "
-                    f"Both need one, and the choice must fit in {self.positions:,} positions."
+                    "Each needs at least one token, and the choice must fit in "
+                    f"{self.positions:,} positions."
                 )
             # As in lm-eval, a long prompt loses its start.
             request = Continuation(tuple(context + choice)[-self.positions - 1 :], len(choice))

@@ -66,7 +66,7 @@ def open_base(origin: Origin, description: Description, *, is_asked_for: bool) -
         lost = [] if base.config else ["its generation settings"]
         lost += [f"any {at_stake} that it had"] if at_stake else []
         log.warning(
-            "%s. The export lacks %s; --base gives the base model's new place.",
+            "%s. The export lacks %s. If the base model has moved, give --base.",
             str(error).rstrip("."),
             ", and ".join(lost),
         )

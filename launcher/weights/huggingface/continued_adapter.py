@@ -60,7 +60,10 @@ class ContinuedAdapter(AppliedAdapter):
         if weight.lora_parts:
             return torch.cat(downs)
         if not all(each.equal(downs[0]) for each in downs):
-            raise self._refusal(f"an expert has one A here for {' and '.join(stored_as.names)}")
+            raise self._refusal(
+                f"it has different lora_A matrices for {' and '.join(stored_as.names)}, but an "
+                "expert shares one here"
+            )
         return downs[0]
 
     def _check_updates(self) -> None:

@@ -36,7 +36,9 @@ def check_exportable(model: ModelOptions, megatron: dict[str, Any]) -> None:
     choose_family(model)
     if changed := unexportable_fields(model, megatron):
         settings = ", ".join(f"megatron.{name}={value}" for name, value in changed.items())
-        raise UserError(f"{settings}: no Hugging Face family computes this")
+        raise UserError(
+            f"{settings}: no Hugging Face family computes this, so the run cannot be exported"
+        )
 
 
 def check_standard_layers(description: Description, manifest: Manifest) -> None:
@@ -74,7 +76,9 @@ def lossless_dtype(
     tensors = (weights(each) for each in description.base_tensors.values() if not each.is_buffer)
     if all(torch.equal(tensor.to(dtype).float(), tensor) for tensor in tensors):
         return dtype
-    log.info("Writing fp32, as %s would round the trained weights. --dtype chooses.", name)
+    log.info(
+        "Writing fp32, as %s would round the trained weights. Give --dtype for another type.", name
+    )
     return torch.float32
 
 

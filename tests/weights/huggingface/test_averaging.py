@@ -31,5 +31,5 @@ def test_the_average_is_the_mean_of_the_single_exports(train, tmp_path, is_lora,
     with pytest.raises(UserError, match="only 4 checkpoint"):
         export(run, tmp_path / "many", "--average", "5")
     if is_lora:
-        with pytest.raises(UserError, match="Export it merged"):
+        with pytest.raises(UserError, match="Leave out --adapter"):
             export(run, tmp_path / "adapter", "--average", "2", "--adapter")

@@ -132,7 +132,7 @@ def test_new_adapters_on_some_parts_train_as_pefts(tmp_path, train, usual):
     [
         ("skipped_parts=[k_proj]", "it needs finetune.lora.separate_parts=true"),
         ("separate_parts=true skipped_parts=[gate_proj,up_proj]", "leave linear_fc1 out"),
-        ("separate_parts=true skipped_parts=[k_proj] targets=[linear_fc1]", "no separate part"),
+        ("separate_parts=true skipped_parts=[k_proj] targets=[linear_fc1]", "not a separate part"),
     ],
 )
 def test_skipped_parts_take_effect_or_are_refused(usual, keys, words):

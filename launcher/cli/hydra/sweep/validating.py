@@ -156,7 +156,9 @@ def _unsupported(master: DictConfig, overrides: list[str]) -> list[str]:
         if parsed.key_or_group == "run_dir" and parsed.is_sweep_override():
             problems.append("run_dir: a sweep has one folder, and job N goes to run_dir/N.")
         if parsed.key_or_group.startswith("sweep.") and parsed.is_sweep_override():
-            problems.append(f"{parsed.key_or_group}: it is one value for the whole sweep.")
+            problems.append(
+                f"{parsed.key_or_group}: it cannot be swept. Give one value for the whole sweep."
+            )
     return problems
 
 
@@ -264,11 +266,14 @@ def _fit_side_by_side(
     if parallel is not None:
         if not hydra.launcher._target_.endswith(".BasicLauncher"):
             raise UserError(
-                "sweep.parallel: this hydra/launcher decides by its own keys how many jobs run "
-                "at a time. Give one of the two"
+                "sweep.parallel: this hydra/launcher has its own setting for how many jobs run "
+                "at a time. Leave out sweep.parallel or hydra/launcher"
             )
         if "hydra.sweeper.n_jobs" in request.given_keys and hydra.sweeper.n_jobs < parallel:
-            raise UserError("sweep.parallel: hydra.sweeper.n_jobs proposes fewer jobs at a time")
+            raise UserError(
+                "sweep.parallel: hydra.sweeper.n_jobs proposes fewer jobs at a time. Raise that, "
+                "or leave it out"
+            )
         if "n_jobs" in hydra.sweeper:
             hydra.sweeper.n_jobs = max(hydra.sweeper.n_jobs, parallel)
         hydra.launcher = ConfigStore.instance().load("hydra/launcher/joblib.yaml").node
