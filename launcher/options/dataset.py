@@ -147,16 +147,17 @@ class DatasetOptions(Section):
     )
     path: Annotated[Paths, DATA_SOURCE, CHANGES_TOKENS] = Field(
         None,
-        description="A file, folder or glob (indexed: a prefix), here or at a URL such as s3://, "
-        "or hf://datasets/OWNER/NAME, or a list of them.",
+        description="A file, folder or glob, or a list of them. Each can be local, a URL such "
+        "as s3://BUCKET/data, or hf://datasets/OWNER/NAME. For indexed data, give the files' "
+        "prefix.",
     )
     weights: Annotated[Items[Positive] | None, DATA_SOURCE, KEEPS_TOKENS] = Field(
         None, description="Sampling weight of each entry of `path`. null: by size."
     )
     weight_schedule: Annotated[Items[WeightStage] | None, DATA_SOURCE, KEEPS_TOKENS] = Field(
         None,
-        description="[[from_step, [weights]], ...], from step 1, in place of `weights`. "
-        "A weight of 0 rests a source.",
+        description="Weights that change during the run, in place of `weights`: [[from_step, "
+        "[weights]], ...], starting at step 1. A weight of 0 pauses a source.",
     )
     val_path: Annotated[Paths, DATA_SOURCE, CHANGES_TOKENS] = Field(
         None, description="Validation data, in place of a part of `path`."
@@ -167,12 +168,15 @@ class DatasetOptions(Section):
     parts: Annotated[dict[str, Names], AfterValidator(_known_parts), FILES_ONLY, CHANGES_TOKENS] = (
         Field(
             default_factory=dict,
-            description="train, validation or test, to the splits of a folder that make that part. "
-            "By default their names decide. `train: all` reads every file.",
+            description="Which of a folder's splits to use for train, validation and test, as in "
+            "`validation: dev`. By default the splits' names decide. `train: all` trains on every "
+            "file.",
         )
     )
     commits: Annotated[Items[Annotated[str, AfterValidator(_valid_pin)]], INCIDENTAL] = Field(
-        (), description="Filled as a run starts: OWNER/NAME@REVISION:COMMIT for each hub data set."
+        (),
+        description="The launcher records here the commit of each hub data set, as "
+        "OWNER/NAME@REVISION:COMMIT, so that a resume reads the same data.",
     )
     format: Annotated[RowFormat, AnyCase, FILES_ONLY, CHANGES_TOKENS] = Field(
         "auto", description="The form of the rows. auto tells them apart by their keys."
@@ -180,10 +184,14 @@ class DatasetOptions(Section):
     columns: Annotated[
         dict[str, str], AfterValidator(_known_columns), FILES_ONLY, CHANGES_TOKENS
     ] = Field(
-        default_factory=dict, description="Our field name to yours. A dot reaches a nested field."
+        default_factory=dict,
+        description="Your names for the fields, as in `text: content`. A dot reaches a nested "
+        "field, as in `answers.0.text`.",
     )
     encoding: Annotated[Encoding | None, FILES_ONLY, CHANGES_TOKENS] = Field(
-        None, description="For the files that are not UTF-8 and have no byte order mark."
+        None,
+        description="The encoding of files that are not UTF-8 and have no byte order mark, "
+        "such as gb18030.",
     )
     quoted_cells: Annotated[bool | None, FILES_ONLY, CHANGES_TOKENS] = Field(
         None,
@@ -197,7 +205,9 @@ class DatasetOptions(Section):
         None, description="Read only the first so many rows of each entry of `path` and `val_path`."
     )
     reader_version: Annotated[Literal[1, 2], CHANGES_TOKENS, IfAbsent(1)] = Field(
-        2, description="The rules by which files become tokens. A stored run keeps its own."
+        2,
+        description="The version of the rules that turn files into tokens. An older run keeps "
+        "its version, so that it resumes on the same tokens.",
     )
     seq_length: Annotated[Filled[Count], CHANGES_TOKENS] = Field(
         UNSET, description="Tokens in a row. null: chosen to suit the model."
@@ -214,23 +224,24 @@ class DatasetOptions(Section):
         "error", description="Stop at a row that cannot be read, or skip and count it."
     )
     workers: Annotated[Index, INCIDENTAL] = Field(
-        0, description="Loader workers on each rank. 0: the rank loads."
+        0, description="Processes that load batches for each rank. 0: the rank loads them itself."
     )
     no_shuffle: Annotated[bool, KEEPS_TOKENS] = Field(
-        False, description="File order, in every epoch."
+        False, description="Read the data in file order, in every epoch."
     )
     shuffle_table_rows: Annotated[
         Count | None, CONVERSATIONS_ONLY, KEEPS_TOKENS, IfAbsent(None)
     ] = Field(
         1 << 22,
-        description="A full shuffle of more rows is computed row by row, which takes no memory "
-        "and gives another order. null: always a table.",
+        description="Under `finetune.full_shuffle_instruction_dataset`, the most rows whose "
+        "order is kept in memory. A larger shuffle is computed row by row, which gives "
+        "another order. null: no limit.",
     )
     pack: Annotated[
         Filled[bool], CONVERSATIONS_ONLY, KEEPS_TOKENS, Follows("dataset.neat_pack")
     ] = Field(UNSET, description="Fill rows with whole samples. null: on under `neat_pack`.")
     neat_pack: Annotated[bool, CONVERSATIONS_ONLY, KEEPS_TOKENS] = Field(
-        False, description="Pack, and keep the samples of a row apart."
+        False, description="Pack, and keep the samples of a row from attending to each other."
     )
     padded_samples: Annotated[bool, CONVERSATIONS_ONLY, KEEPS_TOKENS] = Field(
         False, description="Fill each epoch to a multiple of the global batch with repeats."
@@ -238,13 +249,15 @@ class DatasetOptions(Section):
     enable_thinking: Annotated[
         bool | None, BeforeValidator(_thinking_mode), CONVERSATIONS_ONLY, CHANGES_TOKENS
     ] = Field(
-        None, description="true trains the reasoning block, false removes it, none keeps any given."
+        None,
+        description="true trains the thinking block, even an empty one. false removes "
+        "thoughts. none trains the thoughts that the data has.",
     )
     use_chat_template: Annotated[bool | None, CONVERSATIONS_ONLY, FILES_ONLY, CHANGES_TOKENS] = (
         Field(
             None,
-            description="false takes prompts and answers as plain text. "
-            "null: true, but for a prompt that is in the template's form already.",
+            description="false joins prompts and answers as plain text. null: use the template, "
+            "unless a prompt already has its markers.",
         )
     )
     tools_as_text: Annotated[bool, CONVERSATIONS_ONLY, FILES_ONLY, CHANGES_TOKENS] = Field(
@@ -269,7 +282,9 @@ class DatasetOptions(Section):
         False, description="Record which documents each step trained on."
     )
     no_shared_storage: Annotated[bool, FREE_ON_RESUME] = Field(
-        False, description="One rank on each node builds the caches, not one rank in all."
+        False,
+        description="Each node builds its own data cache. Set it if the nodes do not share "
+        "`cache_dir`.",
     )
 
     @property

@@ -123,7 +123,9 @@ class FinetuneOptions(Section):
         UNSET, description="Read conversations and train on answers. null: on when fine-tuning."
     )
     variable_seq_lengths: Annotated[Filled[bool], FREE_ON_RESUME, REFILLABLE] = Field(
-        UNSET, description="Pipeline stages exchange shapes. null: on when lengths can vary."
+        UNSET,
+        description="Let micro-batches differ in length, for which pipeline stages must "
+        "exchange shapes. null: on when lengths can vary.",
     )
     no_cut_token: Annotated[bool, CONVERSATIONS_ONLY, CHANGES_TOKENS] = Field(
         False, description="Never cut a sample."
@@ -132,15 +134,18 @@ class FinetuneOptions(Section):
         False, description="Cut a long sample by keeping its start."
     )
     full_shuffle_instruction_dataset: Annotated[bool, CONVERSATIONS_ONLY, KEEPS_TOKENS] = Field(
-        False, description="One permutation over all epochs, not one for each."
+        False,
+        description="Shuffle the samples of all epochs together, and not each epoch on its own.",
     )
     dataset_additional_keys: Annotated[
         Items[str], AfterValidator(_usable_keys), CONVERSATIONS_ONLY, CHANGES_TOKENS
-    ] = Field((), description="Columns that reach `train.loss` in the batch.")
+    ] = Field((), description="Further columns of the data to put in the batch, for `train.loss`.")
     additional_key_types: Annotated[
         dict[str, Annotated[Literal["number", "text"], AnyCase]], CHANGES_TOKENS
     ] = Field(
-        default_factory=dict, description="For an additional key whose values leave it unclear."
+        default_factory=dict,
+        description="Whether an additional key is a `number` or `text`, if its values leave "
+        "that unclear.",
     )
     no_pad_to_seq_lengths: Annotated[Filled[bool], CONVERSATIONS_ONLY, KEEPS_TOKENS] = Field(
         UNSET,

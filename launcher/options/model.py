@@ -72,14 +72,16 @@ class ModelOptions(Section):
     )
     implementation: Annotated[Implementation, NOT_INHERITED, IfAbsent("megatron")] = Field(
         "auto",
-        description="Whose layers train. auto: ours, and transformers' own for a `path` whose "
-        "`model_type` has no family.",
+        description="Which implementation of the layers trains. auto: megatron, or "
+        "transformers if the `model_type` of `path` has no family.",
     )
     trust_remote_code: Annotated[bool, NOT_INHERITED] = Field(
         False, description="On transformers' layers, run the Python code that comes with `path`."
     )
     transformers_config: Annotated[str | None, AfterValidator(_json_object)] = Field(
-        None, description="On transformers' layers, the text of the model's config.json. Filled."
+        None,
+        description="On transformers' layers, the launcher stores the text of the model's "
+        "config.json here.",
     )
     apply_adapter: Annotated[bool, NOT_INHERITED, IfAbsent(False)] = Field(
         True, description="Merge in a PEFT adapter that lies beside the weights of `path`."
@@ -110,8 +112,9 @@ class ModelOptions(Section):
     )
     vocab_size: Count | None = Field(
         None,
-        description="Rows of the embedding, before any padding. Default: the tokenizer's, "
-        "or that of pretrained weights, which a larger value grows.",
+        description="Rows of the embedding, before any padding. Default: that of the "
+        "pretrained weights, or else the tokenizer's. A larger value adds rows to pretrained "
+        "weights.",
     )
     max_positions: Annotated[Count | None, ADJUSTABLE] = Field(
         None, description="The longest row. Default: no limit under rope, else `seq_length`."
@@ -151,7 +154,7 @@ class ModelOptions(Section):
         None, description="Base of rope. Default: 10000."
     )
     rope_fraction: Annotated[Fraction | None, ADJUSTABLE] = Field(
-        None, description="Share of each head that rope turns. Default: 1."
+        None, description="Share of each head that rope rotates. Default: 1."
     )
     rope_scaling: Annotated[RopeScaling | None, ADJUSTABLE] = Field(
         None, description="Default: none."

@@ -50,7 +50,7 @@ else:
     ]
 AUTO: Any = "auto"
 Betas = Annotated[Items[BelowOne], Field(min_length=2, max_length=2)]
-DECAY = "Decay, multiplied by the step's rate."
+DECAY = "Weight decay, which is multiplied by the step's learning rate."
 DECAY_OF_VECTORS = "false exempts every tensor of at most one dimension from decay."
 
 
@@ -60,10 +60,13 @@ class ParameterGroup(Section):
     match: NamePattern = Field(description="Regular expression, searched for in each name.")
     lr_scale: NonNegative = Field(1.0, description="Multiplies the rate of these parameters.")
     weight_decay: NonNegative | None = Field(
-        None, description="Their decay, over any exemption. null: the optimizer's."
+        None,
+        description="Their weight decay, even if they are otherwise exempt. null: the optimizer's.",
     )
     final_lr: NonNegative | None = Field(
-        None, description="Their rate at the end of the decay. null: the schedule's, scaled."
+        None,
+        description="Their rate at the end of the decay. null: the schedule's final rate, "
+        "times their lr_scale.",
     )
 
 
@@ -112,14 +115,16 @@ class OptimizerOptions(Section):
         0.0, description="This times each weight is added to its gradient, after clipping."
     )
     groups: Items[ParameterGroup] = Field(
-        (), description="Own lr_scale or weight_decay by name pattern. The first match wins."
+        (),
+        description="Gives parameters their own lr_scale or weight_decay, by a pattern for "
+        "their names. The first match wins.",
     )
     ema_decay: Fraction | None = Field(
         None,
-        description="Keep a moving average of the weights, of which each step keeps this share. "
-        "null: no average.",
+        description="Keep a moving average (EMA) of the weights, with this decay. null: no "
+        "average.",
     )
-    ema_warmup: bool = Field(True, description="Cap the decay at (1+n)/(10+n) in step n.")
+    ema_warmup: bool = Field(True, description="In step n, cap the EMA's decay at (1+n)/(10+n).")
     offload: Annotated[bool, FREE_ON_RESUME] = Field(
         False, description="Keep master weights, state and EMA on the host, and update them there."
     )

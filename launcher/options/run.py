@@ -66,7 +66,9 @@ class TrainOptions(Section):
         "or chosen to suit the model.",
     )
     batch_schedule: Annotated[Items[Items[Count]] | None, TRAINING_ONLY] = Field(
-        None, description="[[from_step, global_batch_size], ...], from step 1: a batch that grows."
+        None,
+        description="A global batch that changes during the run: [[from_step, "
+        "global_batch_size], ...], starting at step 1.",
     )
     skip_spikes: Annotated[Number | None, TRAINING_ONLY] = Field(
         None,
@@ -98,7 +100,8 @@ class TrainOptions(Section):
         "auto", description="Compile each layer whole, with torch.compile. auto: on CUDA."
     )
     eval_every: Annotated[Index | None, FREE_ON_RESUME, TRAINING_ONLY] = Field(
-        None, description="Steps between evaluations. 0: the last only. null: 5 times a run."
+        None,
+        description="Steps between evaluations. 0: only after the last step. null: 5 times a run.",
     )
     eval_rows: Annotated[Count | None, FREE_ON_RESUME, REFILLABLE, IfAbsent(None)] = Field(
         None,
@@ -106,7 +109,9 @@ class TrainOptions(Section):
         "null: 320, unless `eval_batches` is given.",
     )
     eval_batches: Annotated[Filled[Index], FREE_ON_RESUME, REFILLABLE] = Field(
-        UNSET, description="That limit in global batches, without `eval_rows`. 0: no evaluation."
+        UNSET,
+        description="The limit on an evaluation's rows as a number of global batches, in "
+        "place of `eval_rows`. 0: no evaluation.",
     )
     tasks: Annotated[Items[str], FREE_ON_RESUME, TRAINING_ONLY] = Field(
         (), description="Multiple-choice tasks of lm-eval, to score at each evaluation."
@@ -139,8 +144,8 @@ class TrainOptions(Section):
     )
     max_restarts: Annotated[Index, INCIDENTAL, TRAINING_ONLY] = Field(
         3,
-        description="Restarts in a row, with no new checkpoint between them, after a dead or hung "
-        "rank. One rank on the CPU restarts only if this is given.",
+        description="How often in a row the run restarts after a dead or hung rank. A new "
+        "checkpoint resets the count. A single CPU rank restarts only if you set this.",
     )
     loss: FunctionReference | None = Field(
         None, description="package.module:function that returns a loss sum and a count."
@@ -243,7 +248,7 @@ class ParallelOptions(Section):
     )
     timeout_minutes: Annotated[Positive, INCIDENTAL] = Field(
         10.0,
-        description="How long a rank waits for the others, and after which one counts as hung.",
+        description="How long ranks wait for each other. A rank that takes longer counts as hung.",
     )
     disable_gloo_group: bool = Field(
         False,
@@ -280,7 +285,9 @@ class CheckpointOptions(Section):
     """Saving, resuming, and starting from another run."""
 
     every: Annotated[Index, INCIDENTAL] = Field(
-        500, description="Steps between checkpoints. 0: none by the step, but for the last."
+        500,
+        description="Steps between checkpoints. 0: no saves by step count, except after the "
+        "last step.",
     )
     every_minutes: Annotated[Positive | None, INCIDENTAL] = Field(
         30.0,
@@ -295,8 +302,8 @@ class CheckpointOptions(Section):
     )
     keep_best: Annotated[Filled[bool], INCIDENTAL, IfAbsent(False)] = Field(
         UNSET,
-        description="Keep the checkpoint of the best evaluation as checkpoints/best. "
-        "null: in a fine-tune, and under `train.early_stop`.",
+        description="Keep the checkpoint of the best evaluation as checkpoints/best. null: on "
+        "in a fine-tune, and under `train.early_stop`.",
     )
     best_metric: Annotated[str, FREE_ON_RESUME] = Field(
         "val_loss", description="The figure of metrics.jsonl that says which evaluation is best."

@@ -25,8 +25,9 @@ DEFAULT_STRETCHES = 3
 
 WarmupMode = Annotated[Literal["shift", "mask", "none"], OffMeansNone] | None
 WARMUP_MODE = (
-    "shift starts the shape after the warm-up, and mask ramps its first steps. "
-    "With no length given, either takes 3% of the run. null: shift if a length is given."
+    "shift starts the schedule after the warm-up. mask starts it at step 0, "
+    "and multiplies its first steps by the warm-up's ramp. Either warms up for 3% of the "
+    "run unless a length is given. null: shift if a length is given."
 )
 
 
@@ -47,7 +48,11 @@ class ScheduleOptions(Section):
     warmup_steps: Index | None = Field(None, description="Length of the warm-up. 0: none.")
     warmup_epochs: NonNegative | None = Field(None, description="The same in epochs.")
     warmup_fraction: Fraction | None = Field(None, description="The same as a share of the run.")
-    staircase: bool = Field(False, description="Hold the rate of each epoch's first step.")
+    staircase: bool = Field(
+        False,
+        description="Change the rate only between epochs: each epoch keeps the rate of its "
+        "first step.",
+    )
     scale_by_batch: bool = Field(False, description="Multiply the rate by the global batch size.")
 
     @model_validator(mode="after")
@@ -93,7 +98,7 @@ class DecayingOptions(ScheduleOptions):
     final_lr_ratio: Fraction | None = Field(None, description="The same as a share of the peak.")
     ends_above_zero: Annotated[bool | None, IfAbsent(False)] = Field(
         None,
-        description="A last step at rate 0 gets half of the rate before it. "
+        description="If the last step's rate would be 0, give it half of the previous step's. "
         "null: on, unless a final rate is given.",
     )
 
@@ -126,7 +131,9 @@ class WsdOptions(DecayingOptions):
     )
     decay_fraction: Fraction | None = Field(None, description="The same as a share of the run.")
     stable_steps: Index | None = Field(
-        None, description="Steps before the decay. null: it ends on the run's last step."
+        None,
+        description="Steps before the decay starts. null: so many that the decay ends on the "
+        "run's last step.",
     )
     decay_shape: Annotated[Literal["linear", "cosine", "exponential", "minus_sqrt"], AnyCase] = (
         Field("linear", description="The curve of the decay, named as in Megatron.")
@@ -142,10 +149,14 @@ class SteppedOptions(ScheduleOptions):
     )
     boundary_epochs: Items[NonNegative] | None = Field(None, description="The same in epochs.")
     factors: Annotated[Items[NonNegative], Field(min_length=1)] | None = Field(
-        None, description="Each stretch's rate, as a multiple of optimizer.lr. null: 1, 0.1, ..."
+        None,
+        description="The rate before the first boundary and after each one, as multiples of "
+        "optimizer.lr. null: 1, 0.1, ...",
     )
     values: Annotated[Items[NonNegative], Field(min_length=1)] | None = Field(
-        None, description="Each stretch's rate itself, in place of optimizer.lr."
+        None,
+        description="The rate before the first boundary and after each one, as absolute "
+        "values that replace optimizer.lr.",
     )
 
     @model_validator(mode="after")
