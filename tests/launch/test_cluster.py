@@ -37,7 +37,9 @@ def test_a_task_for_each_node_starts_that_nodes_ranks(monkeypatch):
     problems = []
     values = {"parallel": {"nnodes": 3, "master_addr": "fast0"}}
     placed = place(values, ["parallel.nnodes", "parallel.master_addr"], problems)
-    assert problems == ["parallel.nnodes: 3, but Slurm made it 2."]
+    assert problems == [
+        "parallel.nnodes: 3, but Slurm made it 2. Leave the key out, or make the two agree."
+    ]
     assert placed["parallel"]["master_addr"] == "fast0"
 
 
