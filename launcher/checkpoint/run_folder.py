@@ -72,6 +72,11 @@ def is_sweep(path: Path) -> bool:
     return (path / SWEEP_NAME).is_file()
 
 
+def refuse_sweep(path: Path) -> None:
+    if is_sweep(path):
+        raise UserError(f"{path} is a sweep. Name one of its jobs, such as {path / '0'}")
+
+
 def run_folder_of(checkpoint: Path) -> Path:
     """The run's `checkpoints` may be a link to another disk, or `checkpoint` a link into a run."""
     resolved = checkpoint.resolve().parent.parent
@@ -83,8 +88,7 @@ def read_config_values(run_dir: Path) -> dict[str, Any]:
     """The run's config.yaml as it is written, not yet validated."""
     path = run_dir / CONFIG_NAME
     if not path.is_file():
-        if is_sweep(run_dir):
-            raise UserError(f"{run_dir} is a sweep. Name one of its jobs, such as {run_dir / '0'}")
+        refuse_sweep(run_dir)
         refuse_megatron_checkpoint(run_dir)
         reason = f"not a run: it has no {CONFIG_NAME}" if run_dir.exists() else "no such folder"
         raise UserError(f"{run_dir}: {reason}")

@@ -6,6 +6,9 @@ dataset.path=FILE. At most train.eval_rows rows are read.
 With --answers it answers the prompts in a file, and prints the share that match
 the file's own answers exactly. With --tasks it runs benchmarks of lm-eval.
 Nothing in the run's folder is changed.
+
+A run reads the file as it read its training data. For a Hugging Face model,
+name other columns, as in dataset.columns.instruction=question.
 """
 
 import argparse

@@ -33,7 +33,8 @@ def make_parser() -> argparse.ArgumentParser:
         type=_path,
         metavar="RUN_DIR",
         help="a run, whose newest checkpoint is taken, or a checkpoint folder such as "
-        "RUN_DIR/checkpoints/best",
+        "RUN_DIR/checkpoints/best. For a sweep or a Slurm launch, name a job's folder, such as "
+        "SWEEP_DIR/0",
     )
     add(
         "output",

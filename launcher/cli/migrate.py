@@ -1,9 +1,9 @@
 """Convert a Megatron launch script or a LLaMA-Factory config to an experiment file.
 
 It reads scripts of Megatron-LM and MindSpeed-LLM, and never runs them. The YAML
-goes to standard output, and an account of every flag to standard error. If it
-prints YAML but exits with 2, that YAML would not train the same run, and the
-comment at its top says why.
+goes to standard output, and an account of every flag to standard error. If part
+of the run cannot be carried over, it still prints the YAML, but exits with 2.
+The comment at the top of the YAML says what is missing.
 """
 
 import argparse

@@ -5,7 +5,13 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from launcher.checkpoint.run_folder import RUN_NAME, read_config_values, read_record, run_folder_of
+from launcher.checkpoint.run_folder import (
+    RUN_NAME,
+    read_config_values,
+    read_record,
+    refuse_sweep,
+    run_folder_of,
+)
 from launcher.cli.compose import validate
 from launcher.cli.hydra.request import Request
 from launcher.errors import ConfigError, UserError
@@ -51,6 +57,7 @@ def find_model(
     path: Path, weights: str, base_path: str | None, ignores_spec: bool
 ) -> tuple[Path, Manifest]:
     """The checkpoint that `export` or `generate` reads, if their flags suit it."""
+    refuse_sweep(path)
     checkpoint, manifest = find_checkpoint(path)
     config, model = manifest.config, manifest.config["model"]
     manifest.section_of(weights, "--weights", checkpoint)  # It refuses a run without them.

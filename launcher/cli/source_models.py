@@ -46,8 +46,8 @@ def add_model_flags(parser: Any) -> None:
         action="store_const",
         const=True,
         help="put prompts into the chat template. This is the default for a run that trained on "
-        "conversations, and for a Hugging Face model that has a template, except with eval "
-        "--tasks",
+        "conversations, and for a Hugging Face model that has a template. With eval --tasks, "
+        "the default is --plain",
     )
     either(
         "--plain",

@@ -155,6 +155,18 @@ def test_the_ranks_that_stand_out_are_named_first():
     )
 
 
+@pytest.mark.parametrize(
+    ("warmup", "is_too_long"),
+    [("steps=2000", True), ("epochs=3", True), ("steps=9", False), ("epochs=1", False)],
+)
+def test_a_run_that_ends_during_its_warm_up_is_warned(warmup, is_too_long):
+    from launcher.train.start.length_warnings import doubts_about_length
+
+    config = compose_config([f"schedule.warmup_{warmup}", "train.steps=10"])
+    doubts = doubts_about_length(config, 10, 5)
+    assert any("during its warm-up" in doubt for doubt in doubts) == is_too_long
+
+
 def test_few_pairs_get_no_advice_to_repeat_them(tmp_path):
     from launcher.train.start.length_warnings import doubts_about_length
 

@@ -33,6 +33,12 @@ def doubts_about_length(config: Config, total_steps: int, steps_per_epoch: float
             "schedule: the learning rate is 0 before the run's end, so its last steps learn "
             "nothing. End the run sooner, or let the schedule end above 0."
         )
+    schedule = config.schedule
+    if (schedule.warmup_steps or (schedule.warmup_epochs or 0) * steps_per_epoch) > total_steps:
+        yield (
+            f"schedule: the run ends at step {total_steps}, during its warm-up, so it never "
+            "reaches the peak learning rate. Shorten the warm-up, or lengthen the run."
+        )
     if unreached := [step for step, _ in config.train.batch_sizes.stages if step > total_steps]:
         yield (
             f"train.batch_schedule: the run ends at step {total_steps}, so it never reaches the "
