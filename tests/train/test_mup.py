@@ -209,7 +209,7 @@ def test_a_run_hands_it_on_with_its_weights(tmp_path, train):
     [
         ("optimizer.name=lars", "no rules for lars"),
         ("optimizer.name=rmsprop", "no rules for rmsprop"),
-        ("optimizer.adam_w_mode=false", "adam_w_mode: L2"),
+        ("optimizer.adam_w_mode=false", "adam_w_mode: .* L2 would change with the width"),
         ("model.scale_embeddings=true", "grows with the width"),
     ],
 )
