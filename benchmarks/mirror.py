@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from launcher.options.run import CheckpointOptions
+from launcher.options.checkpoint import CheckpointOptions
 
 RUN = (
     *("model=hf", "model.path=HuggingFaceTB/SmolLM2-135M-Instruct", "dataset.seq_length=1024"),

@@ -23,17 +23,20 @@ from launcher.errors import ConfigError, did_you_mean
 from launcher.families.describing import describe
 from launcher.families.description import Description
 from launcher.options.base import Items, PathText, Section
+from launcher.options.checkpoint import CheckpointOptions
 from launcher.options.choices import Choices
 from launcher.options.dataset import DatasetOptions
 from launcher.options.finetune import FinetuneOptions, finetune_options_class
 from launcher.options.first_weights import WeightsSource, weights_source
 from launcher.options.keys import Key, dotted_keys, own_keys, unfilled_keys
+from launcher.options.logging import LoggingOptions
 from launcher.options.model import ModelOptions, TokenizerOptions
 from launcher.options.optimizer import OPTIMIZERS, OptimizerOptions
+from launcher.options.parallel import ParallelOptions
 from launcher.options.problems import describe_errors, suggest_key
-from launcher.options.run import CheckpointOptions, LoggingOptions, ParallelOptions, TrainOptions
 from launcher.options.schedule import SCHEDULES, ScheduleOptions
 from launcher.options.sweep import SweepOptions
+from launcher.options.train import TrainOptions
 from launcher.options.traits import (
     FREE_ON_RESUME,
     INCIDENTAL,

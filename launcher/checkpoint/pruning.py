@@ -7,7 +7,7 @@ from pathlib import Path
 from launcher.checkpoint.best import best_name
 from launcher.checkpoint.branch import branch_step
 from launcher.checkpoint.mirror.index import SaveReason, local_index
-from launcher.options.run import CheckpointOptions
+from launcher.options.checkpoint import CheckpointOptions
 from launcher.store.manifest import (
     DamagedCheckpointError,
     Manifest,

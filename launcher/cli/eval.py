@@ -40,7 +40,7 @@ from launcher.launch.start import evaluate
 from launcher.options.dataset import DatasetOptions
 from launcher.options.finetune import FinetuneOptions
 from launcher.options.keys import own_keys
-from launcher.options.run import ParallelOptions
+from launcher.options.parallel import ParallelOptions
 from launcher.options.traits import CHANGES_TOKENS, DATA_SOURCE, SPLITS_MODEL, TRAINING_ONLY
 from launcher.options.values import Values, get_key, is_under, with_keys
 from launcher.schema import Config, keys_with

@@ -8,7 +8,7 @@ from launcher.options.dataset import DatasetOptions
 from launcher.options.finetune import FinetuneOptions
 from launcher.options.model import TokenizerOptions
 from launcher.options.objective import SIDES, RowKind
-from launcher.options.run import TrainOptions
+from launcher.options.train import TrainOptions
 
 if TYPE_CHECKING:
     from launcher.schema import Config

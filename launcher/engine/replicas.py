@@ -15,7 +15,7 @@ from torch import Tensor
 from launcher.engine.gradient_hooks import refuse_lost_gradients, watch_gradient
 from launcher.engine.parameters import Entry
 from launcher.engine.stacks import point_parts_at, ranges_by_part
-from launcher.options.run import ParallelOptions
+from launcher.options.parallel import ParallelOptions
 
 
 def data_group_of(entry: Entry) -> Any:

@@ -32,7 +32,7 @@ from launcher.hiding import hide_in_text, private_variables, without_secrets
 from launcher.launch.changes import learning_changes
 from launcher.launch.messages import log_to_file, log_to_terminal
 from launcher.launch.processes import STOP_SIGNALS, watch_parent
-from launcher.options.run import CheckpointOptions
+from launcher.options.checkpoint import CheckpointOptions
 from launcher.store.manifest import checkpoint_folders, resumed_manifest
 
 POLL_SECONDS = 1.0

@@ -12,7 +12,7 @@ from launcher.devices.kernels import Kernels, kernels_for, traced
 from launcher.errors import UserError
 from launcher.families.standard import StandardBlocks
 from launcher.options.model import GATED_ACTIVATIONS
-from launcher.options.run import ParallelOptions
+from launcher.options.parallel import ParallelOptions
 from launcher.rules.megatron.consequences import is_default
 from launcher.schema import Config
 

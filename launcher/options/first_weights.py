@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from launcher.options.checkpoint import CheckpointOptions
 from launcher.options.model import ModelOptions
-from launcher.options.run import CheckpointOptions
 
 
 class WeightsSource(NamedTuple):

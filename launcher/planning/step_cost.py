@@ -9,7 +9,7 @@ from launcher.families.blocks.attention import key_head_copies
 from launcher.families.blocks.base import FP32
 from launcher.families.blocks.experts import ExpertsBlock
 from launcher.families.description import Layer
-from launcher.options.run import ParallelOptions
+from launcher.options.parallel import ParallelOptions
 from launcher.planning.flops import FP8_SPEEDUP, layer_flops, layer_fp8_flops, output_flops
 from launcher.planning.memory import Memory, micro_batches
 from launcher.planning.stages import layers_of_stages

@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel
 
 from launcher.errors import did_you_mean
+from launcher.options.checkpoint import CheckpointOptions
 from launcher.options.dataset import DatasetOptions
 from launcher.options.finetune import FinetuneOptions
 from launcher.options.first_weights import weights_source
 from launcher.options.keys import Key, dotted_keys, own_keys
+from launcher.options.logging import LoggingOptions
 from launcher.options.model import ModelOptions, TokenizerOptions
 from launcher.options.optimizer import OptimizerOptions
-from launcher.options.run import CheckpointOptions, LoggingOptions, ParallelOptions, TrainOptions
+from launcher.options.parallel import ParallelOptions
 from launcher.options.schedule import ScheduleOptions
 from launcher.options.sweep import SweepOptions
+from launcher.options.train import TrainOptions
 
 
 class UndecidedError(Exception):

@@ -14,7 +14,7 @@ import numpy as np
 
 from launcher.checkpoint.branch import branch_step
 from launcher.errors import UserError
-from launcher.options.run import step_at_share
+from launcher.options.train import step_at_share
 from launcher.options.values import with_keys
 from launcher.report.comparing.costs import loss_curve
 from launcher.report.comparing.trials import grouped

@@ -15,7 +15,7 @@ from launcher.data.batches.loader import Batch, Data
 from launcher.errors import TrainingError, UserError
 from launcher.optim import LossScaler
 from launcher.optim.schedules import group_schedules_of, schedule_of
-from launcher.options.run import step_at_share
+from launcher.options.train import step_at_share
 from launcher.planning.flops import flops_per_token
 from launcher.train.best import BestEvaluation
 from launcher.train.callbacks.base import TensorKind, Training

@@ -11,10 +11,10 @@ from launcher.checkpoint.migration import StoredConfig
 from launcher.errors import UserError
 from launcher.families.describing import describe
 from launcher.families.description import Description
+from launcher.options.checkpoint import CheckpointOptions
 from launcher.options.finetune import LoraOptions
 from launcher.options.first_weights import WeightsSource, weights_source
 from launcher.options.model import ModelOptions
-from launcher.options.run import CheckpointOptions
 from launcher.schema import Config
 from launcher.store.manifest import (
     MANIFEST_NAME,

@@ -18,7 +18,7 @@ from launcher.files.atomic import checksum
 from launcher.files.remote import RemoteFolder, StoreError
 from launcher.hiding import shown_override
 from launcher.launch.mirror_start import meet_mirror
-from launcher.options.run import CheckpointOptions
+from launcher.options.checkpoint import CheckpointOptions
 from launcher.store.manifest import (
     Manifest,
     checkpoint_folders,

@@ -14,11 +14,11 @@ import pytest
 ROOT = Path(__file__).parents[2]
 # By file and class.
 NEW_FIELDS = {
-    ("run", "TrainOptions"): [
+    ("train", "TrainOptions"): [
         "plain: int = 3",
         "improved: Annotated[int, traits.IfAbsent(0)] = 5",
     ],
-    ("run", "CheckpointOptions"): ["tidy: Annotated[bool, traits.INCIDENTAL] = True"],
+    ("checkpoint", "CheckpointOptions"): ["tidy: Annotated[bool, traits.INCIDENTAL] = True"],
     ("optimizer", "AdamOptions"): ["plain: float = 0.5"],
     ("optimizer", "ParameterGroup"): ["plain: int = 1"],
     ("finetune", "LoraOptions"): ["plain: int = 2"],

@@ -23,7 +23,7 @@ from launcher.checkpoint.run_folder import SUMMARY_NAME
 from launcher.errors import UserError
 from launcher.files.atomic import checksum
 from launcher.files.remote import RemoteFolder, StoreError
-from launcher.options.run import CheckpointOptions
+from launcher.options.checkpoint import CheckpointOptions
 from launcher.store.manifest import (
     BASE,
     MANIFEST_NAME,

@@ -9,7 +9,8 @@ from itertools import count
 
 from launcher.errors import UserError
 from launcher.families.description import LAYERS
-from launcher.options.run import ParallelOptions, TrainOptions
+from launcher.options.parallel import ParallelOptions
+from launcher.options.train import TrainOptions
 from launcher.options.values import Values, get_key, with_keys
 from launcher.schema import Config
 

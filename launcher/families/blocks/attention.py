@@ -9,7 +9,7 @@ from launcher.families.blocks.base import Block, Keeping, linear
 from launcher.families.blocks.norm import NormBlock
 from launcher.families.blocks.rope import Rope
 from launcher.families.tensors import Constant, Fusion, Role, Split, TensorSpec
-from launcher.options.run import ParallelOptions
+from launcher.options.parallel import ParallelOptions
 
 
 class AttentionCore(NamedTuple):

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 from launcher.families.tensors import Constant, Fusion, Normal, Role, Split, TensorSpec
 from launcher.options.finetune import LoraOptions
-from launcher.options.run import ParallelOptions
+from launcher.options.parallel import ParallelOptions
 
 FP32 = 4
 

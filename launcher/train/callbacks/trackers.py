@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from launcher.errors import UserError, first_line
 from launcher.files.atomic import write_atomically
-from launcher.options.run import LoggingOptions
+from launcher.options.logging import LoggingOptions
 from launcher.options.values import flatten
 from launcher.train.callbacks.base import Callback, Training
 

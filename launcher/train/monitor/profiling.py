@@ -7,7 +7,7 @@ from pathlib import Path
 
 from launcher.devices.tracing import OperatorCost, Recording, start_trace
 from launcher.engine.rank import Rank
-from launcher.options.run import LoggingOptions
+from launcher.options.logging import LoggingOptions
 
 COSTLIEST_OPERATORS = 10
 

@@ -12,7 +12,7 @@ from launcher.data.batches.loader import Data, open_corpus
 from launcher.data.storage.cache import NotCachedError
 from launcher.errors import UserError
 from launcher.options.dataset import DatasetOptions
-from launcher.options.run import TrainOptions
+from launcher.options.train import TrainOptions
 from launcher.store.manifest import Manifest
 
 log = logging.getLogger(__name__)
