@@ -8,6 +8,7 @@ from launcher.checkpoint.best import best_name
 from launcher.checkpoint.branch import branch_step
 from launcher.checkpoint.mirror.index import SaveReason, local_index
 from launcher.options.checkpoint import CheckpointOptions
+from launcher.options.stages import is_multiple
 from launcher.store.manifest import (
     DamagedCheckpointError,
     Manifest,
@@ -44,7 +45,7 @@ def save_reason(manifest: Manifest | None, run_dir: Path) -> SaveReason:
         return "temporary"
     every = manifest.config["checkpoint"].get("keep_every")
     # A branch's first checkpoint is its parent's to keep.
-    is_for_good = every and manifest.step % every == 0 and manifest.step != branch_step(run_dir)
+    is_for_good = is_multiple(manifest.step, every) and manifest.step != branch_step(run_dir)
     return "keep_every" if is_for_good else "step"
 
 

@@ -70,3 +70,6 @@ def number_argument(
         return value
 
     return number
+
+
+count_argument = number_argument(int, "a whole number above 0", lambda value: value > 0)

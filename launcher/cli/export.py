@@ -14,6 +14,7 @@ from launcher.cli.arguments import (
     add_ignore_spec_flag,
     add_weights_flag,
     command_parser,
+    count_argument,
     number_argument,
 )
 from launcher.cli.saved_run import find_model
@@ -43,10 +44,9 @@ def make_parser() -> argparse.ArgumentParser:
         help="the folder to write. It must be new or empty, unless you give --overwrite",
     )
     add_weights_flag(parser)
-    is_count = number_argument(int, "a whole number above 0", lambda value: value > 0)
     add(
         "--average",
-        type=is_count,
+        type=count_argument,
         default=1,
         metavar="N",
         help="write the mean of the last N checkpoints that the run has kept, up to the one that"

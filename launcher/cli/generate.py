@@ -9,7 +9,7 @@ import argparse
 import math
 from pathlib import Path
 
-from launcher.cli.arguments import add_weights_flag, number_argument, source_parser
+from launcher.cli.arguments import add_weights_flag, count_argument, number_argument, source_parser
 from launcher.cli.source_models import (
     DEFAULT_NEW_TOKENS,
     NEW_TOKENS_HELP,
@@ -74,10 +74,9 @@ def make_parser() -> argparse.ArgumentParser:
         help="print a line of JSON for each prompt, with prompt, answer and, under --compare, "
         "base_answer",
     )
-    is_count = number_argument(int, "a count", lambda value: value > 0)
     add(
         "--max-new-tokens",
-        type=is_count,
+        type=count_argument,
         default=DEFAULT_NEW_TOKENS,
         metavar="N",
         help=NEW_TOKENS_HELP,

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.run_folder import is_run
-from launcher.cli.arguments import add_weights_flag, command_parser
-from launcher.cli.scoring.flags import check_answers_file, count, file_argument, given_flags
+from launcher.cli.arguments import add_weights_flag, command_parser, count_argument
+from launcher.cli.scoring.flags import check_answers_file, file_argument, given_flags
 from launcher.cli.source_models import NEW_TOKENS_HELP, SourceModels, add_model_flags
 from launcher.errors import UserError
 from launcher.report import write_report
@@ -42,12 +42,12 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add(
         "--limit",
-        type=count,
+        type=count_argument,
         default=SHOWN_ANSWERS,
         metavar="N",
         help="how many prompts to answer (default: %(default)s)",
     )
-    add("--max-new-tokens", type=count, metavar="N", help=NEW_TOKENS_HELP)
+    add("--max-new-tokens", type=count_argument, metavar="N", help=NEW_TOKENS_HELP)
     add_weights_flag(group)
     add_model_flags(group)
     return parser

@@ -9,7 +9,7 @@ import argparse
 import sys
 from contextlib import redirect_stdout
 
-from launcher.cli.arguments import command_parser, number_argument
+from launcher.cli.arguments import command_parser, count_argument
 from launcher.cli.compose import validate
 from launcher.cli.doctor import conclude
 from launcher.cli.hydra.request import Request
@@ -25,7 +25,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add(
         "--layers",
-        type=number_argument(int, "a whole number above 0", lambda value: value > 0),
+        type=count_argument,
         metavar="N",
         help="keep the first N layers (default: the fewest that include each kind of layer, and "
         "at least two)",

@@ -14,6 +14,7 @@ from launcher.options.base import (
     Positive,
     Section,
 )
+from launcher.options.stages import is_multiple
 from launcher.options.store_url import MirrorUrl
 from launcher.options.traits import (
     FREE_ON_RESUME,
@@ -109,4 +110,4 @@ class CheckpointOptions(Section):
         return True if words & {"loss", "perplexity"} else None
 
     def keeps_for_good(self, step: int) -> bool:
-        return self.keep_every is not None and step % self.keep_every == 0
+        return is_multiple(step, self.keep_every)

@@ -1,4 +1,4 @@
-"""Checks keys of the form [[from_step, value], ...]."""
+"""Keys that name steps: as [[from_step, value], ...], or as every so many."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -20,3 +20,8 @@ def rising_stages(given: Any, validate: Callable[[Any], Any], value_name: str) -
     if any(earlier >= later for earlier, later in pairwise(steps)):
         raise ValueError(f"its steps must rise, but are {steps}")
     return stages
+
+
+def is_multiple(step: int, every: int | None) -> bool:
+    """An `every` of 0 or None means never."""
+    return bool(every and step % every == 0)

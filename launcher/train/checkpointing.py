@@ -4,6 +4,7 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
+from launcher.options.stages import is_multiple
 from launcher.train.callbacks.calling import Callbacks
 from launcher.train.state.progress import Progress
 from launcher.train.state.saving import Saver
@@ -20,7 +21,7 @@ class Checkpointing:
 
     def is_due_at(self, step: int) -> bool:
         options = self._saver.options
-        return bool(options.every and step % options.every == 0) or options.keeps_for_good(step)
+        return is_multiple(step, options.every) or options.keeps_for_good(step)
 
     def is_due_by_clock(self) -> bool:
         minutes = self._saver.options.every_minutes

@@ -15,6 +15,7 @@ from launcher.data.batches.loader import Batch, Data
 from launcher.errors import TrainingError, UserError
 from launcher.optim import LossScaler
 from launcher.optim.schedules import group_schedules_of, schedule_of
+from launcher.options.stages import is_multiple
 from launcher.options.train import step_at_share
 from launcher.planning.flops import flops_per_token
 from launcher.train.best import BestEvaluation
@@ -183,7 +184,7 @@ class Loop:
             is_stopping = is_asked_to_stop or is_planned_stop
             self.profiler.after_step(step, is_last=is_stopping or step == last_step)
 
-            is_planned = step == last_step or bool(self.eval_every and step % self.eval_every == 0)
+            is_planned = step == last_step or is_multiple(step, self.eval_every)
             is_best = False
             if (self.validation or self.tasks) and (is_planned or step == pause_step):
                 line |= self.evaluate(step)

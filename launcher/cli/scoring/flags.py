@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from launcher.cli.arguments import number_argument
+from launcher.cli.arguments import count_argument, number_argument
 from launcher.cli.source_models import NEW_TOKENS_HELP, READING_KEY, SYSTEM_HELP, add_model_flags
 from launcher.errors import UserError
 
@@ -12,8 +12,6 @@ MEMORY_ADVICE = "Try a lower --batch-size, --dtype bf16, or another --device."
 ANSWERS_ONLY = ("max_new_tokens", "ignore_case", "system")
 TASKS_ONLY = ("include_path", "num_fewshot", "trust_remote_code")
 FOR_THE_LOSS_TOO = ("source", "weights", "json")
-
-count = number_argument(int, "a count", lambda value: value > 0)
 
 
 def file_argument(text: str) -> Path:
@@ -29,7 +27,7 @@ def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
         help="conversations in any format that training reads. Each row's last answer is the "
         "expected one",
     )
-    add("--max-new-tokens", type=count, metavar="N", help=NEW_TOKENS_HELP)
+    add("--max-new-tokens", type=count_argument, metavar="N", help=NEW_TOKENS_HELP)
     add(
         "--ignore-case",
         action="store_true",
@@ -67,13 +65,13 @@ def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
     add = both.add_argument
     add(
         "--limit",
-        type=count,
+        type=count_argument,
         metavar="N",
         help="score only the first N rows of the file, or of each task",
     )
     add(
         "--batch-size",
-        type=count,
+        type=count_argument,
         metavar="N",
         help=f"how many prompts the model takes at once (default: {DEFAULT_BATCH_SIZE})",
     )
