@@ -85,6 +85,14 @@ def test_a_batch_answers_as_transformers_does_one_by_one(score, tmp_path, varian
     assert "base_exact_match" not in result
 
 
+def test_case_counts_unless_it_is_ignored(score, base):
+    questions = some_questions(7)
+    answers = zip(questions, one_by_one(base, questions), strict=True)
+    rows = [alpaca(q, a.swapcase()) for q, a in answers if a.isascii() and a != a.swapcase()]
+    assert score(base, rows)[0]["exact_match"] == 0
+    assert score(base, rows, "--ignore-case")[0]["exact_match"] == 1
+
+
 @pytest.mark.slow
 def test_only_results_that_are_named_are_replaced(score, base):
     rows = [alpaca(question, "a") for question in some_questions(3)]

@@ -183,6 +183,13 @@ def test_a_resume_compares_no_figure_with_one_of_other_questions(train, tmp_path
         best_after(4, "train.tasks=[letters]")
 
 
+def test_a_task_that_is_marked_unsafe_runs_only_once_it_is_trusted(evaluate, tmp_path, tasks):
+    save_model(base := tmp_path / "base", "qwen3")
+    write_task(tasks, "marked", [{"q": "A", "c": ["b", "c"], "label": 0}], unsafe_code=True)
+    assert main(["eval", str(base), "--tasks", "marked", "--include-path", str(tasks)]) == 2
+    assert "acc/marked" in evaluate(base, "--trust-remote-code", names=["marked"])
+
+
 def test_a_task_that_generates_runs_in_eval_alone(evaluate, tmp_path, tasks):
     save_model(base := tmp_path / "base", "qwen3")
     settings = {"output_type": "generate_until", "doc_to_choice": None, "doc_to_target": "a"}
