@@ -12,13 +12,11 @@ from torch import Tensor
 
 from launcher.checkpoint.branch import branch_step
 from launcher.data.batches.loader import Batch, Data
-from launcher.errors import TrainingError, UserError
+from launcher.errors import TrainingError
 from launcher.optim import LossScaler
 from launcher.optim.schedules import group_schedules_of, schedule_of
-from launcher.options.stages import is_multiple
 from launcher.options.train import step_at_share
 from launcher.planning.flops import flops_per_token
-from launcher.train.best import BestEvaluation
 from launcher.train.callbacks.base import TensorKind, Training
 from launcher.train.callbacks.calling import CallbackError, Callbacks
 from launcher.train.checkpointing import Checkpointing
@@ -30,6 +28,7 @@ from launcher.train.divergence import (
     nothing_learned,
     too_many_skips,
 )
+from launcher.train.evaluating import Evaluations
 from launcher.train.monitor.documents import DocumentLog
 from launcher.train.monitor.layer_stats import LayerStats
 from launcher.train.monitor.phases import PhaseClock
@@ -44,16 +43,12 @@ from launcher.train.state.local_model import LocalModel
 from launcher.train.state.progress import Progress
 from launcher.train.state.saving import Saver
 from launcher.train.state.whole_tensors import whole_tensor
-from launcher.train.step.evaluation import Sources, measure
 from launcher.train.step.passes import Passes
 from launcher.train.step.spikes import Spike, SpikeDetector
 from launcher.train.step.totals import Totals
-from launcher.train.tasks.scoring import TaskScores
 
 # The summary's training loss is the mean of this many steps.
 RECENT_STEPS = 10
-EVALUATIONS_PER_RUN = 5
-FEWEST_STEPS_BETWEEN_EVALUATIONS = 10
 INITIAL_LOSS_SCALE = 2.0**16
 
 
@@ -78,22 +73,7 @@ class Loop:
             self.scaler = LossScaler(loss_scale, initial_scale)
             if progress.loss_scaler is not None:
                 self.scaler.load_state_dict(progress.loss_scaler)
-        self.validation = data.evaluation_steps("validation")
-        self.best = BestEvaluation(config, progress)
-        self.tasks = TaskScores(config, state.rank) if config.train.tasks else None
-        self.best.note_tasks(self.tasks.digests if self.tasks else {})
-        # Tasks need no validation data, but the loss does.
-        goes_by_loss = config.checkpoint.best_metric.startswith("val_loss")
-        self._can_judge = bool(self.validation or (self.tasks and not goes_by_loss))
-        if config.train.early_stop and not self._can_judge:
-            raise UserError(
-                "train.early_stop: there is no validation data. Give dataset.val_path, or "
-                "dataset.split with a second weight above 0"
-            )
-        self.eval_every = config.train.eval_every
-        if self.eval_every is None:
-            evenly = math.ceil(data.total_steps / EVALUATIONS_PER_RUN)
-            self.eval_every = max(evenly, FEWEST_STEPS_BETWEEN_EVALUATIONS)
+        self.evaluations = Evaluations(state, self.passes, self.updater, data, progress)
         if config.logging.log_throughput:
             self.flops_per_token = flops_per_token(config)
             self.peak_teraflops = peak_teraflops(state.rank.device, config.train.precision)
@@ -109,7 +89,8 @@ class Loop:
 
     @property
     def is_finished(self) -> bool:
-        return self.progress.step >= self.data.total_steps or self.best.has_stopped_gaining
+        is_at_end = self.progress.step >= self.data.total_steps
+        return is_at_end or self.evaluations.best.has_stopped_gaining
 
     def run(self, stop: StopRequest, monitor: Monitor | None, pulse: Pulse | None = None) -> None:
         """Train to the last step, or until asked to stop. Only rank 0 has a `monitor`."""
@@ -146,9 +127,7 @@ class Loop:
             documents = DocumentLog(self.run_dir, self.state.rank, progress.step)
         spike_log = None if monitor is None else SpikeLog(self.run_dir, self.data, progress.step)
         if progress.step == 0 and self.config.first_weights.is_pretrained:
-            progress.evaluations |= self._figures("initial_val_loss", self.validation, self.tasks)
-            if self._can_judge:
-                self.best.check_first(progress.evaluations)
+            self.evaluations.before_training()
             if monitor is not None:
                 monitor.show_start(progress.evaluations)
 
@@ -184,18 +163,7 @@ class Loop:
             is_stopping = is_asked_to_stop or is_planned_stop
             self.profiler.after_step(step, is_last=is_stopping or step == last_step)
 
-            is_planned = step == last_step or is_multiple(step, self.eval_every)
-            is_best = False
-            if (self.validation or self.tasks) and (is_planned or step == pause_step):
-                line |= self.evaluate(step)
-                self.callbacks.call("on_evaluation", line=line)
-                # A pause must not change where the run ends.
-                if is_planned and self._can_judge:
-                    is_best = self.best.judge(step, self.callbacks.training.metrics)
-            elif is_planned:
-                self._forget_evaluation()
-            if self.is_finished:
-                line |= self._measure(step, "test_loss", self.data.evaluation_steps("test"))
+            is_best = self._evaluate(step, line, is_pause=step == pause_step)
             self._record(line, monitor)
 
             if step == last_step and progress.skipped_steps == step:
@@ -219,6 +187,21 @@ class Loop:
                 self.save()
         if progress.step >= last_step and progress.steps_without_loss > 1:
             raise not_finite(progress.step, "the loss", math.nan)
+
+    def _evaluate(self, step: int, line: dict[str, Any], is_pause: bool) -> bool:
+        """Adds the figures that are due to the line, and says whether they are the best so far."""
+        evaluations, is_best = self.evaluations, False
+        is_planned = evaluations.is_due_at(step)
+        if evaluations.has_data and (is_planned or is_pause):
+            line |= evaluations.validate(step)
+            self.callbacks.call("on_evaluation", line=line)
+            # A pause must not change where the run ends.
+            is_best = is_planned and evaluations.judge(step, self.callbacks.training.metrics)
+        elif is_planned:
+            evaluations.forget()
+        if self.is_finished:
+            line |= evaluations.test(step)
+        return is_best
 
     def _record(self, line: dict[str, Any], monitor: Monitor | None) -> None:
         extras = dict(self.callbacks.figures(line))
@@ -361,38 +344,6 @@ class Loop:
     def _count_step(self) -> None:
         self.progress.step += 1
         self.progress.samples += self.batch_sizes.at(self.progress.step)
-
-    def evaluate(self, step: int) -> dict[str, float]:
-        self._forget_evaluation()
-        return self._measure(step, "val_loss", self.validation, self.tasks)
-
-    def _forget_evaluation(self) -> None:
-        """What is no longer measured would pass in the summary for a figure of these weights."""
-        earlier = self.progress.evaluations
-        self.progress.evaluations = {k: v for k, v in earlier.items() if k.startswith("initial_")}
-
-    def _measure(
-        self, step: int, key: str, sources: Sources, tasks: TaskScores | None = None
-    ) -> dict[str, float]:
-        """The held-out loss and metrics, of the raw weights and of the EMA's."""
-        if not (sources or tasks):
-            return {}
-        if self.state.replicas.gathers_in_forward:
-            self.state.replicas.gather_weights()
-        with self.state.trained_weights():
-            means = self._figures(key, sources, tasks)
-        if self.config.optimizer.has_ema:
-            with self.state.ema_weights(self.updater):
-                means |= self._figures(f"{key}_ema", sources, tasks)
-        for name, mean in means.items():
-            if not math.isfinite(mean):
-                raise not_finite(step, name, mean)
-        self.progress.evaluations |= means
-        return means
-
-    def _figures(self, key: str, sources: Sources, tasks: TaskScores | None) -> dict[str, float]:
-        means = measure(self.passes, sources, key)
-        return means if tasks is None else means | tasks.measure(self.passes, key)
 
     def save(self) -> None:
         self.progress.frozen_digests = self.state.frozen_digests

@@ -293,6 +293,6 @@ def _facts(loop: Loop) -> dict[str, str]:
         facts["branch"] = f"of {config.checkpoint.branch_from}"
     if config.train.eval_batches == 0:
         facts["evaluation"] = "turned off by train.eval_batches=0"
-    elif not (loop.validation or loop.tasks):
+    elif not loop.evaluations.has_data:
         facts["evaluation"] = "skipped: there is no validation data"
     return facts

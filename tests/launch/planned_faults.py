@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-PLACES = {"Loop.train_step": "step", "Loop.evaluate": "evaluation"}
+PLACES = {"Loop.train_step": "step", "Evaluations.validate": "evaluation"}
 
 
 def strike(step, place):
