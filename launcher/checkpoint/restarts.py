@@ -49,6 +49,11 @@ class History:
         restarts = tuple(Restart(**each) for each in fields["restarts"])
         return replace(cls(**fields), restarts=restarts)
 
+    @property
+    def is_unattended(self) -> bool:
+        """Whether this start is an automatic one, of a command that has run before."""
+        return self.is_repeated or self.first_step is not None
+
     def for_start_from(self, manifest: Manifest | None, config: Config) -> Config:
         """`config`, with the keys that are meant for one start reset if they have done their work.
 

@@ -92,14 +92,20 @@ class Loop:
         is_at_end = self.progress.step >= self.data.total_steps
         return is_at_end or self.evaluations.best.has_stopped_gaining
 
-    def run(self, stop: StopRequest, monitor: Monitor | None, pulse: Pulse | None = None) -> None:
+    def run(
+        self,
+        stop: StopRequest,
+        monitor: Monitor | None,
+        pulse: Pulse | None = None,
+        is_unattended: bool = False,
+    ) -> None:
         """Train to the last step, or until asked to stop. Only rank 0 has a `monitor`."""
         rank = self.state.rank
         self.profiler.warn_of_passed_steps(self.progress.step, self.config.checkpoint.branch_from)
         self.callbacks.training.furthest_step = 0 if monitor is None else monitor.furthest_step
         with closing(self.callbacks):
             try:
-                self.callbacks.start(self.progress.callbacks)
+                self.callbacks.start(self.progress.callbacks, is_unattended)
                 roll_call = RollCall(rank, self.config.parallel.timeout_minutes * 60)
                 with closing(roll_call), closing(self.profiler):
                     self._run_steps(stop, monitor, roll_call, pulse or Pulse())

@@ -81,6 +81,7 @@ def train(
     before anything in the run's folder changes.
     """
     run_dir, warnings = Path(str(config.run_dir)), list(config.warnings)
+    history = history or History()
 
     def warn(doubts: Iterable[str]) -> None:
         for doubt in doubts if rank.index == 0 else ():
@@ -97,7 +98,7 @@ def train(
         position = None
         if start is not None:
             position = on_first_rank(config, rank, stop, partial(saved_position, start, data))
-        starting = (history or History()).for_start_from(start, config)
+        starting = history.for_start_from(start, config)
         progress = starting_point(starting, data, digests, checkpoint, position)
         earlier_spikes = progress.spikes
         warn(doubts_about_length(config, data.total_steps, data.steps_per_epoch))
@@ -138,7 +139,8 @@ def train(
             return stack.enter_context(closing(monitor))
 
         try:
-            loop.run(stop, rank.together(lambda: begin() if rank.index == 0 else None), pulse)
+            monitor = rank.together(lambda: begin() if rank.index == 0 else None)
+            loop.run(stop, monitor, pulse, history.is_unattended)
         except DivergedError as error:
             if progress.skipped_steps and rank.index == 0:
                 failure = {"status": "failed", "error": str(error)}

@@ -202,6 +202,35 @@ def test_the_time_limit_counts_from_the_first_start(tmp_path):
     assert (ended["status"], ended["step"], ended["restarts"]) == ("stopped", 1, 1)
 
 
+SERVICE_THAT_GOES_DOWN = """\
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+MlflowException = ConnectionError
+set_experiment = log_params = log_metrics = flush_async_logging = end_run = Mock()
+
+def start_run(run_id=None, run_name=None):
+    if run_id:
+        raise ConnectionError("the server is down")
+    return SimpleNamespace(info=SimpleNamespace(run_id="first"))
+"""
+
+
+@pytest.mark.slow
+def test_a_tracker_that_is_down_ends_a_users_resume_but_not_a_restart(tmp_path):
+    (tmp_path / "mlflow.py").write_text(SERVICE_THAT_GOES_DOWN)
+    plan_faults(tmp_path, fault("kill", 3))
+    arguments = (*RUN, "train.steps=6", "train.max_restarts=1", "logging.mlflow=true")
+    launch(tmp_path, *arguments, "train.stop_after_steps=4", "run_dir=run")
+    ended = summary(tmp_path / "run")
+    assert (ended["step"], ended["restarts"]) == (4, 1)
+    assert any("logging.mlflow: the server is down" in text for text in ended["warnings"])
+
+    with started(tmp_path, "resume", "run") as command:
+        refused = command.ended()
+    assert refused.status == 2 and "the server is down" in refused.stderr
+
+
 class Starts:
     """Stands in for the ranks. Each start saves a step or none, and ends as the test says."""
 

@@ -1,5 +1,6 @@
 """Calls the callbacks on rank 0, while the other ranks serve the tensors that they read."""
 
+import logging
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -10,12 +11,14 @@ from pydantic import JsonValue, TypeAdapter, ValidationError
 from torch import Tensor
 
 from launcher.engine.rank import Rank
-from launcher.errors import TrainingError, UserError, shorten
+from launcher.errors import TrainingError, UserError, first_line, shorten
 from launcher.train.callbacks.base import Callback, TensorKind, Training
 from launcher.train.callbacks.loading import callback_class, defined_hooks
 from launcher.train.callbacks.trackers import chosen_trackers
 
 STATE = TypeAdapter(dict[str, JsonValue])
+
+log = logging.getLogger(__name__)
 
 
 class CallbackError(TrainingError):
@@ -45,16 +48,17 @@ class Callbacks:
         self._opened = ExitStack()
         self._thread = get_ident()
 
-    def start(self, states: Mapping[str, dict[str, Any]]) -> None:
+    def start(self, states: Mapping[str, dict[str, Any]], is_unattended: bool) -> None:
         """`states` are the checkpoint's."""
-        self._rank.together(lambda: self._open(states) if self._rank.index == 0 else None)
+        is_first = self._rank.index == 0
+        self._rank.together(lambda: self._open(states, is_unattended) if is_first else None)
         hooks = {hook for callback in self._users.values() for hook in defined_hooks(callback)}
         self._users_hooks = set(self._rank.broadcast_json(sorted(hooks)))
         self._call_users("on_start")
         # A state that cannot be saved should not show only at the first checkpoint.
         self.states()
 
-    def _open(self, states: Mapping[str, dict[str, Any]]) -> None:
+    def _open(self, states: Mapping[str, dict[str, Any]], is_unattended: bool) -> None:
         for reference in self.training.config.train.callbacks:
             kind = callback_class(reference)
             with _blaming(reference):
@@ -63,7 +67,16 @@ class Callbacks:
                 if reference in states:
                     callback.load_state_dict(states[reference])
         for tracker in chosen_trackers(self.training.config.logging):
-            tracker.on_start(self.training)
+            try:
+                tracker.on_start(self.training)
+            except UserError as error:
+                # Nobody is there to start the run again, and metrics.jsonl has every line.
+                if not is_unattended:
+                    raise
+                log.warning(
+                    "%s\nThe restarted run goes on without this tracker.", first_line(error)
+                )
+                continue
             self._opened.callback(tracker.close)
             self._trackers.append(tracker)
 
