@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import shutil
 from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
@@ -201,8 +202,26 @@ def test_a_thought_is_no_part_of_the_answer(base, name, written):
     pytest.importorskip("trl")
     tokenizer = AutoTokenizer.from_pretrained(base)
     tokenizer.chat_template = Path(real_template(name)).read_text()
-    final = FinalText(SimpleNamespace(tokenizer=tokenizer, template=chat_template_of(tokenizer)))
+    template = chat_template_of(tokenizer)
+    final = FinalText(
+        SimpleNamespace(tokenizer=tokenizer, template=template, stop_ids=()), [written]
+    )
     assert final(written).strip() == final("4") == "4"
+
+
+def test_a_special_token_that_is_an_expected_answer_counts(score, base, tmp_path, monkeypatch):
+    shutil.copytree(base, folder := tmp_path / "classifier")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<yes>", "<no>", "<other>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    written = tokenizer.convert_tokens_to_ids(["<other>", "<yes>"])
+    monkeypatch.setattr(
+        "launcher.cli.scoring.answers.answer_in_batches", lambda *_: [(written, True)] * 4
+    )
+    expected = ["<yes>", "<no>", "", f"<yes>{tokenizer.eos_token}"]
+    _, rows = score(folder, [alpaca("Is it?", each) for each in expected])
+    assert [row["exact_match"] for row in rows] == [True, False, False, True]
+    assert {row["answer"] for row in rows} == {"<yes>"}
 
 
 @pytest.mark.parametrize(

@@ -73,14 +73,14 @@ def _results(
     answerer.load(*placement(options))
     sizes = options.max_new_tokens or DEFAULT_NEW_TOKENS, options.batch_size or DEFAULT_BATCH_SIZE
     answers = answer_in_batches(answerer, prompts, *sizes)
+    final = FinalText(answerer, (question.expected for question in questions))
     del answerer.model
-    final, decode = FinalText(answerer), answerer.tokenizer.decode
     for question, (tokens, has_ended) in zip(questions, answers, strict=True):
         given, expected = (
             normalised(final(text), options.ignore_case)
-            for text in (decode(tokens), question.expected)
+            for text in (answerer.tokenizer.decode(tokens), question.expected)
         )
-        text = decode(tokens, skip_special_tokens=True)
+        text = final.shown(tokens)
         yield {"answer": text, "exact_match": given == expected, "cut_off": not has_ended}
 
 
