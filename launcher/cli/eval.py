@@ -236,6 +236,8 @@ def _for_other_data(values: Values, given: list[str]) -> Values:
 
 
 def _with_data(values: Values, given: list[str]) -> Values:
+    if {"dataset.path", "dataset.val_path"} & set(given) and "dataset.max_rows" not in given:
+        values = with_keys(values, {"dataset.max_rows": None})  # It cut the run's own files.
     if "dataset.path" in given:
         values = with_keys(values, _for_other_data(values, given))
     path = get_key(values, "dataset.path") or get_key(values, "dataset.val_path")

@@ -10,6 +10,7 @@ from launcher.cli.resume import resumed_config
 from launcher.errors import UserError
 from launcher.launch.changes import learning_changes
 from launcher.launch.resuming import open_run
+from tests.support.configs import small_config
 
 
 @pytest.fixture
@@ -23,6 +24,23 @@ def test_eval_keeps_the_row_length_when_the_group_is_picked_again(run):
     assert (
         evaluation_config(run, [*overrides, "dataset.seq_length=8"], "raw").dataset.seq_length == 8
     )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "limit"),
+    [
+        ([], 5),
+        (["dataset.path=other.txt"], None),
+        (["dataset.val_path=other.txt"], None),
+        (["dataset=files", "dataset.path=other.txt"], None),
+        (["dataset.path=other.txt", "dataset.max_rows=7"], 7),
+    ],
+)
+def test_a_runs_limit_of_rows_does_not_cut_another_file(train, tmp_path, overrides, limit):
+    (text := tmp_path / "own.txt").write_text("Some words in a line.\n" * 20)
+    keys = ("dataset.name=files", f"dataset.path={text}", "dataset.max_rows=5", "train.steps=1")
+    train(small_config(run := tmp_path / "run", *keys))
+    assert evaluation_config(run, overrides, "raw").dataset.max_rows == limit
 
 
 def test_an_implied_key_follows_its_cause_on_resume(run):
