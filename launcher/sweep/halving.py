@@ -17,6 +17,7 @@ from launcher.errors import UserError
 from launcher.options.train import step_at_share
 from launcher.options.values import with_keys
 from launcher.report.comparing.costs import loss_curve
+from launcher.report.comparing.measures import held_out_rows, loss_kind
 from launcher.report.comparing.trials import grouped
 from launcher.report.runs import Run, read_run
 from launcher.schema import Config
@@ -69,7 +70,8 @@ def brackets(configs: Mapping[int, Config]) -> list[list[Candidate]]:
         data, objective = config.dataset, config.finetune.objective
         held_out = data.val_path or (data.name, data.path, data.subset)
         kind = objective and (objective.summary, objective.frozen)
-        loss = repr([held_out, config.tokenizer, kind])
+        values = config.model_dump(mode="json")
+        loss = repr([held_out, held_out_rows(values), config.tokenizer, kind, loss_kind(values)])
         return config.optimizer.name, *size, train.steps, train.epochs, train.tokens, loss
 
     def without_seed(number: int) -> str:
@@ -127,22 +129,24 @@ class Halving:
         folder = self._sweep.folder_of(number)
         if (number, share) not in self._losses and checkpoint_folders(folder):
             manifest, run = resumed_manifest(folder), read_run(folder)
-            step = step_at_share(share, manifest.total_steps, branch_step(folder) or 0)
+            start = branch_step(folder) or 0
+            step = step_at_share(share, manifest.total_steps, start)
             if run.status == "finished" or (manifest.step >= step and share < WHOLE_RUN):
-                self._losses[number, share] = _losses_at(run, min(step, run.step))
+                self._losses[number, share] = _losses_at(run, min(step, run.step), start)
         return self._losses.get((number, share))
 
 
-def _losses_at(run: Run, step: int) -> Losses:
+def _losses_at(run: Run, step: int, start: int) -> Losses:
+    """Up to the step `start`, a branch's curves are its parent's, and the same as its rivals'."""
     held_out, trained = loss_curve(run, "val_loss"), loss_curve(run, "loss")
     evaluations = (
         {} if held_out is None else dict(zip(held_out.steps, held_out.values, strict=True))
     )
     validation, checkpoint = evaluations.get(step), run.config.get("checkpoint", {})
     keeps_lowest = checkpoint.get("keep_best") and checkpoint.get("best_metric") == "val_loss"
-    if validation is not None and keeps_lowest:
+    if validation is not None and keeps_lowest and step > start:
         # In the end it will rank by its best checkpoint, even if it overfits from there on.
-        validation = min(value for at, value in evaluations.items() if 0 < at <= step)
+        validation = min(value for at, value in evaluations.items() if start < at <= step)
     training = math.inf if trained is None else np.interp(step, trained.steps, trained.values)
     return Losses(validation, float(training))
 

@@ -51,6 +51,21 @@ def test_jobs_compete_only_under_the_same_teacher():
     assert brackets(dict(enumerate(configs))) == [[[0], [1]], [[2], [3]]]
 
 
+@pytest.mark.parametrize(
+    "choices",
+    [
+        ("finetune.preference.sft_weight=0", "finetune.preference.sft_weight=1"),
+        ("dataset.max_rows=10", "dataset.max_rows=100"),
+        ("dataset.split=[9,1,0]", "dataset.split=[1,1,0]"),
+    ],
+)
+def test_jobs_compete_only_under_the_same_loss_and_held_out_rows(choices):
+    keys = ("finetune.name=dpo", "dataset.name=files", "dataset.path=pairs.jsonl")
+    jobs = product(choices, ("optimizer.lr_scale=1", "optimizer.lr_scale=2"))
+    configs = [small_config(None, *keys, *job) for job in jobs]
+    assert brackets(dict(enumerate(configs))) == [[[0], [1]], [[2], [3]]]
+
+
 def halve(folder, train, jobs, fails=lambda number, share: False, most_rounds=99):
     """Drives the rounds as a sweep does. Gives each one's share and jobs."""
     sweep, rounds = SweepFolder(folder), []
@@ -128,9 +143,13 @@ def test_a_survivor_is_the_run_that_was_left_alone_and_a_pruned_job_can_be_resum
     assert summary(sweep / "0")["status"] == "finished"
 
 
-@pytest.mark.parametrize(("keeps_best", "loss"), [(True, 2.0), (False, 3.0)])
-def test_a_job_that_has_begun_to_overfit_meets_a_rung_with_its_best(keeps_best, loss):
+@pytest.mark.parametrize(
+    ("keeps_best", "branch_step", "loss"), [(True, 0, 2.0), (False, 0, 3.0), (True, 2, 3.0)]
+)
+def test_a_job_that_has_begun_to_overfit_meets_a_rung_with_its_own_best(
+    keeps_best, branch_step, loss
+):
     curves = {"val_loss": Curve(np.array([2, 4, 6]), np.array([2.0, 3.0, 1.0]))}
     config = small_config(None, f"checkpoint.keep_best={keeps_best}").model_dump()
     run = Run("0", {}, {"initial_val_loss": 1.5}, curves, "", config)
-    assert _losses_at(run, 4).validation == loss
+    assert _losses_at(run, 4, branch_step).validation == loss

@@ -15,7 +15,7 @@ from launcher.errors import UserError
 from launcher.options.values import with_keys
 from launcher.report import write_report
 from launcher.report.comparing.scaling import CONFIDENCE, Law
-from launcher.report.comparing.study import BY_BEST, OTHER_TOKENS, Study
+from launcher.report.comparing.study import BY_BEST, OTHER_DATA, OTHER_LOSSES, OTHER_TOKENS, Study
 from launcher.report.comparing.trials import noise_between
 from launcher.report.runs import read_runs, read_sweep
 from launcher.report.several_runs import runs_content
@@ -346,3 +346,47 @@ def test_the_best_checkpoints_of_other_distillations_compare_by_cross_entropy_to
         ({"finetune.name": "sft"}, 3.0, {"best_val_loss": 2.0}),
     ]
     assert [trial.mean for trial in make_sweep(tmp_path, jobs).trials] == [2, 4]
+
+
+def test_no_beta_is_called_the_best_by_its_loss(tmp_path):
+    """A higher one lowers the loss of the same weights."""
+    results = {
+        (0.1, 1): (0.6, 0.7),
+        (0.1, 2): (0.5, 0.9),
+        (0.5, 1): (0.2, 0.6),
+        (0.5, 2): (0.3, 0.5),
+    }
+    jobs = [
+        (
+            {"finetune.name": "dpo", "finetune.preference.beta": beta, "optimizer.lr_scale": scale},
+            loss,
+            {"val_reward_accuracy": accuracy},
+        )
+        for (beta, scale), (loss, accuracy) in results.items()
+    ]
+    study = make_sweep(tmp_path, jobs)
+    (bests,) = study.tables
+    assert bests.title == "Each at its best optimizer.lr_scale"
+    assert [row[:4] for row in bests.rows] == [
+        ["0.5", "1", "0.2000", "0.6000"],
+        ["0.1", "2", "0.5000", "0.9000"],
+    ]
+    assert OTHER_LOSSES in study.findings and study.target is None
+    assert not any(" is best" in text for text in study.findings)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cautions"),
+    [
+        ({"finetune.name": "lora"}, []),
+        ({"finetune.name": "dpo"}, [OTHER_LOSSES]),
+        ({"train.loss": "math:sqrt"}, [OTHER_LOSSES]),
+        ({"dataset.max_rows": 10}, [OTHER_DATA]),
+        ({"dataset.split": [1, 1, 0]}, [OTHER_DATA]),
+    ],
+)
+def test_losses_of_another_kind_or_of_other_rows_get_a_caution(tmp_path, keys, cautions):
+    usual = {"finetune.name": "sft", "dataset.name": "files", "dataset.path": "a.jsonl"}
+    folders = [make_run(tmp_path / "a", usual, 2.0), make_run(tmp_path / "b", usual | keys, 1.0)]
+    findings = Study(read_runs(folders), is_sweep=False).findings
+    assert [text for text in findings if " is best" not in text] == cautions

@@ -10,10 +10,12 @@ from launcher.options.values import get_key
 from launcher.report.comparing import cross_entropy
 from launcher.report.comparing.costs import Cost, common_target, cost_of_reaching
 from launcher.report.comparing.edges import edge_findings
+from launcher.report.comparing.measures import held_out_rows
 from launcher.report.comparing.trials import (
     CONFIDENCE,
     Trial,
     contests,
+    differ_in_loss,
     is_number,
     noise_between,
     setting_text,
@@ -27,6 +29,11 @@ BATCH_KEYS = ("train.global_batch_size", "dataset.seq_length")
 OTHER_DATA = (
     "The runs differ in their data or their tokenizer, so their losses may not be comparable."
 )
+OTHER_LOSSES = (
+    "The runs differ in their objective or its keys, so their losses measure different things, and "
+    "a lower one or a higher rank need not be better."
+)
+PAIR_ACCURACY = "val_reward_accuracy"
 BY_BEST = (
     "A run that keeps checkpoints/best counts with that checkpoint's val_loss, and not its last."
 )
@@ -37,7 +44,8 @@ OTHER_TOKENS = (
 
 
 def have_other_data(runs: Sequence[Run]) -> bool:
-    return len({repr(found) for run in runs if (found := run.summary.get("data_digests"))}) > 1
+    files = {repr(found) for run in runs if (found := run.summary.get("data_digests"))}
+    return len(files) > 1 or len({held_out_rows(run.config) for run in runs if run.config}) > 1
 
 
 def _have_other_batches_for_as_many_steps(contest: Sequence[Trial]) -> bool:
@@ -71,15 +79,19 @@ class Study:
         self.contests = contests(self.trials, self.tuned)
         if not self.tuned:
             self.contests = [[trial] for trial in self.trials if trial.has_result]
-        self.target = common_target(self.contests)
+        self.has_other_losses = differ_in_loss(self.trials)
+        self.target = None if self.has_other_losses else common_target(self.contests)
 
     def cost(self, run: Run) -> Cost | None:
         return None if self.target is None else cost_of_reaching(run, self.measure, self.target)
 
     @cached_property
     def findings(self) -> list[str]:
-        edges = (text for each in self.contests for text in edge_findings(each, self.tuned))
-        cautions = [OTHER_DATA] * have_other_data(self.runs)
+        # A sweeper varies all keys at once, so its one contest may mix losses.
+        fair = (each for each in self.contests if not differ_in_loss(each))
+        edges = (text for each in fair for text in edge_findings(each, self.tuned))
+        cautions = [OTHER_LOSSES] * self.has_other_losses
+        cautions += [OTHER_DATA] * have_other_data(self.runs)
         cautions += [OTHER_TOKENS] * any(map(_have_other_batches_for_as_many_steps, self.contests))
         cautions += [BY_BEST] * any(r.result("val_loss") != r.number("val_loss") for r in self.runs)
         cautions += [cross_entropy.EXPLANATION] * self.is_by_cross_entropy
@@ -90,7 +102,7 @@ class Study:
         if len(rivals) == 1:
             rivals = [trial for trial in self.contests[0] if trial.has_result]
         rivals = [each for each in rivals if not self._is_other_rung(each, rivals[0])]
-        if len(rivals) < 2:
+        if len(rivals) < 2 or self.has_other_losses:
             return
         best, second = rivals[:2]
         lead, noise = second.mean - best.mean, noise_between(best, second)
@@ -144,9 +156,13 @@ class Study:
         parameters, flops = first.number("parameters"), first.number("flops")
         target = f"{self.target or 0:.4f}"
         seeds = f"{done}" if done == len(trial.runs) else f"{done} of {len(trial.runs)}"
+        accuracies = [
+            each for run in trial.finished if (each := run.result(PAIR_ACCURACY)) is not None
+        ]
         return {
             self.measure: f"{statistics.fmean(trial.losses):.4f}",
             "spread": "" if trial.spread is None else f"±{trial.spread:.4f}",
+            PAIR_ACCURACY: f"{statistics.fmean(accuracies):.4f}" if accuracies else "",
             "seeds": seeds * (len(trial.runs) > 1),
             f"tokens to {target}": tokens,
             f"time to {target}": time,

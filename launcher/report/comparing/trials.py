@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from launcher.options.values import Values, get_key, show_value
 from launcher.report.comparing.axes import SEED, Typed, settings_by_run
+from launcher.report.comparing.measures import loss_kind
 from launcher.report.runs import Run
 
 # What makes a run larger or longer, beside its parameters.
@@ -82,6 +83,11 @@ class Trial:
                 return parameters, *(get_key(run.config, key) for key in LENGTH_KEYS)
         return None
 
+    @cached_property
+    def loss_kind(self) -> str | None:
+        """None for settings that were refused."""
+        return next((loss_kind(run.config) for run in self.runs if run.config), None)
+
     def without(self, *keys: str) -> Values:
         return {key: value for key, value in self.settings.items() if key not in keys}
 
@@ -106,19 +112,25 @@ def trials_of(runs: Sequence[Run]) -> list[Trial]:
     return sorted(trials, key=lambda trial: trial.mean)
 
 
+def differ_in_loss(trials: Iterable[Trial]) -> bool:
+    return len({trial.loss_kind for trial in trials} - {None}) > 1
+
+
 def tuned_keys(trials: Sequence[Trial]) -> list[str]:
     """The numbers among the settings that have a best value. For a size, more is simply better."""
 
-    def keeps_size(key: str) -> bool:
-        alike = grouped(trials, lambda trial: repr(trial.without(key)))
-        return all(len({trial.size for trial in group} - {None}) <= 1 for group in alike)
+    def keeps_size_and_loss(key: str) -> bool:
+        return all(
+            len({trial.size for trial in group} - {None}) <= 1 and not differ_in_loss(group)
+            for group in grouped(trials, lambda trial: repr(trial.without(key)))
+        )
 
     return [
         key
         for key in trials[0].settings
         if key not in LENGTH_KEYS
         and all(is_number(trial.settings[key]) for trial in trials if trial.runs[0].config)
-        and keeps_size(key)
+        and keeps_size_and_loss(key)
     ]
 
 
