@@ -14,7 +14,7 @@ from launcher.options.batch_sizes import BatchSizes
 from launcher.options.traits import FREE_ON_RESUME
 from launcher.options.values import Values, differences, is_under, show_value
 from launcher.schema import Config, keys_with
-from launcher.store.manifest import Manifest, read_manifest
+from launcher.store.manifest import BEST, Manifest, read_manifest
 from launcher.train.start.same_data import moved_inputs
 from launcher.weights.origin import Origin, same_step_in
 
@@ -49,10 +49,15 @@ def _changed_start(old: Values, new: Values) -> dict[str, tuple[Any, Any]]:
     if new["init_from"] is None:
         return {}
     keys = ["init_weights"] if old["init_weights"] != new["init_weights"] else []
-    step = Path(old["init_from"]).resolve() if old["init_from"] else None
-    if step is None or Path(new["init_from"]).resolve() not in (step, step.parent.parent):
+    if not (old["init_from"] and _led_to(Path(new["init_from"]), Path(old["init_from"]).resolve())):
         keys.append("init_from")
     return {f"checkpoint.{key}": (old[key], new[key]) for key in keys}
+
+
+def _led_to(named: Path, step: Path) -> bool:
+    """A run, and its link to the best, may stand for another of its steps by now."""
+    is_link = named.name == BEST and named.parent.resolve() == step.parent
+    return is_link or named.resolve() in (step, step.parent.parent)
 
 
 def _moved_weights(manifest: Manifest, config: Config, keys: Collection[str]) -> list[str]:

@@ -10,6 +10,7 @@ import transformers
 from launcher.checkpoint.run_folder import write_config
 from launcher.cli import export
 from launcher.errors import UserError
+from launcher.launch.changes import refuse_changes
 from launcher.report import write_report
 from launcher.store.manifest import checkpoint_folders, find_checkpoint
 from tests.launch.commands import launch, summary
@@ -136,6 +137,20 @@ def test_a_fine_tune_keeps_it_by_default_and_its_report_starts_at_step_zero(tmp_
     trained = [each for key, each in saved_tensors(tmp_path / "run").items() if "model/" in key]
     assert ended["trained_parameters"] == sum(map(torch.numel, trained))
     assert "Trained parameters" in page.texts
+
+
+def test_a_run_that_started_from_a_best_resumes_after_that_has_moved(tmp_path, train, overfitting):
+    keys, best = [*overfitting, "checkpoint.keep_best=true"], tmp_path / "base/checkpoints/best"
+    train(small_config(tmp_path / "base", *keys, "train.eval_every=1", "train.stop_after_steps=1"))
+    start = [*overfitting, f"checkpoint.init_from={best}"]
+    train(small_config(run := tmp_path / "run", *start, "train.stop_after_steps=1"))
+    train(small_config(tmp_path / "base", *keys, "train.eval_every=1", "train.stop_after_steps=3"))
+    assert best.readlink().name != "step_1"
+    manifest = find_checkpoint(run)[1]
+    refuse_changes(manifest, small_config(run, *start), run)
+    other = small_config(run, *overfitting, f"checkpoint.init_from={best.resolve()}")
+    with pytest.raises(UserError, match=r"checkpoint\.init_from: "):
+        refuse_changes(manifest, other, run)
 
 
 @pytest.mark.slow
