@@ -80,4 +80,5 @@ def _answers(run: Path, options: argparse.Namespace, overrides: list[str]) -> di
 
     from launcher.cli.scoring.answers import answered_rows
 
-    return {"step": models.manifest.step, "rows": answered_rows(models, overrides)}
+    about = {"step": models.manifest.step, "continues_adapter": bool(models.continued_adapter)}
+    return about | {"rows": answered_rows(models, overrides)}

@@ -16,7 +16,7 @@ from launcher.errors import UserError
 from launcher.files.peft import adapter_file, is_peft_adapter, was_trained_on_nf4
 from launcher.options.dataset import DatasetOptions
 from launcher.options.finetune import FinetuneOptions, LoraOptions
-from launcher.options.values import Values, with_keys
+from launcher.options.values import Values, get_key, with_keys
 from launcher.schema import Config
 
 if TYPE_CHECKING:
@@ -99,6 +99,12 @@ class SourceModels:
                 Path(options.source), options.weights, options.base, options.ignore_spec
             )
 
+    @property
+    def continued_adapter(self) -> str | None:
+        """The one that the run trained further. It may have been overwritten, so is not read."""
+        config = self.manifest.config if self.manifest else {}
+        return get_key(config, "finetune.lora.adapter")
+
     def open(self) -> tuple["ModelSource", "ModelSource | None"]:
         from launcher.cli.generating import session, sources
 
@@ -113,7 +119,13 @@ class SourceModels:
             if compares is None:
                 compares = bool(earlier or manifest.config["model"]["path"])
             base = source.before_training() if compares else None
-            if base and earlier:
+            if base and (adapter := self.continued_adapter):
+                log.warning(
+                    "The base is without %s, which this run started from. So part of the "
+                    "difference comes from that adapter.",
+                    adapter,
+                )
+            elif base and earlier:
                 log.info("The base is %s, which this run started from.", earlier)
         if options.is_chat is not None:
             source = replace(source, is_chat=options.is_chat)

@@ -9,7 +9,7 @@ def write_report(
 ) -> Path:
     """Write `folder`/report.html, or `output`, and return its path.
 
-    `answers` has a `step`, and `rows` as `eval --answers` writes them.
+    `answers` has a `step`, `continues_adapter`, and `rows` as `eval --answers` writes them.
     """
     from launcher.report.page import write_page  # Jinja and numpy load only when needed
 

@@ -160,6 +160,20 @@ def test_the_report_shows_answers_before_and_after_as_text(train, tmp_path, base
     assert main(["report", str(run), "--limit", "2"]) == 2
 
 
+@pytest.mark.slow
+def test_a_base_without_the_first_adapter_is_not_called_before(train, tmp_path, base, capsys):
+    keys = ("finetune.name=lora", "train.steps=1")
+    train(pretrained_config(first := tmp_path / "first", base, *keys))
+    adapter = export(first, tmp_path / "adapter", "--adapter")
+    train(
+        pretrained_config(run := tmp_path / "run", base, *keys, f"finetune.lora.adapter={adapter}")
+    )
+    (file := tmp_path / "rows.jsonl").write_text(json_lines([alpaca("Why?", "So.")]))
+    assert main(["report", str(run), "--answers", str(file), "--max-new-tokens", "1"]) == 0
+    assert "<th>Base, without the adapter that" in (run / "report.html").read_text()
+    assert f"The base is without {adapter}" in capsys.readouterr().err
+
+
 def test_each_form_of_row_gives_its_last_answer(tmp_path, base, caplog):
     call = {"type": "function", "function": {"name": "add", "arguments": {}}}
     rows = [
