@@ -34,13 +34,13 @@ Settings = Mapping[str, Any]
 log = logging.getLogger(__name__)
 
 
-def _asked_device(settings: Settings) -> str:
+def _asked_devices(settings: Settings) -> list[str]:
+    """Each kind of accelerator that the job asks for, or else only "cpu"."""
     asked = _asked(settings)
     resources = str(asked.get("gres") or "").lower()
-    if "npu" in resources:
-        return "npu"
     has_gpus = any(value for name, value in asked.items() if name.startswith("gpus"))
-    return "cuda" if has_gpus or "gpu" in resources else "cpu"
+    kinds = {"npu": "npu" in resources, "cuda": has_gpus or "gpu" in resources}
+    return [kind for kind, is_asked in kinds.items() if is_asked] or ["cpu"]
 
 
 def job_needs(configs: Sequence[Config], settings: Settings) -> dict[str, int | None]:
@@ -49,7 +49,7 @@ def job_needs(configs: Sequence[Config], settings: Settings) -> dict[str, int | 
     Each is None where the user asks for it in another way, since Slurm takes only one.
     """
     # `auto` is the device that the job will find, which the submitting machine need not have.
-    found = _asked_device(settings)
+    found = _asked_devices(settings)[0]
     plans = [make_plan(c, found if c.train.device == "auto" else c.train.device) for c in configs]
     _warn_of_other_devices(plans, settings)
     memory = max(p.config.parallel.nproc * rank_host_bytes(p) for p in plans) + NODE_BYTES
@@ -63,25 +63,33 @@ def job_needs(configs: Sequence[Config], settings: Settings) -> dict[str, int | 
 
 
 def _warn_of_other_devices(plans: Sequence[Plan], settings: Settings) -> None:
-    asked = _asked_device(settings)
-    for device in {plan.device for plan in plans} - {asked}:
+    asked = _asked_devices(settings)
+    named = " and ".join(ASKED_FOR[kind] for kind in asked)
+    for device in {plan.device for plan in plans if [plan.device] != asked}:
         ranks = max(plan.config.parallel.nproc for plan in plans)
         log.warning(
             "train.device: the run uses %s, but the job asks for %s. Add %s",
-            *(device.upper(), ASKED_FOR[asked], " ".join(_asking_for(device, ranks, settings))),
+            *(device.upper(), named, " ".join(_asking_for(device, ranks, settings))),
         )
 
 
 def _asking_for(device: str, ranks: int, settings: Settings) -> list[str]:
-    """Overrides that withdraw each request for accelerators, and make the right one."""
-    wanted = {"cuda": {"gpus_per_node": str(ranks)}, "npu": {"gres": f"npu:{ranks}"}}
-    changes = {name: "null" for name in settings if _asked_device({name: settings[name]}) != "cpu"}
-    changes.pop("additional_parameters", None)
-    changes |= wanted.get(device, {})
+    """Overrides that withdraw each request for other accelerators, and make the right one."""
+
+    def asks_for_another(name: str, value: Any) -> bool:
+        return bool(set(_asked_devices({name: value})) - {"cpu", device})
+
+    extra = settings.get("additional_parameters") or {}
+    own = {name: value for name, value in settings.items() if name != "additional_parameters"}
+    changes = {name: "null" for name, value in own.items() if asks_for_another(name, value)}
+    removed = [name for name, value in extra.items() if asks_for_another(name, value)]
+    kept = {
+        name: value for name, value in (own | extra).items() if name not in {*changes, *removed}
+    }
+    if _asked_devices(kept) != [device]:
+        changes |= {"gres": f"npu:{ranks}"} if device == "npu" else {"gpus_per_node": str(ranks)}
     return [f"hydra.launcher.{name}={value}" for name, value in changes.items()] + [
-        f"'~hydra.launcher.additional_parameters.{name}'"
-        for name, value in (settings.get("additional_parameters") or {}).items()
-        if _asked_device({name: value}) != "cpu"
+        f"'~hydra.launcher.additional_parameters.{name}'" for name in removed
     ]
 
 

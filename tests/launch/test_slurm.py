@@ -148,6 +148,7 @@ def test_a_run_without_gpus_asks_for_none(script, caplog, device):
         ("npu", "hydra/launcher=slurm"),
         ("cpu", "hydra/launcher=slurm_cpu hydra.launcher.gres=gpu:2"),
         ("cuda", "hydra/launcher=slurm hydra.launcher.gres=npu:2"),
+        ("npu", "hydra/launcher=slurm hydra.launcher.gres=npu:2"),
         ("npu", "hydra/launcher=slurm_cpu +hydra.launcher.additional_parameters.gpus-per-task=1"),
     ],
 )
