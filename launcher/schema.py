@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from launcher.errors import ConfigError, did_you_mean
+from launcher.errors import ConfigError, did_you_mean, nearest_choice
 from launcher.families.describing import describe
 from launcher.families.description import Description
 from launcher.options.base import Items, PathText, Section
@@ -296,11 +296,16 @@ def _with_other_choices(line: str, section: str, model: type[BaseModel] | None) 
     match = re.match(rf"{section}\.(\w+): unknown key", line)
     if section not in UNIONS or model is None or match is None:
         return line
-    owners = [n for n, each in UNIONS[section].classes.items() if match[1] in each.model_fields]
-    if not owners:
-        return line
+    classes, typed = UNIONS[section].classes, match[1]
+    fields = {field for each in classes.values() for field in each.model_fields}
+    # Only a very near name counts, so that the usual suggestion stands for any other.
+    meant = typed if typed in fields else nearest_choice(typed, sorted(fields), cutoff=0.8)
+    if meant is None or meant in model.model_fields:
+        return line if meant is None else f"{match[0]}. Did you mean {section}.{meant}?"
+    owners = [name for name, each in classes.items() if meant in each.model_fields]
+    subject = "this" if meant == typed else f"unknown key. {section}.{meant}"
     return (
-        f"{section}.{match[1]}: this is a key of {section}={' or '.join(owners)}. "
+        f"{section}.{typed}: {subject} is a key of {section}={' or '.join(owners)}. "
         f"{model.model_fields['name'].default} takes {', '.join(model.model_fields)}."
     )
 

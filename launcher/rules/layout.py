@@ -51,10 +51,14 @@ def fill_ranks(draft: Draft) -> None:
     ):
         draft.refuse(
             "parallel.overlap_param_gather",
-            "it needs parallel.distributed_optimizer and parallel.overlap_grad_reduce",
+            "it needs parallel.distributed_optimizer and parallel.overlap_grad_reduce. "
+            "Turn both on, or set parallel.overlap_param_gather=false",
         )
     if parallel.sequence and parallel.tensor == 1:
-        draft.refuse("parallel.sequence", "it needs parallel.tensor above 1")
+        draft.refuse(
+            "parallel.sequence",
+            "it needs parallel.tensor above 1. Raise that, or set parallel.sequence=false",
+        )
     if draft.model.moe is not None and parallel.tensor > 1:
         draft.imply("parallel.sequence", "a mixture of experts under parallel.tensor")
     draft.fill("parallel.sequence", False)
@@ -123,7 +127,10 @@ def check_stages(draft: Draft) -> None:
     parallel, layers = draft.parallel, draft.known("model.num_layers")
     stages, chunks = parallel.layers_per_stage, parallel.virtual_pipeline
     if chunks > 1 and parallel.pipeline == 1:
-        draft.refuse("parallel.virtual_pipeline", "it needs parallel.pipeline above 1")
+        draft.refuse(
+            "parallel.virtual_pipeline",
+            "it needs parallel.pipeline above 1. Raise that, or set parallel.virtual_pipeline=1",
+        )
     elif stages is None:
         if layers % parallel.pipeline:
             draft.refuse(

@@ -91,8 +91,9 @@ class Manifest:
         if not self.names(WEIGHT_SECTIONS[weights]):
             raise UserError(
                 f"{key}: {folder} has no EMA weights. It was trained with "
-                f"optimizer={self.config['optimizer']['name']}; fused_ema_adamw keeps them, "
-                "and so does optimizer.ema_decay on the optimizers other than adamw."
+                f"optimizer={self.config['optimizer']['name']}. To keep an EMA, train with "
+                "fused_ema_adamw in place of adamw, or give another optimizer an "
+                "optimizer.ema_decay."
             )
         return WEIGHT_SECTIONS[weights]
 

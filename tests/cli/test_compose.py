@@ -64,6 +64,33 @@ def test_hydras_problems_and_the_schemas_come_together():
     assert any("Did you mean sgd?" in line for line in lines)
 
 
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        ("optimizer.beta=0.9", "unknown key. Did you mean optimizer.betas?"),
+        ("optimizer=sgd optimizer.beta2=0.9", "optimizer.betas is a key of optimizer=adamw or"),
+        ("optimizer.momentun=0.9", "optimizer.momentum is a key of optimizer=sgd or"),
+        ("optimizer.momentum=0.9", "this is a key of optimizer=sgd or"),
+    ],
+)
+def test_a_slip_in_an_optimizers_key_leads_to_an_optimizers_key(typed, words):
+    assert words in refusal(*typed.split())
+
+
+def test_an_experiment_that_is_not_found_names_the_flag_that_finds_it(experiment):
+    *flag, choice = experiment("train: {steps: 7}")
+    assert "--config-dir DIR" in refusal(choice)
+    assert compose_config([*flag, choice]).train.steps == 7
+
+
+@pytest.mark.parametrize(
+    "key", ["sequence=true", "virtual_pipeline=2", "overlap_param_gather=true"]
+)
+def test_the_advice_on_a_layouts_leftover_key_works(key):
+    advice = refusal(f"parallel.{key}").rpartition(" or set ")[2].rstrip(".")
+    assert compose_config([f"parallel.{key}", advice]).parallel == compose_config([]).parallel
+
+
 @pytest.mark.parametrize("text", ["2e-5", "2.0e-5", "0.00002"])
 def test_a_rate_is_the_same_float_in_any_spelling(experiment, text):
     assert compose_config([f"optimizer.lr={text}"]).optimizer.lr == 2e-5

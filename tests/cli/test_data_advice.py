@@ -141,6 +141,10 @@ def test_the_advice_on_a_row_reads_the_file(follow, typed, key):
     assert follow(f"dataset=files dataset.path={typed}")[0].startswith(key)
 
 
+def test_rows_are_not_split_into_documents(follow):
+    assert follow("dataset=files dataset.path=texts.jsonl dataset.document=file")
+
+
 @pytest.mark.parametrize("document", ["paragraph", "file"])
 def test_a_document_beyond_the_limit_is_read_by_its_lines(follow, monkeypatch, document):
     monkeypatch.setattr(readers, "MAX_ROW_CHARACTERS", len("Another."))

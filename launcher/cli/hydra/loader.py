@@ -218,6 +218,8 @@ def _means_none(choice: Any) -> bool:
 def _no_such_choice(group: str, name: Any, choices: list[str]) -> str:
     choices = [choice for choice in choices if not choice.startswith("_")]
     hint = did_you_mean(str(name).lower(), choices)
+    if group == "experiment":
+        hint += " For your own file, DIR/experiment/NAME.yaml, add --config-dir DIR."
     for word, package in PLUGIN_PACKAGES.items():
         if group.startswith("hydra/") and word in str(name) and not any(word in c for c in choices):
             hint = f" It needs: pip install {package}"

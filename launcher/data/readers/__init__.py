@@ -71,7 +71,8 @@ def _records(stream: IO[bytes], path: Path, options: DatasetOptions, columns: Co
         container = _container_by_content(text, container, columns)
     if container != "text" and options.document != "line":
         raise UserError(
-            f"dataset.document: only plain text is split this way, and {path} has rows."
+            f"dataset.document: only plain text is split this way, and {path} has rows. "
+            "Set dataset.document=line."
         )
     if text is None:
         yield from read_columnar(str(container), stream, path, columns.is_wanted, options)
