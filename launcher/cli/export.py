@@ -19,7 +19,7 @@ from launcher.cli.arguments import (
 )
 from launcher.cli.saved_run import find_model
 from launcher.errors import UserError
-from launcher.store.manifest import Manifest, find_checkpoint, step_in_name
+from launcher.store.manifest import WEIGHT_SECTIONS, Manifest, find_checkpoint, step_in_name
 from launcher.weights.huggingface.entries import ADAPTER_BASE
 from launcher.weights.origin import Origin
 
@@ -102,7 +102,9 @@ def main(arguments: list[str]) -> int:
     from launcher.cli.exporting import export_model
 
     export_model(options, [*earlier, (checkpoint, manifest)])
-    what = f"{options.weights} {'adapter' if options.adapter else 'weights'}"
+    what = "adapter" if options.adapter else "weights"
+    if manifest.names(WEIGHT_SECTIONS["ema"]):  # without an EMA, "raw" tells nothing
+        what = f"{options.weights} {what}"
     steps = ", ".join([*(str(each.step) for _, each in earlier), str(manifest.step)])
     which = f"mean {what} of steps" if earlier else f"{what} of step"
     print(f"Wrote the {which} {steps} to {options.output}")

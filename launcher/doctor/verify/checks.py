@@ -46,17 +46,15 @@ def _what_is_cut(run: Rehearsal) -> str:
         f"{config.finetune.row_noun}s of up to {config.dataset.seq_length} tokens."
     )
     if config.parallel.world_size > 1:
-        text += (
-            f" The layout of {config.parallel.world_size} ranks is cut to the fewest that it takes."
-        )
+        text += " Each kind of parallelism is checked on as few ranks as possible."
     if off := cutting.without_chance(config):
-        text += f" Only resume keeps {', '.join(off)}."
+        text += f" Turned off, except in the resume check: {', '.join(off)}."
     if key := cutting.replaced_reference(config, run.layers):
-        text += f" The first weights stand in for {key}."
+        text += f" The run's initial weights stand in for {key}."
     if run.teacher_layers:
         text += f" The teacher keeps its first {run.teacher_layers} layers."
     if config.checkpoint.branch_from is not None:
-        text += " It starts from the first weights, and not from checkpoint.branch_from."
+        text += " It starts from the run's initial weights, not from checkpoint.branch_from."
     return text
 
 
@@ -131,7 +129,7 @@ def _against_one_plain_rank(run: Rehearsal, keys: Values) -> tuple[list[Any], An
 def layout(run: Rehearsal, keys: Values) -> Result:
     if (ranks := keys["parallel.nproc"]) > run.working_ranks:
         raise CheckSkippedError(
-            f"it needs {ranks} ranks, and this machine takes {run.working_ranks}"
+            f"it needs {ranks} ranks, and this machine can run {run.working_ranks}"
         )
     return _judge(run, f"{ranks} ranks against one", *_against_one_plain_rank(run, keys))
 
@@ -139,7 +137,7 @@ def layout(run: Rehearsal, keys: Values) -> Result:
 def packing(run: Rehearsal) -> Result:
     (both,) = run.run("..verify.models:packed_and_singly", run.exact)
     if both is None:
-        raise CheckSkippedError("this run keeps no samples apart within a row")
+        raise CheckSkippedError("this run has no packed samples that must not see each other")
     return _judge(run, "in shared rows against one at a time", both[:1], both[1])
 
 

@@ -124,8 +124,9 @@ ALWAYS: dict[tuple[Fate, str], str] = {
         "plot_loss logging_dir logging_strategy logging_first_step log_level* disable_tqdm "
         "include_*tokens_per_second include_num_input_tokens_seen print_param_status"
     ),
-    ("unneeded", "a run is never overwritten: the same run_dir again resumes it"): (
-        "overwrite_output_dir save_only_model save_safetensors"
+    ("unneeded", "a run is never overwritten; the same run_dir resumes it"): "overwrite_output_dir",
+    ("unneeded", "checkpoints keep the optimizer too, and export writes the model alone"): (
+        "save_only_model save_safetensors"
     ),
     ("unneeded", "validation data is evaluated, in the batches of training"): (
         "do_eval per_device_eval_batch_size eval_on_each_dataset eval_accumulation_steps"
@@ -200,5 +201,7 @@ def fate_of(name: str, value: Any) -> tuple[Fate, str]:
         return outcome
     if reason := next((each for each, names in SWITCHES.items() if is_among(names)), None):
         is_off = not value or (name, value) == ("model_revision", "main")
-        return ("unneeded", "it is off") if is_off else ("unsupported", reason)
+        return (
+            ("unneeded", "your config does not turn it on") if is_off else ("unsupported", reason)
+        )
     return "unsupported", "migrate does not know this argument"

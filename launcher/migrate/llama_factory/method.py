@@ -17,7 +17,7 @@ def carry_method(draft: Migration, given: Arguments, is_zero_3: bool) -> None:
     path = given.model_name_or_path
     draft.set("model.path", _place(path) if path else Missing("the model"), "model_name_or_path")
     if given.do_train:
-        draft.account("unneeded", "a run trains", "do_train")
+        draft.account("unneeded", "the launcher trains by default", "do_train")
     else:
         draft.report("unsupported", "do_train: false", "it trains nothing. See eval and export")
     has_adapters = given.finetuning_type == "lora"
