@@ -14,6 +14,7 @@ from launcher.families.config_json import read_shape
 from launcher.options.model import ModelOptions
 from launcher.planning.plan import make_plan
 from launcher.schema import PLANNED
+from tests.support import manual
 
 FOLDER = Path(__file__).parents[1] / "conf/experiment"
 RECIPES = shipped_recipes()
@@ -83,6 +84,18 @@ def test_a_recipes_command_plans_on_its_hardware_with_its_models_shape(recipe):
         published = ModelOptions(**theirs)
         differing = {key for key in theirs if getattr(config.model, key) != getattr(published, key)}
         assert differing == CHANGED.get(recipe.name, set())
+
+
+@pytest.mark.parametrize(
+    "recipe", [each for each in RECIPES if each.device != "cpu"], ids=lambda recipe: recipe.name
+)
+def test_the_tutorials_overrides_shrink_a_recipe_to_two_cpu_ranks(recipe):
+    shrinking = re.findall(r'^(?:SMALL|RESET)="([^"]*)"', manual.page("cluster.md"), re.MULTILINE)
+    words = [f"experiment={recipe.name}", *" ".join(shrinking).split()]
+    if compose_config(words[:1], PLANNED).model.path is not None:
+        words += ["model=hf", "model.path=HuggingFaceTB/SmolLM2-135M-Instruct"]
+    config = compose_config(words, PLANNED)
+    assert (config.train.device, config.parallel.world_size) == ("cpu", 2)
 
 
 @pytest.mark.parametrize("text", [b"", b"train: {steps: 3}\n", b"#\n# Mine.\n", b"\xff\xfe#\0\n\0"])

@@ -3,7 +3,7 @@
 #   python -m launcher experiment=distill_8gpu dataset.path=my.json run_dir=out
 # For a student of another shape, add model=hf model.path=FOLDER_OR_HUB_ID.
 defaults:
-  - override /model: qwen3_600m # so that `plan` works before anything is downloaded
+  - override /model: qwen3_600m # `plan` still needs the teacher's config.json
   - override /finetune: distill
   - override /dataset: files
 

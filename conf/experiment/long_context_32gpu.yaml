@@ -2,7 +2,8 @@
 # Extends Qwen3-8B-Base to 128k tokens with YaRN. Fits 32 GPUs of 80 GB. Only planned, never run.
 #   python -m launcher experiment=long_context_32gpu dataset.path=/data/books run_dir=/shared/out \
 #       hydra/launcher=slurm hydra.launcher.partition=gpu
-# It trains on 4B tokens, which should come from long documents.
+# It trains on 4B tokens, which should come from long documents. Each text file is one document.
+# For JSON or Parquet, where each row is one, add dataset.document=line.
 defaults:
   - override /model: qwen3_8b # so that `plan` works before anything is downloaded
   - override /dataset: files
@@ -18,7 +19,7 @@ schedule:
   final_lr_ratio: 0.1
 dataset:
   path: data/books
-  document: file # a plain-text file is one long document
+  document: file
   seq_length: 131072
   split: [99, 1, 0]
 train:
