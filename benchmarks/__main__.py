@@ -22,6 +22,7 @@ NAMES = (
     "dpo",
     "nf4",
     "distill",
+    "answers",
     "families",
     "memory",
     "overhead",

@@ -8,6 +8,8 @@ from launcher.cli.source_models import NEW_TOKENS_HELP, READING_KEY, SYSTEM_HELP
 from launcher.errors import UserError
 
 DEFAULT_BATCH_SIZE = 16
+# A batch of --answers has at most this many rows, and tokens of prompts and answers.
+MOST_ANSWERS, TOKENS_IN_BATCH = 64, 20_000
 MEMORY_ADVICE = "Try a lower --batch-size, --dtype bf16, or another --device."
 ANSWERS_ONLY = ("max_new_tokens", "ignore_case", "system")
 TASKS_ONLY = ("include_path", "num_fewshot", "trust_remote_code")
@@ -73,7 +75,8 @@ def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
         "--batch-size",
         type=count_argument,
         metavar="N",
-        help=f"how many prompts the model takes at once (default: {DEFAULT_BATCH_SIZE})",
+        help=f"how many prompts the model takes at once (default: {DEFAULT_BATCH_SIZE} for --tasks."
+        f" For --answers, as many as fit into {TOKENS_IN_BATCH:,} tokens, up to {MOST_ANSWERS})",
     )
     add(
         "--output",
