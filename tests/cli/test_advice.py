@@ -157,6 +157,15 @@ def test_several_values_make_a_sweep_as_advised(tmp_path, typed, pattern):
     assert sweep.swept_keys == ("optimizer.lr",) and sweep.grid[0][1].optimizer.lr == 0.1
 
 
+def test_a_key_that_changes_the_loss_goes_into_a_grid_as_advised(tmp_path):
+    pytest.importorskip("optuna")
+    typed = ["-m", "finetune=dpo", "finetune.preference.beta=0.1,0.5", f"run_dir={tmp_path}/sweep"]
+    with pytest.raises(UserError, match=r"finetune.preference.beta: .*without hydra/sweeper"):
+        validated_sweep(Request([*typed, "hydra/sweeper=optuna"]))
+    grid = validated_sweep(Request(typed)).grid
+    assert [config.finetune.preference.beta for _, config in grid] == [0.1, 0.5]
+
+
 @pytest.mark.parametrize(
     ("gpus", "typed"),
     [(0, "train.device=cuda"), (1, "train.device=cuda"), (1, "train.device=auto")],

@@ -8,6 +8,8 @@ from launcher.options.values import Values, get_key
 CROSS_ENTROPIES = ("none", "sft", "lora", "distill")
 # In the same files, these pick other rows to validate on.
 HELD_OUT_KEYS = ("dataset.max_rows", "dataset.split")
+# Each of them changes the loss of the same weights.
+LOSS_KEYS = ("finetune.preference", "train.loss", *HELD_OUT_KEYS)
 
 
 def loss_kind(config: Values) -> str:

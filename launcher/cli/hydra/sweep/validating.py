@@ -27,6 +27,8 @@ from launcher.hiding import shown_override
 from launcher.launch.cluster import find_placement
 from launcher.launch.keys import with_absolute_paths
 from launcher.options.sweep import SweepOptions
+from launcher.options.values import is_under
+from launcher.report.comparing.measures import LOSS_KEYS
 from launcher.schema import Config
 from launcher.sweep.halving import brackets
 from launcher.sweep.slots import JobSlot, divide_machine
@@ -65,6 +67,11 @@ def validated_sweep(request: Request) -> Sweep:
     parsed = filter(None, map(parse_override, overrides))
     swept_keys = tuple(o.key_or_group for o in parsed if o.is_sweep_override())
     is_grid = master.hydra.sweeper._target_.endswith(".BasicSweeper")
+    if not is_grid and (key := next((k for k in swept_keys if is_under(k, LOSS_KEYS)), None)):
+        raise UserError(
+            f"{key}: it changes what the loss measures, so a search for the lowest loss cannot "
+            "choose it. Try its values in a grid, without hydra/sweeper"
+        )
     grid = _validated_grid(request, master, overrides, swept_keys, is_grid)
     sizes = {config.train.most_evaluated_rows for _, config in grid}
     if len(sizes) > 1 and not any(key.startswith("train.eval_") for key in swept_keys):
