@@ -10,7 +10,7 @@ from typing import Any
 from launcher.cli.generating.answering import Answerer
 from launcher.cli.generating.session import placement, reporting_memory
 from launcher.cli.scoring.batches import answer_in_batches
-from launcher.cli.scoring.flags import DEFAULT_BATCH_SIZE, MEMORY_ADVICE
+from launcher.cli.scoring.flags import MEMORY_ADVICE
 from launcher.cli.scoring.matching import FinalText, normalised
 from launcher.cli.scoring.output import check_output, write_rows
 from launcher.cli.scoring.questions import Question, read_questions
@@ -71,8 +71,8 @@ def _results(
     options: argparse.Namespace,
 ) -> Iterator[dict[str, Any]]:
     answerer.load(*placement(options))
-    sizes = options.max_new_tokens or DEFAULT_NEW_TOKENS, options.batch_size or DEFAULT_BATCH_SIZE
-    answers = answer_in_batches(answerer, prompts, *sizes)
+    max_new_tokens = options.max_new_tokens or DEFAULT_NEW_TOKENS
+    answers = answer_in_batches(answerer, prompts, max_new_tokens, options.batch_size)
     final = FinalText(answerer, (question.expected for question in questions))
     del answerer.model
     for question, (tokens, has_ended) in zip(questions, answers, strict=True):

@@ -7,7 +7,7 @@ from launcher.cli.arguments import count_argument, number_argument
 from launcher.cli.source_models import NEW_TOKENS_HELP, READING_KEY, SYSTEM_HELP, add_model_flags
 from launcher.errors import UserError
 
-DEFAULT_BATCH_SIZE = 16
+TASKS_BATCH_SIZE = 16
 # A batch of --answers has at most this many rows, and tokens of prompts and answers.
 MOST_ANSWERS, TOKENS_IN_BATCH = 64, 20_000
 MEMORY_ADVICE = "Try a lower --batch-size, --dtype bf16, or another --device."
@@ -75,7 +75,7 @@ def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
         "--batch-size",
         type=count_argument,
         metavar="N",
-        help=f"how many prompts the model takes at once (default: {DEFAULT_BATCH_SIZE} for --tasks."
+        help=f"how many prompts the model takes at once (default: {TASKS_BATCH_SIZE} for --tasks."
         f" For --answers, as many as fit into {TOKENS_IN_BATCH:,} tokens, up to {MOST_ANSWERS})",
     )
     add(

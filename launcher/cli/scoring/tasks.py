@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.cli.generating.session import placement, reporting_memory
 from launcher.cli.generating.sources import ModelSource
-from launcher.cli.scoring.flags import DEFAULT_BATCH_SIZE, MEMORY_ADVICE
+from launcher.cli.scoring.flags import MEMORY_ADVICE, TASKS_BATCH_SIZE
 from launcher.cli.scoring.output import check_output, write_rows
 from launcher.cli.source_models import SourceModels
 from launcher.train.tasks.harness import TaskChoice, Tasks, figures_of, template_variables
@@ -57,7 +57,7 @@ def _for_lm_eval(source: ModelSource, options: argparse.Namespace) -> Any:
             model,
             backend="causal",
             tokenizer=source.tokenizer,
-            batch_size=options.batch_size or DEFAULT_BATCH_SIZE,
+            batch_size=options.batch_size or TASKS_BATCH_SIZE,
             chat_template_args=template_variables(source.rendering.enable_thinking),
         )
     finally:
