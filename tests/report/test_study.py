@@ -1,6 +1,7 @@
 """What a sweep, `compare` and `fit` conclude from runs whose losses are made up."""
 
 import json
+import re
 import shlex
 import statistics
 
@@ -390,3 +391,14 @@ def test_losses_of_another_kind_or_of_other_rows_get_a_caution(tmp_path, keys, c
     folders = [make_run(tmp_path / "a", usual, 2.0), make_run(tmp_path / "b", usual | keys, 1.0)]
     findings = Study(read_runs(folders), is_sweep=False).findings
     assert [text for text in findings if " is best" not in text] == cautions
+
+
+def test_a_run_whose_config_was_cut_short_is_still_compared(tmp_path):
+    keys = {"finetune.name": "dpo", "dataset.name": "files", "dataset.path": "a.jsonl"}
+    folders = [make_run(tmp_path / "a", keys, 2.0), make_run(tmp_path / "b", keys, 1.0)]
+    text = (path := folders[1] / "config.yaml").read_text()
+    # After a colon, a section or a value reads as null.
+    for colon in re.finditer(r"^(\w+|  name):", text, re.MULTILINE):
+        path.write_text(text[: colon.end()])
+        rows = runs_content(Study(read_runs(folders), is_sweep=False))["table"]["rows"]
+        assert [row["val_loss"] for row in rows] == [1.0, 2.0]

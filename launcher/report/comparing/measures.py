@@ -16,10 +16,12 @@ def loss_kind(config: Values) -> str:
     """The objective, with its keys. A higher beta, say, lowers DPO's loss of the same weights."""
     values = StoredConfig.of(config).values
     finetune = values["finetune"]
+    if not isinstance(get_key(finetune, "name"), str):  # a report also reads a damaged config
+        return repr(finetune)
     name = finetune["name"].removesuffix("_lora")
     of_plugin = {key: finetune[key] for key in finetune if key not in FinetuneOptions.model_fields}
     objective = None if name in CROSS_ENTROPIES else [name, finetune["preference"], of_plugin]
-    return repr([objective, values["train"]["loss"]])
+    return repr([objective, get_key(values, "train.loss")])
 
 
 def held_out_rows(config: Values) -> str:
