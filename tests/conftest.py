@@ -25,6 +25,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_collection():
+    # The test modules import torch, Megatron and transformers, which leaves little to collect.
+    gc.disable()
+
+
 def pytest_configure():
     # A command inherits a signal that is ignored, as under nohup, but not one that is handled.
     for number in (signal.SIGHUP, signal.SIGINT):
@@ -56,6 +61,7 @@ def pytest_collection_finish():
         library()
     # Otherwise each full collection looks through all that the test modules imported.
     gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -100,6 +100,7 @@ class RankPool:
 
 
 def serve(pipe, store, device):
+    gc.disable()
     import torch.distributed as dist
 
     from launcher import Config
@@ -127,6 +128,7 @@ def serve(pipe, store, device):
         if calls_served == 0:
             # Looking through all that torch and Megatron import takes as long as a short run.
             gc.freeze()
+            gc.enable()
         # Plain pickle, because torch would send tensors as shared memory.
         pipe.send_bytes(pickle.dumps(outcome))
 
