@@ -73,8 +73,9 @@ def test_one_stand_in_npu_passes():
 def test_two_stand_in_npus_pass_what_needs_both():
     # As overrides, the variables must reach the process that looks for devices too.
     variables = [f"env.{name}={value}" for name, value in small_npus(2).items()]
-    only = ["device", "all_reduce", "layout", "resume", "memory/dense", "kernel/rms_norm"]
-    only += ["offload"]
+    only = ["device", "all_reduce", "resume", "memory/dense", "kernel/rms_norm", "offload"]
+    # tests/train/test_npu.py trains in every layout.
+    only += ["layout/sharded", "layout/pipeline", "layout/expert", *NEEDS_MORE_RANKS]
     status, report, checks = doctor("train.precision=bf16", *variables, only=only)
     assert (status, having("failed", checks)) == (0, {})
     assert (report["device"], report["ranks"], len(report["devices"])) == ("npu", 2, 2)

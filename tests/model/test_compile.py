@@ -1,6 +1,7 @@
 """`train.compile` against the same run in plain torch."""
 
 import logging
+import os
 from contextlib import closing
 from pathlib import Path
 
@@ -32,9 +33,6 @@ VARYING = f"{CHAT} finetune.no_pad_to_seq_lengths=true"
 LORA = f"{VARYING} finetune.name=lora finetune.lora.dropout=0.1"
 WITH_INDUCTOR = {
     "dense": "",
-    "packed": PACKED,
-    "experts": EXPERTS,
-    "lora": LORA,
     "dense, tensor": LAYOUTS["tensor"],
     "packed, context": f"{PACKED} {LAYOUTS['context']}",
     "experts, expert": f"{EXPERTS} {VARYING} parallel.expert=2",
@@ -57,8 +55,14 @@ TRACED_ONLY = {
     "gpt-oss": GPT_OSS.replace("optimizer.eps=1e-6", "model.head_size=64"),
     "a norm of all heads": f"model.family=olmo3 {LAYOUTS['sequence']}",
     "z-loss": f"{EXPERTS} megatron.moe_z_loss_coeff=0.1 train.loss_scale=64",
-    "tensor, expert": f"{EXPERTS} {LAYOUTS['sequence']} parallel.expert=2 parallel.nproc=4",
+    "lora with dropout": LORA,
 }
+if os.environ.get("WHOLE_MATRIX"):
+    # The test of `doctor --train` builds these on one rank too.
+    WITH_INDUCTOR |= {"packed": PACKED, "experts": EXPERTS, "lora": LORA}
+    TRACED_ONLY["tensor, expert"] = (
+        f"{EXPERTS} {LAYOUTS['sequence']} parallel.expert=2 parallel.nproc=4"
+    )
 
 
 class Lines(logging.Handler):
