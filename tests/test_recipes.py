@@ -60,6 +60,7 @@ def test_every_file_opens_with_a_summary():
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
+@pytest.mark.slow_after(7)
 def test_a_recipes_command_plans_on_its_hardware_with_its_models_shape(recipe):
     words = shlex.split("\n".join(recipe.commands).replace("\\\n", "").splitlines()[0])
     assert words[:4] == ["python", "-m", "launcher", f"experiment={recipe.name}"]
@@ -89,6 +90,7 @@ def test_a_recipes_command_plans_on_its_hardware_with_its_models_shape(recipe):
 @pytest.mark.parametrize(
     "recipe", [each for each in RECIPES if each.device != "cpu"], ids=lambda recipe: recipe.name
 )
+@pytest.mark.slow_after(5)
 def test_the_tutorials_overrides_shrink_a_recipe_to_two_cpu_ranks(recipe):
     shrinking = re.findall(r'^(?:SMALL|RESET)="([^"]*)"', manual.page("cluster.md"), re.MULTILINE)
     words = [f"experiment={recipe.name}", *" ".join(shrinking).split()]

@@ -67,6 +67,7 @@ def advised_overrides(message):
         "model.moe.num_experts=4 model.moe.top_k=1 model.moe.normalize_top_k=true",
     ],
 )
+@pytest.mark.slow_after(6)
 def test_each_advised_override_is_accepted(typed):
     overrides = advised_overrides(refusal(*typed.split()))
     assert overrides

@@ -104,6 +104,7 @@ def test_what_is_no_rate_is_refused(experiment, text):
 
 
 @pytest.mark.parametrize("word", ["no", "off", "none", "None", "null", "false"])
+@pytest.mark.slow_after(2)
 def test_words_for_nothing_turn_a_choice_off_and_never_name_a_folder(experiment, word):
     config = compose_config(
         [f"{key}={word}" for key in ("finetune", "experiment", "train.recompute")]

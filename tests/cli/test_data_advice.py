@@ -74,6 +74,7 @@ def follow(capsys):
         f"dataset=indexed dataset.path=chats {LORA_ON_TEXT}",
     ],
 )
+@pytest.mark.slow_after(4)
 def test_the_advice_on_data_of_another_kind_reads_it(follow, typed):
     assert prepare(["texts", "dataset=files", "dataset.path=texts.jsonl"]) == 0
     assert prepare(["chats", "dataset=files", "dataset.path=chats.jsonl", "finetune=sft"]) == 0
@@ -160,6 +161,7 @@ def test_a_document_beyond_the_limit_is_read_by_its_lines(follow, monkeypatch, d
         "dataset.path=book/wrapped.txt dataset.val_path=texts.jsonl",
     ],
 )
+@pytest.mark.slow_after(1)
 def test_wrapped_prose_is_joined_as_advised_even_beside_rows(monkeypatch, caplog, paths):
     monkeypatch.setattr(documents, "MANY_LINES", 10)
     typed = ["dataset=files", *paths.split()]

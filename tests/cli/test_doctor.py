@@ -74,6 +74,7 @@ def test_doctor_explains_a_torch_that_does_not_import():
         ("--train train.device=cuda env.CUDA_VISIBLE_DEVICES=-1", "no CUDA device was found"),
     ],
 )
+@pytest.mark.slow_after(3)
 def test_what_would_have_no_effect_is_refused(capsys, arguments, message):
     assert main(["doctor", *arguments.split()]) == 2
     output = capsys.readouterr()

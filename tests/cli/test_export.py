@@ -46,6 +46,7 @@ def tuned(tmp_path_factory, one_rank):
         (f"{CLASSIC} model.activation=gelu model.tie_embeddings=false", "gpt2"),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_a_model_trained_from_scratch_gives_the_same_logits_and_tokens(
     tmp_path, one_rank, caplog, shape, family
 ):
@@ -195,6 +196,7 @@ def test_a_folder_in_use_is_replaced_only_on_request(tmp_path, tuned):
         ("finetune.name=lora dataset.seq_length=128", ["--adapter"], "random"),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_what_would_not_load_as_trained_is_refused(tmp_path, one_rank, override, flags, named):
     one_rank.train(small_config(tmp_path / "run", "train.steps=1", *override.split()))
     with pytest.raises(UserError, match=named):

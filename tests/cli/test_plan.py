@@ -122,6 +122,7 @@ def test_adapters_and_idle_experts_are_counted_apart(plan):
         ["model=qwen3_30b_a3b", "train.device=cuda", "parallel.nproc=8", "parallel.nnodes=4"],
     ],
 )
+@pytest.mark.slow_after(1)
 def test_a_listed_layout_is_valid_and_fits_when_its_overrides_are_added(plan, overrides):
     result = plan(*overrides, "--device-memory", "80GB")
     layouts = result["layouts"]

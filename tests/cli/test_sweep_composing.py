@@ -82,7 +82,7 @@ def outcome(arguments):
     return [(job, config.model_dump_json(), config.implied) for job, config in grid]
 
 
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("seed", range(8))
 def test_a_grid_has_the_configs_and_errors_of_composing_each_job(tmp_path, monkeypatch, seed):
     (tmp_path / "experiment").mkdir()

@@ -30,6 +30,7 @@ def test_a_new_run_has_the_same_losses(train, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", FIRST_WEIGHTS)
+@pytest.mark.slow_after(2)
 def test_a_seed_gives_the_same_first_weights(train, tmp_path, name):
     overrides = words(FIRST_WEIGHTS[name]["overrides"], FIXTURES / "stored")
     assert first_weight_digests(train, overrides, tmp_path) == FIRST_WEIGHTS[name]["digests"]

@@ -93,6 +93,7 @@ def small_windows(monkeypatch):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("merges", [False, True])
 @pytest.mark.parametrize("form", ["text", "whole", "cut"])
+@pytest.mark.slow_after(6)
 def test_windows_give_the_tokens_and_labels_of_the_whole(
     bench, merging_tokenizer, small_windows, form, merges, seed
 ):

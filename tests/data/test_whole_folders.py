@@ -24,6 +24,7 @@ ARTICLES = [f"article_{number}.jsonl" for number in range(12)]
         ([*(f"dev/{name}" for name in ARTICLES), "notes.jsonl"], ""),
     ],
 )
+@pytest.mark.slow_after(3)
 def test_a_keyword_that_may_be_chance_is_asked_about(bench, names, glob):
     path = folder_of(bench, names) + glob
     with pytest.raises(UserError, match="To train on every file") as error:

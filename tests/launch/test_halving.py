@@ -89,6 +89,7 @@ RATES = [[*SMALL, f"optimizer.lr={rate}"] for rate in (1e-7, 1e-6, 1e-5, 1e-4)]
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_each_optimizer_keeps_its_best_with_all_its_seeds(tmp_path, train):
     seeds = [[*keys, f"train.seed={seed}"] for keys, seed in product(RATES[2:], (1, 2))]
     jobs = [[*keys, "optimizer.name=sgd"] for keys in RATES] + seeds

@@ -167,6 +167,7 @@ def _remove_after_a_kill_without_the_record(run):
 @pytest.mark.parametrize(
     "lose", [_remove, _unmount, _remove_after_a_kill, _remove_after_a_kill_without_the_record]
 )
+@pytest.mark.slow_after(1)
 def test_a_run_that_has_lost_its_checkpoints_is_refused(runs, lose):
     runs.start(*SHAPE, *STOPPED, "checkpoint.every=1", "run_dir=run")
     lose(run := Path("run"))
@@ -188,6 +189,7 @@ def test_so_is_a_branch_but_a_run_that_never_saved_starts_again(runs, base):
 
 
 @pytest.mark.parametrize("harm", ["gone", "cut", "no manifest"])
+@pytest.mark.slow_after(1)
 def test_a_run_stands_for_its_last_weights_and_older_ones_must_be_named(runs, harm, capsys):
     runs.start(*SHAPE, "train.steps=2", "checkpoint.every=1", "run_dir=run")
     last = Path("run/checkpoints/step_2")

@@ -44,6 +44,7 @@ def as_the_release_did(values, given):
 
 
 @pytest.mark.parametrize("run", RUNS)
+@pytest.mark.slow_after(1)
 def test_a_run_without_a_record_is_refilled_as_the_release_did(run):
     saved = finished(run).model_dump(mode="json")
     for first, second in combinations(CHANGES, 2):

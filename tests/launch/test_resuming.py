@@ -64,6 +64,7 @@ def is_finished(config):
         ("train.precision=bf16", "train.precision"),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_a_change_to_what_is_learned_is_refused_until_it_is_allowed(change, key):
     run_dir = save(composed(), 5)
     before = contents(run_dir)

@@ -67,6 +67,7 @@ def test_a_finished_run_says_so_and_is_left_alone(project, run_dir):
     assert contents(run_dir) == before
 
 
+@pytest.mark.slow
 def test_a_resume_with_other_data_in_the_same_file_changes_nothing(project, run_dir):
     before = contents(run_dir)
     write_text(project / DATA, "word")
@@ -115,6 +116,7 @@ def test_an_absent_device_is_one_short_error_and_leaves_no_folder(tmp_path, layo
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_one_rank_raising_stops_all_and_is_shown_once(tmp_path, two_rank_job):
     ended = launch(tmp_path, *two_rank_job, "run_dir=run", "env.FAIL_ON_RANK=1", status=1)
     assert "rank 1 failed" in ended.stderr

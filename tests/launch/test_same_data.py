@@ -45,6 +45,7 @@ def _files(runs):
         ("tokenizer.path", "null"),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_allowing_another_key_is_no_consent_to_other_content(runs, key, value):
     runs.start(*STOPPED)
     write("train.jsonl", "plum")
@@ -107,6 +108,7 @@ def test_a_stored_run_knows_its_data_by_its_tokens(runs, tmp_path):
 
 
 @pytest.mark.parametrize("stored_as", ["now", "without checkpoints", "without digests"])
+@pytest.mark.slow_after(1)
 def test_a_finished_run_answers_only_for_the_data_that_it_had(runs, stored_as, caplog):
     line = (*FILES, "train.steps=1", "run_dir=run")
     loss = runs.start(*line)["loss"]

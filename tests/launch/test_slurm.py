@@ -95,6 +95,7 @@ def test_on_cpu_the_whole_plan_is_host_memory(script):
         ("+hydra.launcher.additional_parameters.cpus-per-gpu=3", "cpus-per-task", None),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_what_the_user_asks_for_wins(script, setting, flag, value):
     assert flags(script(setting)).get(flag) == value
 
@@ -152,6 +153,7 @@ def test_a_run_without_gpus_asks_for_none(script, caplog, device):
         ("npu", "hydra/launcher=slurm_cpu +hydra.launcher.additional_parameters.gpus-per-task=1"),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_the_advice_asks_for_the_runs_device_and_no_other(script, caplog, device, asked):
     logging.getLogger("launcher").addHandler(caplog.handler)
     typed = (f"train.device={device}", "parallel.nproc=2", *asked.split())

@@ -42,6 +42,7 @@ def plan(tmp_path, monkeypatch, capsys):
         ),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_what_an_sbatch_line_cannot_hold_is_refused(plan, override, key):
     status, script, said = plan(override)
     assert (status, script) == (2, "") and f"{key}: an #SBATCH line cannot hold" in said

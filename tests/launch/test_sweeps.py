@@ -133,6 +133,7 @@ def test_submitit_tasks_are_the_ranks_and_a_requeue_resumes(tmp_path, two_ranks_
 
 
 @pytest.mark.parametrize(("preset", "gpus"), [("slurm", True), ("slurm_cpu", False)])
+@pytest.mark.slow_after(1)
 def test_the_slurm_presets_ask_for_what_the_layout_needs(tmp_path, preset, gpus):
     for name in ("sbatch", "srun"):
         stand_in = tmp_path / name

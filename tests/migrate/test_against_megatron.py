@@ -34,6 +34,7 @@ EXPERTS = (
 
 
 @pytest.mark.parametrize(("ranks", "more"), [(1, ""), (2, EXPERTS)], ids=["gpt", "experts"])
+@pytest.mark.slow_after(1)
 def test_a_migrated_script_trains(train, tmp_path, capsys, ranks, more):
     corpus, run_dir = tmp_path / "corpus.jsonl", tmp_path / "run"
     corpus.write_text("".join(f'{{"text": "Line {n} is like the rest."}}\n' for n in range(300)))

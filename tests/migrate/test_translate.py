@@ -168,6 +168,7 @@ CARRIED = [
 
 
 @pytest.mark.parametrize(("flags", "expected"), CARRIED, ids=[case[0][-50:] for case in CARRIED])
+@pytest.mark.slow_after(17)
 def test_flags_reach_the_config(run, flags, expected):
     result = run(script(flags))
     assert result.status == 0, result.account

@@ -95,6 +95,7 @@ def test_every_layout_trains_the_same_adapters(tmp_path, train, reference, varia
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_bf16_stays_near_fp32(tmp_path, train, reference):
     base, expected = reference("qwen3")
     train(lora_config(tmp_path, base, *SGD, "train.precision=bf16", "parallel.tensor=2"))

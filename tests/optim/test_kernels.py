@@ -47,6 +47,7 @@ def test_each_kernel_follows_the_formulas(kernel, values, monkeypatch):
     grad_type=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
     clip=st.none() | st.floats(1, 100),
 )
+@pytest.mark.slow
 def test_any_shapes_and_types_follow_the_formulas(shapes, values, copy_type, grad_type, clip):
     for kernel in (CpuKernel, MultiTensorKernel):
         slots = make_slots(shapes, copy_type, grad_type)

@@ -103,6 +103,7 @@ LATENT = "model.latent_attention.key_value_rank=32 model.latent_attention.value_
         f"parallel.pipeline=2 model.mtp.num_layers=1 model.tie_embeddings=false {LATENT}",
     ],
 )
+@pytest.mark.slow_after(3)
 def test_the_counted_parts_are_those_that_the_fullest_rank_holds(two_ranks, tmp_path, overrides):
     config = small_config(tmp_path, *overrides.split())
     parts = make_plan(config, "cpu").memory.parts

@@ -41,7 +41,7 @@ def kept_steps(folder):
     return sorted(int(each.name.removeprefix("step_")) for each in checkpoint_folders(folder))
 
 
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("case", LAYOUTS)
 def test_a_callback_reads_the_tensors_of_one_rank_in_any_layout(tmp_path, train, case):
     trained, layout = LAYOUTS[case]
@@ -77,6 +77,7 @@ def test_the_gradient_is_the_one_that_plain_sgd_follows(tmp_path, train):
 
 
 @pytest.mark.parametrize("how", ["", "parallel.nproc=2 checkpoint.async_save=true"])
+@pytest.mark.slow_after(1)
 def test_a_callback_logs_saves_stops_and_resumes_without_changing_the_run(tmp_path, train, how):
     keys = f"train.steps=7 train.eval_every=4 logging.every=5 checkpoint.keep=null {how}"
     train(small_config(tmp_path / "plain", *keys.split(), "logging.every=1"))
@@ -110,6 +111,7 @@ def test_a_callback_logs_saves_stops_and_resumes_without_changing_the_run(tmp_pa
         ("LogsLoss", TrainingError, "'loss' cannot name a metric"),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_a_mistake_ends_all_ranks_before_a_step_is_recorded(
     tmp_path, train, callback, error, message
 ):

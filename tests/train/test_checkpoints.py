@@ -59,7 +59,7 @@ def unbroken(train, tmp_path_factory):
         "finetune.name=lora finetune.lora.dropout=0.1 dataset.seq_length=128",
     ],
 )
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 @pytest.mark.both_releases
 def test_resume_changes_nothing(train, tmp_path, settings):
     settings += " model.dropout=0.1 train.eval_every=2"
@@ -74,6 +74,7 @@ def test_resume_changes_nothing(train, tmp_path, settings):
     assert last < first
 
 
+@pytest.mark.slow
 def test_resume_of_packed_rows_across_an_epoch_with_workers(train, tmp_path):
     rows = [
         {"instruction": f"Count to {n}", "output": " ".join(map(str, range(n)))} for n in range(40)
@@ -99,6 +100,7 @@ def test_resume_of_packed_rows_across_an_epoch_with_workers(train, tmp_path):
         ("parallel.pipeline=2", SHARDED),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_resume_in_another_layout(train, tmp_path, unbroken, saved, resumed):
     train(config(tmp_path, f"{saved} train.stop_after_steps=3"))
     train(config(tmp_path, resumed))
@@ -150,6 +152,7 @@ def train_and_listen(config, rank):
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.slow_after(1)
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(
     one_rank, tmp_path, unbroken, damage
 ):
@@ -182,6 +185,7 @@ def train_on_a_full_disk(config, rank):
 
 
 @pytest.mark.parametrize("in_background", [False, True])
+@pytest.mark.slow_after(1)
 def test_a_full_disk_leaves_the_last_checkpoint(two_ranks, tmp_path, unbroken, in_background):
     settings = (
         f"{SHARDED} checkpoint.keep=1 checkpoint.every=3 checkpoint.async_save={in_background}"
@@ -251,6 +255,7 @@ def evaluate(config, rank, path, weights):
 
 
 @pytest.mark.parametrize(("weights", "key"), [("raw", "val_loss"), ("ema", "val_loss_ema")])
+@pytest.mark.slow_after(1)
 def test_eval_and_init_from_see_the_saved_weights(two_ranks, tmp_path, unbroken, weights, key):
     expected = metrics(unbroken)[-1][key]
     result, _ = two_ranks.call(evaluate, config(unbroken, "parallel.tensor=2"), unbroken, weights)

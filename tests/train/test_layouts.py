@@ -115,7 +115,7 @@ CASES = {
 @pytest.mark.parametrize(
     ("case", "layout"), [(case, layout) for case, (_, names) in CASES.items() for layout in names]
 )
-@pytest.mark.slow_after(8)
+@pytest.mark.slow_after(5)
 @pytest.mark.both_releases
 def test_layout_matches_one_rank(run, case, layout):
     settings = CASES[case][0]
@@ -175,6 +175,7 @@ def test_uneven_interleaved_stages(run):
 
 
 @pytest.mark.parametrize("settings", [LLAMA, CHAT])
+@pytest.mark.slow_after(1)
 def test_micro_batch_size_changes_nothing(run, settings):
     assert_same_training(run(f"{settings} train.micro_batch_size=8"), run(settings))
 

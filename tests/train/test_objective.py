@@ -108,6 +108,7 @@ def mixture(runs, shares):
     }
 
 
+@pytest.mark.slow
 def test_samples_count_by_their_labels_however_they_are_batched(step):
     loss, weights = mixture([step(rows=[row]) for row in ROWS[:2]], [1, 30])
     for settings in ("", "train.micro_batch_size=1", "train.micro_batch_size=1 parallel.nproc=2"):
@@ -128,6 +129,7 @@ def test_padded_unpadded_and_packed_give_the_same_step(step):
     assert losses(leaky)[0] != pytest.approx(losses(padded)[0], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_users_loss_weights_samples_by_a_column(step):
     loss, weights = mixture([step(rows=[row]) for row in ROWS[:3]], [3.0 * 1, 0.5 * 30, 1.0 * 5])
     packed = "dataset.neat_pack=true dataset.seq_length=320 train.global_batch_size=1"
@@ -160,6 +162,7 @@ def test_a_users_count_does_not_rescale_the_balancing_loss(step):
     "layout",
     ["", "parallel.nproc=2", "parallel.tensor=2", "parallel.pipeline=2", "parallel.context=2"],
 )
+@pytest.mark.slow_after(1)
 def test_metrics_are_means_over_the_global_batch(step, layout):
     (line,) = metrics(step(f"train.loss={__name__}:with_metrics train.micro_batch_size=1 {layout}"))
     assert line["twice"] == pytest.approx(2 * line["loss"])

@@ -33,7 +33,7 @@ LAYOUTS = ["parallel.nproc=1", "parallel.tensor=2", "parallel.pipeline=2"]
         ("qwen3_moe", "parallel.expert=2"),
     ],
 )
-@pytest.mark.slow_after(9)
+@pytest.mark.slow_after(3)
 def test_an_imported_model_gives_the_logits_of_transformers(
     tmp_path, one_rank, two_ranks, variant, layout
 ):
@@ -63,6 +63,7 @@ def test_an_imported_model_gives_the_logits_of_transformers(
     ],
     ids=str,
 )
+@pytest.mark.slow_after(2)
 def test_import_then_export_returns_the_same_tensors(tmp_path, train, variant, layout, dtype):
     """The vocabulary of 101 is padded under tensor parallelism. Some variants are tied."""
     original = save_model(tmp_path / "base", variant, dtype)
@@ -82,6 +83,7 @@ def test_import_then_export_returns_the_same_tensors(tmp_path, train, variant, l
     ("variant", "layout"),
     [("llama3", "parallel.pipeline=2"), ("qwen3", "parallel.tensor=2"), ("gpt2", LAYOUTS[0])],
 )
+@pytest.mark.slow_after(1)
 def test_training_follows_transformers_with_adamw(tmp_path, train, variant, layout):
     model = save_model(tmp_path / "base", variant)
     # A key's bias has no true gradient, and a smaller eps would turn its noise into steps.

@@ -23,6 +23,7 @@ NAMES = sorted({path.parent.name for path in FIXTURES.glob("*/expected.json")} -
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow_after(4)
 def test_the_export_gives_megatrons_loss_in_transformers(name, tmp_path):
     assert run_import(FIXTURES / name, tmp_path / "run") == 0
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "hf")]) == 0
