@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,6 +25,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--share",
+        choices=["even", "odd"],
+        help="of a `both_releases` test with several slow cases, run every second one",
+    )
+
+
 def pytest_collection():
     # The test modules import torch, Megatron and transformers, which leaves little to collect.
     gc.disable()
@@ -42,15 +50,31 @@ def pytest_configure():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Turns `slow_after` into `slow`, before `-m` selects."""
     cases_seen = Counter()
     for item in items:
         if marker := item.get_closest_marker("slow_after"):
-            test = item.nodeid.partition("[")[0]
-            cases_seen[test] += 1
-            if cases_seen[test] > marker.args[0]:
+            cases_seen[_test_of(item)] += 1
+            if cases_seen[_test_of(item)] > marker.args[0]:
                 item.add_marker(pytest.mark.slow)
+    if share := config.getoption("share"):
+        others = _other_releases_share(items, share)
+        config.hook.pytest_deselected(items=list(others))
+        items[:] = [item for item in items if item not in others]
+
+
+def _test_of(item):
+    return item.nodeid.partition("[")[0]
+
+
+def _other_releases_share(items, share):
+    cases = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("slow") and item.get_closest_marker("both_releases"):
+            cases[_test_of(item)].append(item)
+    first = {"even": 1, "odd": 0}[share]
+    return {item for each in cases.values() if len(each) > 1 for item in each[first::2]}
 
 
 def pytest_collection_finish():
@@ -80,6 +104,8 @@ def _logging_as_it_was():
     logger = logging.getLogger("launcher")
     level, handlers = logger.level, list(logger.handlers)
     logger.propagate = True
+    # A library may have lowered it, and caplog would then hear every other library.
+    logging.getLogger().setLevel(logging.WARNING)
     yield
     logger.setLevel(level)
     logger.handlers[:] = handlers

@@ -149,11 +149,6 @@ CASES = {
     "uncompiled, with a line": ("", "train.compile=true"),
     "records": ("", "dataset.return_document_ids=true logging.log_throughput=true"),
 }
-QUICK = {"fused_ema_adamw", "packed"}
-# Between them, they run the parts of Megatron that the other cases do.
-ON_BOTH_RELEASES = {*LAYOUTS, "interleaved", "classic", "normalised heads", "experts", "expert"}
-ON_BOTH_RELEASES |= {"experts, tensor", "deepseek, pipeline", "unpadded, pipeline", "lora"}
-ON_BOTH_RELEASES |= {"dpo, overlapped", "offload, overlapped", "a user's recomputation"}
 
 
 @register_objective
@@ -199,13 +194,14 @@ def on_cpu(train, tmp_path_factory):
     return trained
 
 
-def marks_of(case):
-    if case in QUICK:
-        return []
-    return [pytest.mark.slow, *[pytest.mark.both_releases] * (case in ON_BOTH_RELEASES)]
-
-
-@pytest.mark.parametrize("case", [pytest.param(name, marks=marks_of(name)) for name in CASES])
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(name, marks=() if name in ("fused_ema_adamw", "packed") else pytest.mark.slow)
+        for name in CASES
+    ],
+)
+@pytest.mark.both_releases
 def test_fp32_gives_the_cpus_losses_and_weights(on_cpu, train_on_npu, tmp_path, case):
     settings, layout = CASES[case]
     if NF4 in settings:
