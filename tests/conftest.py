@@ -51,7 +51,7 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Turns `slow_after` into `slow`, before `-m` selects."""
+    """Turns `slow_after` into `slow` and applies `--share`, before `-m` selects."""
     cases_seen = Counter()
     for item in items:
         if marker := item.get_closest_marker("slow_after"):
