@@ -87,6 +87,7 @@ def hub_with_one_small_model(monkeypatch):
 
 
 @pytest.mark.parametrize("choice", CHOICES)
+@pytest.mark.slow_after(20)
 def test_every_shipped_config_composes_and_validates_to_itself(choice):
     config = compose_config([choice, *NEEDED.get(choice, [])])
     group, name = choice.split("=")
@@ -105,6 +106,7 @@ def test_a_recipe_takes_another_optimizer_and_length(choice):
 
 
 @pytest.mark.parametrize("name", sorted({f.stem for f in CONF.glob("model/*")} - {"tiny", "hf"}))
+@pytest.mark.slow_after(5)
 def test_a_named_shape_has_the_published_size_here_and_in_transformers(name):
     plan = plan_of(name)
     with torch.device("meta"):

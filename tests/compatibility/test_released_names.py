@@ -58,6 +58,7 @@ def test_each_command_is_there(capsys, command):
 
 
 @pytest.mark.parametrize("case", KEYS["cases"])
+@pytest.mark.slow_after(10)
 def test_each_key_takes_its_value(released, monkeypatch, case):
     monkeypatch.chdir(released)
     values = KEYS["cases"][case]
@@ -82,6 +83,7 @@ def as_override(value):
 
 
 @pytest.mark.parametrize("group", KEYS["groups"])
+@pytest.mark.slow_after(2)
 def test_each_choice_of_a_group_composes(capsys, group):
     for choice in KEYS["groups"][group]:
         assert main([f"{group}={choice}", "--cfg", "job"]) == 0, capsys.readouterr().err

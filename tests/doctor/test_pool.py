@@ -25,7 +25,7 @@ def request(probe, *arguments):
         ("hang", RanksHungError, "no answer from rank 1 within 2 s.*in misbehave"),
     ],
 )
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 def test_a_failure_is_explained_and_new_processes_take_over(tmp_path, how, error, message):
     with closing(RankPool(tmp_path, VARIABLES, timeout_seconds=120)) as pool:
         first = pool.call(2, request("process_id"))

@@ -415,8 +415,9 @@ def test_the_npu_recipe_on_two_ranks_and_a_small_pretrained_model(tmp_path):
         assert calls[name] >= passes, name
 
 
-@pytest.mark.slow_after(1)
-@pytest.mark.parametrize("how", [SHARDED, f"{OFFLOAD} parallel.tensor=2"])
+@pytest.mark.slow
+@pytest.mark.both_releases
+@pytest.mark.parametrize("how", [f"{OFFLOAD} parallel.tensor=2", SHARDED])
 def test_callbacks_and_layer_stats_read_what_they_do_on_cpu(tmp_path, train, train_on_npu, how):
     keys = f"{BASE} optimizer.eps=1e-6 logging.layer_stats=2".split()
     keys += ["train.callbacks=[tests.support.callbacks:Reader]"]
